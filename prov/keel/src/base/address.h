@@ -1,0 +1,96 @@
+// Endpoint addresses, as fi_getname gives them and handshakes carry them.
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace keel {
+
+static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
+
+// Covers addresses, handshakes, ring layout and packets.
+constexpr uint8_t kProtocolVersion = 1;
+
+// An IPv6 address, or an IPv4 address mapped into one. All zeros means none.
+struct Ip {
+  std::array<uint8_t, 16> bytes{};
+
+  static Ip of(const sockaddr& socket_address);
+  // Resolves a host name or numeric address. Throws.
+  static Ip resolve(const char* host, bool numeric_only);
+
+  sockaddr_storage with_port(uint16_t port) const;
+  bool is_v4() const;
+  bool is_unspecified() const;
+  // Whether it means "here" on every host: a loopback address or none.
+  bool is_relative() const;
+  // Whether it reaches this network namespace.
+  bool is_local() const;
+  std::string text() const;
+  bool operator==(const Ip&) const = default;
+};
+
+// Resolves a service name or number. Throws.
+uint16_t resolve_port(const char* service);
+
+// Identifies the running kernel, so containers on one machine agree on it.
+uint64_t this_node();
+
+struct Address {
+  static constexpr uint16_t kMagic = 0x6c6b;
+  enum Flags : uint8_t {
+    kShm = 1,
+    kVerbs = 2,
+    // The endpoint also answers to `ip` and `port` alone.
+    kNamed = 4,
+    kKeyed = 8,
+  };
+
+  uint16_t magic = kMagic;
+  uint8_t version = kProtocolVersion;
+  uint8_t flags = 0;
+  uint16_t port = 0;
+  uint16_t checksum = 0;
+  // Random for each endpoint, so a restarted process is a new peer. 0 in an address made from
+  // a host and a service.
+  uint64_t id = 0;
+  uint64_t node = 0;
+  Ip ip;
+
+  static Address of_service(const Ip& ip, uint16_t port);
+  // Both throw an Error that says what is wrong with the input.
+  static Address from_bytes(const void* bytes);
+  static Address from_text(std::string_view text);
+
+  bool has(Flags flag) const { return (flags & flag) != 0; }
+  // Equal for two addresses that lead to the same service.
+  uint64_t service_key() const;
+  Address sealed() const;
+  Error defect() const;
+  std::string text() const;
+};
+static_assert(sizeof(Address) == 40);
+
+Error version_mismatch(const char* what, unsigned version);
+
+// An auth_key, reduced to a size that fits every handshake. All zeros means none.
+struct AuthKey {
+  uint64_t words[2] = {};
+
+  static AuthKey of(const uint8_t* key, size_t size);
+  bool present() const { return (words[0] | words[1]) != 0; }
+  bool matches(const AuthKey& other) const {
+    return ((words[0] ^ other.words[0]) | (words[1] ^ other.words[1])) == 0;
+  }
+};
+
+}  // namespace keel

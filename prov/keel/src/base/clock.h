@@ -1,0 +1,27 @@
+// Monotonic time in nanoseconds.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+
+namespace keel {
+
+using Nanos = int64_t;
+constexpr Nanos kMicrosecond = 1000;
+constexpr Nanos kMillisecond = 1000 * kMicrosecond;
+constexpr Nanos kSecond = 1000 * kMillisecond;
+
+inline Nanos read_clock(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * kSecond + time.tv_nsec;
+}
+
+inline Nanos now() { return read_clock(CLOCK_MONOTONIC); }
+
+// Advances once per scheduler tick, and is cheap enough to read on every idle poll.
+inline Nanos coarse_now() { return read_clock(CLOCK_MONOTONIC_COARSE); }
+
+inline timespec to_timespec(Nanos span) { return {span / kSecond, span % kSecond}; }
+
+}  // namespace keel

@@ -1,0 +1,48 @@
+#include "base/event_set.h"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+
+#include "base/error.h"
+
+namespace keel {
+
+EventSet::EventSet() : epoll_(checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll set")) {}
+
+void EventSet::add(int fd) {
+  epoll_event event{EPOLLIN, {}};
+  checked(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "add to an epoll set");
+}
+
+void EventSet::remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
+
+bool EventSet::wait(int timeout_ms) const {
+  epoll_event event;
+  return epoll_wait(epoll_.get(), &event, 1, timeout_ms) > 0;
+}
+
+Signal::Signal() : event_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {}
+
+void Signal::raise() const { eventfd_write(event_.get(), 1); }
+
+bool Signal::clear() const {
+  eventfd_t count;
+  return eventfd_read(event_.get(), &count) == 0;
+}
+
+Timer::Timer()
+    : timer_(
+          checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create a timer")) {}
+
+void Timer::set(Nanos delay) const {
+  const itimerspec setting{{}, to_timespec(delay)};
+  timerfd_settime(timer_.get(), 0, &setting, nullptr);
+}
+
+void set_nonblocking(int fd) {
+  checked(fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK), "make a descriptor non-blocking");
+}
+
+}  // namespace keel

@@ -1,0 +1,83 @@
+// A caller's buffer, in up to four pieces.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+namespace keel {
+
+class IoList {
+ public:
+  static constexpr size_t kCapacity = 4;
+
+  IoList() = default;
+  IoList(const void* data, size_t size) : count_(1), size_(size) {
+    parts_[0] = {const_cast<void*>(data), size};
+  }
+  // Copies only the pieces in use.
+  IoList(const IoList& other) { *this = other; }
+  IoList& operator=(const IoList& other) {  // NOLINT(bugprone-unhandled-self-assignment): harmless
+    count_ = other.count_;
+    size_ = other.size_;
+    for (size_t i = 0; i < count_; ++i) parts_[i] = other.parts_[i];
+    return *this;
+  }
+  ~IoList() = default;
+
+  void append(const void* data, size_t size) {
+    if (size == 0) return;
+    parts_[count_++] = {const_cast<void*>(data), size};
+    size_ += size;
+  }
+
+  size_t size() const { return size_; }
+  bool contiguous() const { return count_ == 1; }
+  std::byte* front() const {
+    return count_ == 0 ? nullptr : static_cast<std::byte*>(parts_[0].iov_base);
+  }
+
+  // Both take `length` bytes starting at `offset`, which must lie within the list.
+  void copy_out(size_t offset, std::byte* to, size_t length) const {
+    visit(offset, length,
+          [to](std::byte* piece, size_t done, size_t size) { copy(to + done, piece, size); });
+  }
+  void copy_in(size_t offset, const std::byte* from, size_t length) const {
+    visit(offset, length,
+          [from](std::byte* piece, size_t done, size_t size) { copy(piece, from + done, size); });
+  }
+
+  // Calls `visitor(piece, bytes before it, its size)` for each piece of the span.
+  template <class Visitor>
+  void visit(size_t offset, size_t length, Visitor visitor) const {
+    if (length == 0) return;
+    if (count_ == 1) [[likely]]
+      return visitor(front() + offset, 0, length);
+    for (size_t i = 0, done = 0; i < count_ && done < length; ++i) {
+      const size_t skipped = std::min(offset, parts_[i].iov_len);
+      const size_t size = std::min(parts_[i].iov_len - skipped, length - done);
+      visitor(static_cast<std::byte*>(parts_[i].iov_base) + skipped, done, size);
+      offset -= skipped;
+      done += size;
+    }
+  }
+
+ private:
+  // For a word or two, the call to memcpy costs more than the copy.
+  static void copy(std::byte* to, const std::byte* from, size_t size) {
+    if (size >= 8 && size <= 16) {
+      std::memcpy(to, from, 8);
+      std::memcpy(to + size - 8, from + size - 8, 8);
+    } else {
+      std::memcpy(to, from, size);
+    }
+  }
+
+  size_t count_ = 0;
+  size_t size_ = 0;
+  iovec parts_[kCapacity];
+};
+
+}  // namespace keel

@@ -1,0 +1,53 @@
+// The environment variables that steer keel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace keel {
+
+enum class SingleCopy { automatic, on, off };
+
+constexpr size_t kLargestEagerLimit = size_t{512} << 10;
+
+struct Settings {
+  bool use_shm = true;
+  bool use_verbs = true;
+  std::string iface;
+  std::string shm_dir = "/dev/shm";
+  SingleCopy single_copy = SingleCopy::automatic;
+  std::optional<size_t> eager_limit;
+  bool print_stats = false;
+
+  std::string cache_monitor = "userfaultfd";
+  size_t cache_max_count = 16384;
+  size_t cache_max_size = SIZE_MAX;
+};
+
+struct SettingSpec {
+  const char* variable;
+  // The name for fi_param_define, or null for a variable that libfabric itself defines.
+  const char* parameter;
+  const char* fallback;
+  const char* accepted;
+  const char* purpose;
+  bool (*parse)(std::string_view text, Settings& settings);
+};
+
+std::span<const SettingSpec> setting_specs();
+
+// `lookup` returns a variable's text, or null. Throws an Error that names a bad value.
+Settings load_settings(const std::function<const char*(const SettingSpec&)>& lookup);
+
+// One complaint for each FI_KEEL_* name in `environment` that is not a setting.
+std::vector<std::string> unknown_settings(const char* const* environment);
+
+std::optional<size_t> parse_size(std::string_view text);
+
+}  // namespace keel

@@ -1,0 +1,77 @@
+// What a domain has done, for FI_KEEL_STATS and fi_ext_keel.h.
+#pragma once
+
+#include <cstdint>
+
+namespace keel {
+
+// Written under the domain's lock. A byte counts once at its sender and once at its receiver,
+// except that single copy and RDMA count at the side that moves it.
+struct Stats {
+  uint64_t messages_sent = 0;
+  uint64_t messages_received = 0;
+  uint64_t messages_unexpected = 0;
+  uint64_t rma_operations = 0;
+  uint64_t shm_eager_bytes = 0;
+  uint64_t shm_pipelined_bytes = 0;
+  uint64_t shm_single_copy_bytes = 0;
+  uint64_t verbs_eager_bytes = 0;
+  uint64_t verbs_pipelined_bytes = 0;
+  uint64_t verbs_rdma_read_bytes = 0;
+  uint64_t verbs_rdma_write_bytes = 0;
+  uint64_t verbs_sends = 0;
+  uint64_t verbs_inline_sends = 0;
+  uint64_t verbs_signalled_sends = 0;
+  uint64_t verbs_post_calls = 0;
+  uint64_t verbs_window_binds = 0;
+  uint64_t mr_hits = 0;
+  uint64_t mr_misses = 0;
+  uint64_t mr_invalidations = 0;
+  uint64_t mr_evictions = 0;
+  uint64_t mr_refusals = 0;
+  uint64_t mr_entries = 0;
+  uint64_t mr_bytes = 0;
+  uint64_t unexpected_bytes = 0;
+  uint64_t peers_connected = 0;
+  uint64_t peers_lost = 0;
+};
+
+struct StatField {
+  const char* name;
+  uint64_t Stats::*value;
+};
+
+inline constexpr StatField kStatFields[] = {
+#define KEEL_STAT(name) \
+  { #name, &Stats::name }
+    KEEL_STAT(messages_sent),
+    KEEL_STAT(messages_received),
+    KEEL_STAT(messages_unexpected),
+    KEEL_STAT(rma_operations),
+    KEEL_STAT(shm_eager_bytes),
+    KEEL_STAT(shm_pipelined_bytes),
+    KEEL_STAT(shm_single_copy_bytes),
+    KEEL_STAT(verbs_eager_bytes),
+    KEEL_STAT(verbs_pipelined_bytes),
+    KEEL_STAT(verbs_rdma_read_bytes),
+    KEEL_STAT(verbs_rdma_write_bytes),
+    KEEL_STAT(verbs_sends),
+    KEEL_STAT(verbs_inline_sends),
+    KEEL_STAT(verbs_signalled_sends),
+    KEEL_STAT(verbs_post_calls),
+    KEEL_STAT(verbs_window_binds),
+    KEEL_STAT(mr_hits),
+    KEEL_STAT(mr_misses),
+    KEEL_STAT(mr_invalidations),
+    KEEL_STAT(mr_evictions),
+    KEEL_STAT(mr_refusals),
+    KEEL_STAT(mr_entries),
+    KEEL_STAT(mr_bytes),
+    KEEL_STAT(unexpected_bytes),
+    KEEL_STAT(peers_connected),
+    KEEL_STAT(peers_lost),
+#undef KEEL_STAT
+};
+static_assert(sizeof kStatFields / sizeof(StatField) == sizeof(Stats) / sizeof(uint64_t));
+
+}  // namespace keel

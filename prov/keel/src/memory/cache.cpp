@@ -1,0 +1,325 @@
+#include "memory/cache.h"
+
+#include "base/log.h"
+
+namespace keel::memory {
+namespace {
+
+// Merging re-registers the whole union, so a small buffer must not drag in a huge one.
+constexpr size_t kLargestMergeGrowth = 64;
+// A stale refusal costs only a copy, whereas asking again costs a read of the memory map.
+constexpr Nanos kRefusalLifetime = 250 * kMillisecond;
+
+template <class... Arguments>
+int unsupported(Arguments...) {
+  return -FI_ENOSYS;
+}
+
+}  // namespace
+
+Cache::Cache(Registrar& registrar, const Settings& settings, Stats& stats)
+    : registrar_(registrar),
+      settings_(settings),
+      stats_(stats),
+      max_bytes_(std::min(settings.cache_max_size, registrar.pin_budget())) {
+  if (settings.cache_monitor == "disabled") {
+    status_ = "FI_MR_CACHE_MONITOR is disabled; unset it to turn the cache on";
+  } else if (settings.cache_max_count == 0 || settings.cache_max_size == 0) {
+    status_ = format("FI_MR_CACHE_MAX_%s is 0; unset it to turn the cache on",
+                     settings.cache_max_count == 0 ? "COUNT" : "SIZE");
+  }
+}
+
+Cache::~Cache() { detach(); }
+
+bool Cache::enabled() {
+  if (state_ == State::unstarted) start();
+  return state_ == State::on;
+}
+
+const std::string& Cache::status() {
+  enabled();
+  return status_;
+}
+
+void Cache::start() {
+  if (status_.empty() && attach(own_monitor_.hooks()) != 0)
+    status_ = own_monitor_.failure() ? own_monitor_.failure().text() : "out of memory";
+  if (state_ != State::on) {
+    state_ = State::off;
+    log::warn("the registration cache is off, so large verbs transfers are copied: " + status_);
+    return;
+  }
+  status_ = "userfaultfd monitor";
+  if (settings_.cache_monitor == "memhooks" || settings_.cache_monitor == "kdreg2")
+    log::warn(format("FI_MR_CACHE_MONITOR=%s: keel uses its own userfaultfd monitor instead",
+                     settings_.cache_monitor.c_str()));
+}
+
+int Cache::attach(fid_mem_monitor& monitor) {
+  static fi_ops_mem_notify notifications = {sizeof(fi_ops_mem_notify), notify};
+  monitor.fid.context = this;
+  monitor.import_ops = &notifications;
+  if (const int failure = monitor.export_ops->start(&monitor)) {
+    monitor.fid.context = nullptr;
+    return failure;
+  }
+  monitor_ = &monitor;
+  state_ = State::on;
+  return 0;
+}
+
+void Cache::detach() {
+  if (monitor_ == nullptr) return;
+  {
+    const std::lock_guard lock(mutex_);
+    retire_over({0, UINTPTR_MAX});
+  }
+  // Stopping ends every subscription, including those of entries that are still in use.
+  fid_mem_monitor& monitor = *std::exchange(monitor_, nullptr);
+  ++monitor_serial_;
+  monitor.export_ops->stop(&monitor);
+  monitor.fid.context = nullptr;
+  destroy_dead();
+  state_ = State::unstarted;
+  status_.clear();
+}
+
+void Cache::import_monitor(fid_mem_monitor& monitor, OptionalLock& domain_lock) {
+  const fi_ops_mem_monitor* hooks = monitor.export_ops;
+  if (hooks == nullptr || hooks->size < sizeof *hooks || hooks->start == nullptr ||
+      hooks->stop == nullptr || hooks->subscribe == nullptr || hooks->unsubscribe == nullptr ||
+      hooks->valid == nullptr)
+    throw Error(FI_EINVAL, "the imported monitor must provide all five export_ops");
+  static fi_ops fid_ops = {sizeof(fi_ops), close_imported, unsupported, unsupported,
+                           unsupported,    unsupported,    unsupported};
+  if (monitor.fid.ops == &fid_ops && monitor.fid.context != nullptr)
+    throw Error(FI_EBUSY, "the monitor already drives a domain");
+  if (monitor_ != nullptr && monitor_ != &own_monitor_.hooks())
+    throw Error(FI_EBUSY, "the domain already has an imported monitor");
+  if (settings_.cache_monitor == "disabled" || settings_.cache_max_count == 0 || max_bytes_ == 0)
+    throw Error(FI_ENOSYS, "the registration cache is off: " + status_);
+
+  detach();
+  if (const int failure = attach(monitor))
+    throw Error(std::abs(failure), "the imported monitor did not start");
+  // As with libfabric's own "mr_cache", closing the monitor's fid undoes the import.
+  monitor.fid.ops = &fid_ops;
+  domain_lock_ = &domain_lock;
+  status_ = "imported monitor";
+}
+
+int Cache::close_imported(fid* monitor) {
+  if (auto* cache = static_cast<Cache*>(monitor->context)) {
+    const std::lock_guard lock(*cache->domain_lock_);
+    cache->detach();
+  }
+  return 0;
+}
+
+void Cache::notify(fid_mem_monitor* monitor, const void* data, size_t size) {
+  auto* cache = static_cast<Cache*>(monitor->fid.context);
+  if (cache == nullptr || size == 0) return;
+  const std::lock_guard lock(cache->mutex_);
+  cache->uncounted_invalidations_ += cache->retire_over(Range::of(data, size).whole_pages());
+}
+
+Registration* Cache::acquire(Range range, unsigned rights) {
+  if (enabled()) {
+    if (Registration* entry = find(range, rights)) {
+      // Asking may deliver the very notification that retires the entry, so look afterwards.
+      const bool valid =
+          monitor_->export_ops->valid(monitor_, entry->range_.pointer(), entry->range_.size());
+      if (valid && !entry->retired_.load()) {
+        ++stats_.mr_hits;
+        return entry;
+      }
+      if (!entry->retired_.load()) ++stats_.mr_invalidations;
+      discard(*entry);
+    }
+    if (range.size() <= max_bytes_ && !recently_refused(range)) {
+      if (Registration* entry = create(range, rights)) {
+        ++stats_.mr_misses;
+        return entry;
+      }
+    }
+  }
+  ++stats_.mr_refusals;
+  return nullptr;
+}
+
+void Cache::release(Registration& registration) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (--registration.users_ == 0) {
+      const bool retired = registration.retired_.load(std::memory_order_relaxed);
+      (retired ? dead_ : idle_).push_back(registration);
+      if (retired) has_dead_.store(true, std::memory_order_relaxed);
+    }
+  }
+  collect();
+}
+
+Registration* Cache::find(Range range, unsigned rights) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = first_over(range);
+  if (entry == tree_.end() || !entry->range_.contains(range) || (entry->rights_ & rights) != rights)
+    return nullptr;
+  ++entry->users_;
+  entry->queued_.unlink();
+  return &*entry;
+}
+
+// The entry is in the tree before it is subscribed to or pinned, so that no change in between
+// can be missed.
+Registration* Cache::create(Range range, unsigned rights) {
+  constexpr int kAttempts = 3;
+  for (int attempt = 1;; ++attempt) {
+    Registration& entry = insert(range, rights, attempt == 1);
+    const bool merged = entry.range_ != range;
+    int failure =
+        -monitor_->export_ops->subscribe(monitor_, entry.range_.pointer(), entry.range_.size());
+    const bool subscribed = failure == 0;
+    if (subscribed) entry.subscribed_to_ = monitor_serial_;
+    // A late event about this address's previous life is no reason to go uncached.
+    const bool outdated = entry.retired_.load() && attempt < kAttempts;
+    if (subscribed && !outdated) {
+      failure = pin(entry);
+      // Even if it has been retired meanwhile, the caller's own pages are the current ones.
+      if (failure == 0) return &entry;
+    }
+    discard(entry);
+    if (!merged && !outdated) {
+      if (failure != FI_EAGAIN) refuse(range, failure, subscribed);
+      return nullptr;
+    }
+  }
+}
+
+Registration& Cache::insert(Range range, unsigned rights, bool merge) {
+  auto* entry = new Registration;
+  entry->range_ = range;
+  entry->rights_ = rights;
+  entry->users_ = 1;
+
+  const std::lock_guard lock(mutex_);
+  Range merged = range;
+  unsigned merged_rights = rights;
+  for (auto old = first_over(range); old != tree_.end() && old->range_.overlaps(range); ++old) {
+    merged = merged.joined(old->range_);
+    merged_rights |= old->rights_;
+  }
+  if (merge && merged.size() <= max_bytes_ && merged.size() / kLargestMergeGrowth <= range.size()) {
+    entry->range_ = merged;
+    entry->rights_ = merged_rights;
+  }
+  retire_over(range);
+  tree_.insert(*entry);
+  return *entry;
+}
+
+int Cache::pin(Registration& entry) {
+  destroy_dead();
+  const size_t size = entry.range_.size();
+  while (stats_.mr_entries >= settings_.cache_max_count || stats_.mr_bytes > max_bytes_ - size)
+    if (!evict_one()) return FI_EAGAIN;
+
+  Registrar::Pinned pinned = registrar_.pin(entry.range_, entry.rights_);
+  while (pinned.failure == ENOMEM && evict_one())
+    pinned = registrar_.pin(entry.range_, entry.rights_);
+  if (pinned.handle == nullptr) return pinned.failure;
+  entry.handle_ = pinned.handle;
+  entry.rights_ = pinned.rights;
+  entry.cached_.store(true, std::memory_order_relaxed);
+  ++stats_.mr_entries;
+  stats_.mr_bytes += size;
+  return 0;
+}
+
+bool Cache::evict_one() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (idle_.empty()) return false;
+    retire(idle_.front());
+  }
+  ++stats_.mr_evictions;
+  destroy_dead();
+  return true;
+}
+
+void Cache::discard(Registration& entry) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!entry.retired_.load(std::memory_order_relaxed)) retire(entry);
+  }
+  release(entry);
+}
+
+void Cache::destroy_dead() {
+  Queue dead;
+  {
+    const std::lock_guard lock(mutex_);
+    dead.swap(dead_);
+    has_dead_.store(false, std::memory_order_relaxed);
+    stats_.mr_invalidations += std::exchange(uncounted_invalidations_, 0);
+  }
+  dead.clear_and_dispose([this](Registration* entry) {
+    if (entry->handle_ != nullptr) {
+      registrar_.unpin(entry->handle_);
+      --stats_.mr_entries;
+      stats_.mr_bytes -= entry->range_.size();
+    }
+    if (entry->subscribed_to_ == monitor_serial_)
+      monitor_->export_ops->unsubscribe(monitor_, entry->range_.pointer(), entry->range_.size());
+    delete entry;
+  });
+}
+
+bool Cache::recently_refused(Range range) const {
+  const Nanos time = coarse_now();
+  return std::any_of(refusals_.begin(), refusals_.end(), [&](const Refusal& refusal) {
+    return refusal.until > time && refusal.range.contains(range);
+  });
+}
+
+void Cache::refuse(Range range, int cause, bool while_pinning) {
+  refusals_[next_refusal_++ % refusals_.size()] = {range, coarse_now() + kRefusalLifetime};
+  std::string reason;
+  if (while_pinning) {
+    reason = format("it cannot be registered (%s)%s", errno_text(cause).c_str(),
+                    cause == ENOMEM ? "; raise the memlock limit (ulimit -l)" : "");
+  } else if (cause == FI_EBUSY) {
+    reason = "another userfaultfd watches it; import that library's monitor into the domain";
+  } else {
+    reason = "the monitor cannot watch it; private anonymous memory, as from malloc, is cached";
+  }
+  if (reasons_logged_.insert(reason).second)
+    log::warn(format("a buffer of %zu bytes at %p is copied because %s", range.size(),
+                     range.pointer(), reason.c_str()));
+}
+
+Cache::Tree::iterator Cache::first_over(Range range) {
+  auto entry = tree_.upper_bound(range.start);
+  if (entry != tree_.begin() && std::prev(entry)->range_.end > range.start) --entry;
+  return entry;
+}
+
+size_t Cache::retire_over(Range range) {
+  size_t pinned = 0;
+  for (auto entry = first_over(range); entry != tree_.end() && entry->range_.overlaps(range);) {
+    if (entry->cached_.load(std::memory_order_relaxed)) ++pinned;
+    retire(*entry++);
+  }
+  return pinned;
+}
+
+void Cache::retire(Registration& entry) {
+  tree_.erase(tree_.iterator_to(entry));
+  entry.retired_.store(true);
+  if (entry.users_ != 0) return;
+  entry.queued_.unlink();
+  dead_.push_back(entry);
+  has_dead_.store(true, std::memory_order_relaxed);
+}
+
+}  // namespace keel::memory

@@ -1,0 +1,157 @@
+// The registration cache. It learns of changes through fid_mem_monitor hooks and nothing else.
+#pragma once
+
+#include <rdma/fi_ext.h>
+
+#include <array>
+#include <atomic>
+#include <boost/intrusive/set.hpp>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "base/clock.h"
+#include "base/list.h"
+#include "base/range.h"
+#include "base/settings.h"
+#include "base/stats.h"
+#include "base/threads.h"
+#include "memory/monitor.h"
+
+namespace keel::memory {
+
+// Every registration can be read locally.
+enum Rights : unsigned { kLocalRead = 0, kLocalWrite = 1, kRemoteRead = 2, kRemoteWrite = 4 };
+
+// The device, as far as the cache needs to know it.
+class Registrar {
+ public:
+  struct Pinned {
+    void* handle = nullptr;
+    // At least those asked for.
+    unsigned rights = 0;
+    // An errno value if there is no handle.
+    int failure = 0;
+  };
+
+  virtual Pinned pin(Range range, unsigned rights) = 0;
+  virtual void unpin(void* handle) = 0;
+  virtual size_t pin_budget() const = 0;
+
+ protected:
+  ~Registrar() = default;
+};
+
+class Registration {
+ public:
+  void* handle() const { return handle_; }
+  unsigned rights() const { return rights_; }
+
+ private:
+  friend class Cache;
+
+  boost::intrusive::set_member_hook<boost::intrusive::optimize_size<true>> by_address_;
+  // Exact bytes, so that neighbours which only share a page stay separate.
+  Range range_;
+  // In the idle list or the dead list.
+  ListHook queued_;
+  void* handle_ = nullptr;
+  unsigned rights_ = 0;
+  unsigned users_ = 0;
+  // The serial of the monitor that holds its subscription, or 0.
+  unsigned subscribed_to_ = 0;
+  // Set once it is pinned. Notifications count the entries that have it.
+  std::atomic<bool> cached_{false};
+  // Set, under the lock, when it leaves the tree.
+  std::atomic<bool> retired_{false};
+};
+
+// The domain serialises all calls. Only the monitor's notifications come from other threads.
+class Cache {
+ public:
+  Cache(Registrar& registrar, const Settings& settings, Stats& stats);
+  Cache(const Cache&) = delete;
+  Cache& operator=(const Cache&) = delete;
+  ~Cache();
+
+  // Starts the monitor on first use.
+  bool enabled();
+  // Which monitor drives the cache, or why it is off and what to do about that.
+  const std::string& status();
+  // Replaces keel's monitor until the application closes its own, which takes the domain's
+  // lock. Throws.
+  void import_monitor(fid_mem_monitor& monitor, OptionalLock& domain_lock);
+
+  // Null if the memory cannot be watched or pinned: the caller then copies it.
+  Registration* acquire(Range range, unsigned rights);
+  void release(Registration& registration);
+  // Deregisters what notifications have retired, which they cannot do themselves.
+  void collect() {
+    if (has_dead_.load(std::memory_order_relaxed)) destroy_dead();
+  }
+
+ private:
+  struct StartOf {
+    using type = uintptr_t;
+    uintptr_t operator()(const Registration& entry) const { return entry.range_.start; }
+  };
+  using Tree = boost::intrusive::set<
+      Registration, boost::intrusive::key_of_value<StartOf>,
+      boost::intrusive::member_hook<Registration, decltype(Registration::by_address_),
+                                    &Registration::by_address_>>;
+  using Queue = List<Registration, &Registration::queued_>;
+  struct Refusal {
+    Range range;
+    Nanos until = 0;
+  };
+  enum class State { unstarted, on, off };
+
+  int attach(fid_mem_monitor& monitor);
+  void detach();
+  static int close_imported(fid* monitor);
+  void start();
+  static void notify(fid_mem_monitor* monitor, const void* data, size_t size);
+
+  Registration* find(Range range, unsigned rights);
+  Registration* create(Range range, unsigned rights);
+  Registration& insert(Range range, unsigned rights, bool merge);
+  int pin(Registration& entry);
+  bool evict_one();
+  void discard(Registration& entry);
+  void destroy_dead();
+  bool recently_refused(Range range) const;
+  void refuse(Range range, int cause, bool while_pinning);
+
+  // These need the lock.
+  Tree::iterator first_over(Range range);
+  size_t retire_over(Range range);
+  void retire(Registration& entry);
+
+  Registrar& registrar_;
+  const Settings& settings_;
+  Stats& stats_;
+  const size_t max_bytes_;
+  State state_ = State::unstarted;
+  std::string status_;
+  Monitor own_monitor_{Monitor::Client::own_cache};
+  fid_mem_monitor* monitor_ = nullptr;
+  unsigned monitor_serial_ = 1;
+  OptionalLock* domain_lock_ = nullptr;
+  std::array<Refusal, 16> refusals_;
+  size_t next_refusal_ = 0;
+  std::set<std::string> reasons_logged_;
+
+  // Guards the members below and each entry's links and users. An imported monitor may notify
+  // from inside free(), so nothing allocates, frees or calls out while holding it.
+  std::mutex mutex_;
+  // No two entries overlap.
+  Tree tree_;
+  // Least recently used first.
+  Queue idle_;
+  Queue dead_;
+  uint64_t uncounted_invalidations_ = 0;
+  // A hint that spares `collect` the lock.
+  std::atomic<bool> has_dead_{false};
+};
+
+}  // namespace keel::memory

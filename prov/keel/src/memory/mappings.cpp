@@ -1,0 +1,95 @@
+#include "memory/mappings.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+
+#include <cinttypes>
+#include <cstdio>
+#include <string>
+
+#include "base/error.h"
+
+namespace keel::memory {
+namespace {
+
+// PROCMAP_QUERY, from Linux 6.11. The kernel accepts this prefix of its structure.
+struct AreaQuery {
+  uint64_t size;
+  uint64_t query_flags;
+  uint64_t query_address;
+  uint64_t start;
+  uint64_t end;
+  uint64_t flags;
+  uint64_t page_size;
+  uint64_t offset;
+  uint64_t inode;
+  uint32_t device_major;
+  uint32_t device_minor;
+};
+constexpr unsigned kFullQuerySize = 104;
+constexpr unsigned long kQueryRequest = _IOC(_IOC_READ | _IOC_WRITE, 'f', 17, kFullQuerySize);
+constexpr uint64_t kAreaShared = 0x08;
+constexpr uint64_t kCoveringOrNext = 0x10;
+
+bool parse_line(const char* line, Area& area) {
+  char rights[5] = {};
+  unsigned major = 0;
+  unsigned minor = 0;
+  uint64_t inode = 0;
+  if (std::sscanf(line, "%" SCNxPTR "-%" SCNxPTR " %4s %*x %x:%x %" SCNu64, &area.range.start,
+                  &area.range.end, rights, &major, &minor, &inode) != 6)
+    return false;
+  area.anonymous = rights[3] == 'p' && (inode | major | minor) == 0;
+  return true;
+}
+
+}  // namespace
+
+MemoryMap::MemoryMap()
+    : file_(checked(open("/proc/self/maps", O_RDONLY | O_CLOEXEC), "open /proc/self/maps")) {}
+
+std::vector<Area> MemoryMap::areas_from(Range range) {
+  std::vector<Area> areas;
+  can_query_ = can_query_ && query(range, areas);
+  if (!can_query_) {
+    areas.clear();
+    parse(range, areas);
+  }
+  return areas;
+}
+
+bool MemoryMap::query(Range range, std::vector<Area>& areas) const {
+  for (uintptr_t address = range.start;;) {
+    AreaQuery query{};
+    query.size = sizeof query;
+    query.query_flags = kCoveringOrNext;
+    query.query_address = address;
+    if (ioctl(file_.get(), kQueryRequest, &query) != 0) return errno == ENOENT;
+    const bool has_file = (query.inode | query.device_major | query.device_minor) != 0;
+    areas.push_back({{query.start, query.end}, (query.flags & kAreaShared) == 0 && !has_file});
+    if (query.start >= range.end) return true;
+    address = query.end;
+  }
+}
+
+void MemoryMap::parse(Range range, std::vector<Area>& areas) const {
+  std::string pending;
+  char block[4096];
+  lseek(file_.get(), 0, SEEK_SET);
+  for (ssize_t size; (size = read(file_.get(), block, sizeof block)) > 0;) {
+    pending.append(block, static_cast<size_t>(size));
+    size_t start = 0;
+    for (size_t end; (end = pending.find('\n', start)) != std::string::npos; start = end + 1) {
+      pending[end] = '\0';
+      Area area;
+      if (!parse_line(&pending[start], area) || area.range.end <= range.start) continue;
+      // The map can change between two reads, which then repeat an area that has grown.
+      while (!areas.empty() && areas.back().range.end > area.range.start) areas.pop_back();
+      areas.push_back(area);
+      if (area.range.start >= range.end) return;
+    }
+    pending.erase(0, start);
+  }
+}
+
+}  // namespace keel::memory

@@ -1,0 +1,32 @@
+#include "memory/memlock.h"
+
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdint>
+
+#include "base/files.h"
+
+namespace keel::memory {
+namespace {
+
+// CAP_IPC_LOCK counts only in the first user namespace, which alone maps every user.
+bool is_exempt() {
+  __user_cap_header_struct request{_LINUX_CAPABILITY_VERSION_3, 0};
+  __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {};
+  return syscall(SYS_capget, &request, sets) == 0 &&
+         (sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK)) != 0 &&
+         read_small_file("/proc/self/uid_map").ends_with(" 4294967295");
+}
+
+}  // namespace
+
+size_t memlock_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur == RLIM_INFINITY || is_exempt() ? SIZE_MAX : limit.rlim_cur;
+}
+
+}  // namespace keel::memory

@@ -1,0 +1,51 @@
+// keel's implementation of libfabric's fid_mem_monitor hooks.
+#pragma once
+
+#include <rdma/fi_ext.h>
+
+#include "base/error.h"
+
+namespace keel::memory {
+
+class MonitorService;
+
+// One cache's handle on the process's userfaultfd, which runs while any handle is started.
+class Monitor {
+ public:
+  enum class Client {
+    // Holds no lock when it calls a hook, so hooks may deliver notifications on its thread.
+    own_cache,
+    // libfabric's core calls the hooks under the lock that its notify takes, and version 1.17
+    // never unsubscribes.
+    foreign_cache,
+  };
+
+  explicit Monitor(Client client);
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+  ~Monitor() { stop(); }
+
+  fid_mem_monitor& hooks() { return handle_.hooks; }
+  // The monitor behind `hooks`, or null if they are not keel's.
+  static Monitor* of(fid_mem_monitor* hooks);
+  // Why `start` failed.
+  const Error& failure() const { return failure_; }
+
+ private:
+  friend class MonitorService;
+  struct Handle {
+    fid_mem_monitor hooks;
+    Monitor* monitor;
+  };
+  static fi_ops_mem_monitor hook_table;
+
+  int start();
+  void stop();
+
+  Handle handle_{};
+  const Client client_;
+  MonitorService* service_ = nullptr;
+  Error failure_;
+};
+
+}  // namespace keel::memory

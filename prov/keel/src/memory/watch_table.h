@@ -1,0 +1,79 @@
+// Which memory is subscribed to, and which areas are watched on its behalf.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "memory/mappings.h"
+#include "memory/userfault.h"
+
+namespace keel::memory {
+
+// Areas are watched whole: watching part of one splits it, and the application's mremap of the
+// whole would then fail. Unwatching too much is always safe, because `intact` asks the kernel.
+class WatchTable {
+ public:
+  explicit WatchTable(Userfault& userfault) : userfault_(userfault) {}
+
+  // Returns 0 or a positive error: FI_ENOSYS for memory that cannot be watched, FI_EBUSY if it
+  // belongs to another userfaultfd, FI_EAGAIN if the address space would not hold still.
+  int subscribe(const void* client, Range range);
+  void unsubscribe(const void* client, Range range);
+  // Drops the client's subscriptions that overlap `range` and were made before `serial`.
+  void unsubscribe_overlapping(const void* client, Range range, uint64_t serial);
+  uint64_t next_serial();
+
+  // Whether the range has been watched without a gap since it was subscribed to. If so, the
+  // log holds every change to it that has not been acted on.
+  bool intact(const void* client, Range range);
+  bool is_subscribed(const void* client, Range range);
+
+  void apply(const MemoryEvent& event);
+  // Stops watching the areas that the calls above left without a subscription.
+  void release_unused();
+
+ private:
+  struct Subscription {
+    uintptr_t end;
+    const void* client;
+    uint64_t serial;
+    // Its area went unwatched for a while, so changes may have been missed.
+    bool lapsed;
+  };
+  using Subscriptions = std::multimap<uintptr_t, Subscription>;
+
+  template <class Visitor>
+  void visit_subscriptions(Range range, Visitor visitor);
+  Subscriptions::iterator oldest(const void* client, Range range);
+  Subscriptions::iterator erase(Subscriptions::iterator subscription);
+  bool in_use(Range range);
+
+  int watch_pages(Range pages);
+  int watch_area(Range area);
+  void rejoin_neighbours(Range extent);
+  void release(Range piece);
+
+  std::vector<Range> pieces_over(Range range) const;
+  void forget(Range range);
+  void remember(Range area);
+
+  Userfault& userfault_;
+  // Guards everything below. Clients call in with their own locks held, so it is never held
+  // while calling a client. Allocating under it is safe, as the reader thread never takes it.
+  std::mutex mutex_;
+  MemoryMap map_;
+  Subscriptions subscriptions_;
+  // No subscription is longer, which bounds the search for those that overlap an address.
+  size_t longest_ = 0;
+  uint64_t serial_ = 0;
+  // Read without the lock, to keep the table out of a hit.
+  std::atomic<size_t> lapsed_count_{0};
+  // Start to end of each watched area, as last seen.
+  std::map<uintptr_t, uintptr_t> pieces_;
+  std::vector<Range> to_release_;
+};
+
+}  // namespace keel::memory

@@ -1,0 +1,26 @@
+// fid_av. Maps and tables are the same here: an fi_addr_t is an index.
+#pragma once
+
+#include "ofi/domain.h"
+
+namespace keel::ofi {
+
+class AddressVector : public Object<AddressVector, fid_av, FI_CLASS_AV> {
+ public:
+  AddressVector(Domain& domain, const fi_av_attr* attributes, void* context);
+
+  Domain& domain() const { return *domain_; }
+  // `address(i)` gives each one, or throws. Returns how many were inserted.
+  int insert(size_t count, const std::function<Address(size_t)>& address, fi_addr_t* indexes,
+             uint64_t flags, void* context);
+  int remove(const fi_addr_t* indexes, size_t count);
+  int lookup(fi_addr_t index, void* bytes, size_t* size);
+
+  proto::AddressTable table;
+  std::vector<proto::PeerTable*> peer_tables;
+
+ private:
+  Use<Domain> domain_;
+};
+
+}  // namespace keel::ofi

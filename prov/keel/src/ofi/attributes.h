@@ -1,0 +1,56 @@
+// What keel offers.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <climits>
+
+#include "base/address.h"
+
+namespace keel::ofi {
+
+constexpr uint64_t kPrimaryCaps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+constexpr uint64_t kMessageModifiers = FI_SEND | FI_RECV;
+constexpr uint64_t kRmaModifiers = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+constexpr uint64_t kDomainCaps = FI_LOCAL_COMM | FI_REMOTE_COMM;
+constexpr uint64_t kTransmitCaps = kPrimaryCaps | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
+constexpr uint64_t kReceiveCaps = kPrimaryCaps | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE |
+                                  FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE | FI_RMA_EVENT;
+constexpr uint64_t kCaps = kTransmitCaps | kReceiveCaps | kDomainCaps;
+
+// These hold always. The rest hold when asked for, at the cost of one large RMA at a time.
+constexpr uint64_t kFreeOrders = FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
+                                 FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+constexpr uint64_t kOrders = kFreeOrders | FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_RAS |
+                             FI_ORDER_WAR | FI_ORDER_WAW | FI_ORDER_WAS | FI_ORDER_SAR |
+                             FI_ORDER_SAW | FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR |
+                             FI_ORDER_RMA_WAW;
+
+constexpr uint64_t kCompletionLevels =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | kCompletionLevels;
+constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
+
+// From before version 1.5 of the interface. Newer headers deprecate the names.
+constexpr int kBasicMrMode = 1;
+constexpr int kScalableMrMode = 2;
+
+constexpr size_t kLargestMessage = SSIZE_MAX;
+constexpr size_t kDefaultQueueSize = 1024;
+constexpr size_t kLargestQueueSize = 1 << 20;
+constexpr size_t kLargestAuthKey = 256;
+constexpr size_t kLargestErrorText = 512;
+
+// Addresses are keel's own unless the application asks for FI_SOCKADDR_IN, which makes every
+// endpoint a service.
+size_t address_size(uint32_t format);
+// Throws an Error that says what is wrong with the bytes.
+Address decode_address(uint32_t format, const void* bytes);
+// Follows fi_getname: sets the size, and returns -FI_ETOOSMALL if the buffer is shorter.
+int encode_address(uint32_t format, const Address& address, void* bytes, size_t& size);
+// The source address in an fi_info, or an empty one.
+Address source_address(uint32_t format, const fi_info& info);
+// Takes a host name and a service, or the text of an address alone. Throws.
+Address resolve_address(const char* node, const char* service, bool numeric_only);
+
+}  // namespace keel::ofi

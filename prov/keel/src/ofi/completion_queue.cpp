@@ -1,0 +1,176 @@
+#include "ofi/completion_queue.h"
+
+#include <cstring>
+
+namespace keel::ofi {
+namespace {
+
+// A queue that is never empty must still drive progress now and then.
+constexpr unsigned kReadsPerProgress = 16;
+// prov_errno counts from here, clear of every FI_E* code.
+constexpr int kFirstErrorNumber = 1 << 16;
+
+// Each format is a prefix of the next.
+size_t entry_size_for(const fi_cq_attr& attributes) {
+  constexpr size_t kSizes[] = {sizeof(fi_cq_entry), sizeof(fi_cq_entry), sizeof(fi_cq_msg_entry),
+                               sizeof(fi_cq_data_entry), sizeof(fi_cq_tagged_entry)};
+  const auto format = static_cast<size_t>(enum_value(attributes.format));
+  require(format < std::size(kSizes), FI_ENOSYS, "fi_cq_open: unknown format");
+  require((attributes.flags & ~FI_AFFINITY) == 0, FI_EBADFLAGS, "fi_cq_open: unsupported flags");
+  return kSizes[format];
+}
+
+fi_ops_cq queue_table = {
+    .size = sizeof(fi_ops_cq),
+    .read =
+        [](fid_cq* queue, void* entries, size_t count) {
+          return guarded([&] { return CompletionQueue::of(queue).read(entries, count, nullptr); });
+        },
+    .readfrom =
+        [](fid_cq* queue, void* entries, size_t count, fi_addr_t* sources) {
+          return guarded([&] { return CompletionQueue::of(queue).read(entries, count, sources); });
+        },
+    .readerr =
+        [](fid_cq* queue, fi_cq_err_entry* entry, uint64_t /*flags*/) {
+          return guarded([&] { return CompletionQueue::of(queue).read_error(entry); });
+        },
+    .sread =
+        [](fid_cq* queue, void* entries, size_t count, const void* condition, int timeout_ms) {
+          return guarded([&] {
+            return CompletionQueue::of(queue).wait_and_read(entries, count, nullptr, condition,
+                                                            timeout_ms);
+          });
+        },
+    .sreadfrom =
+        [](fid_cq* queue, void* entries, size_t count, fi_addr_t* sources, const void* condition,
+           int timeout_ms) {
+          return guarded([&] {
+            return CompletionQueue::of(queue).wait_and_read(entries, count, sources, condition,
+                                                            timeout_ms);
+          });
+        },
+    .signal = [](fid_cq* queue) { return CompletionQueue::of(queue).signal(), 0; },
+    .strerror =
+        [](fid_cq* queue, int number, const void* data, char* text, size_t size) {
+          return CompletionQueue::of(queue).explain(number, data, text, size);
+        },
+};
+
+}  // namespace
+
+CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr* attributes, void* context)
+    : Object(context),
+      Waitable(domain, enum_value(required(attributes, "fi_cq_open: attr is null").wait_obj),
+               queue.alarm),
+      entry_size_(entry_size_for(*attributes)),
+      has_threshold_(enum_value(attributes->wait_cond) == FI_CQ_COND_THRESHOLD) {
+  ops = &queue_table;
+  if (wait_fd() >= 0) also_wake_for(interruption_.emplace().fd());
+}
+
+inline ssize_t CompletionQueue::take(std::byte* entries, size_t count, fi_addr_t* sources) {
+  if (queue.empty()) return -FI_EAGAIN;
+  if (queue.front().failed) return -FI_EAVAIL;
+  size_t taken = 0;
+  for (; taken < count && !queue.empty() && !queue.front().failed; ++taken, queue.pop()) {
+    const proto::Completion& completion = queue.front();
+    // The fixed size of the usual format lets the copy be inlined.
+    if (entry_size_ == sizeof completion.entry) {
+      std::memcpy(entries + taken * entry_size_, &completion.entry, sizeof completion.entry);
+    } else {
+      std::memcpy(entries + taken * entry_size_, &completion.entry, entry_size_);
+    }
+    if (sources != nullptr) sources[taken] = completion.source;
+  }
+  return static_cast<ssize_t>(taken);
+}
+
+inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sources) {
+  require(entries != nullptr || count == 0, FI_EINVAL, "fi_cq_read: the buffer is null");
+  std::unique_lock lock(domain().lock);
+  const bool worked =
+      (queue.empty() || count == 0 || ++reads_ % kReadsPerProgress == 0) && progress();
+  const ssize_t result = take(static_cast<std::byte*>(entries), count, sources);
+  lock.unlock();
+  pace(worked || result != -FI_EAGAIN);
+  return result;
+}
+
+ssize_t CompletionQueue::wait_and_read(void* entries, size_t count, fi_addr_t* sources,
+                                       const void* condition, int timeout_ms) {
+  require(entries != nullptr || count == 0, FI_EINVAL, "fi_cq_sread: the buffer is null");
+  const size_t threshold =
+      has_threshold_ && condition != nullptr ? *static_cast<const size_t*>(condition) : 1;
+  const size_t enough = std::max<size_t>(std::min(threshold, count), 1);
+  std::optional<uint64_t> signals_before;
+  ssize_t result = -FI_EAGAIN;
+  const bool ended = wait(timeout_ms, [&] {
+    if (!signals_before) signals_before = signals_seen_;
+    if (queue.size() < enough && queue.failures.empty() && !take_signal(*signals_before))
+      return false;
+    result = take(static_cast<std::byte*>(entries), count, sources);
+    return true;
+  });
+  return ended ? result : read(entries, count, sources);
+}
+
+// A signal ends every wait that is under way, or else the next one.
+bool CompletionQueue::take_signal(uint64_t signals_before) {
+  // The descriptor stays readable until every sleeper has seen it. It is cleared before the
+  // count is read and raised after the count is changed, so no signal falls between.
+  if (interruption_ && queue.alarm.sleepers == 0 && interrupted_.exchange(false))
+    interruption_->clear();
+  const uint64_t signals = signals_.load();
+  signals_seen_ = signals;
+  return signals != signals_before;
+}
+
+void CompletionQueue::signal() {
+  ++signals_;
+  if (!interruption_) return;
+  interruption_->raise();
+  interrupted_ = true;
+}
+
+bool CompletionQueue::may_sleep() {
+  const std::lock_guard lock(domain().lock);
+  return !take_signal(signals_seen_) && queue.empty() && prepare_to_sleep() && queue.empty();
+}
+
+// Writes only the fields of libfabric 1.17: the application's structure may end there.
+ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
+  require(entry != nullptr, FI_EINVAL, "fi_cq_readerr: the entry is null");
+  const std::lock_guard lock(domain().lock);
+  if (queue.empty() || !queue.front().failed) return -FI_EAGAIN;
+  const proto::Failure& failure = queue.failures.front();
+  errors_read_ = (errors_read_ + 1) % kFirstErrorNumber;
+  Explanation& explanation = explanations_[errors_read_ % std::size(explanations_)];
+  explanation.number = kFirstErrorNumber + errors_read_;
+  give_text(failure.error.what(), explanation.text, sizeof explanation.text);
+
+  std::memcpy(entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
+  entry->olen = failure.overflow;
+  entry->err = failure.error.code();
+  entry->prov_errno = explanation.number;
+  if (entry->err_data_size != 0 && entry->err_data != nullptr) {
+    give_text(explanation.text, static_cast<char*>(entry->err_data), entry->err_data_size);
+    entry->err_data_size = std::min(entry->err_data_size, std::strlen(explanation.text) + 1);
+  } else {
+    // The size stays 0, or a caller that reuses the entry would seem to lend us our own buffer.
+    entry->err_data = explanation.text;
+    entry->err_data_size = 0;
+  }
+  queue.failures.pop_front();
+  queue.pop();
+  return 1;
+}
+
+const char* CompletionQueue::explain(int number, const void* data, char* text, size_t size) {
+  const std::lock_guard lock(domain().lock);
+  for (const Explanation& explanation : explanations_)
+    if (number != 0 && explanation.number == number) return give_text(explanation.text, text, size);
+  const bool has_text = number >= kFirstErrorNumber && data != nullptr;
+  return give_text(has_text ? static_cast<const char*>(data) : fi_strerror(number), text, size);
+}
+
+}  // namespace keel::ofi

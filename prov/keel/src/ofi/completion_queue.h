@@ -1,0 +1,55 @@
+// fid_cq.
+#pragma once
+
+#include "ofi/attributes.h"
+#include "ofi/waitable.h"
+
+namespace keel::ofi {
+
+// A base, so that it exists before the Waitable that refers to it.
+struct QueueStorage {
+  proto::CompletionQueue queue;
+};
+
+class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
+                        public QueueStorage,
+                        public Waitable {
+ public:
+  CompletionQueue(Domain& domain, const fi_cq_attr* attributes, void* context);
+
+  int control(int command, void* argument) {
+    return describe_wait_object(command, argument, wait_fd());
+  }
+  bool may_sleep();
+
+  ssize_t read(void* entries, size_t count, fi_addr_t* sources);
+  ssize_t wait_and_read(void* entries, size_t count, fi_addr_t* sources, const void* condition,
+                        int timeout_ms);
+  ssize_t read_error(fi_cq_err_entry* entry);
+  const char* explain(int number, const void* data, char* text, size_t size);
+  void signal();
+
+ private:
+  struct Explanation {
+    int number = 0;
+    char text[kLargestErrorText] = {};
+  };
+
+  ssize_t take(std::byte* entries, size_t count, fi_addr_t* sources);
+  bool take_signal(uint64_t signals_before);
+
+  const size_t entry_size_;
+  const bool has_threshold_;
+  unsigned reads_ = 0;
+  // fi_cq_signal may come from any thread, even under FI_THREAD_DOMAIN, so it takes no lock and
+  // has a descriptor of its own.
+  std::atomic<uint64_t> signals_{0};
+  std::atomic<bool> interrupted_{false};
+  uint64_t signals_seen_ = 0;
+  std::optional<Signal> interruption_;
+  // The texts of the latest errors, since err_data may be too short for them.
+  Explanation explanations_[16];
+  int errors_read_ = 0;
+};
+
+}  // namespace keel::ofi

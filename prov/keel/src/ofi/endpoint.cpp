@@ -1,0 +1,223 @@
+#include "ofi/endpoint.h"
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_collective.h>
+
+namespace keel::ofi {
+namespace {
+
+const fi_info& checked_info(const fi_info* info) {
+  require(info != nullptr && info->ep_attr != nullptr && info->tx_attr != nullptr &&
+              info->rx_attr != nullptr,
+          FI_EINVAL, "fi_endpoint: info or one of its attributes is null");
+  require(enum_value(info->ep_attr->type) == FI_EP_RDM, FI_ENOSYS,
+          "fi_endpoint: the type must be FI_EP_RDM");
+  require(info->ep_attr->tx_ctx_cnt <= 1 && info->ep_attr->rx_ctx_cnt <= 1, FI_ENOSYS,
+          "fi_endpoint: shared contexts are not supported");
+  return *info;
+}
+
+proto::Engine::Options options_for(const Domain& domain, const fi_info& info) {
+  const AuthKey own_key = AuthKey::of(info.ep_attr->auth_key, info.ep_attr->auth_key_size);
+  const Address source = source_address(domain.address_format, info);
+  std::optional<uint16_t> service;
+  if (source.has(Address::kNamed) && source.port != 0) service = source.port;
+  if (!service && domain.address_format != FI_FORMAT_UNSPEC) service = 0;
+  return {own_key.present() ? own_key : domain.auth_key, service,
+          info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
+          (info.tx_attr->msg_order & ~kFreeOrders) != 0};
+}
+
+ssize_t cancel(fid* handle, void* context) {
+  return Endpoint::transfer(&Endpoint::of(handle), [&](Endpoint& endpoint) {
+    // An operation that is under way or complete is not an error: it just ends as usual.
+    endpoint.protocols().inbox.cancel(context);
+    return 0;
+  });
+}
+
+// Null for an option that keel lacks.
+size_t* option(fid* handle, int level, int name) {
+  const bool known = level == FI_OPT_ENDPOINT && name == FI_OPT_MIN_MULTI_RECV;
+  return known ? &Endpoint::of(handle).protocols().inbox.least_shared_room : nullptr;
+}
+
+int get_option(fid* handle, int level, int name, void* value, size_t* size) {
+  const size_t* field = option(handle, level, name);
+  if (field == nullptr) return -FI_ENOPROTOOPT;
+  if (value == nullptr || size == nullptr) return -FI_EINVAL;
+  if (std::exchange(*size, sizeof *field) < sizeof *field) return -FI_ETOOSMALL;
+  const std::lock_guard lock(Endpoint::of(handle).domain().lock);
+  std::memcpy(value, field, sizeof *field);
+  return 0;
+}
+
+int set_option(fid* handle, int level, int name, const void* value, size_t size) {
+  size_t* field = option(handle, level, name);
+  if (field == nullptr) return -FI_ENOPROTOOPT;
+  if (value == nullptr || size != sizeof *field) return -FI_EINVAL;
+  const std::lock_guard lock(Endpoint::of(handle).domain().lock);
+  std::memcpy(field, value, sizeof *field);
+  return 0;
+}
+
+int get_name(fid* handle, void* bytes, size_t* size) {
+  return guarded([&] {
+    Endpoint& endpoint = Endpoint::of(handle);
+    return encode_address(endpoint.domain().address_format, endpoint.engine().address(), bytes,
+                          required(size, "fi_getname: addrlen is null"));
+  });
+}
+
+fi_ops_ep endpoint_table = {sizeof(fi_ops_ep), cancel,      get_option,  set_option,
+                            unsupported,       unsupported, unsupported, unsupported};
+fi_ops_cm connection_table = {sizeof(fi_ops_cm), unsupported, get_name,    unsupported,
+                              unsupported,       unsupported, unsupported, unsupported,
+                              unsupported,       unsupported};
+fi_ops_collective collective_table = {sizeof(fi_ops_collective),
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported,
+                                      unsupported};
+
+}  // namespace
+
+IoList buffer_of(const iovec* parts, size_t count) {
+  require(count <= IoList::kCapacity, FI_EINVAL, "there are more iovs than iov_limit");
+  require(parts != nullptr || count == 0, FI_EINVAL, "the iov is null");
+  IoList list;
+  for (size_t i = 0; i < count; ++i) {
+    list.append(parts[i].iov_base, buffer_of(parts[i].iov_base, parts[i].iov_len).size());
+    require(list.size() <= kLargestMessage, FI_EINVAL, "the iovs' length is absurd");
+  }
+  return list;
+}
+
+Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
+    : Object(context),
+      directs_receives((checked_info(info).caps & FI_DIRECTED_RECV) != 0),
+      domain_(domain) {
+  ops = &endpoint_table;
+  cm = &connection_table;
+  msg = &message_table;
+  tagged = &tagged_table;
+  rma = &rma_table;
+  atomic = &atomic_table;
+  collective = &collective_table;
+  transmit_flags.defaults = info->tx_attr->op_flags & kTransmitOpFlags;
+  receive_flags.defaults = info->rx_attr->op_flags & kReceiveOpFlags;
+  {
+    const std::lock_guard lock(domain.lock);
+    engine_.emplace(domain.resources, options_for(domain, *info));
+    protocols().reporter.reports_source = (info->caps & FI_SOURCE) != 0;
+  }
+  domain.add(*this);
+}
+
+Endpoint::~Endpoint() {
+  domain_->remove(*this);
+  const std::lock_guard lock(domain_->lock);
+  for (const auto& queue : queues_) queue->detach(engine());
+  for (const auto& counter : counters_) counter->detach(engine());
+  if (vector_) std::erase((*vector_)->peer_tables, &protocols().peers);
+  engine_->close(domain_->engines());
+  engine_.reset();
+}
+
+int Endpoint::bind(struct fid* other, uint64_t flags) {
+  const std::lock_guard lock(domain_->lock);
+  require(!enabled_, FI_EOPBADSTATE, "fi_ep_bind: the endpoint is enabled already");
+  const auto of_our_domain = [&](auto& object) -> auto& {
+    require(&object.domain() == &*domain_, FI_EDOMAIN,
+            "fi_ep_bind: the object is of another domain");
+    return object;
+  };
+  if (CompletionQueue* queue = CompletionQueue::cast(other)) {
+    bind_queue(of_our_domain(*queue), flags);
+  } else if (Counter* counter = Counter::cast(other)) {
+    bind_counter(of_our_domain(*counter), flags);
+  } else if (AddressVector* vector = AddressVector::cast(other)) {
+    require(!vector_, FI_EINVAL, "fi_ep_bind: the endpoint has an address vector already");
+    vector_.emplace(of_our_domain(*vector));
+    vector->peer_tables.push_back(&protocols().peers);
+    protocols().peers.bind(vector->table);
+  } else {
+    event_queue_.emplace(required(EventQueue::cast(other),
+                                  "fi_ep_bind: not a queue, counter or address vector of keel's"));
+  }
+  return 0;
+}
+
+void Endpoint::bind_queue(CompletionQueue& queue, uint64_t flags) {
+  proto::Reporter& reporter = protocols().reporter;
+  const bool transmits = (flags & FI_TRANSMIT) != 0;
+  const bool receives = (flags & FI_RECV) != 0;
+  require(
+      (transmits || receives) && (flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) == 0,
+      FI_EBADFLAGS, "fi_ep_bind: a completion queue needs FI_TRANSMIT or FI_RECV");
+  require(!(transmits && reporter.transmit_queue != nullptr) &&
+              !(receives && reporter.receive_queue != nullptr),
+          FI_EINVAL, "fi_ep_bind: that direction has a completion queue already");
+  queues_.emplace_back(queue)->attach(engine());
+  const uint64_t forced = (flags & FI_SELECTIVE_COMPLETION) != 0 ? 0 : FI_COMPLETION;
+  if (transmits) {
+    reporter.transmit_queue = &queue.queue;
+    transmit_flags.forced = forced;
+  }
+  if (receives) {
+    reporter.receive_queue = &queue.queue;
+    receive_flags.forced = forced;
+  }
+}
+
+void Endpoint::bind_counter(Counter& counter, uint64_t flags) {
+  proto::Reporter& reporter = protocols().reporter;
+  require((flags & ~proto::Reporter::kDirections) == 0, FI_EBADFLAGS,
+          "fi_ep_bind: unsupported flags for a counter");
+  for (uint64_t left = flags; left != 0; left &= left - 1)
+    require(reporter.counter_for(left) == nullptr, FI_EINVAL,
+            "fi_ep_bind: that kind of operation has a counter already");
+  counters_.emplace_back(counter)->attach(engine());
+  for (uint64_t left = flags; left != 0; left &= left - 1)
+    reporter.counter_for(left) = &counter.counts;
+}
+
+int Endpoint::control(int command, void* argument) {
+  const std::lock_guard lock(domain_->lock);
+  if (command == FI_ENABLE) {
+    require(vector_.has_value(), FI_ENOAV, "fi_enable: no address vector is bound");
+    require(!queues_.empty() || !counters_.empty(), FI_ENOCQ,
+            "fi_enable: no completion queue or counter is bound");
+    enabled_ = true;
+  } else if (command == FI_GETOPSFLAG || command == FI_SETOPSFLAG) {
+    exchange_flags(command,
+                   required(static_cast<uint64_t*>(argument), "fi_control: the argument is null"));
+  } else {
+    return -FI_ENOSYS;
+  }
+  return 0;
+}
+
+void Endpoint::exchange_flags(int command, uint64_t& flags) {
+  const bool transmits = (flags & FI_TRANSMIT) != 0;
+  require(transmits != ((flags & FI_RECV) != 0), FI_EINVAL,
+          "fi_control: give one of FI_TRANSMIT and FI_RECV");
+  uint64_t& defaults = (transmits ? transmit_flags : receive_flags).defaults;
+  if (command == FI_GETOPSFLAG) {
+    flags = defaults;
+    return;
+  }
+  const uint64_t wanted = flags & ~(FI_TRANSMIT | FI_RECV);
+  require((wanted & ~(transmits ? kTransmitOpFlags : kReceiveOpFlags)) == 0, FI_EBADFLAGS,
+          "fi_control: unsupported op_flags");
+  defaults = wanted;
+}
+
+}  // namespace keel::ofi

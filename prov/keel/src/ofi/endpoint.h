@@ -1,0 +1,94 @@
+// fid_ep. messages.cpp, rma.cpp and atomics.cpp have its data transfer calls.
+#pragma once
+
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+
+#include "ofi/address_vector.h"
+#include "ofi/completion_queue.h"
+#include "ofi/counter.h"
+
+namespace keel::ofi {
+
+extern fi_ops_msg message_table;
+extern fi_ops_tagged tagged_table;
+extern fi_ops_rma rma_table;
+extern fi_ops_atomic atomic_table;
+int query_atomic(fid_domain* domain, fi_datatype datatype, fi_op operation,
+                 fi_atomic_attr* attributes, uint64_t flags);
+
+// The flags of one direction's calls.
+class CallFlags {
+ public:
+  // For calls that take none, and for those that do.
+  uint64_t implied() const { return defaults | forced; }
+  uint64_t given(uint64_t flags, uint64_t allowed) const {
+    require((flags & ~allowed) == 0, FI_EBADFLAGS, "the call has flags that it does not support");
+    return flags | forced;
+  }
+
+  uint64_t defaults = 0;
+  // FI_COMPLETION, unless the queue was bound with FI_SELECTIVE_COMPLETION.
+  uint64_t forced = 0;
+};
+
+class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
+ public:
+  Endpoint(Domain& domain, const fi_info* info, void* context);
+  ~Endpoint();
+
+  int bind(struct fid* other, uint64_t flags);
+  int control(int command, void* argument);
+  static void* extension(const char* name);
+
+  Domain& domain() const { return *domain_; }
+  proto::Engine& engine() { return *engine_; }
+  proto::Protocols& protocols() { return engine_->protocols(); }
+
+  // Runs `body(endpoint)` under the lock, for a data transfer call.
+  template <class Body>
+  static ssize_t transfer(fid_ep* handle, Body body) noexcept {
+    return guarded([&]() -> ssize_t {
+      Endpoint& endpoint = of(handle);
+      const std::lock_guard lock(endpoint.domain_->lock);
+      require(endpoint.enabled_, FI_EOPBADSTATE, "the endpoint is not enabled");
+      return body(endpoint);
+    });
+  }
+
+  CallFlags transmit_flags;
+  CallFlags receive_flags;
+  const bool directs_receives;
+
+ private:
+  void bind_queue(CompletionQueue& queue, uint64_t flags);
+  void bind_counter(Counter& counter, uint64_t flags);
+  void exchange_flags(int command, uint64_t& flags);
+
+  Use<Domain> domain_;
+  bool enabled_ = false;
+  std::optional<Use<AddressVector>> vector_;
+  std::optional<Use<EventQueue>> event_queue_;
+  std::vector<Use<CompletionQueue>> queues_;
+  std::vector<Use<Counter>> counters_;
+  std::optional<proto::Engine> engine_;
+};
+
+// Both check the caller's pointers and lengths.
+inline IoList buffer_of(const void* data, size_t size) {
+  require((data != nullptr || size == 0) && size <= kLargestMessage, FI_EINVAL,
+          "the buffer is null or its length is absurd");
+  return {data, size};
+}
+IoList buffer_of(const iovec* parts, size_t count);
+
+constexpr uint64_t kTransmitFlags = kTransmitOpFlags | FI_REMOTE_CQ_DATA | FI_MORE | FI_FENCE;
+
+inline void require_injectable(uint64_t flags, size_t size) {
+  require((flags & FI_INJECT) == 0 || size <= proto::kInjectLimit, FI_EMSGSIZE,
+          "the buffer is longer than inject_size");
+}
+
+}  // namespace keel::ofi

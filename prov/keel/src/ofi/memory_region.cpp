@@ -1,0 +1,96 @@
+#include "ofi/memory_region.h"
+
+#include "base/hash.h"
+
+namespace keel::ofi {
+namespace {
+
+constexpr uint64_t kRemoteAccess = FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+int register_attributes(fid* domain, const fi_mr_attr* attributes, uint64_t flags,
+                        fid_mr** region) {
+  if (attributes == nullptr) return -FI_EINVAL;
+  return open_object<MemoryRegion>(region, Domain::of(domain), *attributes, flags);
+}
+
+int register_vector(fid* domain, const iovec* parts, size_t count, uint64_t access, uint64_t offset,
+                    uint64_t key, uint64_t flags, fid_mr** region, void* context) {
+  fi_mr_attr attributes{};
+  attributes.mr_iov = parts;
+  attributes.iov_count = count;
+  attributes.access = access;
+  attributes.offset = offset;
+  attributes.requested_key = key;
+  attributes.context = context;
+  return register_attributes(domain, &attributes, flags, region);
+}
+
+int register_buffer(fid* domain, const void* data, size_t size, uint64_t access, uint64_t offset,
+                    uint64_t key, uint64_t flags, fid_mr** region, void* context) {
+  const iovec part{const_cast<void*>(data), size};
+  return register_vector(domain, &part, 1, access, offset, key, flags, region, context);
+}
+
+}  // namespace
+
+fi_ops_mr registration_table = {sizeof(fi_ops_mr), register_buffer, register_vector,
+                                register_attributes};
+
+MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_t flags)
+    : Object(attributes.context), domain_(domain) {
+  // With some newer flags, mr_iov points at another type.
+  require((flags & ~FI_RMA_EVENT) == 0, FI_EBADFLAGS, "fi_mr_reg: unsupported flags");
+  require(attributes.iov_count == 1 && attributes.mr_iov != nullptr, FI_EINVAL,
+          "fi_mr_reg: a region has exactly one iov");
+  require(enum_value(attributes.iface) == FI_HMEM_SYSTEM, FI_ENOSYS,
+          "fi_mr_reg: only host memory is supported");
+  require(attributes.auth_key_size == 0, FI_ENOSYS,
+          "fi_mr_reg: an auth_key belongs to a domain or endpoint, not a region");
+  const Range range = Range::of(attributes.mr_iov->iov_base, attributes.mr_iov->iov_len);
+  require(range.size() == attributes.mr_iov->iov_len, FI_EINVAL,
+          "fi_mr_reg: the region runs past the end of memory");
+
+  region_ = {attributes.requested_key,
+             range.start,
+             range.size(),
+             (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset,
+             attributes.access & kRemoteAccess,
+             nullptr};
+  const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
+  const std::lock_guard lock(domain.lock);
+  // A key is ignored without remote access, so such regions may share one.
+  while (region_.access != 0) {
+    // Random, so that the key of a closed region does not come back.
+    if (chooses_key) region_.key = random_id() >> 1;
+    if (domain.resources.regions.add(region_)) break;
+    require(chooses_key, FI_ENOKEY, "fi_mr_reg: the requested key is in use");
+  }
+  key = region_.access == 0 && chooses_key ? 0 : region_.key;
+  mem_desc = this;
+}
+
+MemoryRegion::~MemoryRegion() {
+  if (region_.access == 0) return;
+  const std::lock_guard lock(domain_->lock);
+  domain_->resources.regions.remove(region_);
+  for (proto::Engine* engine : domain_->engines())
+    guarded([&] { return engine->revoke(region_), 0; });
+}
+
+int MemoryRegion::bind(struct fid* other, uint64_t flags) {
+  // A region serves every endpoint of its domain already.
+  if (required(other, "fi_mr_bind: the fid is null").fclass == FI_CLASS_EP) return 0;
+  Counter& counter =
+      required(Counter::cast(other), "fi_mr_bind: not a counter or endpoint of keel's");
+  require(&counter.domain() == &*domain_, FI_EDOMAIN,
+          "fi_mr_bind: the counter is of another domain");
+  require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS,
+          "fi_mr_bind: only FI_REMOTE_WRITE can be counted");
+  const std::lock_guard lock(domain_->lock);
+  require(!counter_, FI_EINVAL, "fi_mr_bind: the region has a counter already");
+  counter_.emplace(counter);
+  region_.write_counter = &counter.counts;
+  return 0;
+}
+
+}  // namespace keel::ofi

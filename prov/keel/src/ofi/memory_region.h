@@ -1,0 +1,26 @@
+// fid_mr. Registering only makes a key; pages are pinned, through the cache, when they move.
+#pragma once
+
+#include "ofi/counter.h"
+
+namespace keel::ofi {
+
+extern fi_ops_mr registration_table;
+
+class MemoryRegion : public Object<MemoryRegion, fid_mr, FI_CLASS_MR> {
+ public:
+  MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_t flags);
+  ~MemoryRegion();
+
+  int bind(struct fid* other, uint64_t flags);
+  static int control(int command, void* /*argument*/) {
+    return command == FI_ENABLE || command == FI_REFRESH ? 0 : -FI_ENOSYS;
+  }
+
+ private:
+  Use<Domain> domain_;
+  memory::Region region_;
+  std::optional<Use<Counter>> counter_;
+};
+
+}  // namespace keel::ofi

@@ -1,0 +1,206 @@
+// fi_msg(3) and fi_tagged(3). An untagged message is one with tag 0 in a matcher of its own.
+#include "ofi/endpoint.h"
+
+namespace keel::ofi {
+namespace {
+
+// Applications pass the kind of the call among its flags, too.
+constexpr uint64_t kHarmless = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
+constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
+
+[[gnu::always_inline]] inline ssize_t send(Endpoint& endpoint, fi_addr_t to,
+                                           const proto::Message& message) {
+  require_injectable(message.flags, message.data.size());
+  return endpoint.engine().send(to, message);
+}
+
+// `extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts.
+ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t to, uint64_t tag,
+                    uint64_t data, void* context, uint64_t extra) {
+  return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
+    // The inject calls have no completion, and so no level of completion either.
+    const uint64_t flags =
+        (extra & FI_INJECT) != 0 ? extra : extra | endpoint.transmit_flags.implied();
+    return send(endpoint, to, {buffer_of(buffer, size), tag, data, context, flags});
+  });
+}
+
+// Without flags of its own, a call takes the endpoint's.
+ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uint64_t> flags,
+                    uint64_t kind) {
+  return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
+    const CallFlags& own = endpoint.transmit_flags;
+    const uint64_t all =
+        kind | (flags ? own.given(*flags & ~kHarmless, kTransmitFlags) : own.implied());
+    return send(endpoint, call.addr,
+                {buffer_of(call.msg_iov, call.iov_count), call.tag, call.data, call.context, all});
+  });
+}
+
+[[gnu::always_inline]] inline ssize_t receive(Endpoint& endpoint, fi_addr_t from,
+                                              proto::ReceiveRequest& request) {
+  proto::Protocols& protocols = endpoint.protocols();
+  const uint64_t probe = request.flags & kProbeFlags;
+  const bool claims = (probe & (FI_PEEK | FI_CLAIM)) == FI_CLAIM;
+  // Progress comes first, so that a peek sees what has arrived.
+  if ((probe & FI_PEEK) != 0) endpoint.engine().progress();
+  if (endpoint.directs_receives && from != FI_ADDR_UNSPEC && !claims)
+    request.source = &protocols.peers.at(from);
+  if (probe == 0) [[likely]] {
+    require((request.flags & FI_MULTI_RECV) == 0 || request.into.contiguous(), FI_EINVAL,
+            "FI_MULTI_RECV takes exactly one buffer");
+    protocols.inbox.post(request);
+  } else if (claims) {
+    if ((probe & FI_DISCARD) != 0) request.into = {};
+    protocols.inbox.receive_claimed(request);
+  } else {
+    require((probe & FI_PEEK) != 0 && probe != kProbeFlags, FI_EBADFLAGS,
+            "FI_DISCARD needs either FI_PEEK or FI_CLAIM");
+    request.into = {};
+    protocols.inbox.peek(request);
+  }
+  endpoint.engine().rouse_if_needed();
+  return 0;
+}
+
+uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
+  return kind | (endpoint.receive_flags.implied() & (kind == FI_TAGGED ? ~FI_MULTI_RECV : ~0ULL));
+}
+
+ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, fi_addr_t from, uint64_t tag,
+                       uint64_t ignore, void* context, uint64_t kind) {
+  return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
+    proto::ReceiveRequest request{buffer_of(buffer, size),
+                                  tag,
+                                  ignore,
+                                  nullptr,
+                                  context,
+                                  implied_receive_flags(endpoint, kind) & ~kProbeFlags};
+    return receive(endpoint, from, request);
+  });
+}
+
+ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uint64_t> flags,
+                       uint64_t kind) {
+  return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
+    // MPICH passes FI_REMOTE_CQ_DATA to its probes.
+    const uint64_t allowed = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA |
+                             (kind == FI_TAGGED ? kProbeFlags : FI_MULTI_RECV);
+    const uint64_t all = flags ? kind | endpoint.receive_flags.given(*flags & ~kHarmless, allowed)
+                               : implied_receive_flags(endpoint, kind);
+    const bool has_buffer = (all & (FI_PEEK | FI_DISCARD)) == 0;
+    proto::ReceiveRequest request{has_buffer ? buffer_of(call.msg_iov, call.iov_count) : IoList(),
+                                  call.tag,
+                                  call.ignore,
+                                  nullptr,
+                                  call.context,
+                                  all};
+    return receive(endpoint, call.addr, request);
+  });
+}
+
+fi_msg_tagged with_tag(const fi_msg& call) {
+  return {call.msg_iov, call.desc, call.iov_count, call.addr, 0, 0, call.context, call.data};
+}
+
+constexpr uint64_t kWithData = FI_REMOTE_CQ_DATA;
+
+}  // namespace
+
+fi_ops_msg message_table = {
+    .size = sizeof(fi_ops_msg),
+    .recv =
+        [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t from,
+           void* context) {
+          return receive_buffer(endpoint, buffer, size, from, 0, 0, context, FI_MSG);
+        },
+    .recvv =
+        [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t from,
+           void* context) {
+          return receive_vector(endpoint, {parts, desc, count, from, 0, 0, context, 0}, {}, FI_MSG);
+        },
+    .recvmsg =
+        [](fid_ep* endpoint, const fi_msg* call, uint64_t flags) {
+          return call != nullptr ? receive_vector(endpoint, with_tag(*call), flags, FI_MSG)
+                                 : -FI_EINVAL;
+        },
+    .send =
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t to,
+           void* context) {
+          return send_buffer(endpoint, buffer, size, to, 0, 0, context, FI_MSG);
+        },
+    .sendv =
+        [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t to,
+           void* context) {
+          return send_vector(endpoint, {parts, desc, count, to, 0, 0, context, 0}, {}, FI_MSG);
+        },
+    .sendmsg =
+        [](fid_ep* endpoint, const fi_msg* call, uint64_t flags) {
+          return call != nullptr ? send_vector(endpoint, with_tag(*call), flags, FI_MSG)
+                                 : -FI_EINVAL;
+        },
+    .inject =
+        [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t to) {
+          return send_buffer(endpoint, buffer, size, to, 0, 0, nullptr, FI_MSG | FI_INJECT);
+        },
+    .senddata =
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
+           fi_addr_t to, void* context) {
+          return send_buffer(endpoint, buffer, size, to, 0, data, context, FI_MSG | kWithData);
+        },
+    .injectdata =
+        [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t to) {
+          return send_buffer(endpoint, buffer, size, to, 0, data, nullptr,
+                             FI_MSG | FI_INJECT | kWithData);
+        },
+};
+
+fi_ops_tagged tagged_table = {
+    .size = sizeof(fi_ops_tagged),
+    .recv =
+        [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t from,
+           uint64_t tag, uint64_t ignore, void* context) {
+          return receive_buffer(endpoint, buffer, size, from, tag, ignore, context, FI_TAGGED);
+        },
+    .recvv =
+        [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t from,
+           uint64_t tag, uint64_t ignore, void* context) {
+          return receive_vector(endpoint, {parts, desc, count, from, tag, ignore, context, 0}, {},
+                                FI_TAGGED);
+        },
+    .recvmsg =
+        [](fid_ep* endpoint, const fi_msg_tagged* call, uint64_t flags) {
+          return call != nullptr ? receive_vector(endpoint, *call, flags, FI_TAGGED) : -FI_EINVAL;
+        },
+    .send =
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t to,
+           uint64_t tag, void* context) {
+          return send_buffer(endpoint, buffer, size, to, tag, 0, context, FI_TAGGED);
+        },
+    .sendv =
+        [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t to,
+           uint64_t tag, void* context) {
+          return send_vector(endpoint, {parts, desc, count, to, tag, 0, context, 0}, {}, FI_TAGGED);
+        },
+    .sendmsg =
+        [](fid_ep* endpoint, const fi_msg_tagged* call, uint64_t flags) {
+          return call != nullptr ? send_vector(endpoint, *call, flags, FI_TAGGED) : -FI_EINVAL;
+        },
+    .inject =
+        [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t to, uint64_t tag) {
+          return send_buffer(endpoint, buffer, size, to, tag, 0, nullptr, FI_TAGGED | FI_INJECT);
+        },
+    .senddata =
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
+           fi_addr_t to, uint64_t tag, void* context) {
+          return send_buffer(endpoint, buffer, size, to, tag, data, context, FI_TAGGED | kWithData);
+        },
+    .injectdata =
+        [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t to,
+           uint64_t tag) {
+          return send_buffer(endpoint, buffer, size, to, tag, data, nullptr,
+                             FI_TAGGED | FI_INJECT | kWithData);
+        },
+};
+
+}  // namespace keel::ofi

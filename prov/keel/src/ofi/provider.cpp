@@ -1,0 +1,87 @@
+#include "ofi/provider.h"
+
+#include <rdma/providers/fi_prov.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "ofi/domain.h"
+#include "ofi/fabric.h"
+
+namespace keel::ofi {
+namespace {
+
+fi_provider provider = {
+    .version = FI_VERSION(KEEL_VERSION_MAJOR, KEEL_VERSION_MINOR),
+    .fi_version = 0,
+    .context = {},
+    .name = kName,
+    .getinfo = get_info,
+    .fabric = [](fi_fabric_attr* /*attributes*/, fid_fabric** fabric,
+                 void* context) { return open_object<Fabric>(fabric, context); },
+    // Runs at exit, after our own static objects have gone; so we have none with a destructor.
+    .cleanup = [] { guarded([] { return Domain::report_unclosed(), 0; }); },
+};
+
+const char* look_up(const SettingSpec& spec) {
+  // libfabric would read the size in its own variables without the suffix.
+  if (spec.parameter == nullptr) return std::getenv(spec.variable);
+  char* text = nullptr;
+  return fi_param_get_str(&provider, spec.parameter, &text) == 0 ? text : nullptr;
+}
+
+}  // namespace
+
+int current_failure() noexcept {
+  try {
+    try {
+      throw;
+    } catch (const Error& error) {
+      log::warn(error.text());
+      return -error.code();
+    }
+  } catch (const std::bad_alloc&) {
+    return -FI_ENOMEM;
+  } catch (...) {
+    return -FI_EOTHER;
+  }
+}
+
+void tell_user(const std::string& complaint) {
+  static std::atomic<uint64_t> told[16];
+  const uint64_t mark = hash_bytes(complaint.data(), complaint.size()) | 1;
+  for (auto& slot : told) {
+    uint64_t seen = 0;
+    if (slot.compare_exchange_strong(seen, mark)) break;
+    if (seen == mark) return;
+  }
+  std::fprintf(stderr, "libfabric provider keel: %s\n", complaint.c_str());
+}
+
+Settings current_settings() {
+  for (const std::string& complaint : unknown_settings(environ)) tell_user(complaint);
+  try {
+    return load_settings(look_up);
+  } catch (const Error& error) {
+    tell_user(error.text());
+    throw;
+  }
+}
+
+}  // namespace keel::ofi
+
+extern "C" __attribute__((visibility("default"))) fi_provider* fi_prov_ini() {
+  using keel::ofi::provider;
+  // A provider that claims an older version than the application asks for is skipped.
+  provider.fi_version = fi_version();
+  keel::log::attach(&provider);
+  // Strings all, because libfabric's own parsers take "64k" for 64.
+  for (const keel::SettingSpec& spec : keel::setting_specs())
+    if (spec.parameter != nullptr)
+      fi_param_define(&provider, spec.parameter, FI_PARAM_STRING, "%s. Accepts %s (default: %s)",
+                      spec.purpose, spec.accepted, spec.fallback);
+  return &provider;
+}

@@ -1,0 +1,202 @@
+// Progress, sleep and closing. connections.cpp has the choice of paths.
+#include "proto/engine.h"
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/threads.h"
+
+namespace keel::proto {
+namespace {
+
+// In polls. Descriptors cost a system call, so they are read once per clock tick, or sooner
+// while nothing else is happening.
+constexpr unsigned kBusyPollsPerClockRead = 128;
+constexpr unsigned kIdlePollsPerStallCheck = 64;
+constexpr unsigned kIdlePollsPerService = 1024;
+
+constexpr Nanos kCheckInterval = 200 * kMillisecond;
+constexpr Nanos kSleeperTick = 2 * kMillisecond;
+constexpr Nanos kRevokePatience = 2 * kSecond;
+constexpr Nanos kLingerPatience = 5 * kSecond;
+
+Address fresh_address() {
+  Address address;
+  address.id = random_id();
+  address.node = this_node();
+  return address;
+}
+
+}  // namespace
+
+Engine::Engine(Resources& resources, const Options& options)
+    : resources_(resources),
+      auth_key_(options.auth_key),
+      self_(fresh_address()),
+      protocols_(resources, options.queue_limit, options.orders_rma),
+      context_{resources.settings, self_, auth_key_, resources.stats, events_, *this},
+      shm_(context_) {
+  listen(options.service);
+}
+
+Engine::~Engine() {
+  if (verbs_) verbs_->halt();
+  protocols_.clear();
+}
+
+void Engine::close(const std::vector<Engine*>& siblings) noexcept {
+  alarms.clear();
+  protocols_.reporter.detach();
+  try {
+    linger(siblings);
+  } catch (const std::exception&) {
+    // Out of memory: what is left is lost, as when the time runs out.
+  }
+}
+
+void Engine::linger(const std::vector<Engine*>& siblings) {
+  // Receive buffers are the application's again, so nothing more is matched to them.
+  protocols_.inbox.drop_receives();
+  for (Peer& peer : protocols_.peers.all())
+    if (peer.channel) protocols_.transfers.bequeath(peer);
+  const auto unsent = [this] {
+    size_t packets = 0;
+    for (Peer& peer : protocols_.peers.all())
+      if (peer.channel.is_ready()) packets += peer.held.size() + (peer.channel.settle() ? 0 : 1);
+    return packets;
+  };
+  size_t least = SIZE_MAX;
+  Nanos deadline = 0;
+  Backoff backoff;
+  for (size_t left = unsent(); left != 0; left = unsent()) {
+    if (left < least) deadline = now() + kLingerPatience;
+    least = std::min(least, left);
+    if (now() > deadline)
+      return log::warn("closing an endpoint whose last packets a peer has not taken in 5 s");
+    for (Engine* sibling : siblings) sibling->progress();
+    if (!progress()) backoff.pause();
+  }
+}
+
+int Engine::submit(Peer& peer, Operation& operation) {
+  if (!peer.channel) [[unlikely]]
+    connect(peer);
+  const int result = protocols_.outbox.submit(peer, operation);
+  // Some callers retry without reading a completion queue.
+  if (result == -FI_EAGAIN) progress();
+  rouse_if_needed();
+  return result;
+}
+
+inline void Engine::on_packet(Link& link, const Packet& packet) {
+  Peer& peer = *static_cast<Peer*>(link.owner);
+  try {
+    protocols_.dispatch(peer, packet);
+  } catch (const std::bad_alloc&) {
+    peer.channel.abort({FI_ENOMEM, "out of memory"});
+  }
+}
+
+bool Engine::progress() {
+  const auto handler = [this](Link& link, const Packet& packet) { on_packet(link, packet); };
+  unsigned work = shm_.poll(handler);
+  if (verbs_) work += verbs_->poll(handler);
+  work += protocols_.flush();
+  if (work != 0) {
+    idle_polls_ = 0;
+    if (++busy_polls_ % kBusyPollsPerClockRead == 0) attend();
+    rouse_if_needed();
+    return true;
+  }
+  if (++idle_polls_ % kIdlePollsPerStallCheck == 0 || coarse_now() != last_tick_) [[unlikely]]
+    attend();
+  return false;
+}
+
+void Engine::attend() {
+  if (protocols_.transfers.is_pulling()) protocols_.transfers.take_over_stalled();
+  const Nanos time = coarse_now();
+  const bool ticked = std::exchange(last_tick_, time) != time;
+  if (ticked || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0)) service();
+  if (!ticked) return;
+  shm_.tick();
+  if (verbs_) verbs_->tick();
+  if (time >= next_check_) check_peers(time);
+}
+
+void Engine::service() {
+  if (!events_.wait(0)) return;
+  if (timer_) timer_->set(0);
+  shm_.service();
+  if (verbs_) verbs_->service();
+  // We may have taken the wake-up that was meant for another thread.
+  rouse();
+}
+
+void Engine::check_peers(Nanos time) {
+  next_check_ = time + kCheckInterval;
+  auto& peers = protocols_.peers.all();
+  for (auto each = peers.begin(); each != peers.end();) {
+    Peer& peer = *each++;
+    const bool awaited_long =
+        std::exchange(peer.awaited_before, peer.is_awaited()) && peer.is_awaited();
+    if (peer.channel && peer.channel.is_local()) {
+      shm_.probe(peer.channel.local(), time);
+    } else if (peer.channel) {
+      if (awaited_long) verbs_->probe(peer.channel.remote(), time);
+    } else if (peer.queued_count != 0 || (awaited_long && peer.address.id != 0)) {
+      // Only a link can tell a receive that the peer it names has died.
+      connect(peer);
+    } else {
+      protocols_.peers.destroy_if_unused(peer);
+    }
+  }
+}
+
+void Engine::revoke(const memory::Region& region) {
+  const Nanos deadline = now() + kRevokePatience;
+  for (Backoff backoff;; backoff.pause()) {
+    bool clear = true;
+    for (Peer& peer : protocols_.peers.all()) {
+      if (protocols_.transfers.revoke(peer, region)) continue;
+      clear = false;
+      if (now() > deadline)
+        peer.channel.abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
+    }
+    if (clear) return rouse_if_needed();
+    progress();
+  }
+}
+
+int Engine::wait_fd() {
+  if (!timer_) events_.add(timer_.emplace().fd());
+  return events_.fd();
+}
+
+bool Engine::prepare_to_sleep() {
+  service();
+  shm_.request_wakeups();
+  if (verbs_) verbs_->request_wakeups();
+  // The system call also gives a packet that raced with the request time to become visible.
+  const bool ticks = shm_.needs_ticks() || (verbs_ && verbs_->needs_ticks());
+  timer_->set(ticks ? kSleeperTick : protocols_.peers.all().empty() ? 0 : kCheckInterval);
+  if (protocols_.transfers.is_pulling()) protocols_.transfers.take_over_stalled();
+  if (progress() || !shm_.can_sleep() || protocols_.transfers.is_pulling()) return false;
+  return has_sleepers_ = true;
+}
+
+void Engine::rouse() {
+  if (!std::exchange(has_sleepers_, false)) return;
+  for (Alarm* alarm : alarms) alarm->ring();
+}
+
+void Engine::rouse_for_backlog() {
+  if (!protocols_.courier.busy.empty() || protocols_.transfers.is_pulling() || shm_.needs_ticks() ||
+      shm_.has_packets() || (verbs_ && verbs_->needs_ticks()))
+    rouse();
+}
+
+void Engine::direct_finished(void* transfer) {
+  protocols_.transfers.direct_finished(*static_cast<Transfer*>(transfer));
+}
+
+}  // namespace keel::proto

@@ -1,0 +1,51 @@
+// The private data of connection requests, replies and rejections.
+#pragma once
+
+#include <cstring>
+
+#include "base/address.h"
+#include "base/link.h"
+
+namespace keel::verbs {
+
+constexpr uint32_t kLargestPacketLimit = 64 << 10;
+
+enum class Refusal : uint8_t { none, crossed, wrong_key, wrong_endpoint, no_resources, malformed };
+
+// InfiniBand gives a request 56 bytes, so the IP address is taken from the connection.
+struct Hello {
+  uint16_t magic = Address::kMagic;
+  uint8_t version = kProtocolVersion;
+  uint8_t flags = 0;
+  uint16_t port = 0;
+  Refusal refusal = Refusal::none;
+  uint8_t reserved = 0;
+  uint64_t from = 0;
+  uint64_t node = 0;
+  // 0 if the caller knows only a service number.
+  uint64_t to = 0;
+  AuthKey auth_key;
+  // The payload that the sender's receive buffers hold.
+  uint32_t packet_limit = 0;
+  uint32_t reserved_too = 0;
+
+  // The transport may pad the data. Throws an Error that says what is wrong with it.
+  static Hello parse(const void* data, size_t size) {
+    Hello hello;
+    hello.magic = 0;
+    if (data != nullptr) std::memcpy(&hello, data, std::min(size, sizeof hello));
+    if (hello.magic != Address::kMagic) throw Error(FI_ECONNREFUSED, "the other end is not keel");
+    if (hello.version != kProtocolVersion) throw version_mismatch("the peer", hello.version);
+    if (size < sizeof hello || hello.from == 0 ||
+        (hello.refusal == Refusal::none && hello.packet_limit < kSmallestPacketLimit))
+      throw Error(FI_EINVAL, "the peer's hello is malformed");
+    return hello;
+  }
+
+  Address sender(const Ip& ip) const {
+    return Address{magic, version, flags, port, 0, from, node, ip}.sealed();
+  }
+};
+static_assert(sizeof(Hello) == 56);
+
+}  // namespace keel::verbs

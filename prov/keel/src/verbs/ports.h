@@ -1,0 +1,34 @@
+// Finding RDMA ports and choosing one. Needs no verbs header, so that any build can use it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/address.h"
+
+namespace keel::verbs {
+
+// A device port together with one of its IP addresses, which selects the GID.
+struct Port {
+  std::string device;
+  unsigned number = 0;
+  std::string interface;
+  Ip ip;
+  std::string gid;
+  std::string link_layer;
+  double gigabits = 0;
+  // Why keel cannot use it, or nothing.
+  std::string problem;
+
+  std::string text() const;
+};
+
+#if KEEL_HAVE_VERBS
+std::vector<Port> find_ports();
+#endif
+
+// The port that FI_KEEL_IFACE names, else the one with the source address, else the fastest.
+// Throws FI_ENODEV if there is none, and FI_EINVAL if `iface` matches none.
+Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source);
+
+}  // namespace keel::verbs
