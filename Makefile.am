@@ -12,3 +12,4 @@ rdmaincludedir = $(includedir)/rdma
 rdmainclude_HEADERS = include/rdma/fi_ext_keel.h
 
 include prov/keel/Makefile.include
+include util/Makefile.include

@@ -13,7 +13,7 @@ class IoList {
  public:
   static constexpr size_t kCapacity = 4;
 
-  IoList() = default;
+  IoList() { parts_[0] = {}; }
   IoList(const void* data, size_t size) : count_(1), size_(size) {
     parts_[0] = {const_cast<void*>(data), size};
   }
@@ -22,10 +22,12 @@ class IoList {
   IoList& operator=(const IoList& other) {  // NOLINT(bugprone-unhandled-self-assignment): harmless
     count_ = other.count_;
     size_ = other.size_;
-    for (size_t i = 0; i < count_; ++i) parts_[i] = other.parts_[i];
+    parts_[0] = other.parts_[0];
+    if (count_ > 1) [[unlikely]]
+      std::copy(other.parts_ + 1, other.parts_ + count_, parts_ + 1);
     return *this;
   }
-  ~IoList() = default;
+  ~IoList() { parts_[0] = {}; }
 
   void append(const void* data, size_t size) {
     if (size == 0) return;
@@ -35,9 +37,7 @@ class IoList {
 
   size_t size() const { return size_; }
   bool contiguous() const { return count_ == 1; }
-  std::byte* front() const {
-    return count_ == 0 ? nullptr : static_cast<std::byte*>(parts_[0].iov_base);
-  }
+  std::byte* front() const { return static_cast<std::byte*>(parts_[0].iov_base); }
 
   // Both take `length` bytes starting at `offset`, which must lie within the list.
   void copy_out(size_t offset, std::byte* to, size_t length) const {
@@ -55,13 +55,7 @@ class IoList {
     if (length == 0) return;
     if (count_ == 1) [[likely]]
       return visitor(front() + offset, 0, length);
-    for (size_t i = 0, done = 0; i < count_ && done < length; ++i) {
-      const size_t skipped = std::min(offset, parts_[i].iov_len);
-      const size_t size = std::min(parts_[i].iov_len - skipped, length - done);
-      visitor(static_cast<std::byte*>(parts_[i].iov_base) + skipped, done, size);
-      offset -= skipped;
-      done += size;
-    }
+    visit_pieces(offset, length, visitor);
   }
 
  private:
@@ -72,6 +66,17 @@ class IoList {
       std::memcpy(to + size - 8, from + size - 8, 8);
     } else {
       std::memcpy(to, from, size);
+    }
+  }
+
+  template <class Visitor>
+  [[gnu::noinline]] void visit_pieces(size_t offset, size_t length, Visitor visitor) const {
+    for (size_t i = 0, done = 0; i < count_ && done < length; ++i) {
+      const size_t skipped = std::min(offset, parts_[i].iov_len);
+      const size_t size = std::min(parts_[i].iov_len - skipped, length - done);
+      visitor(static_cast<std::byte*>(parts_[i].iov_base) + skipped, done, size);
+      offset -= skipped;
+      done += size;
     }
   }
 

@@ -48,6 +48,4 @@ Settings load_settings(const std::function<const char*(const SettingSpec&)>& loo
 // One complaint for each FI_KEEL_* name in `environment` that is not a setting.
 std::vector<std::string> unknown_settings(const char* const* environment);
 
-std::optional<size_t> parse_size(std::string_view text);
-
 }  // namespace keel

@@ -20,12 +20,13 @@ size_t entry_size_for(const fi_cq_attr& attributes) {
   return kSizes[format];
 }
 
+[[gnu::flatten]] ssize_t read_queue(fid_cq* queue, void* entries, size_t count) {
+  return guarded([&] { return CompletionQueue::of(queue).read(entries, count, nullptr); });
+}
+
 fi_ops_cq queue_table = {
     .size = sizeof(fi_ops_cq),
-    .read =
-        [](fid_cq* queue, void* entries, size_t count) {
-          return guarded([&] { return CompletionQueue::of(queue).read(entries, count, nullptr); });
-        },
+    .read = read_queue,
     .readfrom =
         [](fid_cq* queue, void* entries, size_t count, fi_addr_t* sources) {
           return guarded([&] { return CompletionQueue::of(queue).read(entries, count, sources); });
@@ -71,18 +72,21 @@ CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr* attributes, v
 inline ssize_t CompletionQueue::take(std::byte* entries, size_t count, fi_addr_t* sources) {
   if (queue.empty()) return -FI_EAGAIN;
   if (queue.front().failed) return -FI_EAVAIL;
-  size_t taken = 0;
-  for (; taken < count && !queue.empty() && !queue.front().failed; ++taken, queue.pop()) {
-    const proto::Completion& completion = queue.front();
-    // The fixed size of the usual format lets the copy be inlined.
-    if (entry_size_ == sizeof completion.entry) {
-      std::memcpy(entries + taken * entry_size_, &completion.entry, sizeof completion.entry);
-    } else {
-      std::memcpy(entries + taken * entry_size_, &completion.entry, entry_size_);
-    }
-    if (sources != nullptr) sources[taken] = completion.source;
-  }
-  return static_cast<ssize_t>(taken);
+  // The usual call gets a loop of its own, in which the copy is inlined.
+  if (entry_size_ == sizeof(fi_cq_tagged_entry) && sources == nullptr)
+    return static_cast<ssize_t>(
+        queue.pop_successes(count, [=](size_t i, const proto::Completion& each) {
+          std::memcpy(entries + i * sizeof each.entry, &each.entry, sizeof each.entry);
+        }));
+  return take_any(entries, count, sources);
+}
+
+ssize_t CompletionQueue::take_any(std::byte* entries, size_t count, fi_addr_t* sources) {
+  return static_cast<ssize_t>(
+      queue.pop_successes(count, [&](size_t i, const proto::Completion& each) {
+        std::memcpy(entries + i * entry_size_, &each.entry, entry_size_);
+        if (sources != nullptr) sources[i] = each.source;
+      }));
 }
 
 inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sources) {
@@ -152,7 +156,10 @@ ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
   entry->olen = failure.overflow;
   entry->err = failure.error.code();
   entry->prov_errno = explanation.number;
-  if (entry->err_data_size != 0 && entry->err_data != nullptr) {
+  if (entry->err == FI_ENOMSG || entry->err == FI_ECANCELED || entry->err == FI_ETRUNC) {
+    // Other providers have no err_data for these, so programs read them into uninitialised entries.
+    entry->err_data_size = 0;
+  } else if (entry->err_data_size != 0 && entry->err_data != nullptr) {
     give_text(explanation.text, static_cast<char*>(entry->err_data), entry->err_data_size);
     entry->err_data_size = std::min(entry->err_data_size, std::strlen(explanation.text) + 1);
   } else {

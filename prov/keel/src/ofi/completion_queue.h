@@ -36,6 +36,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   };
 
   ssize_t take(std::byte* entries, size_t count, fi_addr_t* sources);
+  [[gnu::noinline]] ssize_t take_any(std::byte* entries, size_t count, fi_addr_t* sources);
   bool take_signal(uint64_t signals_before);
 
   const size_t entry_size_;

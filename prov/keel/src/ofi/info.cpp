@@ -142,14 +142,16 @@ void echo(const Enum& asked, Enum& given, int fallback) {
   std::memcpy(&given, &value, sizeof given);
 }
 
-// No mode bit is needed. Those that choose how regions are addressed are taken if offered.
-int answer_mr_mode(int offered, uint32_t version) {
+// No mode bit is needed. Those that choose how regions are addressed are taken if offered,
+// except with FI_RMA_EVENT: programs that count events per region, upstream's fi_multi_mr among
+// them, offer every bit and then use keys and offsets of their own.
+int answer_mr_mode(int offered, uint64_t caps, uint32_t version) {
   if (offered == kBasicMrMode || offered == kScalableMrMode) return offered;
   if (version != 0 && version < FI_VERSION(1, 5)) return kScalableMrMode;
-  return offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY);
+  return (caps & FI_RMA_EVENT) != 0 ? 0 : offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY);
 }
 
-void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given, uint32_t version) {
+void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given) {
   need_our_name(asked.name, "domain_attr->name");
   need_within(asked.caps, kDomainCaps, "domain_attr->caps", FI_TYPE_CAPS);
   need(enum_value(asked.av_type) <= FI_AV_TABLE, "domain_attr->av_type", "is unknown");
@@ -165,9 +167,8 @@ void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given, uint32_t 
   echo(asked.threading, given.threading, FI_THREAD_SAFE);
   echo(asked.control_progress, given.control_progress, FI_PROGRESS_AUTO);
   echo(asked.data_progress, given.data_progress, FI_PROGRESS_MANUAL);
-  echo(asked.av_type, given.av_type, FI_AV_TABLE);
+  echo(asked.av_type, given.av_type, FI_AV_UNSPEC);
   given.resource_mgmt = FI_RM_ENABLED;
-  given.mr_mode = answer_mr_mode(asked.mr_mode, version);
   given.mr_key_size = given.cq_data_size = sizeof(uint64_t);
   given.cq_cnt = given.cntr_cnt = given.ep_cnt = given.tx_ctx_cnt = given.rx_ctx_cnt =
       given.mr_cnt = kManyObjects;
@@ -230,7 +231,9 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       answer_transmit(or_empty(asked.tx_attr), *given);
       answer_receive(or_empty(asked.rx_attr), *given);
       answer_endpoint(or_empty(asked.ep_attr), *given->ep_attr);
-      answer_domain(or_empty(asked.domain_attr), *given->domain_attr, version);
+      answer_domain(or_empty(asked.domain_attr), *given->domain_attr);
+      given->domain_attr->mr_mode =
+          answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps, version);
       answer_addresses(node, service, flags, asked, *given);
       given->fabric_attr->fabric = or_empty(asked.fabric_attr).fabric;
       given->fabric_attr->name = our_name();

@@ -8,15 +8,14 @@ namespace {
 constexpr uint64_t kHarmless = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
-[[gnu::always_inline]] inline ssize_t send(Endpoint& endpoint, fi_addr_t to,
-                                           const proto::Message& message) {
+ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::Message& message) {
   require_injectable(message.flags, message.data.size());
   return endpoint.engine().send(to, message);
 }
 
 // `extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts.
-ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t to, uint64_t tag,
-                    uint64_t data, void* context, uint64_t extra) {
+[[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t to,
+                                     uint64_t tag, uint64_t data, void* context, uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     // The inject calls have no completion, and so no level of completion either.
     const uint64_t flags =
@@ -37,8 +36,7 @@ ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uin
   });
 }
 
-[[gnu::always_inline]] inline ssize_t receive(Endpoint& endpoint, fi_addr_t from,
-                                              proto::ReceiveRequest& request) {
+ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveRequest& request) {
   proto::Protocols& protocols = endpoint.protocols();
   const uint64_t probe = request.flags & kProbeFlags;
   const bool claims = (probe & (FI_PEEK | FI_CLAIM)) == FI_CLAIM;
@@ -67,8 +65,9 @@ uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
   return kind | (endpoint.receive_flags.implied() & (kind == FI_TAGGED ? ~FI_MULTI_RECV : ~0ULL));
 }
 
-ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, fi_addr_t from, uint64_t tag,
-                       uint64_t ignore, void* context, uint64_t kind) {
+[[gnu::flatten]] ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, fi_addr_t from,
+                                        uint64_t tag, uint64_t ignore, void* context,
+                                        uint64_t kind) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     proto::ReceiveRequest request{buffer_of(buffer, size),
                                   tag,

@@ -23,9 +23,10 @@ auto guarded(Body body) noexcept -> decltype(body()) {
   }
 }
 
+[[noreturn, gnu::cold]] void refuse(int code, const char* complaint);
+
 inline void require(bool condition, int code, const char* complaint) {
-  if (!condition) [[unlikely]]
-    throw Error(code, complaint);
+  if (!condition) refuse(code, complaint);
 }
 
 // Fills a slot of an operation table. Most of libfabric's inline calls do not check for null.

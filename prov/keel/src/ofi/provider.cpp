@@ -50,6 +50,8 @@ int current_failure() noexcept {
   }
 }
 
+void refuse(int code, const char* complaint) { throw Error(code, complaint); }
+
 void tell_user(const std::string& complaint) {
   static std::atomic<uint64_t> told[16];
   const uint64_t mark = hash_bytes(complaint.data(), complaint.size()) | 1;

@@ -7,9 +7,8 @@ namespace {
 constexpr uint64_t kHarmless = FI_RMA | FI_READ | FI_WRITE;
 
 // `direction` is FI_READ or FI_WRITE.
-[[gnu::always_inline]] inline ssize_t start(Endpoint& endpoint, const IoList& local,
-                                            const fi_msg_rma& call, uint64_t flags,
-                                            uint64_t direction) {
+ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, uint64_t flags,
+              uint64_t direction) {
   const bool writes = direction == FI_WRITE;
   if (!writes) flags &= ~(FI_INJECT | FI_REMOTE_CQ_DATA);
   require_injectable(flags, local.size());
@@ -36,8 +35,9 @@ constexpr uint64_t kHarmless = FI_RMA | FI_READ | FI_WRITE;
 }
 
 // `extra` has the direction, and FI_REMOTE_CQ_DATA if `data` counts.
-ssize_t move_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t peer,
-                    uint64_t address, uint64_t key, uint64_t data, void* context, uint64_t extra) {
+[[gnu::flatten]] ssize_t move_buffer(fid_ep* handle, const void* buffer, size_t size,
+                                     fi_addr_t peer, uint64_t address, uint64_t key, uint64_t data,
+                                     void* context, uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     const fi_rma_iov range{address, size, key};
     const uint64_t flags =

@@ -63,6 +63,20 @@ class CompletionQueue {
   const Completion& front() const { return ring_[head_ & mask_]; }
   void pop() { ++head_; }
 
+  // Passes up to `limit` completions to `visit(number, completion)`, stopping at a failure.
+  template <class Visitor>
+  size_t pop_successes(size_t limit, Visitor visit) {
+    const Completion* ring = ring_.data();
+    const size_t head = head_;
+    const size_t mask = mask_;
+    limit = std::min(limit, size());
+    size_t taken = 0;
+    for (; taken < limit && !ring[(head + taken) & mask].failed; ++taken)
+      visit(taken, ring[(head + taken) & mask]);
+    head_ = head + taken;
+    return taken;
+  }
+
   Completion& push() {
     if (size() > mask_) [[unlikely]]
       grow();

@@ -34,8 +34,7 @@ class Courier {
 
   // Eager payload of the peer's has left our memory.
   void repay(Peer& peer, size_t size) {
-    peer.repayable += credit_cost(size);
-    if (peer.repayable >= kCreditBatch) [[unlikely]]
+    if (size > kFreePayload && (peer.repayable += credit_cost(size)) >= kCreditBatch) [[unlikely]]
       send_credit(peer);
   }
 

@@ -77,7 +77,14 @@ void Engine::linger(const std::vector<Engine*>& siblings) {
   }
 }
 
-int Engine::submit(Peer& peer, Operation& operation) {
+[[gnu::flatten]] int Engine::send_any(Peer& peer, const Message& message) {
+  if (!protocols_.outbox.send_at_once(peer, message))
+    return submit(peer, protocols_.outbox.prepare(message));
+  rouse_if_needed();
+  return 0;
+}
+
+[[gnu::noinline]] int Engine::submit(Peer& peer, Operation& operation) {
   if (!peer.channel) [[unlikely]]
     connect(peer);
   const int result = protocols_.outbox.submit(peer, operation);
@@ -92,14 +99,20 @@ inline void Engine::on_packet(Link& link, const Packet& packet) {
   try {
     protocols_.dispatch(peer, packet);
   } catch (const std::bad_alloc&) {
-    peer.channel.abort({FI_ENOMEM, "out of memory"});
+    out_of_memory(peer);
   }
+}
+
+void Engine::out_of_memory(Peer& peer) { peer.channel.abort({FI_ENOMEM, "out of memory"}); }
+
+unsigned Engine::poll_verbs() {
+  return verbs_->poll([this](Link& link, const Packet& packet) { on_packet(link, packet); });
 }
 
 bool Engine::progress() {
   const auto handler = [this](Link& link, const Packet& packet) { on_packet(link, packet); };
-  unsigned work = shm_.poll(handler);
-  if (verbs_) work += verbs_->poll(handler);
+  unsigned work = shm_.poll(handler, idle_polls_ != 0);
+  if (verbs_) work += poll_verbs();
   work += protocols_.flush();
   if (work != 0) {
     idle_polls_ = 0;

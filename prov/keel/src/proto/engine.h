@@ -30,11 +30,14 @@ class Engine final : public LinkOwner {
   const Address& address() const { return self_; }
   Protocols& protocols() { return protocols_; }
 
+  // Small messages within the node get a copy of the code in which most conditions are known.
   int send(fi_addr_t to, const Message& message) {
     Peer& peer = protocols_.peers.at(to);
-    if (protocols_.outbox.send_at_once(peer, message)) [[likely]]
-      return rouse_if_needed(), 0;
-    return submit(peer, protocols_.outbox.prepare(message));
+    if (message.data.size() > shm::kSlotPayload || !peer.channel.is_local() ||
+        !protocols_.outbox.send_at_once(peer, message))
+      return send_any(peer, Message(message));
+    rouse_if_needed();
+    return 0;
   }
   int submit(Peer& peer, Operation& operation);
   // Makes sure that the peer has a link or a failure, unless it is a service that may yet appear.
@@ -64,17 +67,20 @@ class Engine final : public LinkOwner {
   void link_down(Link& link) override;
 
  private:
+  int send_any(Peer& peer, const Message& message);
   void listen(std::optional<uint16_t> service);
   Link& open_link(const Address& peer);
   static void attach(Peer& peer, Link& link);
   void lose(Peer& peer, const Error& cause);
   void on_packet(Link& link, const Packet& packet);
 
-  void attend();
+  [[gnu::cold, gnu::noinline]] static void out_of_memory(Peer& peer);
+  [[gnu::noinline]] unsigned poll_verbs();
+  [[gnu::noinline]] void attend();
   void service();
   void check_peers(Nanos time);
   void rouse();
-  void rouse_for_backlog();
+  [[gnu::noinline]] void rouse_for_backlog();
   void linger(const std::vector<Engine*>& siblings);
 
   Resources& resources_;

@@ -3,17 +3,6 @@
 namespace keel::proto {
 namespace {
 
-constexpr uint64_t kMessageKinds = FI_TAGGED | FI_MSG;
-
-Peer* source_of(const Receive& receive) {
-  return static_cast<Peer*>(const_cast<void*>(receive.pattern.source));
-}
-
-uint64_t completion_flags(uint64_t call_flags, const PacketHeader& header) {
-  return FI_RECV | (call_flags & kMessageKinds) |
-         ((header.flags & kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0);
-}
-
 // Copies the part of a packet that the receive has room for.
 void place(const IoList& into, size_t offset, const std::byte* data, size_t size) {
   if (offset < into.size()) into.copy_in(offset, data, std::min(size, into.size() - offset));
@@ -21,16 +10,7 @@ void place(const IoList& into, size_t offset, const std::byte* data, size_t size
 
 }  // namespace
 
-inline Receive& Inbox::make_receive(const ReceiveRequest& request) {
-  Receive& receive = receives_.make();
-  receive.pattern = {request.tag, request.ignore, request.source};
-  receive.into = request.into;
-  receive.context = request.context;
-  receive.flags = request.flags;
-  return receive;
-}
-
-inline Report Inbox::report_for(const Receive& receive, const PacketHeader& header, size_t size) {
+Report Inbox::report_for(const Receive& receive, const PacketHeader& header, size_t size) {
   const size_t held = std::min(size, receive.into.size());
   const bool discards = (receive.flags & FI_DISCARD) != 0;
   return {{receive.context, completion_flags(receive.flags, header), discards ? size : held,
@@ -40,7 +20,7 @@ inline Report Inbox::report_for(const Receive& receive, const PacketHeader& head
           discards ? 0 : size - held};
 }
 
-void Inbox::post(const ReceiveRequest& request) {
+void Inbox::post_any(const ReceiveRequest& request) {
   Matcher& matcher = matcher_for(request.flags);
   Receive& receive = make_receive(request);
   const bool is_shared = (request.flags & FI_MULTI_RECV) != 0;
@@ -48,26 +28,16 @@ void Inbox::post(const ReceiveRequest& request) {
     matcher.remove(*waiting);
     return deliver(static_cast<Arrival&>(*waiting), receive);
   }
-  matcher.add(receive);
-  Peer* source = request.source;
-  if (source != nullptr) ++source->directed_receives;
-  if (is_shared) [[unlikely]]
-    fill_shared(receive);
-  if (source != nullptr && source->failure) [[unlikely]]
-    fail_receives_from(*source);
+  enlist(receive);
+  if (is_shared) fill_shared(receive);
+  if (request.source != nullptr && request.source->failure) fail_receives_from(*request.source);
 }
 
-inline void Inbox::unpost(Receive& receive) {
-  Matcher::remove(receive);
-  if (Peer* source = source_of(receive)) --source->directed_receives;
-}
-
-inline Receive* Inbox::take_receive(Peer& peer, const PacketHeader& header, size_t size) {
-  while (auto* receive =
-             static_cast<Receive*>(matcher_for(header).find_wanted(header.tag, &peer))) {
-    if (receive->shared == nullptr) [[likely]]
-      return unpost(*receive), receive;
-    if (Receive* part = carve(*receive, size)) return part;
+// Starts from the receive that the matcher has found, if any.
+Receive* Inbox::take_receive(Peer& peer, const PacketHeader& header, size_t size, Receive* found) {
+  for (; found != nullptr; found = find_receive(peer, header)) {
+    if (found->shared == nullptr) return unpost(*found), found;
+    if (Receive* part = carve(*found, size)) return part;
   }
   return nullptr;
 }
@@ -101,7 +71,9 @@ void Inbox::fill_shared(Receive& buffer) {
   const Pattern pattern = buffer.pattern;
   // No earlier receive matches a waiting message, so this finds the buffer until it is released.
   while (auto* arrival = static_cast<Arrival*>(matcher.find_waiting(pattern))) {
-    Receive* part = take_receive(*arrival->peer, arrival->header, arrival->size);
+    Peer& peer = *arrival->peer;
+    Receive* part =
+        take_receive(peer, arrival->header, arrival->size, find_receive(peer, arrival->header));
     if (part == nullptr) return;
     matcher.remove(*arrival);
     deliver(*arrival, *part);
@@ -167,24 +139,10 @@ void Inbox::fail_receives_from(Peer& peer) {
   }
 }
 
-void Inbox::on_message(Peer& peer, const Packet& packet) {
+void Inbox::on_any_message(Peer& peer, const Packet& packet, Receive* found) {
   const size_t size = packet.header.length;
-  if (packet.size > size || peer.assembling != nullptr ||
-      credit_cost(size) > kEagerWindow - peer.debt) [[unlikely]]
-    return peer.reject("a message that is out of turn or beyond its credit");
-  peer.debt += credit_cost(size);
-  ++stats_.messages_received;
-
-  Receive* receive = take_receive(peer, packet.header, size);
-  if (receive != nullptr && packet.size == size) [[likely]] {
-    place(receive->into, 0, packet.payload, size);
-    reporter_.succeed(report_for(*receive, packet.header, size), peer);
-    receives_.destroy(*receive);
-    peer.channel.count_eager(stats_, size);
-    courier_.repay(peer, size);
-    if ((packet.header.flags & kWantsAck) != 0) courier_.acknowledge(peer);
-    return;
-  }
+  if (packet.size > size) return peer.reject("a message that is longer than it announced");
+  Receive* receive = take_receive(peer, packet.header, size, found);
   Arrival& arrival = make_arrival(peer, packet.header, size);
   arrival.charged = true;
   arrival.receive = receive;
@@ -226,8 +184,9 @@ void Inbox::on_offer(Peer& peer, const Packet& packet) {
   Arrival& arrival = make_arrival(peer, packet.header, offer.size);
   arrival.offered = true;
   arrival.offer = offer;
-  if (Receive* receive = take_receive(peer, packet.header, offer.size))
-    return deliver(arrival, *receive);
+  if (Receive* receive =
+          take_receive(peer, packet.header, offer.size, find_receive(peer, packet.header)))
+    return deliver(arrival, *receive, true);
   keep(arrival);
   if (is_injected) peer.injected_offers.push_back(arrival);
 }
@@ -272,7 +231,7 @@ void Inbox::keep(Arrival& arrival) {
   ++stats_.messages_unexpected;
 }
 
-void Inbox::deliver(Arrival& arrival, Receive& receive) {
+void Inbox::deliver(Arrival& arrival, Receive& receive, bool just_arrived) {
   Peer& peer = *arrival.peer;
   arrival.receive = &receive;
   if ((arrival.offered || arrival.filled < arrival.size) && peer.failure)
@@ -280,7 +239,7 @@ void Inbox::deliver(Arrival& arrival, Receive& receive) {
   if (arrival.offered) {
     transfers_.accept(peer, arrival.offer, receive.into,
                       std::min(arrival.size, receive.into.size()),
-                      report_for(receive, arrival.header, arrival.size));
+                      report_for(receive, arrival.header, arrival.size), just_arrived);
     return destroy(arrival);
   }
   place(receive.into, 0, arrival.storage(), arrival.filled);

@@ -45,7 +45,7 @@ class KeyedQueues {
     }
   }
 
-  void remove(QueueNode& node) {
+  [[gnu::noinline]] void remove(QueueNode& node) {
     QueueNode*& first = *place_of(node.key);
     if (node.next == &node) {
       first = node.chain;

@@ -10,7 +10,36 @@ constexpr size_t kShortQueue = 4;
 
 }  // namespace
 
-KeyedQueues& Matcher::add_group(Family family) {
+// The receives that are not indexed yet are the newest.
+void Matcher::index_wanted() {
+  auto each = wanted_.end();
+  while (each != wanted_.begin() && std::prev(each)->queues == nullptr) --each;
+  for (; each != wanted_.end(); ++each) {
+    KeyedQueues& queues = queues_for(each->pattern.family());
+    each->node.key = each->pattern.key();
+    each->serial = next_serial_++;
+    queues.push_back(each->node);
+    each->queues = &queues;
+  }
+}
+
+Wanted* Matcher::search_wanted(uint64_t tag, const void* source) {
+  in_order_ = 0;
+  if (wanted_.back().queues == nullptr) index_wanted();
+  Wanted* earliest = nullptr;
+  for (const auto& group : groups_) {
+    if (group->queues.empty()) continue;
+    auto* found =
+        reinterpret_cast<Wanted*>(group->queues.front(group->family.key_for(tag, source)));
+    if (found != nullptr && (earliest == nullptr || found->serial < earliest->serial))
+      earliest = found;
+  }
+  return earliest;
+}
+
+inline KeyedQueues& Matcher::queues_for(Family family) {
+  for (const auto& group : groups_)
+    if (group->family == family) return group->queues;
   if (groups_.size() >= kGroupsKept)
     std::erase_if(groups_, [](const auto& group) { return group->queues.empty(); });
   return groups_.emplace_back(std::make_unique<Group>(Group{family, {}}))->queues;
@@ -49,7 +78,7 @@ Waiting* Matcher::search_waiting(const Pattern& pattern) {
     // Receives usually come in the order of their messages.
     size_t seen = 0;
     for (Waiting& waiting : waiting_) {
-      if (family.key_for(waiting.tag, waiting.source) == pattern.key()) return &waiting;
+      if (pattern.takes(waiting.tag, waiting.source)) return &waiting;
       if (++seen == kShortQueue) break;
     }
     if (seen == waiting_count_) return nullptr;

@@ -4,6 +4,7 @@
 // Within a family a match is an exact look-up. Applications use few families.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <vector>
 
@@ -17,7 +18,8 @@ struct Family {
   bool any_source = false;
 
   MatchKey key_for(uint64_t tag, const void* source) const {
-    return {tag & ~ignore, any_source ? nullptr : source};
+    // The rotation puts the lowest bits that count where the table looks for runs.
+    return {std::rotr(tag & ~ignore, std::countr_one(ignore)), any_source ? nullptr : source};
   }
   bool operator==(const Family&) const = default;
 };
@@ -29,7 +31,10 @@ struct Pattern {
   const void* source;
 
   Family family() const { return {ignore, source == nullptr}; }
-  MatchKey key() const { return {tag & ~ignore, source}; }
+  MatchKey key() const { return family().key_for(tag, source); }
+  bool takes(uint64_t message_tag, const void* sender) const {
+    return ((message_tag ^ tag) & ~ignore) == 0 && (source == nullptr || source == sender);
+  }
 };
 
 // A receive, as the matcher sees it.
@@ -37,7 +42,8 @@ struct Wanted {
   QueueNode node;
   Pattern pattern;
   uint64_t serial;
-  KeyedQueues* queues;
+  // Null until it is indexed.
+  KeyedQueues* queues = nullptr;
   ListHook hook;
 };
 
@@ -54,33 +60,26 @@ struct Waiting {
 class Matcher {
  public:
   void add(Wanted& wanted) {
-    wanted.queues = &queues_for(wanted.pattern.family());
-    wanted.node.key = wanted.pattern.key();
-    wanted.serial = next_serial_++;
-    wanted.queues->push_back(wanted.node);
     wanted_.push_back(wanted);
+    if (in_order_ < kTrustedRun) index_wanted();
   }
 
   static void remove(Wanted& wanted) {
-    wanted.queues->remove(wanted.node);
+    if (wanted.queues != nullptr) wanted.queues->remove(wanted.node);
     wanted.hook.unlink();
   }
 
   // The earliest receive that takes this message.
   Wanted* find_wanted(uint64_t tag, const void* source) {
-    Wanted* earliest = nullptr;
-    for (const auto& group : groups_) {
-      if (group->queues.empty()) continue;
-      auto* found =
-          reinterpret_cast<Wanted*>(group->queues.front(group->family.key_for(tag, source)));
-      if (found != nullptr && (earliest == nullptr || found->serial < earliest->serial))
-        earliest = found;
-    }
-    return earliest;
+    if (wanted_.empty()) return nullptr;
+    if (!wanted_.front().pattern.takes(tag, source)) return search_wanted(tag, source);
+    ++in_order_;
+    return &wanted_.front();
   }
 
   void add(Waiting& waiting);
   void remove(Waiting& waiting);
+  bool has_waiting() const { return waiting_count_ != 0; }
   // The earliest message that this receive takes.
   Waiting* find_waiting(const Pattern& pattern) {
     return waiting_count_ == 0 ? nullptr : search_waiting(pattern);
@@ -104,18 +103,19 @@ class Matcher {
     uint64_t last_used = 0;
   };
 
-  KeyedQueues& queues_for(Family family) {
-    for (const auto& group : groups_)
-      if (group->family == family) return group->queues;
-    return add_group(family);
-  }
-  KeyedQueues& add_group(Family family);
+  // While messages come in the order of their receives, the index is left until it is needed.
+  static constexpr uint64_t kTrustedRun = 16;
+
+  void index_wanted();
+  Wanted* search_wanted(uint64_t tag, const void* source);
+  KeyedQueues& queues_for(Family family);
   Waiting* search_waiting(const Pattern& pattern);
   size_t build_index(Family family);
   void enter(size_t index, Waiting& waiting);
 
   std::vector<std::unique_ptr<Group>> groups_;
   uint64_t next_serial_ = 1;
+  uint64_t in_order_ = 0;
   size_t waiting_count_ = 0;
   List<Wanted> wanted_;
   List<Waiting> waiting_;

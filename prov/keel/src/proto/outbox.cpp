@@ -87,8 +87,8 @@ bool Outbox::transmit_message(Peer& peer, Operation& operation) {
   const size_t size = operation.data.size();
   const bool is_inject = (operation.flags & FI_INJECT) != 0;
   if (operation.sent == 0 &&
-      ((size > channel.link().eager_limit && !is_inject) || credit_cost(size) > peer.credit ||
-       (operation.flags & FI_MATCH_COMPLETE) != 0))
+      ((size > std::max<size_t>(channel.link().eager_limit, kFreePayload) && !is_inject) ||
+       credit_cost(size) > peer.credit || (operation.flags & FI_MATCH_COMPLETE) != 0))
     return offer(peer, operation), true;
 
   const bool needs_answer = (operation.header.flags & kWantsAck) != 0;

@@ -30,15 +30,17 @@ class Outbox {
   bool send_at_once(Peer& peer, const Message& message) {
     const size_t size = message.data.size();
     const Channel channel = peer.channel;
-    if (!channel || peer.in_busy.is_linked() || (message.flags & kNeedsRecord) != 0 ||
-        size > std::min(channel.link().chunk_size, channel.link().eager_limit) ||
-        credit_cost(size) > peer.credit || (orders_rma_ && peer.own_rma_transfers != 0))
+    if (peer.in_busy.is_linked() || (message.flags & kNeedsRecord) != 0 ||
+        (orders_rma_ && peer.own_rma_transfers != 0) || !(channel.is_local() || channel))
+      return false;
+    if (size > kFreePayload &&
+        size > std::min({channel.link().chunk_size, channel.link().eager_limit, peer.credit}))
       return false;
     std::byte* payload = channel.reserve(size);
     if (payload == nullptr) return false;
     message.data.copy_out(0, payload, size);
     channel.commit(header_of(message), size, urgency_of(message.flags));
-    peer.credit -= credit_cost(size);
+    if (size > kFreePayload) peer.credit -= credit_cost(size);
     ++stats_.messages_sent;
     channel.count_eager(stats_, size);
     reporter_.sent(message.context, FI_SEND | (message.flags & (FI_TAGGED | FI_MSG)), size,

@@ -53,6 +53,8 @@ struct Peer {
   // Transfers that wait for the peer's packets but could be read instead.
   List<Sink, &Sink::in_pulls> pulls;
   ListHook in_pulling;
+  // The sink that takes lead packets, which belong to the latest offer; or 0.
+  uint64_t lead_sink = 0;
   bool data_came = false;
   Nanos last_data = 0;
   Nanos last_transfer_end = 0;
@@ -73,7 +75,7 @@ struct Peer {
   }
 
   // Ends the link to a peer that broke the protocol.
-  [[gnu::cold]] void reject(const char* what) const {
+  [[gnu::cold, gnu::noinline]] void reject(const char* what) const {
     channel.abort({FI_EIO, format("the peer sent %s", what)});
   }
 };

@@ -41,7 +41,7 @@ class PeerTable {
   List<Peer, &Peer::in_table>& all() { return peers_; }
 
  private:
-  Peer& resolve(fi_addr_t index);
+  [[gnu::cold]] Peer& resolve(fi_addr_t index);
   Peer* find(const Address& address);
   void release_service(const Peer& peer);
 

@@ -18,9 +18,11 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
       peer.credit += static_cast<uint32_t>(packet.header.tag);
       return;
     case Kind::offer:
+      peer.lead_sink = 0;
       return inbox.on_offer(peer, packet);
     case Kind::pull:
       return transfers.on_pull(peer, packet);
+    case Kind::lead:
     case Kind::data:
       return transfers.on_data(peer, packet);
     case Kind::pushed:
@@ -36,6 +38,7 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
     case Kind::atomic:
       return rma_target.on_atomic(peer, packet);
     case Kind::write_offer:
+      peer.lead_sink = 0;
       return rma_target.on_write_offer(peer, packet);
     case Kind::read_offer:
       return rma_target.on_read_offer(peer, packet);

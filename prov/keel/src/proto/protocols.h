@@ -24,7 +24,7 @@ struct Protocols {
     if (static_cast<Kind>(packet.header.kind) == Kind::message) [[likely]] {
       inbox.on_message(peer, packet);
     } else {
-      dispatch_other(peer, packet);
+      dispatch_other(peer, Packet(packet));
     }
   }
 

@@ -106,6 +106,8 @@ struct Source : Transfer {
   ListHook in_streams;
   uint64_t sink = 0;
   Range unsent;
+  // The bytes that followed the offer unasked.
+  size_t led = 0;
   std::unique_ptr<std::byte[]> copy;
 };
 

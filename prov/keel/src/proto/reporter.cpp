@@ -2,9 +2,9 @@
 
 namespace keel::proto {
 
-fi_addr_t Reporter::source_of(const fi_cq_tagged_entry& entry, Peer* peer) const {
-  return peer != nullptr && (entry.flags & kTransmitSide) == 0 ? peers_.index_of(*peer)
-                                                               : FI_ADDR_NOTAVAIL;
+fi_addr_t Reporter::source_of(uint64_t flags, Peer* peer) const {
+  return peer != nullptr && (flags & kTransmitSide) == 0 ? peers_.index_of(*peer)
+                                                         : FI_ADDR_NOTAVAIL;
 }
 
 void Reporter::conclude(const Report& report, Peer* peer, Error cause) {

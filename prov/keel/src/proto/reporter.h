@@ -30,9 +30,16 @@ class Reporter {
   }
 
   void sent(void* context, uint64_t flags, size_t size, bool to_queue) {
-    count(flags, true);
+    count(FI_SEND, true);
     if (to_queue && transmit_queue != nullptr)
       transmit_queue->push() = {{context, flags, size, nullptr, 0, 0}, FI_ADDR_NOTAVAIL, false};
+  }
+
+  void received(const fi_cq_tagged_entry& entry, Peer& peer, bool to_queue) {
+    count(FI_RECV, true);
+    if (to_queue && receive_queue != nullptr)
+      receive_queue->push() = {entry, reports_source ? source_of(FI_RECV, &peer) : FI_ADDR_NOTAVAIL,
+                               false};
   }
 
   // A message that overflowed its receive is reported as truncated.
@@ -68,9 +75,10 @@ class Reporter {
   }
   void enqueue(const fi_cq_tagged_entry& entry, Peer* peer, bool failed) {
     if (CompletionQueue* queue = queue_for(entry.flags))
-      queue->push() = {entry, reports_source ? source_of(entry, peer) : FI_ADDR_NOTAVAIL, failed};
+      queue->push() = {entry, reports_source ? source_of(entry.flags, peer) : FI_ADDR_NOTAVAIL,
+                       failed};
   }
-  fi_addr_t source_of(const fi_cq_tagged_entry& entry, Peer* peer) const;
+  fi_addr_t source_of(uint64_t flags, Peer* peer) const;
   void conclude(const Report& report, Peer* peer, Error cause);
 
   const PeerTable& peers_;

@@ -112,7 +112,7 @@ void RmaTarget::on_write_offer(Peer& peer, const Packet& packet) {
     return courier_.send(peer, make_status(Kind::done, offer.source, target.status));
   transfers_.accept(peer, offer, target.memory, target.size,
                     Reporter::access_report(FI_RMA | FI_REMOTE_WRITE, packet.header, target.size),
-                    target.regions);
+                    true, target.regions);
 }
 
 void RmaTarget::on_read_offer(Peer& peer, const Packet& packet) {

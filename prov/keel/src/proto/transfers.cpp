@@ -7,6 +7,7 @@ namespace {
 constexpr size_t kSmallestDirect = 4096;
 // Then the endpoint polls again, so that traffic in both directions overlaps.
 constexpr unsigned kPacketsPerTurn = 8;
+constexpr size_t kLeadPackets = 2;
 // Many times the gap between the packets of a source that is attending to us.
 constexpr Nanos kStallPatience = 50 * kMicrosecond;
 
@@ -94,6 +95,25 @@ void Transfers::offer(Peer& peer, Operation& operation) {
   if (!is_rma) header.length = 0;
   if (source.report.entry.flags == 0) header.flags |= kInjected;
   announce(peer, header, Offer{source.id, size, source.exposure.buffer}, operation);
+  if (peer.channel.is_local() && peer.held.empty() && settings_.single_copy != SingleCopy::on)
+    lead(source);
+}
+
+// Keeps the pipeline busy until the pull comes. A sink that is not ready drops these packets.
+void Transfers::lead(Source& source) {
+  const size_t chunk = source.peer->channel.link().chunk_size;
+  while (source.led < kLeadPackets * chunk && source.led + chunk < source.data.size() &&
+         send_chunk(source, Kind::lead, {source.led, source.led + chunk}))
+    source.led += chunk;
+}
+
+bool Transfers::send_chunk(Source& source, Kind kind, Range range) {
+  const Channel channel = source.peer->channel;
+  std::byte* payload = channel.reserve(range.size());
+  if (payload == nullptr) return false;
+  source.data.copy_out(range.start, payload, range.size());
+  channel.commit(make_header(kind, source.sink, range.start), range.size());
+  return true;
 }
 
 void Transfers::request_read(Peer& peer, Operation& operation) {
@@ -122,7 +142,7 @@ void Transfers::plan(Sink& sink, CopyPlanner& planner, size_t methods) {
 }
 
 void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_t size,
-                       const Report& report, const RegionSet& regions) {
+                       const Report& report, bool just_arrived, const RegionSet& regions) {
   Sink& sink = begin(sinks_, peer, into, report);
   sink.regions = regions;
   sink.source = offer.source;
@@ -144,6 +164,7 @@ void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_
       sink.method = CopyMethod::single;
     }
   } else if (sink.method == CopyMethod::pipelined && size != 0) {
+    if (just_arrived && size == offer.size) peer.lead_sink = sink.id;
     pull(sink, std::exchange(sink.ours, {}));
   }
   advance(sink);
@@ -153,7 +174,9 @@ void Transfers::pull(Sink& sink, Range range) {
   Peer& peer = *sink.peer;
   sink.theirs = range;
   const Pull request{sink.id, range.start, range.end, sink.exposure.buffer};
-  courier_.send(peer, make_header(Kind::pull, sink.source), sizeof request,
+  PacketHeader header = make_header(Kind::pull, sink.source);
+  if (peer.lead_sink == sink.id) header.flags = kTakesLead;
+  courier_.send(peer, header, sizeof request,
                 [&](std::byte* payload) { std::memcpy(payload, &request, sizeof request); });
   if (sink.remote.address == 0) return;
   if (peer.pulls.empty()) peer.data_came = true;
@@ -227,7 +250,8 @@ void Transfers::take_over_stalled() {
 
 void Transfers::on_data(Peer& peer, const Packet& packet) {
   peer.data_came = true;
-  Sink* sink = find<Sink>(peer, packet.header.tag);
+  const bool is_lead = static_cast<Kind>(packet.header.kind) == Kind::lead;
+  Sink* sink = find<Sink>(peer, is_lead ? peer.lead_sink : packet.header.tag);
   if (sink == nullptr) return;
   if (sink->theirs.empty() || packet.header.data != sink->theirs.start ||
       packet.size > sink->theirs.size())
@@ -279,6 +303,10 @@ void Transfers::on_pull(Peer& peer, const Packet& packet) {
   if (!PayloadReader(packet).take(pull) || !source->is_own || source->in_flight ||
       pull.start >= pull.end || pull.end > source->data.size())
     return peer.reject("a request for bytes that were not offered");
+  if ((packet.header.flags & kTakesLead) != 0) {
+    pull.start = std::min<uint64_t>(source->led, pull.end - 1);
+    peer.channel.count_pipelined(stats_, pull.start);
+  }
   push(*source, pull);
 }
 
@@ -307,10 +335,7 @@ unsigned Transfers::stream(Peer& peer) {
   for (; packets < kPacketsPerTurn && !peer.streams.empty(); ++packets) {
     Source& source = peer.streams.front();
     const size_t size = std::min<size_t>(source.unsent.size(), peer.channel.link().chunk_size);
-    std::byte* payload = peer.channel.reserve(size);
-    if (payload == nullptr) break;
-    source.data.copy_out(source.unsent.start, payload, size);
-    peer.channel.commit(make_header(Kind::data, source.sink, source.unsent.start), size);
+    if (!send_chunk(source, Kind::data, {source.unsent.start, source.unsent.start + size})) break;
     peer.channel.count_pipelined(stats_, size);
     source.unsent.start += size;
     if (!source.unsent.empty()) continue;

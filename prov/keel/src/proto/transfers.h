@@ -20,9 +20,10 @@ class Transfers {
   void offer(Peer& peer, Operation& operation);
   void request_read(Peer& peer, Operation& operation);
 
-  // Takes the first `size` bytes of what was offered.
+  // Takes the first `size` bytes of what was offered. `just_arrived` says that no packet has
+  // followed the offer yet.
   void accept(Peer& peer, const Offer& offer, const IoList& into, size_t size, const Report& report,
-              const RegionSet& regions = {});
+              bool just_arrived, const RegionSet& regions = {});
   void serve_read(Peer& peer, const Pull& pull, const IoList& from, const Report& report,
                   const RegionSet& regions);
 
@@ -61,6 +62,8 @@ class Transfers {
   void announce(Peer& peer, const PacketHeader& header, const Head& head,
                 const Operation& operation);
 
+  static void lead(Source& source);
+  static bool send_chunk(Source& source, Kind kind, Range range);
   void push(Source& source, const Pull& pull);
 
   void plan(Sink& sink, CopyPlanner& planner, size_t methods);

@@ -14,6 +14,7 @@ enum class Kind : uint8_t {
   more,
   credit,
   offer,
+  lead,
   pull,
   data,
   pushed,
@@ -35,6 +36,8 @@ enum PacketFlags : uint8_t {
   // An offer of an injected message, whose payload the sender will bequeath if it closes.
   kInjected = 8,
   kFetches = 16,
+  // A pull from a sink that keeps the offer's lead packets.
+  kTakesLead = 32,
 };
 
 // In detail[0] of `reply`, `pushed` and `done`. The first four are memory::Verdict.

@@ -41,6 +41,10 @@ void Link::abort(Error cause) {
   transport_.close(*this, std::move(cause));
 }
 
+void Link::reject_size() {
+  abort({FI_EIO, "the peer's ring holds a packet of an impossible size"});
+}
+
 bool Link::peer_can_write() const {
   return examined() && in_.segment()->can_single_copy.load(std::memory_order_relaxed) != 0;
 }

@@ -58,6 +58,7 @@ class Link : public keel::Link {
   void ring_doorbell(uint32_t request);
   void wake_peer();
   void peer_closed();
+  void reject_size();
   Direct account(bool copied, size_t size);
 
   RingWriter out_;

@@ -20,7 +20,7 @@ constexpr size_t kLine = 64;
 constexpr uint32_t kSlotCount = 128;
 constexpr uint32_t kSlotPayload = 32;
 constexpr uint32_t kDataBytes = 51 << 10;
-constexpr uint32_t kPacketLimit = 17 << 10;
+constexpr uint32_t kPacketLimit = 16 << 10;
 constexpr size_t kGateCount = 4;
 
 // A payload never wraps, so up to one packet's worth of the byte ring may be skipped.
@@ -46,6 +46,8 @@ struct alignas(kLine) Gate {
 struct Segment {
   static constexpr uint32_t kReaderGone = UINT32_MAX;
 
+  // First, because copies to and from whole pages are the fastest.
+  std::byte data[kDataBytes];
   // Slots consumed in the high half, bytes in the low. The release store frees both.
   alignas(2 * kLine) std::atomic<uint64_t> consumed;
   // 0 while the reader polls this ring, else 1 + the doorbell bit to ring, or kReaderGone.
@@ -56,7 +58,6 @@ struct Segment {
   std::atomic<uint32_t> can_single_copy;
   alignas(2 * kLine) Gate gates[kGateCount];
   alignas(1024) Slot slots[kSlotCount];
-  std::byte data[kDataBytes];
 };
 static_assert(sizeof(Segment) == 60 << 10);
 
@@ -130,6 +131,8 @@ class RingReader {
 
   Segment* segment() const { return segment_; }
   bool has_packet() const { return next_slot().stamp.load(std::memory_order_acquire) == read_ + 1; }
+
+  void prefetch() const { __builtin_prefetch(&next_slot()); }
 
   // Takes the next packet, whose payload stays in the ring until `release`. Returns false if
   // its size is impossible.

@@ -20,15 +20,16 @@ class Transport {
   // Throws if shared memory cannot reach the peer.
   Link& connect(const Address& peer);
 
-  // Hands each packet that has arrived to `handler(link, packet)`, and returns how many.
+  // Hands each packet that has arrived to `handler(link, packet)`, and returns how many. After
+  // a wait, the first packet is probably the awaited one, and looking for a second would delay
+  // it by a cache miss.
   template <class Handler>
-  unsigned poll(Handler handler) {
+  unsigned poll(Handler handler, bool has_waited) {
     if (doorbell_->bits.load(std::memory_order_relaxed) != 0) [[unlikely]]
       answer_doorbell();
     unsigned packets = 0;
-    // By index, because a handler may add to the list.
-    for (size_t i = 0; i < polled_.size(); ++i)  // NOLINT(modernize-loop-convert)
-      if (polled_[i]->in_.has_packet()) packets += drain(*polled_[i], handler);
+    for (Link* link : polled_)
+      if (link->in_.has_packet()) packets += drain(*link, handler, has_waited ? 1 : kDrainBudget);
     if (!closing_.empty()) [[unlikely]]
       packets += reap();
     return packets;
@@ -55,17 +56,20 @@ class Transport {
   static constexpr size_t kDrainBudget = 64;
 
   template <class Handler>
-  unsigned drain(Link& link, Handler& handler) {
+  [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Handler handler, size_t budget) {
     unsigned packets = 0;
-    for (size_t spent = 0; spent < kDrainBudget && !link.aborted_; ++packets) {
+    for (size_t spent = 0; !link.aborted_;) {
       Packet packet;
       if (!link.in_.take(packet)) [[unlikely]] {
-        link.abort({FI_EIO, "the peer's ring holds a packet of an impossible size"});
+        link.reject_size();
         break;
       }
+      link.in_.prefetch();
+      spent += 1 + packet.size / 1024;
+      ++packets;
       handler(link, packet);
       link.in_.release();
-      spent += link.in_.has_packet() ? 1 + packet.size / 1024 : kDrainBudget;
+      if (spent >= budget || !link.in_.has_packet()) break;
     }
     if (link.watch_ != Link::Attention::busy) [[unlikely]]
       start_polling(link);

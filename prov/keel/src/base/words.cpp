@@ -1,0 +1,65 @@
+#include "base/words.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cstdint>
+
+namespace keel {
+
+// Quotes and carriage returns survive in values that come from job files.
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kPadding = " \t\r\n\"'";
+  const size_t first = text.find_first_not_of(kPadding);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kPadding) - first + 1);
+}
+
+std::string lowered(std::string_view text) {
+  std::string lower(trimmed(text));
+  for (char& letter : lower)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices) {
+  return std::find(choices.begin(), choices.end(), word) != choices.end();
+}
+
+std::optional<bool> parse_switch(std::string_view text) {
+  const std::string word = lowered(text);
+  if (is_one_of(word, {"1", "on", "yes", "y", "true", "enable", "enabled"})) return true;
+  if (is_one_of(word, {"0", "off", "no", "n", "false", "disable", "disabled"})) return false;
+  return std::nullopt;
+}
+
+std::optional<size_t> parse_size(std::string_view text) {
+  const std::string word = lowered(text);
+  const char* const end = word.data() + word.size();
+  const bool hexadecimal = word.starts_with("0x");
+  size_t whole = 0;
+  auto [rest, failure] =
+      std::from_chars(word.data() + (hexadecimal ? 2 : 0), end, whole, hexadecimal ? 16 : 10);
+  if (failure != std::errc()) return std::nullopt;
+
+  double fraction = 0;
+  if (rest != end && *rest == '.' && !hexadecimal) {
+    double place = 1;
+    for (++rest; rest != end && *rest >= '0' && *rest <= '9'; ++rest)
+      fraction += (*rest - '0') * (place /= 10);
+  }
+
+  std::string_view unit = trimmed({rest, end});
+  size_t scale = 1;
+  const size_t power =
+      unit.empty() ? std::string_view::npos : std::string_view("kmgt").find(unit[0]);
+  if (power != std::string_view::npos) {
+    scale <<= 10 * (power + 1);
+    unit.remove_prefix(unit.substr(1).starts_with('i') ? 2 : 1);
+  }
+  if (!is_one_of(unit, {"", "b", "byte", "bytes"})) return std::nullopt;
+  if (whole > SIZE_MAX / scale || (scale == 1 && fraction != 0)) return std::nullopt;
+  return whole * scale + static_cast<size_t>(fraction * static_cast<double>(scale));
+}
+
+}  // namespace keel

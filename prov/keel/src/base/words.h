@@ -1,0 +1,20 @@
+// Values as people write them.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace keel {
+
+std::string_view trimmed(std::string_view text);
+// Trimmed, too.
+std::string lowered(std::string_view text);
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices);
+
+std::optional<bool> parse_switch(std::string_view text);
+// "65536", "0x10000", "64k", "64 KiB" and "0.0625 MB" are the same: all units are binary.
+std::optional<size_t> parse_size(std::string_view text);
+
+}  // namespace keel

@@ -1,0 +1,181 @@
+// keel-bench: measures libfabric providers, and MPIs, side by side.
+#include <getopt.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <list>
+#include <sstream>
+
+#include "base/words.h"
+#include "bench/child.h"
+#include "bench/report.h"
+#include "bench/worker.h"
+#include "client/installation.h"
+
+namespace keel::bench {
+namespace {
+
+constexpr const char* kUsage = R"(usage: keel-bench [OPTION...] [SUITE | WORK:SIZE ...]
+Suites: quick (the default), table, sizes, steps, scale, cache, verbs.
+  -p, --provider '[VAR=VALUE ...] NAME'  a contender; by default keel, and shm with CMA on and off
+  -l, --launch 'LABEL=COMMAND'           a contender that runs the MPI twin on two ranks
+      --remote 'ssh HOST'                run each provider's second process through this command
+  -r, --rounds N                         rounds of which the best counts (default 10)
+      --json                             print JSON
+The ratio is the first contender's time over the best of the others'. See keel-bench(1).
+)";
+
+// Short, so that all contenders meet the same state of the machine.
+constexpr double kRoundNanoseconds = 15e6;
+constexpr size_t kMostSteps = 200000;
+
+struct Plan {
+  std::vector<Row> rows;
+  // The command is empty for a provider.
+  std::vector<std::pair<std::string, std::string>> contenders;
+  std::string remote;
+  size_t rounds = 10;
+  bool json = false;
+};
+
+// "A=1 B=2 name" becomes the command that starts the first worker, which starts the second.
+std::string worker_command(const std::string& contender, const std::string& remote) {
+  std::string command = "env";
+  if (const char* path = std::getenv("FI_PROVIDER_PATH"))
+    command += " FI_PROVIDER_PATH=" + shell_quoted(path);
+  std::string provider;
+  std::istringstream words(contender);
+  for (std::string word; words >> word;) {
+    if (word.find('=') != std::string::npos) {
+      command += " " + shell_quoted(word);
+    } else {
+      provider = word;
+    }
+  }
+  if (provider.empty()) throw std::runtime_error("\"" + contender + "\" names no provider");
+  command += " " + shell_quoted("FI_PROVIDER=" + provider) + " " +
+             shell_quoted(client::own_path()) + " --worker " + shell_quoted(provider);
+  return command + " " +
+         shell_quoted(remote.empty() ? command : remote + " " + shell_quoted(command));
+}
+
+class Contender {
+ public:
+  Contender(std::string label, const std::string& command)
+      : label_(std::move(label)), child_(command) {}
+
+  double measure(const Row& row, size_t steps) {
+    child_.write(row.work + " " + std::to_string(row.size) + " " + std::to_string(steps));
+    while (const std::optional<std::string> line = child_.read()) {
+      if (line->starts_with("path ")) path = line->substr(5);
+      if (line->starts_with("result ")) return std::stod(line->substr(7));
+    }
+    throw std::runtime_error(label_ + " failed at " + row.label());
+  }
+
+  // Doubles the steps until a round lasts long enough. This warms the contender up, too.
+  size_t calibrate(const Row& row) {
+    if (row.is_count()) return 4;
+    size_t steps = 1;
+    for (double last = 0; steps < kMostSteps; steps *= 2) {
+      const auto start = client::Clock::now();
+      if (measure(row, steps) < 0) break;
+      const double elapsed =
+          std::chrono::duration<double, std::nano>(client::Clock::now() - start).count();
+      // The difference leaves out what it costs to start.
+      if (steps > 1 && (elapsed - last > kRoundNanoseconds / 2 && elapsed > 1.5 * last)) break;
+      if (steps > 1 && elapsed > 20 * kRoundNanoseconds) break;
+      last = elapsed;
+    }
+    return steps;
+  }
+
+  std::string path;
+
+ private:
+  std::string label_;
+  Child child_;
+};
+
+Results measure_all(const Plan& plan) {
+  Results results{
+      plan.rows, {}, {}, {plan.rows.size(), std::vector<double>(plan.contenders.size(), -1)}};
+  std::list<Contender> contenders;
+  for (const auto& [label, command] : plan.contenders) {
+    contenders.emplace_back(label, command.empty() ? worker_command(label, plan.remote) : command);
+    results.contenders.push_back(label);
+  }
+  std::vector<size_t> steps;
+  for (size_t round = 0; round < plan.rounds; ++round) {
+    for (size_t r = 0, at = 0; r < plan.rows.size(); ++r) {
+      if (isatty(STDERR_FILENO) != 0)
+        std::fprintf(stderr, "\r\033[Kround %zu of %zu: %s", round + 1, plan.rounds,
+                     plan.rows[r].label().c_str());
+      double* best = results.best[r].data();
+      for (Contender& contender : contenders) {
+        if (round == 0) steps.push_back(contender.calibrate(plan.rows[r]));
+        const double figure = contender.measure(plan.rows[r], steps[at++]);
+        if (*best < 0 || (figure >= 0 && figure < *best)) *best = figure;
+        ++best;
+      }
+    }
+  }
+  if (isatty(STDERR_FILENO) != 0) std::fprintf(stderr, "\r\033[K");
+  for (const Contender& contender : contenders) results.paths.push_back(contender.path);
+  return results;
+}
+
+// Returns nothing after printing the usage on request.
+std::optional<Plan> parse(int count, char** arguments) {
+  static const option kOptions[] = {{"provider", required_argument, nullptr, 'p'},
+                                    {"launch", required_argument, nullptr, 'l'},
+                                    {"remote", required_argument, nullptr, 'R'},
+                                    {"rounds", required_argument, nullptr, 'r'},
+                                    {"json", no_argument, nullptr, 'j'},
+                                    {"help", no_argument, nullptr, 'h'},
+                                    {}};
+  Plan plan;
+  for (int choice = 0;
+       (choice = getopt_long(count, arguments, "p:l:r:h", kOptions, nullptr)) != -1;) {
+    const std::string value = optarg != nullptr ? optarg : "";
+    if (choice == 'h') return std::fputs(kUsage, stdout), std::nullopt;
+    if (choice == '?') throw std::runtime_error("see keel-bench --help");
+    if (choice == 'p') plan.contenders.emplace_back(value, "");
+    if (choice == 'R') plan.remote = value;
+    if (choice == 'j') plan.json = true;
+    if (choice == 'r' && (plan.rounds = parse_size(value).value_or(0)) == 0)
+      throw std::runtime_error("--rounds takes a number from 1 up, not \"" + value + "\"");
+    if (choice == 'l') {
+      const size_t mark = value.find('=');
+      if (mark == std::string::npos || mark + 1 == value.size())
+        throw std::runtime_error("--launch takes LABEL=COMMAND");
+      plan.contenders.emplace_back(value.substr(0, mark), value.substr(mark + 1));
+    }
+  }
+  for (int i = optind; i < count; ++i)
+    for (const Row& row : rows_of(arguments[i])) plan.rows.push_back(row);
+  if (plan.rows.empty()) plan.rows = rows_of("quick");
+  if (plan.contenders.empty() && !plan.remote.empty())
+    plan.contenders = {{"keel", ""}, {"verbs;ofi_rxm", ""}};
+  if (plan.contenders.empty())
+    plan.contenders = {{"keel", ""}, {"shm", ""}, {"FI_SHM_DISABLE_CMA=1 shm", ""}};
+  return plan;
+}
+
+}  // namespace
+}  // namespace keel::bench
+
+int main(int argc, char** argv) try {
+  using namespace keel::bench;
+  std::signal(SIGPIPE, SIG_IGN);
+  if (argc >= 3 && std::string(argv[1]) == "--worker")
+    return run_worker(argv[2], argc > 3 ? argv[3] : ""), 0;
+  keel::client::offer_own_provider();
+  if (const std::optional<Plan> plan = parse(argc, argv))
+    (plan->json ? print_json : print_table)(measure_all(*plan));
+  return 0;
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "keel-bench: %s\n", failure.what());
+  return 1;
+}

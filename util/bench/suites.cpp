@@ -1,0 +1,123 @@
+#include "bench/suites.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "base/words.h"
+
+namespace keel::bench {
+namespace {
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kMiB = 1024 * kKiB;
+
+struct Work {
+  const char* name;
+  // The size replaces the mark: '#' as a count, '@' as bytes.
+  const char* label;
+  size_t least;
+  size_t most;
+};
+
+constexpr Work kWorks[] = {
+    {"pingpong", "ping-pong, @", 0, 1024 * kMiB},
+    {"touched", "ping-pong, written and read, @", 64, 1024 * kMiB},
+    {"window", "windows of 64, @", 0, 1024 * kMiB},
+    {"reverse", "# receives matched in reverse", 1, 1000},
+    {"read", "RMA read, @", 1, 1024 * kMiB},
+    {"write", "RMA write, @", 1, 1024 * kMiB},
+    {"fetch-add", "fetch-and-add, @", 8, 8},
+    {"posted", "match among # receives", 1, kMiB},
+    {"posted-any-source", "match among # any-source receives", 1, kMiB},
+    {"posted-any-tag", "match among # any-tag receives", 1, kMiB},
+    {"unexpected", "match among # unexpected", 1, kMiB},
+    {"unexpected-any-source", "any-source match among # unexpected", 1, kMiB},
+    {"unexpected-any-tag", "any-tag match among # unexpected", 1, kMiB},
+    {"idle-peers", "ping-pong, 8 B, with # idle peers", 0, 4096},
+    {"token-ring", "token hop, # ranks on 2 cores", 2, 64},
+    {"lifetime", "open, first message and close", 0, 0},
+    {"cache-hit", "validated cache hit, # entries", 1, kMiB},
+};
+
+const Work* find_work(const std::string& name) {
+  const Work* work = std::find_if(std::begin(kWorks), std::end(kWorks),
+                                  [&](const Work& each) { return name == each.name; });
+  return work != std::end(kWorks) ? work : nullptr;
+}
+
+std::string bytes_text(size_t size) {
+  if (size != 0 && size % kMiB == 0) return std::to_string(size / kMiB) + " MiB";
+  if (size != 0 && size % kKiB == 0) return std::to_string(size / kKiB) + " KiB";
+  return std::to_string(size) + " B";
+}
+
+std::vector<Row> sizes() {
+  std::vector<Row> rows;
+  for (size_t size = 8; size <= 4 * kMiB; size *= 2) rows.push_back({"pingpong", size});
+  return rows;
+}
+
+// Just above each power of two is where a change of protocol would show.
+std::vector<Row> steps() {
+  std::vector<Row> rows;
+  for (size_t size = 32; size <= kMiB; size *= 2)
+    rows.insert(rows.end(), {{"pingpong", size + 1}, {"pingpong", 2 * size}});
+  return rows;
+}
+
+std::vector<Row> scale() {
+  std::vector<Row> rows;
+  for (const Work& work : kWorks)
+    if (const std::string name = work.name;
+        name.starts_with("posted") || name.starts_with("unexpected"))
+      rows.insert(rows.end(), {{name, 10}, {name, 100000}});
+  rows.insert(rows.end(),
+              {{"idle-peers", 0}, {"idle-peers", 256}, {"token-ring", 8}, {"lifetime", 0}});
+  return rows;
+}
+
+}  // namespace
+
+std::string Row::label() const {
+  if (is_count())
+    return work.substr(0, work.find('/')) +
+           " per send: " + Row{work.substr(work.find('/') + 1), size}.label();
+  std::string text = find_work(work)->label;
+  if (const size_t mark = text.find_first_of("#@"); mark != std::string::npos)
+    text.replace(mark, 1, text[mark] == '#' ? std::to_string(size) : bytes_text(size));
+  return text;
+}
+
+std::vector<Row> rows_of(const std::string& name) {
+  if (name == "quick") return {{"pingpong", 8}, {"window", 8}, {"window", kMiB}};
+  if (name == "table")
+    return {{"pingpong", 8},    {"pingpong", kKiB},     {"pingpong", 16 * kKiB},
+            {"pingpong", kMiB}, {"touched", 64 * kKiB}, {"touched", 4 * kMiB},
+            {"window", 8},      {"window", kMiB},       {"reverse", 1000},
+            {"read", 8},        {"write", kMiB},        {"fetch-add", 8}};
+  if (name == "sizes") return sizes();
+  if (name == "steps") return steps();
+  if (name == "scale") return scale();
+  if (name == "cache") return {{"cache-hit", 100}, {"cache-hit", 10000}};
+  if (name == "verbs")
+    return {{"pingpong", 8},
+            {"window", 8},
+            {"pingpong", 64 * kKiB},
+            {"pingpong", kMiB},
+            {"verbs_sends/window", 8},
+            {"verbs_inline_sends/window", 8},
+            {"verbs_signalled_sends/window", 8}};
+
+  const size_t colon = name.find(':');
+  const Work* work = find_work(name.substr(0, colon));
+  if (work == nullptr || colon == std::string::npos)
+    throw std::runtime_error(
+        "\"" + name + "\" is not quick, table, sizes, steps, scale, cache, verbs or WORK:SIZE");
+  const std::optional<size_t> size = parse_size(name.substr(colon + 1));
+  if (!size || *size < work->least || *size > work->most)
+    throw std::runtime_error("the size in \"" + name + "\" must be from " +
+                             std::to_string(work->least) + " to " + std::to_string(work->most));
+  return {{work->name, *size}};
+}
+
+}  // namespace keel::bench

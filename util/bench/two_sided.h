@@ -1,0 +1,132 @@
+// The two-sided workloads, written once for libfabric and for MPI.
+//
+// A Messenger joins two processes and has: is_first(); send(data, size, tag) and
+// receive(data, size, tag), which start operations; and wait_all().
+#pragma once
+
+#include <chrono>
+#include <cstdlib>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "client/pattern.h"
+
+namespace keel::bench {
+
+constexpr size_t kWindow = 64;
+
+// Ordinary memory, as applications have it.
+class Buffer {
+ public:
+  Buffer(size_t size, uint64_t seed)
+      : data_(static_cast<char*>(std::malloc(size + 1)), std::free), size_(size) {
+    if (!data_) throw std::bad_alloc();
+    client::fill_pattern(data(), size, seed);
+  }
+
+  char* data() const { return data_.get(); }
+  void expect(uint64_t seed) const {
+    if (!client::has_pattern(data(), size_, seed))
+      throw std::runtime_error("WRONG DATA was received");
+  }
+
+ private:
+  std::unique_ptr<char, void (*)(void*)> data_;
+  size_t size_;
+};
+
+// Runs `step` for a tenth as long to warm up, then returns its mean time in nanoseconds.
+template <class Step>
+double time_steps(size_t steps, Step step) {
+  for (size_t i = 0; i < steps / 10 + 2; ++i) step();
+  const auto start = std::chrono::steady_clock::now();
+  for (size_t i = 0; i < steps; ++i) step();
+  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start)
+             .count() /
+         static_cast<double>(steps);
+}
+
+// With `touches`, the sender writes and the receiver reads the whole buffer each time.
+template <class Messenger>
+double ping_pong(Messenger& link, size_t size, size_t steps, bool touches) {
+  const Buffer out(size, link.is_first() ? 1 : 2);
+  const Buffer in(size, 0);
+  unsigned char round = 0;
+  const auto send = [&] {
+    if (touches) std::memset(out.data(), round, size);
+    link.send(out.data(), size, 0);
+  };
+  const auto receive = [&] {
+    link.receive(in.data(), size, 0);
+    link.wait_all();
+    // Equal to itself shifted by a line, and right in that line's first byte.
+    if (touches && (static_cast<unsigned char>(in.data()[0]) != round ||
+                    std::memcmp(in.data(), in.data() + 64, size - 64) != 0))
+      throw std::runtime_error("WRONG DATA was received");
+  };
+  const double time = time_steps(steps, [&] {
+    ++round;
+    if (link.is_first()) {
+      send();
+      receive();
+    } else {
+      receive();
+      send();
+      link.wait_all();
+    }
+  });
+  if (!touches) in.expect(link.is_first() ? 2 : 1);
+  return time / 2;
+}
+
+template <class Messenger>
+double windows(Messenger& link, size_t size, size_t steps) {
+  const Buffer buffer(size, link.is_first() ? 1 : 0);
+  char token = 0;
+  const double time = time_steps(steps, [&] {
+    for (size_t i = 0; i < kWindow; ++i)
+      link.is_first() ? link.send(buffer.data(), size, 0) : link.receive(buffer.data(), size, 0);
+    link.wait_all();
+    link.is_first() ? link.receive(&token, 1, 1) : link.send(&token, 1, 1);
+    link.wait_all();
+  });
+  buffer.expect(1);
+  return time / kWindow;
+}
+
+// Times the matching alone: the receives are posted before the clock starts.
+template <class Messenger>
+double reverse_matches(Messenger& link, size_t count, size_t steps) {
+  const Buffer buffer(count * 8, link.is_first() ? 0 : 1);
+  char token = 0;
+  std::chrono::duration<double, std::nano> total{};
+  for (size_t step = 0; step <= steps; ++step) {
+    if (link.is_first()) {
+      for (size_t tag = 0; tag < count; ++tag) link.receive(buffer.data() + 8 * tag, 8, 1 + tag);
+      const auto start = std::chrono::steady_clock::now();
+      link.send(&token, 1, 0);
+      link.wait_all();
+      if (step != 0) total += std::chrono::steady_clock::now() - start;
+    } else {
+      link.receive(&token, 1, 0);
+      link.wait_all();
+      for (size_t tag = count; tag-- > 0;) link.send(buffer.data() + 8 * tag, 8, 1 + tag);
+      link.wait_all();
+    }
+  }
+  buffer.expect(1);
+  return total.count() / static_cast<double>(steps * count);
+}
+
+// Returns nanoseconds per operation, or a negative number if `work` is not two-sided.
+template <class Messenger>
+double run_two_sided(Messenger& link, const std::string& work, size_t size, size_t steps) {
+  if (work == "pingpong" || work == "touched")
+    return ping_pong(link, size, steps, work == "touched");
+  if (work == "window") return windows(link, size, steps);
+  if (work == "reverse") return reverse_matches(link, size, steps);
+  return -1;
+}
+
+}  // namespace keel::bench
