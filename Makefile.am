@@ -6,6 +6,7 @@ AM_CPPFLAGS = -I$(srcdir)/include -I$(srcdir)/prov/keel/src -I$(srcdir)/util -I$
 AM_CXXFLAGS = $(KEEL_CXXFLAGS)
 
 noinst_LTLIBRARIES =
+check_PROGRAMS =
 EXTRA_DIST = LICENSE autogen.sh
 
 rdmaincludedir = $(includedir)/rdma
@@ -13,3 +14,4 @@ rdmainclude_HEADERS = include/rdma/fi_ext_keel.h
 
 include prov/keel/Makefile.include
 include util/Makefile.include
+include fabtests/Makefile.include

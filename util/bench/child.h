@@ -30,6 +30,4 @@ class Child : public Lines {
   pid_t pid_ = 0;
 };
 
-std::string shell_quoted(const std::string& word);
-
 }  // namespace keel::bench

@@ -1,5 +1,4 @@
 // Work that needs no partner, or brings its own.
-#include <sys/mman.h>
 
 #include "bench/two_sided.h"
 #include "bench/worker.h"
@@ -44,23 +43,9 @@ double matches(const client::Options& options, const std::string& work, size_t d
   return time / static_cast<double>(depth);
 }
 
-// Runs a job on the first two cores. Returns the number that its first rank returns.
-double measure_job(size_t ranks, const std::function<double(client::Rank&)>& body) {
-  void* shared =
-      mmap(nullptr, sizeof(double), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (shared == MAP_FAILED) throw std::bad_alloc();
-  client::run_job(ranks, [&](client::Rank& rank) {
-    pin_to_core(static_cast<int>(rank.index % 2));
-    const double result = body(rank);
-    if (rank.index == 0) *static_cast<double*>(shared) = result;
-  });
-  const double result = *static_cast<double*>(shared);
-  munmap(shared, sizeof result);
-  return result;
-}
-
 double token_hops(const client::Options& options, size_t ranks, size_t steps) {
-  return measure_job(ranks, [&](client::Rank& rank) {
+  return client::job_result(ranks, [&](client::Rank& rank) {
+    client::pin_to_core(rank.index % 2);
     Endpoint endpoint(options);
     join(rank, endpoint);
     uint64_t token = 0;
@@ -75,7 +60,8 @@ double token_hops(const client::Options& options, size_t ranks, size_t steps) {
 }
 
 double lifetimes(const client::Options& options, size_t steps) {
-  return measure_job(2, [&](client::Rank& rank) {
+  return client::job_result(2, [&](client::Rank& rank) {
+    client::pin_to_core(rank.index);
     return time_steps(steps, [&] {
       Endpoint endpoint(options);
       join(rank, endpoint);

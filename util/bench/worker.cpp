@@ -1,11 +1,10 @@
 #include "bench/worker.h"
 
-#include <sched.h>
-
 #include <sstream>
 
 #include "bench/child.h"
 #include "bench/two_sided.h"
+#include "client/job.h"
 
 namespace keel::bench {
 namespace {
@@ -170,24 +169,12 @@ std::string Pair::path() {
 
 }  // namespace
 
-void pin_to_core(int nth) {
-  static const cpu_set_t allowed = [] {
-    cpu_set_t cores;
-    sched_getaffinity(0, sizeof cores, &cores);
-    return cores;
-  }();
-  cpu_set_t chosen = allowed;
-  for (int core = 0, seen = 0; nth >= 0 && core < CPU_SETSIZE; ++core)
-    if (CPU_ISSET(core, &allowed) && seen++ != nth % CPU_COUNT(&allowed)) CPU_CLR(core, &chosen);
-  sched_setaffinity(0, sizeof chosen, &chosen);
-}
-
 void run_worker(const std::string& provider, const std::string& second_command) {
   const bool is_first = !second_command.empty();
   const Lines orders;
   std::optional<Child> second;
   if (is_first) second.emplace(second_command);
-  pin_to_core(is_first ? 0 : 1);
+  client::pin_to_core(is_first ? 0 : 1);
   client::Options options;
   options.provider = provider;
   Pair pair(options, second ? *second : orders, is_first);

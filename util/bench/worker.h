@@ -16,7 +16,4 @@ void run_worker(const std::string& provider, const std::string& second_command);
 // For work that the first worker does alone. Returns a negative number for other work.
 double run_solo(const client::Options& options, const std::string& work, size_t size, size_t steps);
 
-// Pins this process to the n-th core that it may use; a negative number frees it again.
-void pin_to_core(int nth);
-
 }  // namespace keel::bench

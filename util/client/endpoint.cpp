@@ -74,7 +74,7 @@ void Endpoint::open(const Options& options) {
   });
   fi_cq_attr queue_attributes{};
   queue_attributes.size = 4096;
-  queue_attributes.format = FI_CQ_FORMAT_TAGGED;
+  queue_attributes.format = options.format;
   queue_attributes.wait_obj = options.wait_object;
   queue_ = opened<fid_cq>("fi_cq_open", [&](fid_cq** object) {
     return fi_cq_open(domain(), &queue_attributes, object, nullptr);

@@ -9,13 +9,19 @@ namespace fs = std::filesystem;
 
 std::string own_path() { return fs::read_symlink("/proc/self/exe"); }
 
-void offer_own_provider() {
+std::string own_provider_directory() {
   const fs::path here = fs::path(own_path()).parent_path();
-  // Relative, so that an installation can be moved; then the build tree's place.
+  // Relative first, so that an installation can be moved; then the build tree's place.
   const fs::path installed = fs::path(KEEL_PROVIDER_DIR).lexically_relative(KEEL_BIN_DIR);
   for (const fs::path& directory : {here / installed, here / ".libs", fs::path(KEEL_PROVIDER_DIR)})
     if (std::error_code ignored; fs::exists(directory / "libkeel-fi.so", ignored))
-      setenv("FI_PROVIDER_PATH", directory.lexically_normal().c_str(), 0);
+      return directory.lexically_normal();
+  return {};
+}
+
+void offer_own_provider() {
+  if (const std::string directory = own_provider_directory(); !directory.empty())
+    setenv("FI_PROVIDER_PATH", directory.c_str(), 0);
 }
 
 }  // namespace keel::client

@@ -1,5 +1,6 @@
 #include "client/job.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -31,13 +32,20 @@ struct Board {
 
 namespace {
 
+std::shared_ptr<void> shared_memory(size_t size) {
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  return {memory, [size](void* mapped) { munmap(mapped, size); }};
+}
+
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 [[noreturn]] void run_rank(Board& board, size_t index, size_t size,
                            const std::function<void(Rank&)>& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // A test runner's handlers would resume its loop in this process.
-  for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS}) std::signal(number, SIG_DFL);
+  for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGABRT})
+    std::signal(number, SIG_DFL);
   Board::Place& place = board.places[index];
   place.pid = getpid();
   try {
@@ -98,10 +106,9 @@ void Rank::await_end(size_t rank) {
 }
 
 void run_job(size_t ranks, const std::function<void(Rank&)>& body, std::chrono::seconds limit) {
-  void* memory =
-      mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED || ranks > kMostRanks) throw Failure("cannot set up a job");
-  auto& board = *static_cast<Board*>(memory);
+  if (ranks > kMostRanks) throw Failure("a job has at most 64 ranks");
+  const auto memory = shared_memory(sizeof(Board));
+  auto& board = *static_cast<Board*>(memory.get());
   std::fflush(nullptr);
   std::vector<pid_t> running(ranks);
   std::string failure;
@@ -134,8 +141,30 @@ void run_job(size_t ranks, const std::function<void(Rank&)>& body, std::chrono::
   for (size_t rank = 0; rank < ranks; ++rank)
     if (const char* text = board.places[rank].failure; failure.find(text) == std::string::npos)
       failure += "; rank " + std::to_string(rank) + ": " + text;
-  munmap(memory, sizeof(Board));
+
   if (!failure.empty()) throw Failure(failure);
+}
+
+void run_job_into(size_t ranks, void* result, size_t size,
+                  const std::function<void(Rank&, void*)>& body, std::chrono::seconds limit) {
+  const auto shared = shared_memory(size);
+  run_job(
+      ranks, [&](Rank& rank) { body(rank, shared.get()); }, limit);
+  std::memcpy(result, shared.get(), size);
+}
+
+// The first call remembers the cores, so that a pinned process's children can use the others.
+void pin_to_core(size_t nth) {
+  static const cpu_set_t allowed = [] {
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    return cores;
+  }();
+  cpu_set_t chosen = allowed;
+  nth %= static_cast<size_t>(CPU_COUNT(&allowed));
+  for (size_t core = 0, seen = 0; core < CPU_SETSIZE; ++core)
+    if (CPU_ISSET(core, &allowed) && seen++ != nth) CPU_CLR(core, &chosen);
+  sched_setaffinity(0, sizeof chosen, &chosen);
 }
 
 void join(Rank& rank, Endpoint& endpoint) {

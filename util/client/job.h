@@ -12,6 +12,8 @@
 
 namespace keel::client {
 
+constexpr std::chrono::seconds kJobLimit{300};
+
 struct Board;
 
 class Rank {
@@ -58,7 +60,27 @@ class Rank {
 
 // Throws the first failure of any rank, after ending the others.
 void run_job(size_t ranks, const std::function<void(Rank&)>& body,
-             std::chrono::seconds limit = std::chrono::seconds(300));
+             std::chrono::seconds limit = kJobLimit);
+
+// Runs a job and returns what its first rank returned.
+void run_job_into(size_t ranks, void* result, size_t size,
+                  const std::function<void(Rank&, void*)>& body, std::chrono::seconds limit);
+template <class Body>
+auto job_result(size_t ranks, Body body, std::chrono::seconds limit = kJobLimit) {
+  decltype(body(std::declval<Rank&>())) result{};
+  static_assert(std::is_trivially_copyable_v<decltype(result)>);
+  run_job_into(
+      ranks, &result, sizeof result,
+      [&](Rank& rank, void* shared) {
+        const auto own = body(rank);
+        if (rank.index == 0) std::memcpy(shared, &own, sizeof own);
+      },
+      limit);
+  return result;
+}
+
+// Pins this process to the n-th core that it may use.
+void pin_to_core(size_t nth);
 
 // Inserts every rank's address, so that fi_addr_t equals rank, and has waits drive the endpoint.
 void join(Rank& rank, Endpoint& endpoint);

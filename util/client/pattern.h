@@ -19,7 +19,7 @@ inline void fill_pattern(void* data, size_t size, uint64_t seed) {
     std::memcpy(bytes + offset, &word, 8);
   }
   const uint64_t last = pattern_word(seed, offset);
-  if (offset < size) std::memcpy(bytes + offset, &last, size - offset);
+  if (offset < size) std::memcpy(bytes + offset, &last, size % 8);
 }
 
 inline bool has_pattern(const void* data, size_t size, uint64_t seed) {
@@ -31,9 +31,9 @@ inline bool has_pattern(const void* data, size_t size, uint64_t seed) {
     std::memcpy(&word, bytes + offset, 8);
     differences |= word ^ pattern_word(seed, offset);
   }
-  const uint64_t last = pattern_word(seed, offset);
-  return differences == 0 &&
-         (offset == size || std::memcmp(bytes + offset, &last, size - offset) == 0);
+  uint64_t last = pattern_word(seed, offset);
+  if (offset < size) std::memcpy(&last, bytes + offset, size % 8);
+  return differences == 0 && last == pattern_word(seed, offset);
 }
 
 }  // namespace keel::client

@@ -19,7 +19,9 @@ class IdTable {
     free_.pop_back();
     Slot& slot = slots_[index];
     slot.object = &object;
-    return uint64_t{++slot.uses} << 32 | index;
+    // No id is 0.
+    if (++slot.uses == 0) slot.uses = 1;
+    return uint64_t{slot.uses} << 32 | index;
   }
 
   T* find(uint64_t id) const {

@@ -26,6 +26,18 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> ch
   return std::find(choices.begin(), choices.end(), word) != choices.end();
 }
 
+std::string shell_quoted(const std::string& word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-+=.,/:").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return word;
+  std::string quoted = "'";
+  for (const char letter : word)
+    quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return quoted + "'";
+}
+
 std::optional<bool> parse_switch(std::string_view text) {
   const std::string word = lowered(text);
   if (is_one_of(word, {"1", "on", "yes", "y", "true", "enable", "enabled"})) return true;

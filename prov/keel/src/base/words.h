@@ -13,6 +13,9 @@ std::string_view trimmed(std::string_view text);
 std::string lowered(std::string_view text);
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices);
 
+// Quotes a word for a POSIX shell, if it needs that.
+std::string shell_quoted(const std::string& word);
+
 std::optional<bool> parse_switch(std::string_view text);
 // "65536", "0x10000", "64k", "64 KiB" and "0.0625 MB" are the same: all units are binary.
 std::optional<size_t> parse_size(std::string_view text);

@@ -137,7 +137,7 @@ Registration* Cache::acquire(Range range, unsigned rights) {
       if (!entry->retired_.load()) ++stats_.mr_invalidations;
       discard(*entry);
     }
-    if (range.size() <= max_bytes_ && !recently_refused(range)) {
+    if (range.whole_pages().size() <= max_bytes_ && !recently_refused(range)) {
       if (Registration* entry = create(range, rights)) {
         ++stats_.mr_misses;
         return entry;
@@ -220,7 +220,9 @@ Registration& Cache::insert(Range range, unsigned rights, bool merge) {
 
 int Cache::pin(Registration& entry) {
   destroy_dead();
-  const size_t size = entry.range_.size();
+  // The kernel charges for whole pages.
+  const size_t size = entry.range_.whole_pages().size();
+  if (size > max_bytes_) return FI_EAGAIN;
   while (stats_.mr_entries >= settings_.cache_max_count || stats_.mr_bytes > max_bytes_ - size)
     if (!evict_one()) return FI_EAGAIN;
 
@@ -247,6 +249,13 @@ bool Cache::evict_one() {
   return true;
 }
 
+bool Cache::evict_idle() {
+  const bool any = evict_one();
+  while (evict_one()) {
+  }
+  return any;
+}
+
 void Cache::discard(Registration& entry) {
   {
     const std::lock_guard lock(mutex_);
@@ -267,7 +276,7 @@ void Cache::destroy_dead() {
     if (entry->handle_ != nullptr) {
       registrar_.unpin(entry->handle_);
       --stats_.mr_entries;
-      stats_.mr_bytes -= entry->range_.size();
+      stats_.mr_bytes -= entry->range_.whole_pages().size();
     }
     if (entry->subscribed_to_ == monitor_serial_)
       monitor_->export_ops->unsubscribe(monitor_, entry->range_.pointer(), entry->range_.size());

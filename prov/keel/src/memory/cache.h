@@ -85,6 +85,8 @@ class Cache {
   // Null if the memory cannot be watched or pinned: the caller then copies it.
   Registration* acquire(Range range, unsigned rights);
   void release(Registration& registration);
+  // Returns whether there was anything to evict.
+  bool evict_idle();
   // Deregisters what notifications have retired, which they cannot do themselves.
   void collect() {
     if (has_dead_.load(std::memory_order_relaxed)) destroy_dead();

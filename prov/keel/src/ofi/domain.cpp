@@ -132,9 +132,12 @@ void Domain::add(Endpoint& endpoint) {
 void Domain::remove(Endpoint& endpoint) {
   const std::lock_guard outer(per_process<Registry>().mutex);
   const std::lock_guard inner(lock);
-  if (progress_thread_) progress_thread_->remove(endpoint.engine());
   std::erase(endpoints_, &endpoint);
-  std::erase(engines_, &endpoint.engine());
+}
+
+void Domain::retire(proto::Engine& engine) {
+  if (progress_thread_) progress_thread_->remove(engine);
+  std::erase(engines_, &engine);
 }
 
 void Domain::visit_all(const std::function<void(Domain&)>& visit) {

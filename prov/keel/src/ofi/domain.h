@@ -30,6 +30,8 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
 
   void add(Endpoint& endpoint);
   void remove(Endpoint& endpoint);
+  // Needs the lock, held until the engine is gone: closing a region no longer reaches it.
+  void retire(proto::Engine& engine);
   const std::vector<Endpoint*>& endpoints() const { return endpoints_; }
   const std::vector<proto::Engine*>& engines() const { return engines_; }
   // Needs the lock.

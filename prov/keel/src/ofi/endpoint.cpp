@@ -124,6 +124,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
 Endpoint::~Endpoint() {
   domain_->remove(*this);
   const std::lock_guard lock(domain_->lock);
+  domain_->retire(engine());
   for (const auto& queue : queues_) queue->detach(engine());
   for (const auto& counter : counters_) counter->detach(engine());
   if (vector_) std::erase((*vector_)->peer_tables, &protocols().peers);

@@ -67,7 +67,8 @@ bool Waitable::wait(int timeout_ms, const std::function<bool()>& ready) {
     if (deadline.passed()) return false;
     if (worked) {
       last_work = now();
-    } else if (events_ && now() - last_work > kSpinBeforeSleep && prepare_to_sleep() && !ready()) {
+    } else if (events_ && now() - last_work > kSpinBeforeSleep && prepare_to_sleep()) {
+      if (ready()) return true;
       sleep(lock, deadline);
     }
     lock.unlock();
@@ -76,7 +77,7 @@ bool Waitable::wait(int timeout_ms, const std::function<bool()>& ready) {
 }
 
 void Waitable::sleep(std::unique_lock<OptionalLock>& lock, const Deadline& deadline) {
-  const bool unbound = engines_.empty() && !domain_->engines().empty();
+  const bool unbound = is_unbound();
   ++alarm_.sleepers;
   lock.unlock();
   events_->wait(unbound ? kUnboundNapMs : deadline.milliseconds_left());

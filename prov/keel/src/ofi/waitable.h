@@ -53,6 +53,8 @@ class Waitable {
 
   // Needs the lock. Afterwards the caller must check once more that it has nothing to return.
   bool prepare_to_sleep();
+  // Whether it depends on endpoints that cannot wake it.
+  bool is_unbound() const { return engines_.empty() && !domain_->engines().empty(); }
   // Returns whether `ready`, which runs under the lock, came true in time.
   bool wait(int timeout_ms, const std::function<bool()>& ready);
   void also_wake_for(int fd) { events_->add(fd); }

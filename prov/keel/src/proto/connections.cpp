@@ -54,6 +54,9 @@ Link& Engine::open_link(const Address& peer) {
       // For any other cause the peer would still choose shared memory, and we must agree.
       if (error.code() != FI_ECONNREFUSED && error.code() != FI_EACCES) throw;
       no_shm = error;
+      // A peer that has closed may have left us messages.
+      shm_.service();
+      if (Link* left_behind = link_to(peer)) return *left_behind;
     }
   }
   if (!verbs_ || !peer.has(Address::kVerbs))
@@ -73,9 +76,7 @@ void Engine::connect(Peer& peer) {
   try {
     attach(peer, open_link(peer.address));
   } catch (const Error& error) {
-    // A peer that has closed may have left us messages.
-    shm_.service();
-    if (!peer.channel) lose(peer, error);
+    lose(peer, error);
   }
 }
 

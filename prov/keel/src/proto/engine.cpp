@@ -61,7 +61,8 @@ void Engine::linger(const std::vector<Engine*>& siblings) {
   const auto unsent = [this] {
     size_t packets = 0;
     for (Peer& peer : protocols_.peers.all())
-      if (peer.channel.is_ready()) packets += peer.held.size() + (peer.channel.settle() ? 0 : 1);
+      if (peer.channel && peer.channel.link().state != Link::State::closing)
+        packets += peer.held.size() + (peer.channel.settle() ? 0 : 1);
     return packets;
   };
   size_t least = SIZE_MAX;
@@ -187,15 +188,21 @@ int Engine::wait_fd() {
 
 bool Engine::prepare_to_sleep() {
   service();
+  // From here on, whatever consumes a wake-up or finds work clears this again.
+  has_sleepers_ = true;
   shm_.request_wakeups();
   if (verbs_) verbs_->request_wakeups();
-  // The system call also gives a packet that raced with the request time to become visible.
-  const bool ticks = shm_.needs_ticks() || (verbs_ && verbs_->needs_ticks());
-  timer_->set(ticks ? kSleeperTick : protocols_.peers.all().empty() ? 0 : kCheckInterval);
-  if (protocols_.transfers.is_pulling()) protocols_.transfers.take_over_stalled();
-  if (progress() || !shm_.can_sleep() || protocols_.transfers.is_pulling()) return false;
-  return has_sleepers_ = true;
+  // Even with no peers, since another thread may add one. The system call also gives a packet
+  // that raced with the requests time to become visible.
+  timer_->set(needs_ticks() ? kSleeperTick : kCheckInterval);
+  const bool pulling = protocols_.transfers.is_pulling();
+  if (pulling) protocols_.transfers.take_over_stalled();
+  const bool needed_ticks = needs_ticks();
+  return !progress() && shm_.can_sleep() && !pulling && has_sleepers_ &&
+         needed_ticks == needs_ticks();
 }
+
+bool Engine::needs_ticks() const { return shm_.needs_ticks() || (verbs_ && verbs_->needs_ticks()); }
 
 void Engine::rouse() {
   if (!std::exchange(has_sleepers_, false)) return;
@@ -203,8 +210,8 @@ void Engine::rouse() {
 }
 
 void Engine::rouse_for_backlog() {
-  if (!protocols_.courier.busy.empty() || protocols_.transfers.is_pulling() || shm_.needs_ticks() ||
-      shm_.has_packets() || (verbs_ && verbs_->needs_ticks()))
+  if (!protocols_.courier.busy.empty() || protocols_.transfers.is_pulling() || needs_ticks() ||
+      shm_.has_packets())
     rouse();
 }
 

@@ -79,6 +79,7 @@ class Engine final : public LinkOwner {
   [[gnu::noinline]] void attend();
   void service();
   void check_peers(Nanos time);
+  bool needs_ticks() const;
   void rouse();
   [[gnu::noinline]] void rouse_for_backlog();
   void linger(const std::vector<Engine*>& siblings);

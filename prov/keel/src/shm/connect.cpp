@@ -12,11 +12,12 @@ namespace {
 
 // Keeps descriptors free for answering calls.
 constexpr size_t kMostAwaitedAnswers = 16;
+constexpr size_t kMostSilentCalls = 96;
 constexpr uid_t kUnmappedUser = 65534;
-constexpr const char* kOtherUser = "the peer belongs to another user; give both the same auth_key";
 
 bool will_pass(const Error& error) {
-  return error.code() == EAGAIN || error.code() == ETOOMANYREFS || error.code() == EINTR;
+  return error.code() == EAGAIN || error.code() == ETOOMANYREFS || error.code() == EINTR ||
+         error.code() == EPIPE;
 }
 
 // In a user namespace, all unmapped users look alike, but only its owner may change a file.
@@ -144,6 +145,9 @@ bool Transport::answer_calls() {
   std::vector<Call> fresh = meeting_->answer();
   const bool any = !fresh.empty();
   std::move(fresh.begin(), fresh.end(), std::back_inserter(calls_));
+  // The oldest of too many silent callers can no longer speak, and a real one calls again.
+  for (size_t i = 0; i + kMostSilentCalls < calls_.size(); ++i)
+    shutdown(calls_[i].socket.get(), SHUT_RD);
   std::erase_if(calls_, [this](Call& call) { return take_call(call); });
   return any;
 }

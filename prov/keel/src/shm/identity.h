@@ -17,6 +17,8 @@ long status_field(pid_t pid, const char* name);
 // kernel.yama.ptrace_scope, or -1 without Yama.
 int yama_scope();
 
+constexpr const char* kOtherUser = "the peer belongs to another user; give both the same auth_key";
+
 // Travels in the hello.
 struct ProcessFacts {
   uint64_t user_namespace = 0;

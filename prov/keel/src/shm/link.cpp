@@ -68,7 +68,11 @@ void Link::withdraw(const Exposure& exposure) {
 
 Direct Link::read(std::byte* to, size_t size, RemoteBuffer from) {
   if (!memory_.allowed()) return Direct::refused;
-  return account(memory_.read(to, from.address, size), size);
+  // A peer that has dropped the link has given its buffers back to its application.
+  const bool copied =
+      memory_.read(to, from.address, size) &&
+      (out_.segment() == nullptr || out_.segment()->attention.load() != Segment::kReaderGone);
+  return account(copied, size);
 }
 
 Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to) {

@@ -14,6 +14,7 @@
 
 #include "base/log.h"
 #include "base/settings.h"
+#include "shm/identity.h"
 
 namespace keel::shm {
 namespace {
@@ -158,8 +159,7 @@ Call Meeting::call(const Address& peer) const {
     const int failure = SocketName(peer.id == 0 ? service_name(peer.port) : name_of(peer.id, route))
                             .connect(socket);
     if (failure == 0) return identify(std::move(socket), route);
-    if (failure == EACCES)
-      throw Error(FI_EACCES, "the peer belongs to another user; give both the same auth_key");
+    if (failure == EACCES) throw Error(FI_EACCES, kOtherUser);
     if (failure != ECONNREFUSED && failure != ENOENT) throw system_error("call the peer", failure);
   }
   if (peer.id == 0)

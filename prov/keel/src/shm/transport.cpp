@@ -40,8 +40,12 @@ Link& Transport::new_link(const Address& peer) {
   return *link;
 }
 
-void Transport::destroy(Link& link) {
+void Transport::stop_reading(Link& link) {
   if (link.examined()) link.in_.segment()->attention.store(Segment::kReaderGone);
+}
+
+void Transport::destroy(Link& link) {
+  stop_reading(link);
   hang_up(link);
   std::erase(polled_, &link);
   delete &link;
@@ -66,6 +70,7 @@ unsigned Transport::reap() {
       start_polling(link);
       continue;
     }
+    stop_reading(link);
     context_.owner.link_down(link);
     destroy(link);
     ++reaped;

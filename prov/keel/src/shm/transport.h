@@ -79,6 +79,7 @@ class Transport {
   }
 
   Link& new_link(const Address& peer);
+  static void stop_reading(Link& link);
   void destroy(Link& link);
   void close(Link& link, Error cause);
   unsigned reap();

@@ -14,6 +14,11 @@ constexpr int kMostReadsInFlight = 16;
 constexpr Nanos kCrossedPatience = 2 * kSecond;
 // The connection manager's reason for a rejection by the listening process itself.
 constexpr int kRejectedByConsumer = 28;
+// The peer's kernel still remembers an earlier connection with our queue pair's number.
+constexpr int kRejectedAsStale = 10;
+// Address and route queries time out now and then while a large job starts.
+constexpr unsigned kMostRetries = 2;
+constexpr Nanos kRetryDelay = 100 * kMillisecond;
 
 // The event is acknowledged first, because destroying an id waits for that.
 struct CopiedEvent {
@@ -148,6 +153,10 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
       return;
+    case RDMA_CM_EVENT_ADDR_ERROR:
+    case RDMA_CM_EVENT_ROUTE_ERROR:
+      if (link.retries_++ < kMostRetries) return postpone(link, kRetryDelay);
+      [[fallthrough]];
     default:
       throw Error(FI_EHOSTUNREACH,
                   format("cannot reach %s from %s: %s (%s); FI_KEEL_IFACE chooses another port",
@@ -156,17 +165,26 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
   }
 }
 
+void Transport::postpone(Link& link, Nanos delay) {
+  link.id_.reset();
+  link.phase_ = Link::Phase::postponed;
+  link.deadline_ = coarse_now() + delay;
+  postponed_.push_back(link);
+}
+
 void Transport::on_rejected(Link& link, const rdma_cm_event& event) {
+  if (event.status == kRejectedAsStale && link.phase_ == Link::Phase::requested &&
+      link.retries_++ < kMostRetries) {
+    link.replace_queue_pair();
+    return postpone(link, kRetryDelay);
+  }
   if (event.status != kRejectedByConsumer || link.phase_ != Link::Phase::requested)
     throw Error(FI_ECONNREFUSED, format("nothing listens at %s port %u: the peer has closed",
                                         link.remote.ip.text().c_str(), link.remote.port));
   const Refusal refusal = hello_in(event).refusal;
   if (refusal != Refusal::crossed) throw explain(refusal);
   // The peer's own request is on its way. If it never comes, ask again.
-  link.id_.reset();
-  link.phase_ = Link::Phase::crossed;
-  link.deadline_ = coarse_now() + kCrossedPatience;
-  crossed_.push_back(link);
+  postpone(link, kCrossedPatience);
 }
 
 void Transport::on_request(const rdma_cm_event& event) {
@@ -202,7 +220,7 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
   auto* link = static_cast<Link*>(known);
   // When both sides ask at once, the request of the higher id stands.
   if (link != nullptr && (link->phase_ >= Link::Phase::accepted ||
-                          (link->phase_ != Link::Phase::crossed && context_.self.id > peer.id)))
+                          (link->phase_ != Link::Phase::postponed && context_.self.id > peer.id)))
     return Refusal::crossed;
   if (link == nullptr) {
     link = &new_link(peer);
@@ -226,6 +244,8 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
     wanted.initiator_depth = std::min(wanted.initiator_depth, event.param.conn.initiator_depth);
     checked(rdma_accept(link->id_.get(), &wanted), "accept the connection");
   } catch (const Error& error) {
+    const Hello refusal = own_hello(0, Refusal::no_resources);
+    rdma_reject(link->id_.get(), &refusal, sizeof refusal);
     close(*link, error);
   }
   return Refusal::none;

@@ -26,6 +26,8 @@ class Device final : public memory::Registrar {
   const ibv_device_attr& limits() const { return limits_; }
   // The most that one work request moves.
   size_t largest_transfer() const { return largest_transfer_; }
+  // mlx5 cannot bind a window longer than 2 GiB, and no query says so.
+  size_t largest_exposure() const { return has_windows_ ? size_t{1} << 31 : SIZE_MAX; }
   memory::Cache& cache() { return cache_; }
 
   // Whether peers reach this registration through windows; if not, they get its own key.

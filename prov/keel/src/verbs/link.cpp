@@ -32,8 +32,25 @@ Link::~Link() {
   if (completion_queue_ != nullptr) transport_.queues_->release_completion_queue(completion_queue_);
 }
 
+// A real device's queues count against the memlock limit, which idle registrations may be using.
 void Link::open_queue_pair() {
   if (queue_pair_) return;
+  try {
+    create_queue_pair();
+  } catch (const Error& error) {
+    if (error.code() != FI_ENOMEM || !transport_.device_.cache().evict_idle()) throw;
+    create_queue_pair();
+  }
+}
+
+void Link::replace_queue_pair() {
+  // The old one lives until the new one exists, so that their numbers differ.
+  const Handle<ibv_qp> old = std::move(queue_pair_);
+  transport_.by_number_.erase(old->qp_num);
+  open_queue_pair();
+}
+
+void Link::create_queue_pair() {
   Queues& queues = transport_.open_queues();
   if (completion_queue_ == nullptr) completion_queue_ = queues.claim_completion_queue();
   // No query gives the inline limit, so ask for less until the device agrees.
@@ -77,8 +94,9 @@ std::byte* Link::reserve(size_t size) {
   if (sizeof(PacketHeader) + size <= inline_limit_) {
     reserved_ = {staging, 0};
   } else {
-    reserved_ = transport_.queues_->take_send_buffer();
+    reserved_ = transport_.queues_->take_send_buffer(buffers_held_);
     if (reserved_.data == nullptr) return nullptr;
+    ++buffers_held_;
   }
   return reserved_.data + sizeof(PacketHeader);
 }
@@ -143,7 +161,10 @@ bool Link::settle() {
 void Link::retire_through(uint64_t id, bool succeeded) {
   while (completed_ < std::min(id, posted_)) {
     const Aftermath aftermath = aftermaths_[++completed_ % std::size(aftermaths_)];
-    if (aftermath.buffer.data != nullptr) transport_.queues_->give_back(aftermath.buffer);
+    if (aftermath.buffer.data != nullptr) {
+      transport_.queues_->give_back(aftermath.buffer);
+      --buffers_held_;
+    }
     if (aftermath.registration != nullptr)
       transport_.device_.cache().release(*aftermath.registration);
     if (aftermath.lease != nullptr) end_lease(*aftermath.lease, succeeded);
@@ -155,14 +176,14 @@ void Link::retire_through(uint64_t id, bool succeeded) {
 }
 
 Exposure Link::expose(std::byte* data, size_t size, Access access) {
-  if (state != State::ready) return {};
   Device& device = transport_.device_;
+  if (state != State::ready || size > device.largest_exposure()) return {};
   const bool writes = access == Access::write;
   memory::Registration* registration = device.cache().acquire(
       Range::of(data, size),
       writes ? memory::kLocalWrite | memory::kRemoteWrite : memory::kRemoteRead);
   if (registration == nullptr) return {};
-  auto* lease = new Lease{registration, nullptr, {}};
+  auto* lease = new Lease{registration, nullptr, 0, {}};
   leases_.push_back(*lease);
   const auto address = reinterpret_cast<uintptr_t>(data);
   if (!device.uses_windows(*registration)) return {{address, region_of(*registration).rkey}, lease};
@@ -171,17 +192,18 @@ Exposure Link::expose(std::byte* data, size_t size, Access access) {
   // covers and however long the cache keeps it.
   lease->window = transport_.take_window();
   if (!lease->window) return end_lease(*lease, false), Exposure{};
-  lease->window->rkey = ibv_inc_rkey(lease->window->rkey);
+  // The window keeps its old key meanwhile: drivers read that when the request is posted.
+  lease->key = ibv_inc_rkey(lease->window->rkey);
   Request request;
   request.work.opcode = IBV_WR_BIND_MW;
   request.work.bind_mw = {
       lease->window.get(),
-      lease->window->rkey,
+      lease->key,
       {&region_of(*registration), address, size,
        static_cast<unsigned>(writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ)}};
   submit(request, false);
   ++transport_.context_.stats.verbs_window_binds;
-  return {{address, lease->window->rkey}, lease};
+  return {{address, lease->key}, lease};
 }
 
 void Link::withdraw(const Exposure& exposure) {
@@ -190,13 +212,16 @@ void Link::withdraw(const Exposure& exposure) {
   if (state != State::ready) return;
   Request request;
   request.work.opcode = IBV_WR_LOCAL_INV;
-  request.work.invalidate_rkey = lease.window->rkey;
+  request.work.invalidate_rkey = lease.key;
   request.aftermath.lease = &lease;
   submit(request, true);
 }
 
 void Link::end_lease(Lease& lease, bool window_is_free) {
-  if (lease.window && window_is_free) transport_.free_windows_.push_back(std::move(lease.window));
+  if (lease.window && window_is_free) {
+    lease.window->rkey = lease.key;
+    transport_.free_windows_.push_back(std::move(lease.window));
+  }
   // A registration cannot end while a window is bound to it.
   lease.window.reset();
   transport_.device_.cache().release(*lease.registration);
@@ -242,7 +267,12 @@ void Link::abort(Error cause) {
 }
 
 void Link::on_device_event(ibv_event_type event) {
-  if (event == IBV_EVENT_QP_LAST_WQE_REACHED) receives_ended_ = true;
+  // This one follows any error, and a completion will give the cause.
+  if (event == IBV_EVENT_QP_LAST_WQE_REACHED) {
+    receives_ended_ = true;
+    if (state == State::ready) post_marker();
+    return;
+  }
   transport_.close(*this, {FI_EIO, format("the device reported: %s", ibv_event_type_str(event))});
 }
 

@@ -39,13 +39,14 @@ class Link final : public keel::Link, public EventTarget {
 
  private:
   friend class Transport;
-  enum class Phase : uint8_t { resolving, requested, crossed, accepted, established };
+  enum class Phase : uint8_t { resolving, requested, postponed, accepted, established };
 
   // A buffer that is open to the peer.
   struct Lease {
     memory::Registration* registration;
     // Null if the peer has the registration's own key.
     Handle<ibv_mw> window;
+    uint32_t key;
     ListHook hook;
   };
 
@@ -64,6 +65,8 @@ class Link final : public keel::Link, public EventTarget {
   };
 
   void open_queue_pair();
+  void create_queue_pair();
+  void replace_queue_pair();
   void enable_queue_pair();
 
   bool has_room() const { return posted_ - completed_ < kSendQueueDepth - 1; }
@@ -81,6 +84,7 @@ class Link final : public keel::Link, public EventTarget {
   uint64_t confirmed_ = 0;
   uint64_t last_signalled_ = 0;
   uint32_t inline_limit_ = 0;
+  uint32_t buffers_held_ = 0;
   Buffer reserved_;
   // Requests that found the send queue full. Packets wait until it is empty, which keeps order.
   std::list<Request> waiting_;
@@ -88,18 +92,19 @@ class Link final : public keel::Link, public EventTarget {
   List<Lease> leases_;
 
   Phase phase_ = Phase::resolving;
+  uint8_t retries_ = 0;
   bool aborted_ = false;
   bool receives_ended_ = false;
   bool drained_ = false;
   bool heard_from_ = false;
-  // When a crossed request is repeated, or a ready link is probed.
+  // When a postponed request is repeated, or a ready link is probed.
   Nanos deadline_ = 0;
   Nanos closed_at_ = 0;
   ibv_cq* completion_queue_ = nullptr;
   Handle<ibv_qp> queue_pair_;
   Handle<rdma_cm_id> id_;
   ListHook in_transport_;
-  // In the list of crossed links, or in that of closing links.
+  // In the list of postponed links, or in that of closing links.
   ListHook unsettled_;
 };
 

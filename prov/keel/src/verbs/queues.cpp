@@ -67,16 +67,16 @@ void Queues::add_send_slab(size_t fewest) {
   can_grow_ = (send_slabs_.size() + 1) * slab.count * stride_ <= budget_;
 }
 
-// Growing keeps a few stalled peers from holding every buffer.
-Buffer Queues::take_send_buffer() {
-  if (free_.empty() && can_grow_) {
+// No link gets more buffers than it leaves, so stalled peers cannot hold them all.
+Buffer Queues::take_send_buffer(size_t held) {
+  if (free_.size() <= held && can_grow_) {
     try {
       add_send_slab(1);
     } catch (const Error&) {
       can_grow_ = false;
     }
   }
-  if (free_.empty()) return {};
+  if (free_.size() <= held) return {};
   const Buffer buffer = free_.back();
   free_.pop_back();
   return buffer;

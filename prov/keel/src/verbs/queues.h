@@ -35,8 +35,8 @@ class Queues {
   void recycle(uint64_t id) { spent_.push_back(id); }
   void refill();
 
-  // Null data if all are in flight and no more can be pinned.
-  Buffer take_send_buffer();
+  // Null data if the caller, which has `held` in flight, must wait for one of those or another's.
+  Buffer take_send_buffer(size_t held);
   void give_back(Buffer buffer) { free_.push_back(buffer); }
 
   // A completion queue that cannot overflow even if all its connections fail at once.

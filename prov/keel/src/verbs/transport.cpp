@@ -197,7 +197,7 @@ void Transport::service() {
 void Transport::tick() {
   device_.cache().collect();
   if (device_.has_failed()) fail_all("the RDMA device has failed");
-  for (auto each = crossed_.begin(); each != crossed_.end();) {
+  for (auto each = postponed_.begin(); each != postponed_.end();) {
     Link& link = *each++;
     if (coarse_now() < link.deadline_) continue;
     link.unsettled_.unlink();

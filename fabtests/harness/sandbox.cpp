@@ -1,0 +1,115 @@
+#include "fabtests/harness/sandbox.h"
+
+#include <fcntl.h>
+#include <grp.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <vector>
+
+#include "fabtests/harness/runner.h"
+
+namespace keel::test {
+
+void enter_namespaces(int flags) {
+  const std::string uid = std::to_string(geteuid());
+  const std::string gid = std::to_string(getegid());
+  CHECK(unshare(CLONE_NEWUSER | flags) == 0);
+  write_file("/proc/self/setgroups", "deny");
+  write_file("/proc/self/uid_map", "0 " + uid + " 1");
+  write_file("/proc/self/gid_map", "0 " + gid + " 1");
+  if ((flags & CLONE_NEWPID) == 0) return;
+  const pid_t child = fork();
+  CHECK(child >= 0);
+  if (child == 0) return void(prctl(PR_SET_PDEATHSIG, SIGKILL));
+  int status = 0;
+  waitpid(child, &status, 0);
+  _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+}
+
+void enter_user_namespace_of(int pid) {
+  const int fd = open(("/proc/" + std::to_string(pid) + "/ns/user").c_str(), O_RDONLY | O_CLOEXEC);
+  CHECK(setns(fd, CLONE_NEWUSER) == 0);
+  close(fd);
+}
+
+void mount_tmpfs(const std::string& directory, const std::string& size) {
+  CHECK(mount("tmpfs", directory.c_str(), "tmpfs", 0,
+              size.empty() ? "" : ("size=" + size).c_str()) == 0);
+}
+
+void deny_calls(std::initializer_list<long> numbers) {
+  std::vector<sock_filter> steps{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
+  for (const long number : numbers) {
+    steps.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<unsigned>(number), 0, 1));
+    steps.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM));
+  }
+  steps.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
+  const sock_fprog program{static_cast<unsigned short>(steps.size()), steps.data()};
+  CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
+}
+
+void deny_single_copy() { deny_calls({SYS_process_vm_readv, SYS_process_vm_writev}); }
+
+void become_user(unsigned uid) {
+  if (geteuid() != 0) return;
+  CHECK(setgroups(0, nullptr) == 0 && setgid(uid) == 0 && setuid(uid) == 0);
+  // Changing user clears both, which a process started as that user would have.
+  prctl(PR_SET_DUMPABLE, 1);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+void write_file(const std::string& path, const std::string& text) {
+  std::ofstream file(path);
+  if (!(file << text << std::flush)) fail(__FILE__, __LINE__, "cannot write " + path);
+}
+
+std::string read_file(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+size_t count_entries(const std::string& directory) {
+  return static_cast<size_t>(std::distance(std::filesystem::directory_iterator(directory), {}));
+}
+
+size_t resident_bytes() {
+  const std::string totals = read_file("/proc/self/smaps_rollup");
+  return std::stoul(totals.substr(totals.find("Rss:") + 4)) * 1024;
+}
+
+bool is_watched(const void* address) {
+  std::istringstream lines(read_file("/proc/self/smaps"));
+  bool inside = false;
+  for (std::string line; std::getline(lines, line);) {
+    void* start = nullptr;
+    void* end = nullptr;
+    if (std::sscanf(line.c_str(), "%p-%p ", &start, &end) == 2)
+      inside = start <= address && address < end;
+    if (inside && line.starts_with("VmFlags:")) return line.find(" uw") != std::string::npos;
+  }
+  return false;
+}
+
+TemporaryDirectory::TemporaryDirectory() : path("/tmp/keel-test-XXXXXX") {
+  CHECK(mkdtemp(path.data()) != nullptr);
+}
+
+TemporaryDirectory::~TemporaryDirectory() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path, ignored);
+}
+
+}  // namespace keel::test

@@ -1,0 +1,38 @@
+// What container runtimes do to a process. Each call affects only its caller.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+namespace keel::test {
+
+// A new user namespace in which the caller is root, and the other namespaces in `flags`. With
+// CLONE_NEWPID the call returns in a child that is PID 1, and the caller waits for it.
+void enter_namespaces(int flags);
+void enter_user_namespace_of(int pid);
+// Needs a mount namespace. An empty `size` means the default.
+void mount_tmpfs(const std::string& directory, const std::string& size = {});
+// From now on these system calls fail with EPERM.
+void deny_calls(std::initializer_list<long> numbers);
+void deny_single_copy();
+// Gives up root, if the caller has it.
+void become_user(unsigned uid);
+
+void write_file(const std::string& path, const std::string& text);
+std::string read_file(const std::string& path);
+size_t count_entries(const std::string& directory);
+size_t resident_bytes();
+// Whether a userfaultfd watches the area that holds this address.
+bool is_watched(const void* address);
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory();
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+  ~TemporaryDirectory();
+
+  std::string path;
+};
+
+}  // namespace keel::test

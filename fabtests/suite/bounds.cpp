@@ -1,0 +1,159 @@
+// Memory and descriptors stay bounded, whatever the peers do and however many there are.
+#include <sys/resource.h>
+
+#include <array>
+#include <deque>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+
+TEST_IN(kBoth, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
+  constexpr size_t kSenders = 8;
+  run(kSenders + 1, {}, [](Rank& rank, Endpoint& endpoint) {
+    const size_t size = large(4 * kKiB, 15 * kKiB);
+    const size_t count = large(1500, 90);
+    if (rank.index != 0) {
+      std::deque<Bytes> buffers;
+      std::deque<Request> requests;
+      for (size_t tag = 0; tag < count; ++tag) {
+        const Bytes& bytes = buffers.emplace_back(size, rank.index * count + tag);
+        const bool injects = rank.index % 2 == 0 && size <= endpoint.info().tx_attr->inject_size;
+        injects ? endpoint.inject(0, bytes.data(), size, tag)
+                : endpoint.send(0, bytes.data(), size, tag, requests.emplace_back());
+      }
+      for (Request& request : requests) endpoint.wait(request);
+      return;
+    }
+    rank.wait_until("the flood",
+                    [&] { return endpoint.counter("messages_unexpected") == kSenders * count; });
+    CHECK_THAT(endpoint.counter("unexpected_bytes"), <=, kSenders * kMiB);
+    CHECK_THAT(endpoint.counter("unexpected_bytes"), >, kSenders * (kMiB - size - 1));
+    Bytes bytes(size, 0);
+    for (size_t tag = count; tag-- > 0;) {
+      for (size_t sender = 1; sender <= kSenders; ++sender) {
+        endpoint.receive_now(sender, bytes.data(), size, tag);
+        CHECK(bytes.has(sender * count + tag));
+      }
+    }
+    CHECK_EQ(endpoint.counter("unexpected_bytes"), 0);
+  });
+}
+
+TEST_IN(kLong, all_to_all_among_300_endpoints_needs_few_descriptors) {
+  constexpr size_t kRanks = 20;
+  constexpr size_t kEach = 15;
+  run(kRanks, [](Rank& rank) {
+    const rlimit limit{1024, 1024};
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    std::deque<Endpoint> endpoints(1);
+    while (endpoints.size() < kEach) endpoints.emplace_back(endpoints[0], Options());
+    std::array<Name, kEach> own;
+    for (size_t i = 0; i < kEach; ++i) own[i] = endpoints[i].name();
+    for (const auto& names : rank.gather(own))
+      for (const Name& name : names)
+        for (const Endpoint& endpoint : endpoints) endpoint.insert(name);
+    rank.while_waiting = [&] {
+      for (Endpoint& endpoint : endpoints) endpoint.poll();
+    };
+
+    constexpr size_t kAll = kRanks * kEach;
+    std::vector<uint64_t> ids(kEach);
+    std::vector<uint64_t> received(kEach * kAll, UINT64_MAX);
+    std::vector<Request> requests(2 * kEach * kAll);
+    for (size_t i = 0; i < kEach; ++i) {
+      ids[i] = rank.index * kEach + i;
+      for (size_t peer = 0; peer < kAll; ++peer) {
+        endpoints[i].receive(peer, &received[i * kAll + peer], 8, 0,
+                             requests[2 * (i * kAll + peer)]);
+        endpoints[i].send(peer, &ids[i], 8, 0, requests[2 * (i * kAll + peer) + 1]);
+      }
+      rank.while_waiting();
+    }
+    for (const Request& request : requests) {
+      rank.wait_until("all to all", [&] { return request.done; });
+      CHECK_EQ(request.error_text, "");
+    }
+    for (size_t i = 0; i < received.size(); ++i) CHECK_EQ(received[i], i % kAll);
+    CHECK_THAT(count_entries("/proc/self/fd"), <, 8 * kEach);
+    rank.barrier();
+  });
+}
+
+TEST_IN(kLong, an_unused_address_costs_at_most_128_bytes) {
+  run(1, {}, [](Rank&, Endpoint& endpoint) {
+    constexpr size_t kCount = 100000;
+    const size_t before = resident_bytes();
+    for (size_t id = 1; id <= kCount; ++id) {
+      const std::string text = "fi_keel://1/1/1/" + std::to_string(id) + "/0/127.0.0.1";
+      CHECK_EQ(fi_av_insertsvc(endpoint.vector(), text.c_str(), nullptr, nullptr, 0, nullptr), 1);
+    }
+    CHECK_THAT((resident_bytes() - before) / kCount, <=, 128);
+  });
+}
+
+// What rank 0's memory grows by for each endpoint of rank 1's that it talks to.
+static size_t cost_per_peer(size_t peers, size_t messages, size_t size) {
+  return job_result(2, [&](Rank& rank) {
+    choose_transport(rank.index);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Bytes bytes(size, 1);
+    std::deque<Endpoint> others;
+    size_t before = 0;
+    // The first few also pay for what all peers share.
+    for (size_t i = 0; i < 4 + peers; ++i) {
+      if (i == 4) before = resident_bytes();
+      Endpoint& own = rank.index == 0 ? endpoint : others.emplace_back(endpoint, Options());
+      const fi_addr_t peer = own.insert(rank.gather(own.name())[1 - rank.index]);
+      for (size_t message = 0; message < messages; ++message) {
+        own.send_now(peer, bytes.data(), size);
+        own.receive_now(peer, bytes.data(), size);
+      }
+    }
+    const size_t cost = (resident_bytes() - before) / peers;
+    rank.barrier();
+    return cost;
+  });
+}
+
+TEST_IN(kLong, an_active_local_peer_costs_at_most_128_kib) {
+  // Enough traffic to touch every page of both rings.
+  const size_t cost = cost_per_peer(100, 300, kKiB);
+  CHECK_THAT(cost, >, 100 * kKiB);
+  CHECK_THAT(cost, <=, 128 * kKiB);
+}
+
+TEST_IN(kVerbs, an_idle_connection_costs_under_64_kib) {
+  CHECK_THAT(cost_per_peer(16, 70, 8), <, 64 * kKiB);
+}
+
+TEST_IN(kLong, memory_and_descriptors_level_off_over_5000_restarts) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const Name server = rank.gather(endpoint.name())[0];
+    size_t memory = 0;
+    size_t descriptors = 0;
+    for (size_t life = 1; life <= 5000; ++life) {
+      if (rank.index == 1) {
+        Endpoint client(endpoint, {});
+        Name name = client.name();
+        const fi_addr_t peer = client.insert(server);
+        client.send_now(peer, &name, sizeof name);
+        client.receive_now(peer, &name, 1);
+        continue;
+      }
+      Name name{};
+      endpoint.receive_now(FI_ADDR_UNSPEC, &name, sizeof name);
+      fi_addr_t peer = endpoint.insert(name);
+      endpoint.send_now(peer, &name, 1);
+      check(fi_av_remove(endpoint.vector(), &peer, 1, 0), "fi_av_remove");
+      if (life % 500 != 0) continue;
+      rank.wait_until("the peers to be noticed gone",
+                      [&] { return endpoint.counter("peers_lost") >= life; });
+      if (life == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
+    }
+    if (rank.index == 0)
+      CHECK(resident_bytes() < memory + 512 * kKiB &&
+            count_entries("/proc/self/fd") == descriptors);
+  });
+}

@@ -1,0 +1,171 @@
+// keel-fabtests GROUP[,GROUP...] [PATTERN...]
+#include "fabtests/suite/suite.h"
+
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <sstream>
+
+#include "client/installation.h"
+
+namespace keel::test {
+namespace {
+
+bool testing_verbs = false;
+
+}  // namespace
+
+// KEEL_TEST_IFACES lists the devices that the ranks take in turn.
+void choose_transport(size_t rank) {
+  setenv("FI_KEEL_TRANSPORTS", testing_verbs ? "verbs" : "shm", 1);
+  const char* listed = std::getenv("KEEL_TEST_IFACES");
+  std::vector<std::string> devices;
+  std::istringstream words(listed != nullptr && testing_verbs ? listed : "");
+  for (std::string word; words >> word;) devices.push_back(word);
+  if (!devices.empty()) setenv("FI_KEEL_IFACE", devices[rank % devices.size()].c_str(), 1);
+}
+
+bool on_verbs() { return testing_verbs; }
+
+void run(size_t ranks, const std::function<void(Rank&)>& body) {
+  run_job(ranks, [&](Rank& rank) {
+    choose_transport(rank.index);
+    body(rank);
+  });
+}
+
+void run(size_t ranks, const Options& options, const std::function<void(Rank&, Endpoint&)>& body) {
+  run(ranks, [&](Rank& rank) {
+    Endpoint endpoint(options);
+    join(rank, endpoint);
+    body(rank, endpoint);
+    rank.barrier();
+    CHECK_EQ(endpoint.counter(on_verbs() ? "shm_pipelined_bytes" : "verbs_sends"), 0);
+  });
+}
+
+void run_pair_with(const char* setting, const char* value,
+                   const std::function<void(Rank&, Endpoint&)>& body) {
+  setenv(setting, value, 1);
+  const std::string problem = thrown_by([&] { run_pair(body); });
+  unsetenv(setting);
+  CHECK_EQ(problem, "");
+}
+
+uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix) {
+  return endpoint.counter((on_verbs() ? "verbs_" : "shm_") + suffix);
+}
+
+uint64_t direct_bytes(const Endpoint& endpoint) {
+  return endpoint.counter("shm_single_copy_bytes") + endpoint.counter("verbs_rdma_read_bytes") +
+         endpoint.counter("verbs_rdma_write_bytes");
+}
+
+void greet(Endpoint& endpoint, fi_addr_t peer) {
+  constexpr uint64_t kGreeting = 0x4e110;
+  char letter = 'k';
+  endpoint.send_now(peer, &letter, 1, kGreeting);
+  endpoint.receive_now(peer, &letter, 1, kGreeting);
+}
+
+void poll_for(Endpoint& endpoint, std::chrono::milliseconds time) {
+  for (const auto end = Clock::now() + time; Clock::now() < end;) endpoint.poll();
+}
+
+HugeBuffer::HugeBuffer(size_t length)
+    : data(static_cast<std::byte*>(
+          mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
+      size(length) {
+  CHECK(data != MAP_FAILED);
+  madvise(data, size, MADV_HUGEPAGE);
+}
+
+HugeBuffer::~HugeBuffer() { munmap(data, size); }
+
+Shared::Shared(Rank& rank, Endpoint& endpoint, size_t size, uint64_t seed, uint64_t access)
+    : bytes(size, seed) {
+  Window own{};
+  region = endpoint.open_region(bytes.data(), size, access, own);
+  windows = rank.gather(own);
+}
+
+Owned<fid_cntr> open_counter(const Endpoint& endpoint, fi_wait_obj wait_object) {
+  fi_cntr_attr attributes{};
+  attributes.wait_obj = wait_object;
+  return opened<fid_cntr>("fi_cntr_open", [&](fid_cntr** counter) {
+    return fi_cntr_open(endpoint.domain(), &attributes, counter, nullptr);
+  });
+}
+
+void send_with(Endpoint& endpoint, fi_addr_t to, const void* data, size_t size, uint64_t tag,
+               Request& request, uint64_t flags) {
+  const iovec part{const_cast<void*>(data), size};
+  const fi_msg_tagged message{&part, nullptr, 1, to, tag, 0, &request, 0};
+  endpoint.start("fi_tsendmsg", request,
+                 [&] { return fi_tsendmsg(endpoint.get(), &message, flags); });
+}
+
+void probe(Endpoint& endpoint, fi_addr_t from, uint64_t tag, Request& request, uint64_t flags) {
+  const fi_msg_tagged message{nullptr, nullptr, 0, from, tag, 0, &request, 0};
+  Patience patience("a message to probe");
+  do {
+    patience.spend();
+    endpoint.start("fi_trecvmsg", request,
+                   [&] { return fi_trecvmsg(endpoint.get(), &message, FI_PEEK | flags); });
+  } while (endpoint.outcome(request) == FI_ENOMSG);
+  CHECK_EQ(request.error, 0);
+}
+
+void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size) {
+  for (const size_t size : {size_t{8}, large_size}) {
+    Bytes out(size, 1);
+    Bytes in(size, 0);
+    Request request;
+    endpoint.receive(peer, in.data(), size, 0, request);
+    endpoint.send_now(peer, out.data(), size);
+    endpoint.wait(request);
+    CHECK(in.has(1));
+
+    Bytes exposed(size, 2);
+    Window own{};
+    Window theirs{};
+    const auto region =
+        endpoint.open_region(exposed.data(), size, FI_REMOTE_READ | FI_REMOTE_WRITE, own);
+    endpoint.send_now(peer, &own, sizeof own);
+    endpoint.receive_now(peer, &theirs, sizeof theirs);
+    endpoint.read(peer, in.data(), size, theirs, request);
+    endpoint.wait(request);
+    CHECK(in.has(2));
+    endpoint.write(peer, out.data(), size, theirs, request);
+    endpoint.wait(request);
+    const uint64_t nothing = 0;
+    uint64_t fetched = 0;
+    endpoint.fetch_add(peer, nothing, fetched, theirs, request);
+    endpoint.wait(request);
+    CHECK_EQ(fetched, pattern_word(1, 0));
+    greet(endpoint, peer);
+    CHECK(exposed.has(1));
+  }
+}
+
+}  // namespace keel::test
+
+int main(int argc, char** argv) {
+  using namespace keel::test;
+  const std::string wanted = argc > 1 ? argv[1] : "shm";
+  unsigned groups = 0;
+  unsigned group = 1;
+  for (const char* name : {"shm", "long", "containers", "verbs", "disposable"}) {
+    if (wanted.find(name) != std::string::npos) groups |= group;
+    group <<= 1;
+  }
+  testing_verbs = (groups & (kVerbs | kDisposable)) != 0;
+  offer_own_provider();
+  setenv("FI_PROVIDER", "keel", 0);
+  // Loading the providers once here spares every rank from doing it.
+  fi_info* info = nullptr;
+  if (fi_getinfo(api_version(), nullptr, nullptr, 0, nullptr, &info) != 0)
+    return std::fputs("keel does not load\n", stderr), 1;
+  fi_freeinfo(info);
+  return run_selected(wanted.c_str(), groups, std::max(argc - 2, 0), argv + 2);
+}

@@ -1,0 +1,93 @@
+// What the many-process tests share. They reach keel through the public interface alone.
+#pragma once
+
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "client/job.h"
+#include "client/pattern.h"
+#include "fabtests/harness/runner.h"
+#include "fabtests/harness/sandbox.h"
+
+namespace keel::test {
+
+using namespace client;
+
+enum Groups : unsigned {
+  // Shared memory, with no privilege and in seconds: what `make check` runs.
+  kShm = 1,
+  // Shared memory, at a larger scale.
+  kLong = 2,
+  // Needs user namespaces, and root to be two users.
+  kContainers = 4,
+  kVerbs = 8,
+  // Changes kernel settings and network links, so only for a throw-away machine.
+  kDisposable = 16,
+  kBoth = kShm | kVerbs,
+};
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kMiB = 1024 * kKiB;
+
+bool on_verbs();
+// A size that is large for the transport under test; the emulated device is slow.
+inline size_t large(size_t for_shm, size_t for_verbs) { return on_verbs() ? for_verbs : for_shm; }
+
+void choose_transport(size_t rank);
+// Starts processes that use the transport under test, each on its own device if there are two.
+void run(size_t ranks, const std::function<void(Rank&)>& body);
+// The same, with joined endpoints that stay open until all are finished.
+void run(size_t ranks, const Options& options, const std::function<void(Rank&, Endpoint&)>& body);
+inline void run_pair(const std::function<void(Rank&, Endpoint&)>& body) { run(2, {}, body); }
+
+void run_pair_with(const char* setting, const char* value,
+                   const std::function<void(Rank&, Endpoint&)>& body);
+
+// The counter that has this suffix for the transport under test, such as "eager_bytes".
+uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix);
+// Bytes that this side moved with no copy between the two buffers.
+uint64_t direct_bytes(const Endpoint& endpoint);
+// Sends a message each way between two ranks, so that their link is up.
+void greet(Endpoint& endpoint, fi_addr_t peer);
+// Keeps polling, to show that something does not happen.
+void poll_for(Endpoint& endpoint, std::chrono::milliseconds time);
+
+struct Bytes : std::vector<std::byte> {
+  Bytes(size_t size, uint64_t seed) : vector(size) { fill_pattern(data(), size, seed); }
+  bool has(uint64_t seed) const { return has_pattern(data(), size(), seed); }
+};
+
+// Untouched private memory, in huge pages where the kernel has them.
+struct HugeBuffer {
+  explicit HugeBuffer(size_t length);
+  HugeBuffer(const HugeBuffer&) = delete;
+  HugeBuffer& operator=(const HugeBuffer&) = delete;
+  ~HugeBuffer();
+
+  std::byte* data;
+  size_t size;
+};
+
+// A region of each rank's, which the others know how to reach.
+struct Shared {
+  Shared(Rank& rank, Endpoint& endpoint, size_t size, uint64_t seed,
+         uint64_t access = FI_REMOTE_READ | FI_REMOTE_WRITE);
+  Window at(size_t rank, size_t offset = 0) const {
+    return {windows[rank].address + offset, windows[rank].key};
+  }
+
+  Bytes bytes;
+  Owned<fid_mr> region;
+  std::vector<Window> windows;
+};
+
+Owned<fid_cntr> open_counter(const Endpoint& endpoint, fi_wait_obj wait_object = FI_WAIT_UNSPEC);
+void send_with(Endpoint& endpoint, fi_addr_t to, const void* data, size_t size, uint64_t tag,
+               Request& request, uint64_t flags);
+// Peeks until there is a match.
+void probe(Endpoint& endpoint, fi_addr_t from, uint64_t tag, Request& request, uint64_t flags = 0);
+// Tagged messages both ways, RMA read and write and an atomic, small and large, with one peer.
+void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size);
+
+}  // namespace keel::test

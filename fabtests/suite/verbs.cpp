@@ -1,0 +1,284 @@
+// What is particular to verbs: work requests, the registration cache and its budget.
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+
+namespace {
+
+constexpr size_t kSize = 128 * kKiB;
+
+// Rank 0 sends new content from `data`, and rank 1 receives into its own.
+void pass(Rank& rank, Endpoint& endpoint, void* data, size_t size, uint64_t seed) {
+  if (rank.index == 0) fill_pattern(data, size, seed);
+  rank.index == 0 ? endpoint.send_now(1, data, size) : endpoint.receive_now(0, data, size);
+  CHECK(has_pattern(data, size, seed));
+}
+
+void expect_cache(Endpoint& endpoint, uint64_t misses, uint64_t hits) {
+  CHECK_EQ(endpoint.counter("mr_misses"), misses);
+  CHECK_EQ(endpoint.counter("mr_hits"), hits);
+}
+
+void limit_memlock(size_t bytes) {
+  const rlimit limit{bytes, bytes};
+  CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+  become_user(12345);
+}
+
+// A monitor as an application would write one: it knows of changes because it makes them.
+struct OwnMonitor {
+  static OwnMonitor& of(fid_mem_monitor* hooks) { return *reinterpret_cast<OwnMonitor*>(hooks); }
+
+  fid_mem_monitor hooks{{FI_CLASS_MEM_MONITOR, nullptr, nullptr}, &table, nullptr};
+  fi_ops_mem_monitor table{
+      sizeof table,
+      [](fid_mem_monitor* self) { return ++of(self).running, 0; },
+      [](fid_mem_monitor* self) { --of(self).running; },
+      [](fid_mem_monitor* self, const void*, size_t) { return ++of(self).subscriptions, 0; },
+      [](fid_mem_monitor* self, const void*, size_t) { --of(self).subscriptions; },
+      [](fid_mem_monitor*, const void*, size_t) { return true; }};
+  int running = 0;
+  int subscriptions = 0;
+};
+
+}  // namespace
+
+TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    greet(endpoint, 1 - rank.index);
+    uint64_t value = 0;
+    if (rank.index == 1) {
+      for (int i = 0; i < 320 + 8; ++i) endpoint.receive_now(0, &value, 8);
+      return;
+    }
+    for (int i = 1; i < 320; ++i) endpoint.inject(1, &value, 8, 0);
+    CHECK(endpoint.counter("verbs_sends") == 320 && endpoint.counter("verbs_inline_sends") == 320);
+    CHECK_THAT(endpoint.counter("verbs_signalled_sends"), <=, 320 / 16);
+
+    Request requests[8];
+    send_with(endpoint, 1, &value, 8, 0, requests[0], FI_TRANSMIT_COMPLETE);
+    endpoint.wait(requests[0]);
+    const uint64_t posts = endpoint.counter("verbs_post_calls");
+    for (size_t i = 0; i < 8; ++i)
+      send_with(endpoint, 1, &value, 8, 0, requests[i], i < 7 ? FI_MORE : 0);
+    CHECK_EQ(endpoint.counter("verbs_post_calls"), posts + 1);
+    for (Request& request : requests) endpoint.wait(request);
+  });
+}
+
+TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
+  run(2, [](Rank& rank) {
+    // Without privilege, and with the memlock limit that most systems give.
+    limit_memlock(8 * kMiB);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Bytes bytes(kSize, 0);
+    for (uint64_t round = 0; round < 20; ++round) pass(rank, endpoint, bytes.data(), kSize, round);
+    expect_cache(endpoint, 1, 19);
+    CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 &&
+          endpoint.counter("verbs_eager_bytes") == 0);
+    // Each transfer gets a key of its own, for its own bytes.
+    if (rank.index == 0) CHECK_EQ(endpoint.counter("verbs_window_binds"), 20);
+    rank.barrier();
+  });
+}
+
+TEST_IN(kVerbs, a_transfer_longer_than_the_device_allows_is_split) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    // Soft RoCE's limit is 8 MiB.
+    const HugeBuffer buffer(8 * kMiB + 1);
+    greet(endpoint, 1 - rank.index);
+    const uint64_t posts = endpoint.counter("verbs_post_calls");
+    pass(rank, endpoint, buffer.data, buffer.size, 1);
+    if (rank.index == 1) CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), buffer.size);
+    if (rank.index == 1 && std::string(endpoint.path(0).reason).find("rxe") != std::string::npos)
+      CHECK_EQ(endpoint.counter("verbs_post_calls") - posts, 3);
+  });
+}
+
+TEST_IN(kVerbs, read_only_memory_is_sent_from_the_cache_and_then_received_into) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const HugeBuffer buffer(kSize);
+    fill_pattern(buffer.data, kSize, rank.index);
+    if (rank.index == 0) CHECK(mprotect(buffer.data, kSize, PROT_READ) == 0);
+    for (int round = 0; round < 2; ++round)
+      rank.index == 0 ? endpoint.send_now(1, buffer.data, kSize)
+                      : endpoint.receive_now(0, buffer.data, kSize);
+    CHECK(has_pattern(buffer.data, kSize, 0));
+    expect_cache(endpoint, 1, 1);
+
+    CHECK(mprotect(buffer.data, kSize, PROT_READ | PROT_WRITE) == 0);
+    if (rank.index == 1) fill_pattern(buffer.data, kSize, 5);
+    rank.index == 1 ? endpoint.send_now(0, buffer.data, kSize)
+                    : endpoint.receive_now(1, buffer.data, kSize);
+    CHECK(has_pattern(buffer.data, kSize, 5));
+    CHECK_EQ(endpoint.counter("mr_misses"), rank.index == 0 ? 2 : 1);
+  });
+}
+
+TEST_IN(kVerbs, discarding_part_of_a_region_spares_a_transfer_from_another_part) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const HugeBuffer buffer(2 * kSize);
+    pass(rank, endpoint, buffer.data, 2 * kSize, 1);
+    if (rank.index == 0) {
+      fill_pattern(buffer.data, kSize, 2);
+      Request request;
+      endpoint.send(1, buffer.data, kSize, 0, request);
+      CHECK(madvise(buffer.data + kSize, kSize, MADV_DONTNEED) == 0);
+      rank.reach(1);
+      endpoint.wait(request);
+    } else {
+      rank.await(0, 1);
+      pass(rank, endpoint, buffer.data, kSize, 2);
+    }
+    pass(rank, endpoint, buffer.data + kSize, kSize, 3);
+    rank.index == 0 ? expect_cache(endpoint, 2, 1) : expect_cache(endpoint, 1, 2);
+  });
+}
+
+TEST_IN(kVerbs, the_cache_obeys_libfabrics_variables) {
+  struct Case {
+    const char* name;
+    const char* value;
+    uint64_t misses;
+    uint64_t entries;
+  };
+  for (const Case& each :
+       {Case{"FI_MR_CACHE_MAX_COUNT", "2", 6, 2}, Case{"FI_MR_CACHE_MAX_SIZE", "256 KiB", 6, 2},
+        Case{"FI_MR_CACHE_MAX_COUNT", "0", 0, 0}, Case{"FI_MR_CACHE_MONITOR", "disabled", 0, 0},
+        Case{"FI_MR_CACHE_MONITOR", "memhooks", 3, 3}}) {
+    run_pair_with(each.name, each.value, [&](Rank& rank, Endpoint& endpoint) {
+      const HugeBuffer buffer(3 * kSize);
+      for (uint64_t round = 0; round < 6; ++round)
+        pass(rank, endpoint, buffer.data + round % 3 * kSize, kSize, round);
+      CHECK_EQ(endpoint.counter("mr_misses"), each.misses);
+      CHECK_EQ(endpoint.counter("mr_entries"), each.entries);
+    });
+  }
+}
+
+TEST_IN(kVerbs, without_userfaultfd_transfers_are_copied_and_the_reason_is_given) {
+  run(2, [](Rank& rank) {
+    deny_calls({SYS_userfaultfd});
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Bytes bytes(kMiB, 0);
+    for (const size_t size : {256 * kKiB, kMiB}) pass(rank, endpoint, bytes.data(), size, size);
+    CHECK(endpoint.counter("verbs_eager_bytes") == 256 * kKiB &&
+          endpoint.counter("verbs_pipelined_bytes") == kMiB);
+    fi_keel_cache_trial trial{sizeof trial, 1, 1, 0, 0, {}};
+    check(endpoint.domain_extension().try_cache(endpoint.domain(), &trial), "try_cache");
+    CHECK_EQ(trial.works, 0);
+    CHECK_HAS(trial.status, "seccomp");
+    rank.barrier();
+  });
+}
+
+TEST_IN(kVerbs, memory_of_another_userfaultfd_is_copied) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const HugeBuffer buffer(kSize);
+    const auto fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+    uffdio_api api{UFFD_API, 0, 0};
+    uffdio_register watch{
+        {reinterpret_cast<uintptr_t>(buffer.data), kSize}, UFFDIO_REGISTER_MODE_WP, 0};
+    CHECK(ioctl(fd, UFFDIO_API, &api) == 0 && ioctl(fd, UFFDIO_REGISTER, &watch) == 0);
+    for (uint64_t round = 0; round < 2; ++round) pass(rank, endpoint, buffer.data, kSize, round);
+    expect_cache(endpoint, 0, 0);
+    CHECK(endpoint.counter("verbs_pipelined_bytes") == 2 * kSize && is_watched(buffer.data));
+    close(fd);
+  });
+}
+
+TEST_IN(kVerbs, an_applications_own_monitor_drives_the_cache) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    OwnMonitor monitor;
+    check(fi_import_fid(&endpoint.domain()->fid, &monitor.hooks.fid, 0), "fi_import_fid");
+    CHECK_EQ(fi_import_fid(&endpoint.domain()->fid, &monitor.hooks.fid, 0), -FI_EBUSY);
+    const HugeBuffer buffer(kSize);
+    for (uint64_t round = 0; round < 4; ++round) {
+      pass(rank, endpoint, buffer.data, kSize, round);
+      if (round != 1) continue;
+      CHECK(madvise(buffer.data, kSize, MADV_DONTNEED) == 0);
+      monitor.hooks.import_ops->notify(&monitor.hooks, buffer.data, kSize);
+    }
+    expect_cache(endpoint, 2, 2);
+    rank.wait_until("the old subscription to end", [&] { return monitor.subscriptions == 1; });
+    CHECK(monitor.running == 1 && !is_watched(buffer.data));
+    check(fi_close(&monitor.hooks.fid), "fi_close");
+    pass(rank, endpoint, buffer.data, kSize, 9);
+    CHECK(monitor.running == 0 && is_watched(buffer.data));
+  });
+}
+
+TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
+  run(2, [](Rank& rank) {
+    limit_memlock(8 * kMiB);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const HugeBuffer buffer(256 * kMiB);
+    pass(rank, endpoint, buffer.data, buffer.size, 1);
+    CHECK_EQ(endpoint.counter("verbs_pipelined_bytes"), buffer.size);
+    rank.barrier();
+  });
+}
+
+TEST_IN(kVerbs, a_stalled_peer_does_not_take_every_send_buffer) {
+  run(3, [](Rank& rank) {
+    limit_memlock(8 * kMiB);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Bytes bytes(2 * kKiB, 1);
+    std::vector<Request> requests(300);
+    if (rank.index == 0) {
+      greet(endpoint, 1);
+      rank.await(1, 1);
+      for (Request& request : requests) endpoint.send(1, bytes.data(), bytes.size(), 0, request);
+      poll_for(endpoint, std::chrono::milliseconds(300));
+      endpoint.send_now(2, bytes.data(), bytes.size());
+      CHECK(!requests.back().done);
+      rank.reach(1);
+      for (Request& request : requests) endpoint.wait(request);
+    } else if (rank.index == 1) {
+      greet(endpoint, 0);
+      const auto polling = std::exchange(rank.while_waiting, nullptr);
+      rank.reach(1);
+      rank.await(0, 1);
+      rank.while_waiting = polling;
+    } else {
+      endpoint.receive_now(0, bytes.data(), bytes.size());
+    }
+    rank.barrier();
+  });
+}
+
+TEST_IN(kVerbs, a_memlock_limit_below_the_minimum_is_named) {
+  run(2, [](Rank& rank) {
+    if (rank.index == 0) limit_memlock(32 * kKiB);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Request request;
+    for (size_t sender = 2; sender-- > 0; rank.barrier()) {
+      if (rank.index != sender) continue;
+      endpoint.send(1 - sender, nullptr, 0, 0, request);
+      CHECK_EQ(endpoint.outcome(request), FI_ENOMEM);
+      CHECK_HAS(request.error_text, sender == 0
+                                        ? "the memlock limit is 32768 bytes and verbs needs 99456"
+                                        : "check its memlock limit");
+    }
+  });
+}
+
+TEST_IN(kVerbs, a_bad_interface_name_fails_to_open) {
+  run(1, [](Rank&) {
+    setenv("FI_KEEL_IFACE", "no-such-device", 1);
+    CHECK_HAS(thrown_by([] { const Endpoint endpoint; }), "fi_domain: Invalid argument");
+  });
+}

@@ -1,0 +1,122 @@
+// keel-info: will keel be fast here, and if not, what should change?
+#include <getopt.h>
+
+#include <climits>
+#include <cstdio>
+
+#include "base/error.h"
+#include "base/words.h"
+#include "client/installation.h"
+#include "info/survey.h"
+
+namespace keel::info {
+namespace {
+
+constexpr const char* kUsage = R"(usage: keel-info [--json] [--peer PID]
+Tries keel on this machine, and gives a remedy for each problem.
+  --peer PID  also say which path would reach that process, and why
+  --json      print JSON
+The exit status is 0 if keel is usable, 1 if not, and 2 for a bad argument. See keel-info(1).
+)";
+
+std::string text_of(const Json& value, const char* if_null = "-") {
+  return value.is_null() ? if_null : value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+void line(const char* label, const std::string& text) {
+  std::printf("%-20s%s\n", label, text.c_str());
+}
+
+void print_ports(const Json& ports) {
+  if (ports.empty()) line("RDMA ports", "none");
+  for (const Json& port : ports) {
+    std::string text = text_of(port["device"]) + ":" + text_of(port["port"]);
+    if (!text_of(port["interface"]).empty())
+      text += format(" %s %s, GID %s, %s %g Gb/s", text_of(port["interface"]).c_str(),
+                     text_of(port["address"]).c_str(), text_of(port["gid"]).c_str(),
+                     text_of(port["link_layer"]).c_str(), port["gigabits"].get<double>());
+    if (!text_of(port["problem"]).empty()) text += " - " + text_of(port["problem"]);
+    line("RDMA port", text + (port["chosen"].get<bool>() ? " (chosen)" : ""));
+  }
+}
+
+void print_trials(const Json& survey) {
+  if (survey.contains("cache")) {
+    const Json& cache = survey["cache"];
+    line("registration cache",
+         !cache["on"].get<bool>()
+             ? "off"
+             : "on: " + text_of(cache["status"]) + ", a hit takes " + text_of(cache["hit_ns"]) +
+                   " ns" +
+                   (cache["tried_on_device"].get<bool>() ? "" : " (tried without a device)"));
+  }
+  if (!survey.contains("local_path")) return;
+  line("within this node",
+       text_of(survey["local_path"]["path"]) + ": " + text_of(survey["local_path"]["reason"]));
+  for (const Json& choice : survey["copy_choices"]) {
+    std::string times;
+    for (const auto& [method, time] : choice["ns"].items())
+      if (!time.is_null())
+        times += format("%s%s %.1f us", times.empty() ? " (" : ", ", method.c_str(),
+                        time.get<double>() / 1000);
+    line(format("  copy of %zu KiB", choice["bytes"].get<size_t>() >> 10).c_str(),
+         text_of(choice["method"]) + times + (times.empty() ? "" : ")"));
+  }
+}
+
+void print_text(const Json& survey) {
+  line("keel", text_of(survey["version"]) + ", " + text_of(survey["provider"], "not loaded"));
+  line("libfabric", text_of(survey["libfabric"]));
+  if (survey.contains("ports")) print_ports(survey["ports"]);
+  line("memlock limit", text_of(survey["memlock_bytes"], "unlimited"));
+  print_trials(survey);
+  std::string namespaces;
+  for (const auto& [kind, inode] : survey["namespaces"].items())
+    namespaces += kind + ":" + text_of(inode) + " ";
+  line("namespaces", namespaces.substr(0, namespaces.size() - 1));
+  line("Yama ptrace_scope", text_of(survey["yama_ptrace_scope"], "no Yama"));
+  line("seccomp filter", survey["seccomp_filter"].get<bool>() ? "yes" : "no");
+  if (survey.contains("peer"))
+    line(("peer " + text_of(survey["peer"]["pid"])).c_str(),
+         text_of(survey["peer"]["path"]) + ": " + text_of(survey["peer"]["reason"]));
+  std::printf("\n");
+  for (const Json& setting : survey["settings"])
+    std::printf("%-23s%s (%s)\n", text_of(setting["name"]).c_str(),
+                text_of(setting["value"]).c_str(), text_of(setting["source"]).c_str());
+  for (const Json& problem : survey["problems"])
+    std::printf("\nproblem: %s\n remedy: %s\n", text_of(problem["problem"]).c_str(),
+                text_of(problem["remedy"]).c_str());
+  std::printf("\nkeel is %s here.\n", survey["usable"].get<bool>() ? "usable" : "NOT usable");
+}
+
+int run(int count, char** arguments) {
+  static const option kOptions[] = {{"json", no_argument, nullptr, 'j'},
+                                    {"peer", required_argument, nullptr, 'p'},
+                                    {"help", no_argument, nullptr, 'h'},
+                                    {}};
+  bool json = false;
+  size_t peer = 0;
+  for (int choice = 0; (choice = getopt_long(count, arguments, "h", kOptions, nullptr)) != -1;) {
+    if (choice == 'h') return std::fputs(kUsage, stdout), 0;
+    if (choice == '?') return std::fputs(kUsage, stderr), 2;
+    if (choice == 'j') json = true;
+    if (choice == 'p' && ((peer = parse_size(optarg).value_or(0)) == 0 || peer > INT_MAX))
+      throw Error(FI_EINVAL, format("--peer takes a PID, not \"%s\"", optarg));
+  }
+  if (optind != count) return std::fputs(kUsage, stderr), 2;
+  client::offer_own_provider();
+  const Json found = survey(static_cast<pid_t>(peer));
+  json ? void(std::puts(found.dump(2, ' ', false, Json::error_handler_t::replace).c_str()))
+       : print_text(found);
+  return found["usable"].get<bool>() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace keel::info
+
+int main(int argc, char** argv) try {
+  return keel::info::run(argc, argv);
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "keel-info: %s\n", failure.what());
+  return 2;
+}

@@ -1,0 +1,223 @@
+#include "info/survey.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include "client/job.h"
+#include "client/pattern.h"
+#include "info/peer.h"
+#include "memory/memlock.h"
+#include "shm/identity.h"
+#include "verbs/verbs.h"
+
+namespace keel::info {
+namespace {
+
+constexpr size_t kTrialSizes[] = {64 << 10, 256 << 10, 1 << 20, 4 << 20};
+constexpr size_t kComfortableMemlock = size_t{256} << 20;
+
+struct PairTrial {
+  fi_keel_peer peer;
+  fi_keel_copy_choice choices[std::size(kTrialSizes)];
+};
+
+// Two processes, since threads would not meet what Yama and namespaces forbid.
+PairTrial try_pair() {
+  return client::job_result(2, [](client::Rank& rank) {
+    client::pin_to_core(rank.index);
+    client::Endpoint endpoint;
+    join(rank, endpoint);
+    PairTrial trial{endpoint.path(1 - rank.index), {}};
+    if (trial.peer.path == FI_KEEL_PATH_FAILED) throw client::Failure(trial.peer.reason);
+    for (size_t i = 0; i < std::size(kTrialSizes); ++i) {
+      std::vector<char> bytes(kTrialSizes[i]);
+      client::fill_pattern(bytes.data(), bytes.size(), rank.index);
+      for (int round = 0; round < (trial.peer.path == FI_KEEL_PATH_VERBS ? 1 : 40); ++round)
+        rank.index == 0 ? endpoint.receive_now(1, bytes.data(), bytes.size())
+                        : endpoint.send_now(0, bytes.data(), bytes.size());
+      if (!client::has_pattern(bytes.data(), bytes.size(), 1))
+        throw client::Failure("a trial message arrived damaged");
+      trial.choices[i].size = sizeof trial.choices[i];
+      client::check(
+          endpoint.extension().copy_choice(endpoint.get(), bytes.size(), &trial.choices[i]),
+          "copy_choice");
+    }
+    rank.barrier();
+    return trial;
+  });
+}
+
+class Survey {
+ public:
+  Json take(pid_t peer) {
+    const uint32_t version = fi_version();
+    report_ = {{"usable", false},
+               {"version", KEEL_VERSION},
+               {"libfabric", format("%u.%u", FI_MAJOR(version), FI_MINOR(version))},
+               {"provider", nullptr}};
+    describe_process();
+    if (read_settings() && find_provider()) {
+      // Forking comes before this process has touched a device.
+      const bool pair_works =
+          attempt("two processes cannot exchange messages", [&] { describe_pair(); });
+      const bool has_ports = describe_ports();
+      report_["usable"] =
+          has_ports && attempt("keel does not open", [&] { describe_domain(); }) && pair_works;
+    }
+    if (peer != 0) {
+      const Forecast found = forecast(peer, settings_, has_device_);
+      report_["peer"] = {{"pid", peer}, {"path", found.path}, {"reason", found.reason}};
+    }
+    report_["problems"] = problems_;
+    return report_;
+  }
+
+ private:
+  // keel's own reasons have the form "what is wrong; what to do".
+  void note(const std::string& topic, const std::string& reason, const char* otherwise) {
+    const size_t cut = reason.rfind("; ");
+    problems_.push_back(
+        {{"problem", topic + ": " + reason.substr(0, cut)},
+         {"remedy", cut != std::string::npos ? reason.substr(cut + 2) : otherwise}});
+  }
+
+  bool attempt(const char* topic, const std::function<void()>& action) {
+    try {
+      return action(), true;
+    } catch (const std::exception& failure) {
+      problems_.push_back({{"problem", std::string(topic) + ": " + failure.what()},
+                           {"remedy", "FI_LOG_LEVEL=warn keel-info shows the cause"}});
+      return false;
+    }
+  }
+
+  bool read_settings() {
+    for (const SettingSpec& spec : setting_specs()) {
+      const char* value = std::getenv(spec.variable);
+      report_["settings"].push_back({{"name", spec.variable},
+                                     {"value", value != nullptr ? value : spec.fallback},
+                                     {"source", value != nullptr ? "environment" : "default"}});
+    }
+    for (const std::string& complaint : unknown_settings(environ)) note("setting", complaint, "");
+    try {
+      settings_ = load_settings([](const SettingSpec& spec) { return std::getenv(spec.variable); });
+      return true;
+    } catch (const Error& error) {
+      return note("setting", error.text(), ""), false;
+    }
+  }
+
+  bool find_provider() {
+    fi_info* info = nullptr;
+    if (fi_getinfo(client::api_version(), nullptr, nullptr, 0, client::make_hints({}).get(),
+                   &info) != 0) {
+      const char* chosen = std::getenv("FI_PROVIDER");
+      const bool excluded =
+          chosen != nullptr && std::string(chosen).find("keel") == std::string::npos;
+      note("libfabric does not offer keel",
+           excluded ? "FI_PROVIDER names other providers; unset it, or set it to keel"
+                    : "libkeel-fi.so was not loaded; put its directory in FI_PROVIDER_PATH",
+           "");
+      return false;
+    }
+    const client::Owned<fi_info> owned(info);
+    const auto fabric = client::opened<fid_fabric>("fi_fabric", [&](fid_fabric** object) {
+      return fi_fabric(info->fabric_attr, object, nullptr);
+    });
+    if (Dl_info place{}; dladdr(fabric->ops, &place) != 0) report_["provider"] = place.dli_fname;
+    return true;
+  }
+
+  void describe_process() {
+    for (const char* kind : {"user", "pid", "net", "mnt", "ipc"})
+      report_["namespaces"][kind] = shm::namespace_of(0, kind);
+    report_["yama_ptrace_scope"] = shm::yama_scope() < 0 ? Json() : Json(shm::yama_scope());
+    report_["seccomp_filter"] = shm::status_field(0, "Seccomp") > 0;
+    report_["memlock_bytes"] =
+        memory::memlock_limit() == SIZE_MAX ? Json() : Json(memory::memlock_limit());
+  }
+
+  // Returns false if the settings need a port that is not there.
+  bool describe_ports() {
+    report_["ports"] = Json::array();
+    if (!settings_.use_verbs) return true;
+    std::vector<verbs::Port> ports;
+    std::string chosen;
+    try {
+      ports = verbs::find_ports();
+      chosen = verbs::choose_port(ports, settings_.iface, {}).text();
+      has_device_ = true;
+    } catch (const Error& error) {
+      problems_.push_back(
+          {{"problem", "other nodes cannot be reached: " + error.text()},
+           {"remedy",
+            !settings_.iface.empty()
+                ? "correct or unset FI_KEEL_IFACE"
+                : "none is needed on one node; else check ibv_devinfo, and give a container "
+                  "--device /dev/infiniband --network=host"}});
+    }
+    for (const verbs::Port& port : ports)
+      report_["ports"].push_back({{"device", port.device},
+                                  {"port", port.number},
+                                  {"interface", port.interface},
+                                  {"address", port.interface.empty() ? "" : port.ip.text()},
+                                  {"gid", port.gid},
+                                  {"link_layer", port.link_layer},
+                                  {"gigabits", port.gigabits},
+                                  {"chosen", port.text() == chosen},
+                                  {"problem", port.problem}});
+    if (has_device_ && memory::memlock_limit() < kComfortableMemlock)
+      note("the memlock limit is low",
+           format("messages above %zu bytes are copied; ulimit -l unlimited, or "
+                  "--ulimit memlock=-1 for a container",
+                  memory::memlock_limit() / 2),
+           "");
+    return has_device_ || (settings_.use_shm && settings_.iface.empty());
+  }
+
+  void describe_domain() {
+    const client::Endpoint endpoint;
+    fi_keel_cache_trial trial{sizeof trial, 1, 0, 0, 0, {}};
+    client::check(endpoint.domain_extension().try_cache(endpoint.domain(), &trial), "try_cache");
+    report_["cache"] = {
+        {"on", trial.works != 0},
+        {"status", trial.status},
+        {"tried_on_device", trial.pinned != 0},
+        {"hit_ns", trial.works != 0 ? Json(std::lround(trial.hit_nanoseconds)) : Json()}};
+    if (trial.works == 0)
+      note("the registration cache is off", trial.status,
+           "large verbs transfers are copied meanwhile");
+  }
+
+  void describe_pair() {
+    constexpr const char* kMethods[] = {"pipelined", "single", "split"};
+    const PairTrial trial = try_pair();
+    report_["local_path"] = {{"path", client::path_name(trial.peer.path)},
+                             {"reason", trial.peer.reason}};
+    report_["copy_choices"] = Json::array();
+    if (trial.peer.path == FI_KEEL_PATH_VERBS) return;
+    if (const std::string reason = trial.peer.reason; trial.peer.path == FI_KEEL_PATH_SHARED_MEMORY)
+      note("within this node", reason.substr(reason.find("; ") + 2), "unset it");
+    for (size_t i = 0; i < std::size(kTrialSizes); ++i) {
+      Json times;
+      for (size_t method = 0; method < std::size(kMethods); ++method) {
+        const double time = trial.choices[i].nanoseconds[method];
+        times[kMethods[method]] = time > 0 ? Json(std::lround(time)) : Json();
+      }
+      report_["copy_choices"].push_back({{"bytes", kTrialSizes[i]},
+                                         {"method", kMethods[trial.choices[i].method]},
+                                         {"ns", times}});
+    }
+  }
+
+  Json report_;
+  Json problems_ = Json::array();
+  Settings settings_;
+  bool has_device_ = false;
+};
+
+}  // namespace
+
+Json survey(pid_t peer) { return Survey().take(peer); }
+
+}  // namespace keel::info
