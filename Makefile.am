@@ -7,11 +7,21 @@ AM_CXXFLAGS = $(KEEL_CXXFLAGS)
 
 noinst_LTLIBRARIES =
 check_PROGRAMS =
-EXTRA_DIST = LICENSE autogen.sh
+TESTS =
+EXTRA_DIST = LICENSE README.md autogen.sh docs
 
 rdmaincludedir = $(includedir)/rdma
 rdmainclude_HEADERS = include/rdma/fi_ext_keel.h
 
+dist_man_MANS = man/fi_keel.7 man/keel-bench.1 man/keel-info.1 man/keel-run.1 man/keel-stale-check.1
+
 include prov/keel/Makefile.include
 include util/Makefile.include
+if HAVE_CMOCKA
+include prov/keel/test/Makefile.include
 include fabtests/Makefile.include
+else
+check-local:
+	@echo "make check needs cmocka: install libcmocka-dev or libcmocka-devel, then configure again" >&2
+	@false
+endif

@@ -43,7 +43,7 @@ void run_case(void** state) {
 
 }  // namespace
 
-Registration::Registration(const char* name, unsigned groups, void (*body)()) noexcept {
+Declaration::Declaration(const char* name, unsigned groups, void (*body)()) noexcept {
   cases().push_back({name, groups, body});
 }
 

@@ -7,8 +7,8 @@
 
 namespace keel::test {
 
-struct Registration {
-  Registration(const char* name, unsigned groups, void (*body)()) noexcept;
+struct Declaration {
+  Declaration(const char* name, unsigned groups, void (*body)()) noexcept;
 };
 
 // Runs the tests that are in one of `groups` and, if there are patterns, contain one in their
@@ -43,9 +43,9 @@ void compare(const Actual& actual, const Expected& expected, Holds holds, const 
 
 }  // namespace keel::test
 
-#define TEST_IN(groups, name)                                              \
-  static void name();                                                      \
-  static const keel::test::Registration name##_entry(#name, groups, name); \
+#define TEST_IN(groups, name)                                             \
+  static void name();                                                     \
+  static const keel::test::Declaration name##_entry(#name, groups, name); \
   static void name()
 #define TEST(name) TEST_IN(1, name)
 

@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# What the test scripts share. They run in the build directory.
+set -uo pipefail
+
+top=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+build=$PWD
+mpis=${XDG_CACHE_HOME:-$HOME/.cache}/keel/envs
+work=$(mktemp -d)
+passed=0 failed=0 skipped=0
+export top build mpis work
+trap 'rm -rf "$work"' EXIT
+
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+# The PSM libraries that Debian's libfabric loads would write crash reports to this directory.
+export IPATH_NO_BACKTRACE=1 HFI_NO_BACKTRACE=1
+
+# check NAME COMMAND...: the command runs with `set -e`, and its output is shown if it fails.
+check() {
+  local name=$1 start=$SECONDS status
+  shift
+  [[ $name == *${KEEL_TEST_ONLY:-}* ]] || return 0
+  (set -e; "$@") >"$work/output" 2>&1
+  status=$?
+  if ((status == 0)); then
+    passed=$((passed + 1))
+    echo "ok      $name ($((SECONDS - start)) s)"
+  else
+    failed=$((failed + 1))
+    echo "FAILED  $name (status $status)"
+    tail -n 60 "$work/output" | cut -c 1-600 | sed 's/^/        /'
+  fi
+}
+
+# skip NAME REASON: a failure in CI.
+skip() {
+  if [[ ${CI:-} ]]; then failed=$((failed + 1)); else skipped=$((skipped + 1)); fi
+  echo "SKIPPED $1: $2"
+}
+
+finish() {
+  echo "$passed passed, $failed failed, $skipped skipped"
+  exit $((failed != 0))
+}
+
+# has PATTERN FILE
+has() {
+  grep -qE -- "$1" "$2" && return
+  echo "no line matches: $1"
+  cat "$2"
+  return 1
+}
+
+# total COUNTER FILE: the sum over all FI_KEEL_STATS lines.
+total() {
+  { grep -oE " $1=[0-9]+" "$2" || true; } | awk -F= '{ sum += $2 } END { printf "%.0f\n", sum }'
+}
+
+# with_stats COMMAND...: keeps its output, with keel's counters, in $work/stats.
+with_stats() {
+  FI_KEEL_STATS=1 timeout -k 5 "${KEEL_TEST_TIMEOUT:-120}" "$@" 2>&1 </dev/null | tee "$work/stats"
+}
+
+# mpi_bin NAME: where that MPI's programs are.
+mpi_bin() {
+  if [[ $1 == debian ]]; then echo /usr/bin; else echo "$mpis/$1/bin"; fi
+}
+
+mpi_launcher() {
+  if [[ $1 == debian ]]; then echo /usr/bin/mpirun.openmpi; else echo "$mpis/$1/bin/mpiexec"; fi
+}
+
+# build_features NAME: compiles features.c with that MPI, as features-NAME.
+build_features() {
+  local compiler
+  compiler=$(mpi_bin "$1")/mpicc
+  [[ $1 != debian ]] || compiler+=.openmpi
+  OMPI_CC=cc MPICH_CC=cc MVP_CC=cc "$compiler" -O1 -Wall -Wextra -Werror -pthread \
+    "$top/fabtests/mpi/features.c" -o "$build/features-$1"
+}

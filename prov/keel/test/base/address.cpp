@@ -1,0 +1,39 @@
+#include "base/address.h"
+
+#include <cstring>
+
+#include "fabtests/harness/runner.h"
+
+using namespace keel;
+using keel::test::thrown_by;
+
+TEST(an_address_survives_its_text) {
+  for (const char* text :
+       {"fi_keel://1/3/abc/def/4791/127.0.0.1", "fi_keel://1/7/1/ffffffffffffffff/0/::1"})
+    CHECK_EQ(Address::from_text(text).text(), text);
+  CHECK_HAS(thrown_by([] { Address::from_text("fi_keel://1/3/abc"); }), "is not a keel address");
+  CHECK_HAS(thrown_by([] { Address::from_text("fi_keel://2/anything"); }),
+            "protocol version mismatch");
+}
+
+TEST(a_change_to_any_byte_of_an_address_is_noticed) {
+  const Address good = Address::from_text("fi_keel://1/3/abc/def/4791/127.0.0.1");
+  for (size_t at = 0; at < sizeof good; ++at) {
+    unsigned char bytes[sizeof good];
+    std::memcpy(bytes, &good, sizeof good);
+    bytes[at] ^= 2;
+    CHECK_HAS(thrown_by([&] { Address::from_bytes(bytes); }),
+              at < 2    ? "not a keel address"
+              : at == 2 ? "has version 3 and this keel has version 1"
+                        : "damaged");
+  }
+}
+
+TEST(every_name_of_this_node_leads_to_one_service) {
+  const auto key = [](const char* host, uint16_t port) {
+    return Address::of_service(Ip::resolve(host, true), port).service_key();
+  };
+  CHECK(key("127.0.0.1", 80) == key("0.0.0.0", 80) && key("::1", 80) == key("127.0.0.2", 80));
+  CHECK(key("127.0.0.1", 80) != key("127.0.0.1", 81));
+  CHECK_HAS(thrown_by([] { resolve_port("65536"); }), "up to 65535");
+}

@@ -1,0 +1,72 @@
+// The cache's bookkeeping: merging, rights, eviction and refusals.
+#include "fabtests/harness/sandbox.h"
+#include "prov/keel/test/memory/fake_device.h"
+
+using namespace keel;
+using namespace keel::memory;
+using namespace keel::test;
+
+static const auto kPage = static_cast<size_t>(getpagesize());
+
+TEST(overlapping_regions_merge_and_neighbours_do_not) {
+  const Mapping memory = Mapping::anonymous(8 * kPage);
+  auto* data = memory.as<std::byte>();
+  CacheOnFake fake;
+  fake.sends_fresh(data, 2 * kPage);
+  fake.sends_fresh(data + kPage, 2 * kPage + 8);
+  CHECK(fake.sends_fresh(data, 3 * kPage));
+  CHECK(fake.stats.mr_entries == 1 && fake.stats.mr_hits == 1 &&
+        fake.device.pinned_bytes == 3 * kPage + 8);
+  fake.sends_fresh(data + 3 * kPage + 8, kPage);
+  CHECK_EQ(fake.stats.mr_entries, 2);
+}
+
+TEST(rights_are_part_of_the_key) {
+  const Mapping memory = Mapping::anonymous(kPage);
+  CacheOnFake fake;
+  for (const unsigned rights : {kRemoteRead, kLocalWrite, kRemoteRead, kLocalRead})
+    fake.sends_fresh(memory.as<void>(), kPage, rights);
+  CHECK(fake.stats.mr_misses == 2 && fake.stats.mr_hits == 2);
+}
+
+TEST(the_least_recently_used_entry_goes_first_whichever_limit_binds) {
+  for (int limit = 0; limit < 3; ++limit) {
+    const Mapping memory = Mapping::anonymous(3 * kPage);
+    Settings settings;
+    if (limit == 0) settings.cache_max_count = 2;
+    if (limit == 1) settings.cache_max_size = 2 * kPage;
+    CacheOnFake fake(settings);
+    if (limit == 2) fake.device.memlock = 2 * kPage;
+    for (const size_t page : {0, 1, 0, 2, 0, 1})
+      CHECK(fake.sends_fresh(memory.as<std::byte>() + page * kPage, kPage));
+    CHECK(fake.stats.mr_hits == 2 && fake.stats.mr_evictions == 2 &&
+          fake.device.pinned_bytes == 2 * kPage);
+  }
+}
+
+TEST(an_entry_in_use_is_neither_evicted_nor_deregistered) {
+  const Mapping memory = Mapping::anonymous(2 * kPage);
+  Settings settings;
+  settings.cache_max_count = 1;
+  CacheOnFake fake(settings);
+  *memory.as<uint64_t>() = 7;
+  Registration* held = fake.cache.acquire(Range::of(memory.as<void>(), kPage), kLocalRead);
+  CHECK(fake.cache.acquire(Range::of(memory.as<std::byte>() + kPage, kPage), kLocalRead) ==
+        nullptr);
+  // This also shows that the fake device does keep old pages.
+  CHECK(madvise(memory.as<void>(), kPage, MADV_DONTNEED) == 0);
+  fake.cache.collect();
+  CHECK(fake.device.read(*held) == 7 && *memory.as<uint64_t>() == 0);
+  fake.cache.release(*held);
+}
+
+TEST(memory_that_cannot_be_watched_is_not_cached) {
+  const UniqueFd file(memfd_create("test", MFD_CLOEXEC));
+  CHECK(ftruncate(file.get(), static_cast<off_t>(kPage)) == 0);
+  const Mapping shared = Mapping::shared(file.get(), kPage);
+  static uint64_t initialised[2] = {1, 2};
+  CacheOnFake fake;
+  fake.sends_fresh(shared.as<void>(), kPage);
+  fake.sends_fresh(initialised, sizeof initialised);
+  CHECK(fake.stats.mr_refusals == 2 && fake.stats.mr_misses == 0 && !is_watched(shared.as<void>()));
+}

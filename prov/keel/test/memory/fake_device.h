@@ -1,0 +1,90 @@
+// A device that really keeps the pages it registered, as a NIC does: a pipe holds a reference
+// to the first page of each region, whatever later happens at its address.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+
+#include "base/handles.h"
+#include "fabtests/harness/runner.h"
+#include "memory/cache.h"
+
+namespace keel::test {
+
+class FakeDevice final : public memory::Registrar {
+ public:
+  Pinned pin(Range range, unsigned rights) override {
+    if (pinned_bytes + range.size() > memlock) return {nullptr, 0, ENOMEM};
+    auto* region = new Region{Pipe(), range.size()};
+    const iovec first_word{range.pointer(), sizeof(uint64_t)};
+    CHECK(vmsplice(region->pipe.ends[1], &first_word, 1, 0) == sizeof(uint64_t));
+    pinned_bytes += range.size();
+    return {region, rights, 0};
+  }
+
+  void unpin(void* handle) override {
+    pinned_bytes -= static_cast<Region*>(handle)->size;
+    delete static_cast<Region*>(handle);
+  }
+
+  size_t pin_budget() const override { return SIZE_MAX; }
+
+  // The region's first word, as the device would send it now.
+  uint64_t read(const memory::Registration& registration) const {
+    uint64_t word = 0;
+    CHECK(tee(static_cast<Region*>(registration.handle())->pipe.ends[0], scratch_.ends[1],
+              sizeof word, 0) == sizeof word);
+    CHECK(::read(scratch_.ends[0], &word, sizeof word) == sizeof word);
+    return word;
+  }
+
+  size_t pinned_bytes = 0;
+  size_t memlock = SIZE_MAX;
+
+ private:
+  struct Pipe {
+    Pipe() { CHECK(pipe2(ends, O_CLOEXEC) == 0); }
+    Pipe(const Pipe&) = delete;
+    Pipe& operator=(const Pipe&) = delete;
+    ~Pipe() { close(ends[0]), close(ends[1]); }
+    int ends[2] = {};
+  };
+  struct Region {
+    Pipe pipe;
+    size_t size;
+  };
+
+  Pipe scratch_;
+};
+
+struct CacheOnFake {
+  explicit CacheOnFake(Settings given = {}) : settings(std::move(given)) {}
+
+  // Writes a new word, and returns whether the device sends it.
+  bool sends_fresh(void* data, size_t size, unsigned rights = memory::kLocalRead) {
+    const std::lock_guard lock(domain_lock);
+    *static_cast<uint64_t*>(data) = ++word;
+    memory::Registration* registration = cache.acquire(Range::of(data, size), rights);
+    if (registration == nullptr) return true;
+    const bool fresh = device.read(*registration) == word;
+    cache.release(*registration);
+    return fresh;
+  }
+
+  std::mutex domain_lock;
+  Settings settings;
+  Stats stats;
+  FakeDevice device;
+  memory::Cache cache{device, settings, stats};
+  uint64_t word = 0;
+};
+
+inline std::byte* map_pages(size_t size, void* at = nullptr) {
+  void* data = mmap(at, size, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | (at != nullptr ? MAP_FIXED : 0), -1, 0);
+  CHECK(data != MAP_FAILED);
+  return static_cast<std::byte*>(data);
+}
+
+}  // namespace keel::test

@@ -1,0 +1,187 @@
+// The monitor under the cache: never stale, always on, and harmless.
+#include <sys/shm.h>
+#include <sys/time.h>
+
+#include <csignal>
+#include <future>
+
+#include "client/endpoint.h"
+#include "fabtests/harness/sandbox.h"
+#include "prov/keel/test/memory/fake_device.h"
+
+using namespace keel;
+using namespace keel::memory;
+using namespace keel::test;
+
+namespace {
+
+const auto kPage = static_cast<size_t>(getpagesize());
+
+void eventually(const char* awaited, const std::function<bool()>& condition) {
+  for (client::Patience patience(awaited); !condition(); patience.check_clock()) usleep(200);
+}
+
+// Guard pages keep the area from merging with others.
+struct LoneArea {
+  explicit LoneArea(size_t size)
+      : outer(Mapping::anonymous(size + 2 * kPage)), data(outer.as<std::byte>() + kPage) {
+    mprotect(data - kPage, kPage, PROT_NONE);
+    mprotect(data + size, kPage, PROT_NONE);
+  }
+  Mapping outer;
+  std::byte* data;
+};
+
+// Entries die on other threads, and are deregistered only at a later call.
+void churn(size_t buffers) {
+  CacheOnFake fake;
+  std::vector<std::future<size_t>> threads;
+  threads.reserve(8);
+  for (int thread = 0; thread < 8; ++thread) {
+    threads.push_back(std::async(std::launch::async, [&] {
+      size_t stale = 0;
+      for (size_t i = 0; i < buffers / 8; ++i) {
+        std::byte* data = map_pages(kPage);
+        for (int time = 0; time < 2; ++time) stale += fake.sends_fresh(data, kPage) ? 0 : 1;
+        munmap(data, kPage);
+      }
+      return stale;
+    }));
+  }
+  for (auto& thread : threads) CHECK_EQ(thread.get(), 0);
+  CHECK_THAT(fake.stats.mr_hits, >, buffers * 3 / 4);
+  CHECK_THAT(fake.stats.mr_invalidations, >, buffers * 3 / 4);
+}
+
+}  // namespace
+
+TEST(eight_threads_that_map_and_unmap_never_get_old_pages) { churn(20000); }
+TEST_IN(2, nor_do_they_in_a_million_buffers) { churn(1000000); }
+
+TEST(pages_replaced_without_an_event_are_noticed) {
+  for (const bool rewatched : {false, true}) {
+    const LoneArea area(2 * kPage);
+    CacheOnFake fake;
+    CHECK(fake.sends_fresh(area.data, kPage));
+    const int segment = shmget(IPC_PRIVATE, kPage, 0600);
+    CHECK(shmat(segment, area.data, SHM_REMAP) == area.data &&
+          shmctl(segment, IPC_RMID, nullptr) == 0);
+    if (rewatched) {
+      // Private memory returns, and a neighbouring buffer gets it watched again.
+      CHECK(shmdt(area.data) == 0);
+      map_pages(kPage, area.data);
+      Registration* neighbour = fake.cache.acquire(Range::of(area.data + kPage - 8, 8), kLocalRead);
+      fake.cache.release(*neighbour);
+    }
+    CHECK(fake.sends_fresh(area.data, 8));
+  }
+}
+
+// NumPy does this to every large array.
+TEST(a_buffer_that_spans_several_areas_is_hit) {
+  const LoneArea area(4 * kPage);
+  CHECK(madvise(area.data + kPage, kPage, MADV_DONTDUMP) == 0);
+  CacheOnFake fake;
+  for (int round = 0; round < 3; ++round) CHECK(fake.sends_fresh(area.data, 4 * kPage));
+  CHECK(madvise(area.data + 3 * kPage, kPage, MADV_DONTNEED) == 0);
+  CHECK(fake.sends_fresh(area.data, 4 * kPage));
+  CHECK(fake.stats.mr_hits == 2 && fake.stats.mr_misses == 2);
+}
+
+TEST(mremap_of_a_partly_cached_mapping_works_as_before) {
+  CacheOnFake fake;
+  size_t size = 16 * kPage;
+  std::byte* data = map_pages(size);
+  for (int round = 0; round < 500; ++round, size += kPage) {
+    CHECK(fake.sends_fresh(data + 2 * kPage, kPage));
+    data = static_cast<std::byte*>(mremap(data, size, size + kPage, MREMAP_MAYMOVE));
+    CHECK(data != MAP_FAILED);
+  }
+  munmap(data, size);
+  CHECK_EQ(fake.stats.mr_refusals, 0);
+}
+
+TEST(an_area_is_watched_only_while_something_in_it_is_cached) {
+  const LoneArea area(8 * kPage);
+  const LoneArea elsewhere(kPage);
+  CacheOnFake fake;
+  const auto becomes_unwatched = [&](std::byte* data) {
+    eventually("the watch to end", [&] { return fake.cache.collect(), !is_watched(data); });
+  };
+  for (const size_t page : {0, 2, 6}) fake.sends_fresh(area.data + page * kPage, kPage);
+  CHECK(is_watched(area.data + 7 * kPage) && !is_watched(elsewhere.data));
+  // A hole leaves two areas, of which the upper then loses its only entry.
+  CHECK(munmap(area.data + 4 * kPage, kPage) == 0 &&
+        madvise(area.data + 6 * kPage, kPage, MADV_DONTNEED) == 0);
+  becomes_unwatched(area.data + 7 * kPage);
+  map_pages(kPage, area.data + 4 * kPage);
+  CHECK(mremap(area.data + 2 * kPage, kPage, kPage, MREMAP_MAYMOVE | MREMAP_FIXED,
+               elsewhere.data) == elsewhere.data);
+  becomes_unwatched(elsewhere.data);
+  map_pages(kPage, area.data + 2 * kPage);
+  CHECK(is_watched(area.data) && fake.cache.evict_idle());
+  becomes_unwatched(area.data);
+}
+
+TEST(a_signal_handler_may_discard_watched_memory_at_any_moment) {
+  const LoneArea area(3 * kPage);
+  static std::byte* discarded = nullptr;
+  static std::atomic<int> signals{0};
+  discarded = area.data + 2 * kPage;
+  std::signal(SIGALRM, [](int) { madvise(discarded, kPage, MADV_DONTNEED), ++signals; });
+  const itimerval often{{0, 500}, {0, 500}};
+  setitimer(ITIMER_REAL, &often, nullptr);
+  CacheOnFake fake;
+  size_t stale = 0;
+  for (client::Patience patience("signals"); signals < 1000; patience.spend()) {
+    stale += fake.sends_fresh(area.data, kPage) ? 0 : 1;
+    if (fake.word % 4 == 0) fake.cache.evict_idle();
+  }
+  const itimerval never{};
+  setitimer(ITIMER_REAL, &never, nullptr);
+  std::signal(SIGALRM, SIG_IGN);
+  CHECK(stale == 0 && fake.stats.mr_hits > 0);
+}
+
+TEST(a_thousand_caches_open_beside_allocating_threads_and_leak_nothing) {
+  const auto allocate = [](const std::stop_token& stop) {
+    while (!stop.stop_requested()) munmap(map_pages(kPage), kPage), usleep(20);
+  };
+  const std::jthread others[] = {std::jthread(allocate), std::jthread(allocate)};
+  const Mapping memory = Mapping::anonymous(kPage);
+  const size_t descriptors = count_entries("/proc/self/fd");
+  const size_t threads = count_entries("/proc/self/task");
+  for (int cycle = 0; cycle < 1000; ++cycle) {
+    CacheOnFake fake;
+    eventually("a hit", [&] {
+      return CHECK(fake.sends_fresh(memory.as<void>(), kPage) && fake.cache.enabled()),
+             fake.stats.mr_hits != 0;
+    });
+  }
+  CHECK(count_entries("/proc/self/fd") == descriptors && !is_watched(memory.as<void>()));
+  eventually("the threads to be gone", [&] { return count_entries("/proc/self/task") <= threads; });
+}
+
+// libfabric's core holds one lock across both `valid` and `notify`.
+TEST(an_exported_monitor_answers_while_its_notification_is_held_up) {
+  static std::mutex core_lock;
+  static std::atomic<int> notified{0};
+  fi_ops_mem_notify table{sizeof table, [](fid_mem_monitor*, const void*, size_t) {
+                            const std::lock_guard lock(core_lock);
+                            ++notified;
+                          }};
+  const LoneArea area(kPage);
+  Monitor monitor(Monitor::Client::foreign_cache);
+  fid_mem_monitor* hooks = &monitor.hooks();
+  hooks->import_ops = &table;
+  CHECK_EQ(hooks->export_ops->start(hooks), 0);
+  {
+    const std::lock_guard lock(core_lock);
+    CHECK(hooks->export_ops->subscribe(hooks, area.data, kPage) == 0 &&
+          hooks->export_ops->valid(hooks, area.data, kPage));
+    // More than the log holds.
+    for (int i = 0; i < 5000; ++i) CHECK(madvise(area.data, kPage, MADV_DONTNEED) == 0);
+    CHECK(!hooks->export_ops->valid(hooks, area.data, kPage));
+  }
+  eventually("the watch to end", [&] { return notified > 4096 && !is_watched(area.data); });
+}
