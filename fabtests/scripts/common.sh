@@ -76,5 +76,5 @@ build_features() {
   compiler=$(mpi_bin "$1")/mpicc
   [[ $1 != debian ]] || compiler+=.openmpi
   OMPI_CC=cc MPICH_CC=cc MVP_CC=cc "$compiler" -O1 -Wall -Wextra -Werror -pthread \
-    "$top/fabtests/mpi/features.c" -o "$build/features-$1"
+    -Wl,-rpath,"$(mpi_bin "$1")/../lib" "$top/fabtests/mpi/features.c" -o "$build/features-$1"
 }

@@ -49,6 +49,27 @@ TEST_IN(kShm, hints_are_echoed_or_refused) {
   CHECK_EQ(get_info([](fi_info& hints) { hints.tx_attr->inject_size = kMiB; }), -FI_ENODATA);
 }
 
+// Found by Open MPI 5, whose one-sided part shares the domain of its two-sided part.
+TEST_IN(kShm, an_open_domain_in_the_hints_is_described_as_it_is) {
+  Options options;
+  options.adjust_hints = [](fi_info& hints) { hints.domain_attr->mr_mode = 0; };
+  run(1, options, [](Rank&, Endpoint& endpoint) {
+    for (const fi_threading threading : {FI_THREAD_DOMAIN, FI_THREAD_SAFE}) {
+      Owned<fi_info> info;
+      CHECK_EQ(get_info(
+                   [&](fi_info& hints) {
+                     hints.domain_attr->domain = endpoint.domain();
+                     hints.domain_attr->threading = threading;
+                   },
+                   &info),
+               0);
+      const bool shared = threading == FI_THREAD_DOMAIN;
+      CHECK(info->domain_attr->domain == (shared ? endpoint.domain() : nullptr) &&
+            (info->domain_attr->mr_mode == 0) == shared);
+    }
+  });
+}
+
 TEST_IN(kShm, what_keel_lacks_is_refused_cleanly) {
   run(1, {}, [](Rank&, Endpoint& endpoint) {
     fid_ep* scalable = nullptr;

@@ -92,7 +92,7 @@ TEST_IN(kBoth, a_wrong_key_range_or_right_fails_and_changes_nothing) {
       rank.barrier();
       closed.region.reset();
       rank.barrier();
-      if (rank.index == 1 && on_verbs()) CHECK_EQ(endpoint.counter("mr_entries"), 1);
+      if (rank.index == 1 && on_verbs()) CHECK_EQ(endpoint.counter("mr_entries"), 4);
 
       for (const size_t size : {size_t{8}, kSize}) {
         if (rank.index == 1) break;

@@ -120,6 +120,8 @@ bool segment_laid_over(const Trial& trial) {
   bool is_segment = true;
   return on_private(trial, [&](std::byte* memory) {
     is_segment = !is_segment;
+    // keel remembers for a moment that the address could not be cached.
+    if (!is_segment) usleep(300000);
     return is_segment ? attach_segment(memory, trial.size)
                       : map(memory, trial.size, kPrivate | MAP_FIXED) == memory;
   });

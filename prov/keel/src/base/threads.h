@@ -25,6 +25,7 @@ class OptionalLock {
  public:
   constexpr explicit OptionalLock(bool enabled) : enabled_(enabled) {}
 
+  bool enabled() const { return enabled_; }
   void lock() {
     if (enabled_ && held_.exchange(true, std::memory_order_acquire)) wait();
   }

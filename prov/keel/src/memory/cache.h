@@ -76,6 +76,7 @@ class Cache {
 
   // Starts the monitor on first use.
   bool enabled();
+  bool has_started() const { return state_ != State::unstarted; }
   // Which monitor drives the cache, or why it is off and what to do about that.
   const std::string& status();
   // Replaces keel's monitor until the application closes its own, which takes the domain's

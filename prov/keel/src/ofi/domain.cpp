@@ -28,6 +28,10 @@ bool progresses_itself(const fi_info* info) {
   return enum_value(attributes_in(info).data_progress) == FI_PROGRESS_AUTO;
 }
 
+bool needs_lock(const fi_info* info) {
+  return enum_value(attributes_in(info).threading) != FI_THREAD_DOMAIN || progresses_itself(info);
+}
+
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** endpoint, void* context) {
   return open_object<Endpoint>(endpoint, Domain::of(domain), info, context);
 }
@@ -63,8 +67,7 @@ fi_ops_domain domain_table = {
 
 Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
     : Object(context),
-      lock(enum_value(attributes_in(info).threading) != FI_THREAD_DOMAIN ||
-           progresses_itself(info)),
+      lock(needs_lock(info)),
       address_format(info->addr_format),
       mr_mode(info->domain_attr->mr_mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY
                                                          : info->domain_attr->mr_mode),
@@ -86,6 +89,11 @@ Domain::~Domain() {
   const std::lock_guard guard(registry.mutex);
   std::erase(registry.domains, this);
   print_stats();
+}
+
+bool Domain::suits(const fi_info& info) const {
+  return (lock.enabled() || !needs_lock(&info)) &&
+         (progress_thread_ || !progresses_itself(&info)) && info.addr_format == address_format;
 }
 
 void Domain::open_device(const fi_info& info) {

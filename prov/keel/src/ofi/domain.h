@@ -24,6 +24,9 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   int bind(struct fid* other, uint64_t flags);
   static void* extension(const char* name);
 
+  // Whether it has the locking, progress and address format that `info` promises.
+  bool suits(const fi_info& info) const;
+
   // No domain or endpoint opens or closes during the visit.
   static void visit_all(const std::function<void(Domain&)>& visit);
   static void report_unclosed();

@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "ofi/attributes.h"
-#include "ofi/object.h"
+#include "ofi/domain.h"
 #include "ofi/provider.h"
 #include "proto/wire.h"
 
@@ -162,7 +162,7 @@ void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given) {
   need_at_most(asked.max_ep_rx_ctx, 1, "domain_attr->max_ep_rx_ctx");
   need_at_most(asked.max_ep_stx_ctx, 0, "domain_attr->max_ep_stx_ctx");
   need_at_most(asked.max_ep_srx_ctx, 0, "domain_attr->max_ep_srx_ctx");
-  given.domain = asked.domain;
+
   given.name = our_name();
   echo(asked.threading, given.threading, FI_THREAD_SAFE);
   echo(asked.control_progress, given.control_progress, FI_PROGRESS_AUTO);
@@ -211,6 +211,14 @@ void answer_addresses(const char* node, const char* service, uint64_t flags, con
   if (destination) set_address(format, *destination, info.dest_addr, info.dest_addrlen);
 }
 
+// Open MPI 5 shares a domain that is returned to it, so the answer must describe that domain.
+void answer_open_domain(const fi_domain_attr& asked, fi_info& info) {
+  const Domain* open = Domain::cast(reinterpret_cast<fid*>(asked.domain));
+  if (open == nullptr || (open->mr_mode & ~asked.mr_mode) != 0 || !open->suits(info)) return;
+  info.domain_attr->domain = asked.domain;
+  info.domain_attr->mr_mode = open->mr_mode;
+}
+
 }  // namespace
 
 int get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
@@ -235,7 +243,9 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       given->domain_attr->mr_mode =
           answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps, version);
       answer_addresses(node, service, flags, asked, *given);
-      given->fabric_attr->fabric = or_empty(asked.fabric_attr).fabric;
+      answer_open_domain(or_empty(asked.domain_attr), *given);
+      given->fabric_attr->fabric =
+          Fabric::cast(reinterpret_cast<fid*>(or_empty(asked.fabric_attr).fabric));
       given->fabric_attr->name = our_name();
       given->fabric_attr->prov_version = FI_VERSION(KEEL_VERSION_MAJOR, KEEL_VERSION_MINOR);
       *info = given.release();

@@ -7,6 +7,17 @@ namespace {
 
 constexpr uint64_t kRemoteAccess = FI_REMOTE_READ | FI_REMOTE_WRITE;
 
+// Applications register ahead of time to keep that cost out of their transfers. But a job that
+// may never leave its node should pin nothing, and small transfers are copied anyway.
+void warm_cache(proto::Resources& resources, Range range) {
+  constexpr size_t kSmallestWorthPinning = 16 << 10;
+  if (!resources.device || range.size() < kSmallestWorthPinning || range.start == 0) return;
+  memory::Cache& cache = resources.device->cache();
+  if (resources.settings.use_shm && !cache.has_started()) return;
+  if (memory::Registration* registration = cache.acquire(range, memory::kLocalRead))
+    cache.release(*registration);
+}
+
 int register_attributes(fid* domain, const fi_mr_attr* attributes, uint64_t flags,
                         fid_mr** region) {
   if (attributes == nullptr) return -FI_EINVAL;
@@ -58,6 +69,7 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
              nullptr};
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
   const std::lock_guard lock(domain.lock);
+  warm_cache(domain.resources, range);
   // A key is ignored without remote access, so such regions may share one.
   while (region_.access != 0) {
     // Random, so that the key of a closed region does not come back.

@@ -1,4 +1,4 @@
-// fid_mr. Registering only makes a key; pages are pinned, through the cache, when they move.
+// fid_mr. A region is only a key: its pages are pinned by the cache, which may let them go.
 #pragma once
 
 #include "ofi/counter.h"

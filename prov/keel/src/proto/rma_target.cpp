@@ -2,12 +2,26 @@
 
 #include <rdma/fi_domain.h>
 
+#include <cinttypes>
+
+#include "base/log.h"
 #include "proto/atomics.h"
 
 namespace keel::proto {
 
 static_assert(static_cast<int>(memory::Verdict::not_permitted) ==
               static_cast<int>(Status::not_permitted));
+
+namespace {
+
+// The initiator gets the error, but some MPIs abort without printing its text.
+[[gnu::cold]] void log_refusal(const TargetRange& range, Status status) {
+  log::warn(format(
+      "refused access to %" PRIu64 " bytes at 0x%" PRIx64 " with key 0x%" PRIx64 ": %s", range.size,
+      range.address, range.key, status_error(static_cast<uint8_t>(status)).what()));
+}
+
+}  // namespace
 
 inline bool RmaTarget::resolve(const PacketHeader& header, PayloadReader& reader, uint64_t access,
                                Target& target) {
@@ -19,6 +33,8 @@ inline bool RmaTarget::resolve(const PacketHeader& header, PayloadReader& reader
     if (target.status != Status::ok) continue;
     const auto found = regions_.find(range.key, range.address, range.size, access);
     target.status = static_cast<Status>(found.verdict);
+    if (target.status != Status::ok) [[unlikely]]
+      log_refusal(range, target.status);
     target.regions[i] = found.region;
     target.memory.append(found.data, range.size);
   }
