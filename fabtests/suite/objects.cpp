@@ -121,7 +121,8 @@ TEST_IN(kShm, objects_in_use_do_not_close) {
 TEST_IN(kShm, an_address_vector_checks_reuses_and_prints_its_entries) {
   run(1, {}, [](Rank&, Endpoint& endpoint) {
     size_t size = 0;
-    CHECK(fi_getname(&endpoint.get()->fid, nullptr, &size) == -FI_ETOOSMALL && size <= 64);
+    // Upstream's fi_rdm_stress has room for 32 bytes.
+    CHECK(fi_getname(&endpoint.get()->fid, nullptr, &size) == -FI_ETOOSMALL && size <= 32);
     const Name own = endpoint.name();
     std::string three =
         std::string(own.bytes, size) + std::string(own.bytes, size) + std::string(own.bytes, size);

@@ -8,6 +8,7 @@
 #include <charconv>
 #include <cinttypes>
 #include <cstring>
+#include <numeric>
 
 #include "base/files.h"
 #include "base/hash.h"
@@ -17,6 +18,28 @@ namespace {
 
 constexpr size_t kV4Offset = 12;
 constexpr std::string_view kScheme = "fi_keel://";
+
+struct [[gnu::packed]] Encoded {
+  uint8_t magic;
+  // Makes all the bytes sum to 0.
+  uint8_t checksum;
+  uint8_t version;
+  uint8_t flags;
+  uint16_t port;
+  uint64_t id : 48;
+  uint32_t node;
+  uint8_t ip[16];
+};
+static_assert(sizeof(Encoded) == sizeof(Address::Bytes));
+
+uint8_t sum_of(const Address::Bytes& bytes) {
+  return static_cast<uint8_t>(std::accumulate(bytes.begin(), bytes.end(), 0U));
+}
+
+// Only 48 bits travel. The rest come from the node, to keep the ids of a large job apart.
+uint64_t whole_id(uint64_t random_part, uint64_t node) {
+  return random_part == 0 ? 0 : (random_part << 16 >> 16) | node << 48;
+}
 
 // Consumes a number and the separator after it, if one is given.
 template <class Number>
@@ -122,15 +145,15 @@ uint16_t resolve_port(const char* service) {
   return ntohs(static_cast<uint16_t>(found->s_port));
 }
 
-uint64_t this_node() {
-  static const uint64_t node = [] {
+uint32_t this_node() {
+  static const uint32_t node = [] {
     std::string identity = read_small_file("/proc/sys/kernel/random/boot_id");
     if (identity.empty()) {
       char host[256] = {};
       gethostname(host, sizeof host - 1);
       identity = host;
     }
-    return hash_bytes(identity.data(), identity.size()) | 1;
+    return static_cast<uint32_t>(hash_bytes(identity.data(), identity.size())) | 1;
   }();
   return node;
 }
@@ -141,13 +164,44 @@ Address Address::of_service(const Ip& ip, uint16_t port) {
   address.port = port;
   address.node = ip.is_local() ? this_node() : 0;
   address.ip = ip;
-  return address.sealed();
+  return address;
 }
 
-Address Address::from_bytes(const void* bytes) {
+Address Address::of_new_endpoint() {
   Address address;
-  std::memcpy(&address, bytes, sizeof address);
-  if (Error defect = address.defect()) throw std::move(defect);
+  address.node = this_node();
+  address.id = whole_id(random_id() | 1, address.node);
+  return address;
+}
+
+Address::Bytes Address::to_bytes() const {
+  Encoded encoded{static_cast<uint8_t>(kMagic), 0, version, flags, port, id << 16 >> 16,
+                  static_cast<uint32_t>(node),  {}};
+  std::memcpy(encoded.ip, ip.bytes.data(), sizeof encoded.ip);
+  Bytes bytes;
+  std::memcpy(bytes.data(), &encoded, sizeof encoded);
+  bytes[offsetof(Encoded, checksum)] = static_cast<uint8_t>(-sum_of(bytes));
+  return bytes;
+}
+
+Address Address::from_bytes(const void* data) {
+  Bytes bytes;
+  Encoded encoded;
+  std::memcpy(bytes.data(), data, bytes.size());
+  std::memcpy(&encoded, data, sizeof encoded);
+  if (encoded.magic != static_cast<uint8_t>(kMagic))
+    throw Error(FI_EINVAL, "the address is not a keel address");
+  if (encoded.version != kProtocolVersion) throw version_mismatch("the address", encoded.version);
+  if (sum_of(bytes) != 0) throw Error(FI_EINVAL, "the address is damaged: wrong checksum");
+  Address address{kMagic,
+                  encoded.version,
+                  encoded.flags,
+                  encoded.port,
+                  0,
+                  whole_id(encoded.id, encoded.node),
+                  encoded.node,
+                  {}};
+  std::memcpy(address.ip.bytes.data(), encoded.ip, sizeof encoded.ip);
   return address;
 }
 
@@ -164,25 +218,11 @@ Address Address::from_text(std::string_view text) {
          take_number(text, address.port, 10, '/');
   if (!good) throw Error(FI_EINVAL, format("\"%s\" is not a keel address", original.c_str()));
   address.ip = Ip::resolve(std::string(text).c_str(), true);
-  return address.sealed();
+  return address;
 }
 
 uint64_t Address::service_key() const {
   return node == this_node() ? port : hash_bytes(&ip, sizeof ip) << 16 | port;
-}
-
-Address Address::sealed() const {
-  Address address = *this;
-  address.checksum = 0;
-  address.checksum = static_cast<uint16_t>(hash_bytes(&address, sizeof address));
-  return address;
-}
-
-Error Address::defect() const {
-  if (magic != kMagic) return {FI_EINVAL, "the address is not a keel address"};
-  if (version != kProtocolVersion) return version_mismatch("the address", version);
-  if (checksum != sealed().checksum) return {FI_EINVAL, "the address is damaged: wrong checksum"};
-  return {};
 }
 
 std::string Address::text() const {

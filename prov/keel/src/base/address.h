@@ -43,7 +43,7 @@ struct Ip {
 uint16_t resolve_port(const char* service);
 
 // Identifies the running kernel, so containers on one machine agree on it.
-uint64_t this_node();
+uint32_t this_node();
 
 struct Address {
   static constexpr uint16_t kMagic = 0x6c6b;
@@ -59,13 +59,14 @@ struct Address {
   uint8_t version = kProtocolVersion;
   uint8_t flags = 0;
   uint16_t port = 0;
-  uint16_t checksum = 0;
+  uint16_t reserved = 0;
   // Random for each endpoint, so a restarted process is a new peer. 0 in an address made from
   // a host and a service.
   uint64_t id = 0;
   uint64_t node = 0;
   Ip ip;
 
+  static Address of_new_endpoint();
   static Address of_service(const Ip& ip, uint16_t port);
   // Both throw an Error that says what is wrong with the input.
   static Address from_bytes(const void* bytes);
@@ -74,8 +75,10 @@ struct Address {
   bool has(Flags flag) const { return (flags & flag) != 0; }
   // Equal for two addresses that lead to the same service.
   uint64_t service_key() const;
-  Address sealed() const;
-  Error defect() const;
+  // As fi_getname gives it. Some programs have room for no more.
+  using Bytes = std::array<uint8_t, 32>;
+  Bytes to_bytes() const;
+
   std::string text() const;
 };
 static_assert(sizeof(Address) == 40);

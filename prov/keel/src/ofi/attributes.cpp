@@ -6,7 +6,7 @@
 namespace keel::ofi {
 
 size_t address_size(uint32_t format) {
-  return format == FI_FORMAT_UNSPEC ? sizeof(Address) : sizeof(sockaddr_in);
+  return format == FI_FORMAT_UNSPEC ? sizeof(Address::Bytes) : sizeof(sockaddr_in);
 }
 
 Address decode_address(uint32_t format, const void* bytes) {
@@ -26,8 +26,9 @@ int encode_address(uint32_t format, const Address& address, void* bytes, size_t&
   if (format != FI_FORMAT_UNSPEC && socket_address.ss_family != AF_INET)
     throw Error(FI_EADDRNOTAVAIL,
                 "FI_SOCKADDR_IN cannot hold the IPv6 address " + address.ip.text());
+  const Address::Bytes own = address.to_bytes();
   const void* encoded =
-      format == FI_FORMAT_UNSPEC ? static_cast<const void*>(&address) : &socket_address;
+      format == FI_FORMAT_UNSPEC ? static_cast<const void*>(own.data()) : &socket_address;
   if (room != 0) std::memcpy(bytes, encoded, std::min(room, size));
   return room < size ? -FI_ETOOSMALL : 0;
 }

@@ -34,7 +34,6 @@ void Engine::listen(std::optional<uint16_t> service) {
   self_.flags = static_cast<uint8_t>(
       (uses_shm ? Address::kShm : 0) | (verbs_ ? Address::kVerbs : 0) |
       (service ? Address::kNamed : 0) | (auth_key_.present() ? Address::kKeyed : 0));
-  self_ = self_.sealed();
 }
 
 Link& Engine::open_link(const Address& peer) {

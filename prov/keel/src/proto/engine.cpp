@@ -1,7 +1,6 @@
 // Progress, sleep and closing. connections.cpp has the choice of paths.
 #include "proto/engine.h"
 
-#include "base/hash.h"
 #include "base/log.h"
 #include "base/threads.h"
 
@@ -19,19 +18,12 @@ constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kRevokePatience = 2 * kSecond;
 constexpr Nanos kLingerPatience = 5 * kSecond;
 
-Address fresh_address() {
-  Address address;
-  address.id = random_id();
-  address.node = this_node();
-  return address;
-}
-
 }  // namespace
 
 Engine::Engine(Resources& resources, const Options& options)
     : resources_(resources),
       auth_key_(options.auth_key),
-      self_(fresh_address()),
+      self_(Address::of_new_endpoint()),
       protocols_(resources, options.queue_limit, options.orders_rma),
       context_{resources.settings, self_, auth_key_, resources.stats, events_, *this},
       shm_(context_) {

@@ -29,7 +29,8 @@ Message parse(std::span<const std::byte> bytes, const char* what) {
   if (!bytes.empty()) std::memcpy(&message, bytes.data(), std::min(bytes.size(), sizeof message));
   if (message.from.magic == Address::kMagic && message.from.version != kProtocolVersion)
     throw version_mismatch(what, message.from.version);
-  if (bytes.size() != sizeof message || message.from.defect() || message.from.id == 0)
+  if (bytes.size() != sizeof message || message.from.magic != Address::kMagic ||
+      message.from.id == 0)
     throw Error(FI_EINVAL, format("%s is malformed", what));
   return message;
 }

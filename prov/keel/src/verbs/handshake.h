@@ -43,7 +43,7 @@ struct Hello {
   }
 
   Address sender(const Ip& ip) const {
-    return Address{magic, version, flags, port, 0, from, node, ip}.sealed();
+    return Address{magic, version, flags, port, 0, from, node, ip};
   }
 };
 static_assert(sizeof(Hello) == 56);

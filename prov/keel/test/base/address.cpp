@@ -1,7 +1,5 @@
 #include "base/address.h"
 
-#include <cstring>
-
 #include "fabtests/harness/runner.h"
 
 using namespace keel;
@@ -17,13 +15,13 @@ TEST(an_address_survives_its_text) {
 }
 
 TEST(a_change_to_any_byte_of_an_address_is_noticed) {
-  const Address good = Address::from_text("fi_keel://1/3/abc/def/4791/127.0.0.1");
-  for (size_t at = 0; at < sizeof good; ++at) {
-    unsigned char bytes[sizeof good];
-    std::memcpy(bytes, &good, sizeof good);
+  const Address good = Address::of_new_endpoint();
+  CHECK_EQ(Address::from_bytes(good.to_bytes().data()).text(), good.text());
+  for (size_t at = 0; at < sizeof(Address::Bytes); ++at) {
+    Address::Bytes bytes = good.to_bytes();
     bytes[at] ^= 2;
-    CHECK_HAS(thrown_by([&] { Address::from_bytes(bytes); }),
-              at < 2    ? "not a keel address"
+    CHECK_HAS(thrown_by([&] { Address::from_bytes(bytes.data()); }),
+              at == 0   ? "not a keel address"
               : at == 2 ? "has version 3 and this keel has version 1"
                         : "damaged");
   }

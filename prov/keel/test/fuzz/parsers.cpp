@@ -33,8 +33,10 @@ void parse(uint8_t choice, std::span<const std::byte> bytes) {
   const auto specs = setting_specs();
   switch (choice % 7) {
     case 0:
-      if (bytes.size() >= sizeof(Address) &&
-          Address::from_text(Address::from_bytes(bytes.data()).text()).defect())
+      if (bytes.size() >= sizeof(Address::Bytes) &&
+          std::memcmp(
+              Address::from_text(Address::from_bytes(bytes.data()).text()).to_bytes().data(),
+              bytes.data(), sizeof(Address::Bytes)) != 0)
         std::abort();
       return;
     case 1:
