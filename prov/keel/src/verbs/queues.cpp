@@ -46,7 +46,7 @@ Queues::Slab Queues::make_slab(size_t count, size_t fewest) const {
   for (count = std::max(count, fewest);; count = std::max(count / 2, fewest)) {
     Mapping memory = Mapping::anonymous(count * stride_);
     Handle<ibv_mr> region(ibv_reg_mr(device_.protection_domain(), memory.as<void>(),
-                                     count * stride_, IBV_ACCESS_LOCAL_WRITE));
+                                     count * stride_, unsigned{IBV_ACCESS_LOCAL_WRITE}));
     if (region) return {std::move(memory), std::move(region), stride_, count};
     // A limit of 0 gives EPERM.
     if (errno != ENOMEM && errno != EPERM) throw system_error("register message buffers");
