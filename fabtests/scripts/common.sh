@@ -38,9 +38,10 @@ skip() {
   echo "SKIPPED $1: $2"
 }
 
+# The last command of each script.
 finish() {
   echo "$passed passed, $failed failed, $skipped skipped"
-  exit $((failed != 0))
+  ((failed == 0))
 }
 
 # has PATTERN FILE
