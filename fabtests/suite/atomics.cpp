@@ -36,7 +36,8 @@ TEST_IN(kBoth, atomics_of_each_form_keep_their_order) {
           "fi_compare_atomicvalid");
     const Shared shared(rank, endpoint, most * sizeof(double), 0);
     if (rank.index == 1) return rank.await(0, 1);
-    const auto [address, key] = shared.at(1);
+    const uint64_t address = shared.at(1).address;
+    const uint64_t key = shared.at(1).key;
     std::vector<double> operand(most, 1.5);
     std::vector<double> compare(most, 4.5);
     compare[1] = 0;

@@ -27,13 +27,17 @@ class Pacer {
   static constexpr unsigned kMostPatience = 2048;
   // A yield that takes longer has let another task run.
   static constexpr Nanos kLoneYield = 2 * kMicrosecond;
+  // One that takes longer still went to a task that computes. Yielding to that at every message
+  // would cost a time slice each, whereas polling first costs it little.
+  static constexpr Nanos kPollersYield = kMillisecond;
 
   [[gnu::noinline]] void yield() {
     const Nanos start = now();
     sched_yield();
-    const unsigned longer = std::min(2 * patience_.load(std::memory_order_relaxed), kMostPatience);
-    patience_.store(now() - start > kLoneYield ? kLeastPatience : longer,
-                    std::memory_order_relaxed);
+    const Nanos elapsed = now() - start;
+    unsigned patience = std::min(2 * patience_.load(std::memory_order_relaxed), kMostPatience);
+    if (elapsed > kLoneYield) patience = elapsed < kPollersYield ? kLeastPatience : kMostPatience;
+    patience_.store(patience, std::memory_order_relaxed);
     busy();
   }
 
