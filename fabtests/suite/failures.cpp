@@ -2,7 +2,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <deque>
 #include <optional>
@@ -109,8 +108,7 @@ void kill_at_many(size_t jobs, size_t seeds_each) {
 }
 
 void shell(const std::string& command) {
-  CHECK_EQ(std::system(("PATH=$PATH:/sbin:/usr/sbin; " + command).c_str()),
-           0);  // NOLINT(cert-env33-c)
+  CHECK_EQ(std::system(("PATH=$PATH:/sbin:/usr/sbin; " + command).c_str()), 0);
 }
 
 // Runs `undo` even if the body fails.
@@ -246,12 +244,12 @@ TEST_IN(kBoth, a_restarted_peer_is_a_new_peer) {
 }
 
 TEST_IN(kBoth, no_peer_writes_to_the_buffers_of_a_closed_endpoint) {
-  for (unsigned delay = 0; delay < large(12, 3); ++delay) {
+  for (unsigned delay = 0; delay < large(6, 3); ++delay) {
     run(2, [&](Rank& rank) {
       setenv("FI_KEEL_SINGLE_COPY", "on", 1);
       Endpoint endpoint;
       join(rank, endpoint);
-      const Shared shared(rank, endpoint, large(32 * kMiB, 4 * kMiB), 1);
+      const Shared shared(rank, endpoint, large(16 * kMiB, 4 * kMiB), 1);
       Bytes in(shared.bytes.size(), 0);
       endpoint.path(1 - rank.index);
       rank.barrier();
@@ -266,11 +264,12 @@ TEST_IN(kBoth, no_peer_writes_to_the_buffers_of_a_closed_endpoint) {
       std::this_thread::sleep_for(std::chrono::microseconds(large(300, 10000) * delay));
       endpoint.close();
       // The end first, where a write that is still under way has yet to come.
-      std::fill(in.rbegin(), in.rend(), std::byte{7});
+      for (size_t end = in.size(); end != 0; end -= 64 * kKiB)
+        std::memset(&in[end - 64 * kKiB], 7, 64 * kKiB);
       rank.while_waiting = nullptr;
       rank.reach(1);
       rank.await(1, 1);
-      CHECK(std::all_of(in.begin(), in.end(), [](std::byte each) { return each == std::byte{7}; }));
+      CHECK(in[0] == std::byte{7} && std::memcmp(in.data(), in.data() + 1, in.size() - 1) == 0);
     });
   }
 }

@@ -22,7 +22,7 @@ class Pair {
         is_first_(is_first),
         endpoint_(options),
         inject_size_(endpoint_.info().tx_attr->inject_size),
-        peer_(endpoint_.insert(swap(endpoint_.name()))) {}
+        peer_(endpoint_.insert(trade(endpoint_.name()))) {}
 
   bool is_first() const { return is_first_; }
   // As in an MPI, what can be injected is.
@@ -44,7 +44,7 @@ class Pair {
  private:
   Request& next_request() { return requests_.at(started_++); }
   template <class Value>
-  Value swap(const Value& value) const;
+  Value trade(const Value& value) const;
   void meet();
   double one_sided(const std::string& work, size_t size, size_t steps);
   double with_idle_peers(size_t count, size_t steps);
@@ -62,7 +62,7 @@ class Pair {
 
 // As hexadecimal text, since the partner may be at the far end of ssh.
 template <class Value>
-Value Pair::swap(const Value& value) const {
+Value Pair::trade(const Value& value) const {
   std::string text;
   for (size_t i = 0; i < sizeof value; ++i) {
     const unsigned byte = reinterpret_cast<const unsigned char*>(&value)[i];
@@ -92,7 +92,7 @@ double Pair::one_sided(const std::string& work, size_t size, size_t steps) {
   client::Window window{};
   const auto region =
       endpoint_.open_region(buffer.data(), size, FI_REMOTE_READ | FI_REMOTE_WRITE, window);
-  window = swap(window);
+  window = trade(window);
   uint64_t expected = client::pattern_word(1, 0);
   const auto step = [&] {
     const uint64_t one = 1;
@@ -114,7 +114,7 @@ double Pair::one_sided(const std::string& work, size_t size, size_t steps) {
 }
 
 double Pair::with_idle_peers(size_t count, size_t steps) {
-  const client::Name first = swap(endpoint_.name());
+  const client::Name first = trade(endpoint_.name());
   std::vector<Endpoint> idle;
   idle.reserve(count);
   char token = 0;

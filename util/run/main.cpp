@@ -58,8 +58,7 @@ Mpi recognise(const std::string& launcher) {
   if (!name.starts_with("mpirun") && !name.starts_with("mpiexec") && name != "orterun")
     return kUnknown;
   const std::string command = shell_quoted(launcher) + " --version 2>&1 </dev/null";
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"),
-                                                     pclose);  // NOLINT(cert-env33-c)
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"), pclose);
   std::string text(16384, '\0');
   text =
       lowered(text.substr(0, output ? std::fread(text.data(), 1, text.size(), output.get()) : 0));
