@@ -330,6 +330,24 @@ TEST_IN(kShm, all_three_copy_methods_are_measured) {
   });
 }
 
+// A split transfer ends just after the ones that overtook it, which once made it seem free.
+TEST_IN(kContainers, a_window_of_messages_does_not_flatter_the_split_method) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
+    Bytes bytes(kMiB, 1);
+    std::vector<Request> requests(64);
+    rank.barrier();
+    for (Request& request : requests)
+      rank.index == 0 ? endpoint.send(1, bytes.data(), kMiB, 0, request)
+                      : endpoint.receive(0, bytes.data(), kMiB, 0, request);
+    for (Request& request : requests) endpoint.wait(request);
+    fi_keel_copy_choice choice{sizeof choice, {}, {}};
+    check(endpoint.extension().copy_choice(endpoint.get(), kMiB, &choice), "copy_choice");
+    // No machine copies 512 KiB in 2 us.
+    if (rank.index == 1) CHECK_THAT(choice.nanoseconds[FI_KEEL_COPY_SPLIT], >, 2000.0);
+  });
+}
+
 TEST_IN(kContainers, a_receiver_finishes_while_its_sender_computes) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);

@@ -125,6 +125,7 @@ struct Sink : Transfer {
   CopyMethod method = CopyMethod::pipelined;
   size_t size = 0;
   Nanos started = 0;
+  Nanos own_time = 0;
 };
 
 }  // namespace keel::proto

@@ -122,7 +122,7 @@ void Transfers::request_read(Peer& peer, Operation& operation) {
   sink.size = sink.data.size();
   sink.theirs = {0, sink.size};
   if (suits_direct(sink.data, sink.size)) {
-    const bool possible = !peer.channel.is_local() || peer.channel.local().peer_can_write();
+    const bool possible = !peer.channel.is_local() || peer.channel.local().can_be_written();
     if (possible) plan(sink, read_planner_, 2);
     if (sink.method == CopyMethod::single)
       sink.exposure = peer.channel.expose(sink.data.front(), sink.size, Access::write);
@@ -152,7 +152,7 @@ void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_
   if (offer.buffer.address != 0 && suits_direct(into, size) &&
       (!channel.is_local() || channel.local().can_read())) {
     sink.remote = offer.buffer;
-    plan(sink, offer_planner_, channel.is_local() && channel.local().peer_can_write() ? 3 : 2);
+    plan(sink, offer_planner_, channel.is_local() && channel.local().can_be_written() ? 3 : 2);
   }
   if (sink.method == CopyMethod::split) {
     const size_t half = size / 2;
@@ -205,6 +205,7 @@ void Transfers::advance(Sink& sink) {
       sink.ours = {};
       // A source that has not begun its half by now is busy elsewhere.
       if (!sink.theirs.empty() && take_over(sink)) sink.theirs = {};
+      if (!sink.theirs.empty() && sink.planner != nullptr) sink.own_time = now() - sink.started;
     } else if (outcome == Direct::refused && sink.theirs.empty()) {
       sink.peer->channel.withdraw(sink.exposure);
       pull(sink, std::exchange(sink.ours, {}));
@@ -215,10 +216,11 @@ void Transfers::advance(Sink& sink) {
   Peer& peer = *sink.peer;
   if (sink.source != 0) courier_.send(peer, make_status(Kind::done, sink.source, Status::ok));
   if (sink.planner != nullptr) {
-    // Transfers from one peer take turns, and waiting for one's turn is no method's fault.
+    // Transfers from one peer take turns, and waiting for one's turn is no method's fault. But
+    // a split one does its own half out of turn.
     const Nanos end = now();
     const Nanos start = std::max(sink.started, std::exchange(peer.last_transfer_end, end));
-    sink.planner->record(sink.size, sink.method, end - start);
+    sink.planner->record(sink.size, sink.method, std::max(end - start, sink.own_time));
   }
   finish(sink);
 }

@@ -45,16 +45,16 @@ void Link::reject_size() {
   abort({FI_EIO, "the peer's ring holds a packet of an impossible size"});
 }
 
-bool Link::peer_can_write() const {
-  return examined() && in_.segment()->can_single_copy.load(std::memory_order_relaxed) != 0;
+bool Link::can_be_written() const {
+  return state == State::ready && examined() && gates_.has_free() &&
+         in_.segment()->can_single_copy.load(std::memory_order_relaxed) != 0;
 }
 
 // The peer decides whether it may read, so an address is all that a reader needs.
 Exposure Link::expose(std::byte* data, Access access) {
   const auto address = reinterpret_cast<uintptr_t>(data);
   if (access == Access::read) return {{address, 0}};
-  const uint64_t ticket =
-      peer_can_write() && state == State::ready ? gates_.open(*out_.segment()) : 0;
+  const uint64_t ticket = can_be_written() ? gates_.open(*out_.segment()) : 0;
   return ticket != 0 ? Exposure{{address, ticket}} : Exposure{};
 }
 

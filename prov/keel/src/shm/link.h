@@ -37,7 +37,8 @@ class Link : public keel::Link {
   }
 
   bool can_read() const { return memory_.allowed(); }
-  bool peer_can_write() const;
+  // Whether the peer may write to our memory, and a gate is free for it.
+  bool can_be_written() const;
   Exposure expose(std::byte* data, Access access);
   bool recall(const Exposure& exposure);
   void withdraw(const Exposure& exposure);

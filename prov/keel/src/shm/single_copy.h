@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <string>
 
 #include "shm/handshake.h"
@@ -42,6 +43,9 @@ class GateKeeper {
  public:
   // A ticket for the peer, or 0 if every gate is taken.
   uint64_t open(Segment& segment);
+  bool has_free() const {
+    return std::find(std::begin(taken_), std::end(taken_), false) != std::end(taken_);
+  }
   static Gate& gate_of(Segment& segment, uint64_t ticket) {
     return segment.gates[ticket % kGateCount];
   }
