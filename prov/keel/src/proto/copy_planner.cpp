@@ -25,9 +25,10 @@ CopyPlanner::SizeClass& CopyPlanner::class_of(size_t size) {
 
 CopyMethod CopyPlanner::best(size_t size, size_t methods) const {
   const auto& cost = class_of(size).cost;
+  // The pipeline leads until it has been measured: in a window of messages it finishes last.
   size_t best = 0;
   for (size_t method = 1; method < methods; ++method)
-    if (cost[method] != 0 && (cost[best] == 0 || cost[method] < cost[best])) best = method;
+    if (cost[method] != 0 && cost[method] < cost[best]) best = method;
   return static_cast<CopyMethod>(best);
 }
 
