@@ -1,5 +1,6 @@
 // The cache's bookkeeping: merging, rights, eviction and refusals.
 #include "fabtests/harness/sandbox.h"
+#include "prov/keel/test/groups.h"
 #include "prov/keel/test/memory/fake_device.h"
 
 using namespace keel;
@@ -8,7 +9,7 @@ using namespace keel::test;
 
 static const auto kPage = static_cast<size_t>(getpagesize());
 
-TEST(overlapping_regions_merge_and_neighbours_do_not) {
+TEST_IN(kCache, overlapping_regions_merge_and_neighbours_do_not) {
   const Mapping memory = Mapping::anonymous(8 * kPage);
   auto* data = memory.as<std::byte>();
   CacheOnFake fake;
@@ -21,7 +22,7 @@ TEST(overlapping_regions_merge_and_neighbours_do_not) {
   CHECK_EQ(fake.stats.mr_entries, 2);
 }
 
-TEST(rights_are_part_of_the_key) {
+TEST_IN(kCache, rights_are_part_of_the_key) {
   const Mapping memory = Mapping::anonymous(kPage);
   CacheOnFake fake;
   for (const unsigned rights : {kRemoteRead, kLocalWrite, kRemoteRead, kLocalRead})
@@ -29,7 +30,7 @@ TEST(rights_are_part_of_the_key) {
   CHECK(fake.stats.mr_misses == 2 && fake.stats.mr_hits == 2);
 }
 
-TEST(the_least_recently_used_entry_goes_first_whichever_limit_binds) {
+TEST_IN(kCache, the_least_recently_used_entry_goes_first_whichever_limit_binds) {
   for (int limit = 0; limit < 3; ++limit) {
     const Mapping memory = Mapping::anonymous(3 * kPage);
     Settings settings;
@@ -44,7 +45,7 @@ TEST(the_least_recently_used_entry_goes_first_whichever_limit_binds) {
   }
 }
 
-TEST(an_entry_in_use_is_neither_evicted_nor_deregistered) {
+TEST_IN(kCache, an_entry_in_use_is_neither_evicted_nor_deregistered) {
   const Mapping memory = Mapping::anonymous(2 * kPage);
   Settings settings;
   settings.cache_max_count = 1;
@@ -60,7 +61,7 @@ TEST(an_entry_in_use_is_neither_evicted_nor_deregistered) {
   fake.cache.release(*held);
 }
 
-TEST(memory_that_cannot_be_watched_is_not_cached) {
+TEST_IN(kCache, memory_that_cannot_be_watched_is_not_cached) {
   const UniqueFd file(memfd_create("test", MFD_CLOEXEC));
   CHECK(ftruncate(file.get(), static_cast<off_t>(kPage)) == 0);
   const Mapping shared = Mapping::shared(file.get(), kPage);

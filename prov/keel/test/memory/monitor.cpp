@@ -7,6 +7,7 @@
 
 #include "client/endpoint.h"
 #include "fabtests/harness/sandbox.h"
+#include "prov/keel/test/groups.h"
 #include "prov/keel/test/memory/fake_device.h"
 
 using namespace keel;
@@ -55,10 +56,10 @@ void churn(size_t buffers) {
 
 }  // namespace
 
-TEST(eight_threads_that_map_and_unmap_never_get_old_pages) { churn(20000); }
-TEST_IN(2, nor_do_they_in_a_million_buffers) { churn(1000000); }
+TEST_IN(kCache, eight_threads_that_map_and_unmap_never_get_old_pages) { churn(20000); }
+TEST_IN(kLongCache, nor_do_they_in_a_million_buffers) { churn(1000000); }
 
-TEST(pages_replaced_without_an_event_are_noticed) {
+TEST_IN(kCache, pages_replaced_without_an_event_are_noticed) {
   for (const bool rewatched : {false, true}) {
     const LoneArea area(2 * kPage);
     CacheOnFake fake;
@@ -78,7 +79,7 @@ TEST(pages_replaced_without_an_event_are_noticed) {
 }
 
 // NumPy does this to every large array.
-TEST(a_buffer_that_spans_several_areas_is_hit) {
+TEST_IN(kCache, a_buffer_that_spans_several_areas_is_hit) {
   const LoneArea area(4 * kPage);
   CHECK(madvise(area.data + kPage, kPage, MADV_DONTDUMP) == 0);
   CacheOnFake fake;
@@ -88,7 +89,7 @@ TEST(a_buffer_that_spans_several_areas_is_hit) {
   CHECK(fake.stats.mr_hits == 2 && fake.stats.mr_misses == 2);
 }
 
-TEST(mremap_of_a_partly_cached_mapping_works_as_before) {
+TEST_IN(kCache, mremap_of_a_partly_cached_mapping_works_as_before) {
   CacheOnFake fake;
   size_t size = 16 * kPage;
   std::byte* data = map_pages(size);
@@ -101,7 +102,7 @@ TEST(mremap_of_a_partly_cached_mapping_works_as_before) {
   CHECK_EQ(fake.stats.mr_refusals, 0);
 }
 
-TEST(an_area_is_watched_only_while_something_in_it_is_cached) {
+TEST_IN(kCache, an_area_is_watched_only_while_something_in_it_is_cached) {
   const LoneArea area(8 * kPage);
   const LoneArea elsewhere(kPage);
   CacheOnFake fake;
@@ -123,7 +124,7 @@ TEST(an_area_is_watched_only_while_something_in_it_is_cached) {
   becomes_unwatched(area.data);
 }
 
-TEST(a_signal_handler_may_discard_watched_memory_at_any_moment) {
+TEST_IN(kCache, a_signal_handler_may_discard_watched_memory_at_any_moment) {
   const LoneArea area(3 * kPage);
   static std::byte* discarded = nullptr;
   static std::atomic<int> signals{0};
@@ -143,7 +144,7 @@ TEST(a_signal_handler_may_discard_watched_memory_at_any_moment) {
   CHECK(stale == 0 && fake.stats.mr_hits > 0);
 }
 
-TEST(a_thousand_caches_open_beside_allocating_threads_and_leak_nothing) {
+TEST_IN(kCache, a_thousand_caches_open_beside_allocating_threads_and_leak_nothing) {
   const auto allocate = [](const std::stop_token& stop) {
     while (!stop.stop_requested()) munmap(map_pages(kPage), kPage), usleep(20);
   };
@@ -163,7 +164,7 @@ TEST(a_thousand_caches_open_beside_allocating_threads_and_leak_nothing) {
 }
 
 // libfabric's core holds one lock across both `valid` and `notify`.
-TEST(an_exported_monitor_answers_while_its_notification_is_held_up) {
+TEST_IN(kCache, an_exported_monitor_answers_while_its_notification_is_held_up) {
   static std::mutex core_lock;
   static std::atomic<int> notified{0};
   fi_ops_mem_notify table{sizeof table, [](fid_mem_monitor*, const void*, size_t) {
