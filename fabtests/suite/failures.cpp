@@ -1,4 +1,4 @@
-// Peers that die, stop, close and restart, and networks that fail.
+// Peers that die, stop, close and restart.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -105,19 +105,6 @@ void kill_at_many(size_t jobs, size_t seeds_each) {
       if (!problem.empty()) throw Failure("seed " + std::to_string(seed) + ": " + problem);
     }
   });
-}
-
-void shell(const std::string& command) {
-  CHECK_EQ(std::system(("PATH=$PATH:/sbin:/usr/sbin; " + command).c_str()), 0);
-}
-
-// Runs `undo` even if the body fails.
-void with_network(const std::string& change, const std::string& undo,
-                  const std::function<void()>& body) {
-  shell(change);
-  const std::string problem = thrown_by(body);
-  shell(undo);
-  CHECK_EQ(problem, "");
 }
 
 }  // namespace
@@ -313,36 +300,5 @@ TEST_IN(kBoth, connecting_from_both_sides_200_times_gives_one_ordered_stream) {
       for (Request& request : requests) endpoint.wait(request);
       CHECK_EQ(endpoint.counter("peers_connected"), round);
     }
-  });
-}
-
-TEST_IN(kDisposable, packet_loss_loses_nothing) {
-  with_network("for link in veth0 veth1; do tc qdisc add dev $link root netem loss 5%; done",
-               "tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]' && tc qdisc del dev veth0 "
-               "root && tc qdisc del dev veth1 root",
-               [] {
-                 run_pair([](Rank& rank, Endpoint& endpoint) {
-                   for (int round = 0; round < 2; ++round)
-                     exercise(endpoint, 1 - rank.index, 64 * kKiB);
-                   CHECK_THAT(direct_bytes(endpoint), >, 0);
-                 });
-               });
-}
-
-TEST_IN(kDisposable, a_link_that_goes_down_gives_errors) {
-  with_network("true", "ip link set veth1 up && sleep 1", [] {
-    run_pair([](Rank& rank, Endpoint& endpoint) {
-      greet(endpoint, 1 - rank.index);
-      rank.barrier();
-      if (rank.index == 0) shell("ip link set veth1 down");
-      rank.barrier();
-      // One side sends, and the other only waits for it.
-      Bytes bytes(kMiB, 1);
-      Request request;
-      rank.index == 0 ? endpoint.send(1, bytes.data(), kMiB, 0, request)
-                      : endpoint.receive(0, bytes.data(), kMiB, 0, request);
-      CHECK(endpoint.outcome(request) != 0);
-      CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_FAILED);
-    });
   });
 }

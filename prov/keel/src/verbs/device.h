@@ -26,6 +26,8 @@ class Device final : public memory::Registrar {
   const ibv_device_attr& limits() const { return limits_; }
   // The most that one work request moves.
   size_t largest_transfer() const { return largest_transfer_; }
+  // When soft RoCE retransmits a request, it runs the binds behind it again, and they fail.
+  bool repeats_binds() const { return limits_.vendor_id == kSoftRoceVendor; }
   // mlx5 cannot bind a window longer than 2 GiB, and no query says so.
   size_t largest_exposure() const { return has_windows_ ? size_t{1} << 31 : SIZE_MAX; }
   memory::Cache& cache() { return cache_; }
@@ -44,6 +46,8 @@ class Device final : public memory::Registrar {
   size_t pin_budget() const override;
 
  private:
+  static constexpr uint32_t kSoftRoceVendor = 0xffffff;
+
   const Port port_;
   // Our own context: librdmacm's is shared with other libraries, which read its events.
   Handle<ibv_context> context_;

@@ -79,7 +79,7 @@ void Link::enable_queue_pair() {
     checked(rdma_init_qp_attr(id_.get(), &wanted, &mask), "get queue pair attributes");
     wanted.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     wanted.min_rnr_timer = kReceiverNotReadyTimer;
-    wanted.timeout = std::max(wanted.timeout, Transport::kAckTimeout);
+    wanted.timeout = Transport::kAckTimeout;
     wanted.max_dest_rd_atomic =
         static_cast<uint8_t>(std::min<int>(wanted.max_dest_rd_atomic, limits.max_qp_rd_atom));
     wanted.max_rd_atomic =
@@ -132,11 +132,20 @@ void Link::post(const Request& request) {
   if ((work.send_flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
 }
 
+bool Link::may_post(const Request& request) const {
+  const bool must_lead =
+      request.work.opcode == IBV_WR_BIND_MW && transport_.device_.repeats_binds();
+  return must_lead ? posted_ == completed_ : has_room();
+}
+
 // Unsignalled requests stay in the batch: a packet always follows them.
 void Link::submit(const Request& request, bool signalled) {
   Request marked = request;
   if (signalled) marked.work.send_flags |= IBV_SEND_SIGNALED;
-  if (!has_room() || !waiting_.empty()) return waiting_.push_back(marked);
+  if (!waiting_.empty() || !may_post(marked)) {
+    waiting_.push_back(marked);
+    return void(settle());
+  }
   post(marked);
   if (signalled) transport_.flush_batch();
 }
@@ -171,8 +180,10 @@ void Link::retire_through(uint64_t id, bool succeeded) {
     if (aftermath.transfer != nullptr && succeeded && !aborted_)
       transport_.context_.owner.direct_finished(aftermath.transfer);
   }
-  for (; state == State::ready && !waiting_.empty() && has_room(); waiting_.pop_front())
+  for (; state == State::ready && !waiting_.empty() && may_post(waiting_.front());
+       waiting_.pop_front())
     post(waiting_.front());
+  if (!waiting_.empty()) settle();
 }
 
 Exposure Link::expose(std::byte* data, size_t size, Access access) {

@@ -70,6 +70,7 @@ class Link final : public keel::Link, public EventTarget {
   void enable_queue_pair();
 
   bool has_room() const { return posted_ - completed_ < kSendQueueDepth - 1; }
+  bool may_post(const Request& request) const;
   void submit(const Request& request, bool signalled);
   void post(const Request& request);
   void post_marker();
@@ -86,7 +87,7 @@ class Link final : public keel::Link, public EventTarget {
   uint32_t inline_limit_ = 0;
   uint32_t buffers_held_ = 0;
   Buffer reserved_;
-  // Requests that found the send queue full. Packets wait until it is empty, which keeps order.
+  // Requests that could not be posted yet. Packets wait until it is empty, which keeps order.
   std::list<Request> waiting_;
   Aftermath aftermaths_[kSendQueueDepth + 1];
   List<Lease> leases_;

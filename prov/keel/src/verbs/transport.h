@@ -70,8 +70,9 @@ class Transport final : public EventTarget {
   static constexpr size_t kBatchSize = 16;
   // With the device's own fields, this makes a request of 256 bytes on common hardware.
   static constexpr size_t kLargestInline = 216;
-  // 4.096 us << 16 is 268 ms, so seven tries give up on a silent peer after about 2 s.
-  static constexpr uint8_t kAckTimeout = 16;
+  // 4.096 us << 18 is 1.07 s, so seven tries give up on a silent peer after 7.5 s. The connection
+  // manager's choice varies with the kernel and the subnet, from half to twice that or more.
+  static constexpr uint8_t kAckTimeout = 18;
 
   Queues& open_queues();
   Handle<ibv_mw> take_window();

@@ -49,7 +49,7 @@ struct Transport {
   unsigned poll(Handler) {
     absent();
   }
-  void flush_batch() { absent(); }
+
   void service() { absent(); }
   void tick() { absent(); }
   void probe(Link&, Nanos) { absent(); }
