@@ -22,6 +22,7 @@ Suites: quick (the default), table, sizes, steps, scale, cache, verbs.
   -l, --launch 'LABEL=COMMAND'           a contender that runs the MPI twin on two ranks
       --remote 'ssh HOST'                run each provider's second process through this command
   -r, --rounds N                         rounds of which the best counts (default 10)
+      --median                           take the median round instead
       --json                             print JSON
 The ratio is the first contender's time over the best of the others'. See keel-bench(1).
 )";
@@ -36,6 +37,7 @@ struct Plan {
   std::vector<std::pair<std::string, std::string>> contenders;
   std::string remote;
   size_t rounds = 10;
+  bool by_median = false;
   bool json = false;
 };
 
@@ -79,10 +81,9 @@ class Contender {
     if (row.is_count()) return 4;
     size_t steps = 1;
     for (double last = 0; steps < kMostSteps; steps *= 2) {
-      const auto start = client::Clock::now();
-      if (measure(row, steps) < 0) break;
-      const double elapsed =
-          std::chrono::duration<double, std::nano>(client::Clock::now() - start).count();
+      // The better of two, so that one interruption does not end the search.
+      const double elapsed = std::min(duration_of(row, steps), duration_of(row, steps));
+      if (elapsed < 0) break;
       // The difference leaves out what it costs to start.
       if (steps > 1 && (elapsed - last > kRoundNanoseconds / 2 && elapsed > 1.5 * last)) break;
       if (steps > 1 && elapsed > 20 * kRoundNanoseconds) break;
@@ -94,13 +95,20 @@ class Contender {
   std::string path;
 
  private:
+  // Negative if the contender cannot do the work.
+  double duration_of(const Row& row, size_t steps) {
+    const auto start = client::Clock::now();
+    if (measure(row, steps) < 0) return -1;
+    return std::chrono::duration<double, std::nano>(client::Clock::now() - start).count();
+  }
+
   std::string label_;
   Child child_;
 };
 
 Results measure_all(const Plan& plan) {
-  Results results{
-      plan.rows, {}, {}, {plan.rows.size(), std::vector<double>(plan.contenders.size(), -1)}};
+  Results results{plan.rows, {}, {}, {}, plan.by_median};
+  results.rounds.assign(plan.rows.size(), std::vector<std::vector<double>>(plan.contenders.size()));
   std::list<Contender> contenders;
   for (const auto& [label, command] : plan.contenders) {
     contenders.emplace_back(label, command.empty() ? worker_command(label, plan.remote) : command);
@@ -112,12 +120,10 @@ Results measure_all(const Plan& plan) {
       if (isatty(STDERR_FILENO) != 0)
         std::fprintf(stderr, "\r\033[Kround %zu of %zu: %s", round + 1, plan.rounds,
                      plan.rows[r].label().c_str());
-      double* best = results.best[r].data();
+      auto figures = results.rounds[r].begin();
       for (Contender& contender : contenders) {
         if (round == 0) steps.push_back(contender.calibrate(plan.rows[r]));
-        const double figure = contender.measure(plan.rows[r], steps[at++]);
-        if (*best < 0 || (figure >= 0 && figure < *best)) *best = figure;
-        ++best;
+        (figures++)->push_back(contender.measure(plan.rows[r], steps[at++]));
       }
     }
   }
@@ -128,13 +134,11 @@ Results measure_all(const Plan& plan) {
 
 // Returns nothing after printing the usage on request.
 std::optional<Plan> parse(int count, char** arguments) {
-  static const option kOptions[] = {{"provider", required_argument, nullptr, 'p'},
-                                    {"launch", required_argument, nullptr, 'l'},
-                                    {"remote", required_argument, nullptr, 'R'},
-                                    {"rounds", required_argument, nullptr, 'r'},
-                                    {"json", no_argument, nullptr, 'j'},
-                                    {"help", no_argument, nullptr, 'h'},
-                                    {}};
+  static const option kOptions[] = {
+      {"provider", required_argument, nullptr, 'p'}, {"launch", required_argument, nullptr, 'l'},
+      {"remote", required_argument, nullptr, 'R'},   {"rounds", required_argument, nullptr, 'r'},
+      {"median", no_argument, nullptr, 'm'},         {"json", no_argument, nullptr, 'j'},
+      {"help", no_argument, nullptr, 'h'},           {}};
   Plan plan;
   for (int choice = 0;
        (choice = getopt_long(count, arguments, "p:l:r:h", kOptions, nullptr)) != -1;) {
@@ -143,6 +147,7 @@ std::optional<Plan> parse(int count, char** arguments) {
     if (choice == '?') throw std::runtime_error("see keel-bench --help");
     if (choice == 'p') plan.contenders.emplace_back(value, "");
     if (choice == 'R') plan.remote = value;
+    if (choice == 'm') plan.by_median = true;
     if (choice == 'j') plan.json = true;
     if (choice == 'r' && (plan.rounds = parse_size(value).value_or(0)) == 0)
       throw std::runtime_error("--rounds takes a number from 1 up, not \"" + value + "\"");
@@ -156,8 +161,11 @@ std::optional<Plan> parse(int count, char** arguments) {
   for (int i = optind; i < count; ++i)
     for (const Row& row : rows_of(arguments[i])) plan.rows.push_back(row);
   if (plan.rows.empty()) plan.rows = rows_of("quick");
-  if (plan.contenders.empty() && !plan.remote.empty())
-    plan.contenders = {{"keel", ""}, {"verbs;ofi_rxm", ""}};
+  const bool compares_verbs =
+      !plan.remote.empty() ||
+      std::count(arguments + optind, arguments + count, std::string("verbs")) != 0;
+  if (plan.contenders.empty() && compares_verbs)
+    plan.contenders = {{"FI_KEEL_TRANSPORTS=verbs keel", ""}, {"verbs;ofi_rxm", ""}};
   if (plan.contenders.empty())
     plan.contenders = {{"keel", ""}, {"shm", ""}, {"FI_SHM_DISABLE_CMA=1 shm", ""}};
   return plan;

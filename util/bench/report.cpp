@@ -2,18 +2,33 @@
 
 #include <rdma/fabric.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
 namespace keel::bench {
 namespace {
 
-// The first contender's time over the best of the others', or a negative number.
-double ratio_of(const std::vector<double>& figures) {
-  double rival = -1;
-  for (size_t i = 1; i < figures.size(); ++i)
-    if (figures[i] > 0 && (rival < 0 || figures[i] < rival)) rival = figures[i];
-  return figures[0] > 0 && rival > 0 ? figures[0] / rival : -1;
+double figure_of(const Results& results, std::vector<double> rounds) {
+  std::sort(rounds.begin(), rounds.end());
+  return rounds[results.by_median ? rounds.size() / 2 : 0];
+}
+
+// The first contender's time over the best of the others', or a negative number. Medians are
+// taken of each round's ratio, because the machine changes more between rounds than within one.
+double ratio_of(const Results& results, size_t row) {
+  const std::vector<double>& own = results.rounds[row][0];
+  double worst = -1;
+  for (size_t contender = 1; contender < results.contenders.size(); ++contender) {
+    const std::vector<double>& rival = results.rounds[row][contender];
+    if (own[0] <= 0 || rival[0] <= 0) continue;
+    std::vector<double> ratios(own.size());
+    std::transform(own.begin(), own.end(), rival.begin(), ratios.begin(), std::divides());
+    worst =
+        std::max(worst, results.by_median ? figure_of(results, ratios)
+                                          : figure_of(results, own) / figure_of(results, rival));
+  }
+  return worst;
 }
 
 std::string cell(const Row& row, double figure) {
@@ -45,9 +60,10 @@ void print_table(const Results& results) {
   if (results.contenders.size() > 1) lines[0].emplace_back("ratio");
   for (size_t r = 0; r < results.rows.size(); ++r) {
     std::vector<std::string>& line = lines.emplace_back(1, results.rows[r].label());
-    for (const double figure : results.best[r]) line.push_back(cell(results.rows[r], figure));
+    for (const auto& rounds : results.rounds[r])
+      line.push_back(cell(results.rows[r], figure_of(results, rounds)));
     char ratio[32] = "-";
-    if (const double value = ratio_of(results.best[r]); value > 0)
+    if (const double value = ratio_of(results, r); value > 0)
       std::snprintf(ratio, sizeof ratio, "%.2f", value);
     if (results.contenders.size() > 1) line.emplace_back(ratio);
   }
@@ -73,13 +89,18 @@ void print_json(const Results& results) {
   for (size_t r = 0; r < results.rows.size(); ++r) {
     const Row& row = results.rows[r];
     Json figures = Json::array();
-    for (const double figure : results.best[r]) figures.push_back(or_null(figure));
+    Json every_round = Json::array();
+    for (const auto& rounds : results.rounds[r]) {
+      figures.push_back(or_null(figure_of(results, rounds)));
+      every_round.push_back(rounds[0] < 0 ? Json() : Json(rounds));
+    }
     rows.push_back({{"work", row.work},
                     {"size", row.size},
                     {"label", row.label()},
                     {"unit", row.is_count() ? "count" : "ns"},
                     {"figures", figures},
-                    {"ratio", or_null(ratio_of(results.best[r]))}});
+                    {"ratio", or_null(ratio_of(results, r))},
+                    {"rounds", every_round}});
   }
   const Json all = {{"libfabric", library_version()},
                     {"contenders", results.contenders},

@@ -13,8 +13,10 @@ struct Results {
   std::vector<std::string> contenders;
   // By contender: the path that keel took, or nothing.
   std::vector<std::string> paths;
-  // By row, then contender. Negative where a contender cannot do the work.
-  std::vector<std::vector<double>> best;
+  // By row, contender and round. Negative where a contender cannot do the work.
+  std::vector<std::vector<std::vector<double>>> rounds;
+  // Whether a figure is the median of its rounds, not the best.
+  bool by_median;
 };
 
 void print_table(const Results& results);
