@@ -28,29 +28,31 @@ def reuse():
             assert (steady == step).all()
 
 
-def exchange():
-    # A fixed threshold makes malloc unmap each temporary array, so the next has new pages.
-    ctypes.CDLL(None).mallopt(-3, 65536)
-    for step in range(4):
-        for received in arrays:
-            sent = np.arange(received.size, dtype=np.float64) + 1000 * rank + step
-            world.Sendrecv(sent, dest=right, recvbuf=received, source=left)
-            assert (received == np.arange(received.size) + 1000 * left + step).all()
+def exchange(step):
+    for old in arrays:
+        sent = np.arange(old.size, dtype=np.float64) + 1000 * rank + step
+        received = old if step == 0 else np.zeros_like(old)
+        world.Sendrecv(sent, dest=right, recvbuf=received, source=left)
+        assert (received == np.arange(old.size) + 1000 * left + step).all()
 
 
-def read_window():
-    steady[:] = np.arange(steady.size) + rank
-    window = MPI.Win.Create(steady, steady.itemsize, comm=world)
+def read_window(step):
+    exposed = steady if step == 0 else np.zeros_like(steady)
+    exposed[:] = np.arange(steady.size) + 1000 * rank + step
+    window = MPI.Win.Create(exposed, exposed.itemsize, comm=world)
     fetched = np.zeros_like(steady)
     window.Fence()
     window.Get(fetched, right)
     window.Fence()
-    assert (fetched == np.arange(steady.size) + right).all()
+    assert (fetched == np.arange(steady.size) + 1000 * right + step).all()
     window.Free()
 
 
 if "--reuse" in sys.argv:
     reuse()
 else:
-    exchange()
-    read_window()
+    # A fixed threshold makes malloc unmap each temporary array, so the next has new pages.
+    ctypes.CDLL(None).mallopt(-3, 65536)
+    for step in range(4):
+        exchange(step)
+        read_window(step)

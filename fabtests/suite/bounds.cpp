@@ -1,5 +1,6 @@
 // Memory and descriptors stay bounded, whatever the peers do and however many there are.
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <array>
 #include <deque>
@@ -122,6 +123,49 @@ TEST_IN(kLong, an_active_local_peer_costs_at_most_128_kib) {
   const size_t cost = cost_per_peer(100, 300, kKiB);
   CHECK_THAT(cost, >, 100 * kKiB);
   CHECK_THAT(cost, <=, 128 * kKiB);
+}
+
+TEST_IN(kLong, all_peers_are_sent_to_through_one_lane) {
+  constexpr size_t kPeers = 40;
+  run_pair_with("FI_KEEL_SINGLE_COPY", "off", [](Rank& rank, Endpoint& endpoint) {
+    Bytes bytes(4 * kMiB, 1);
+    std::deque<Endpoint> others;
+    size_t before = 0;
+    for (size_t i = 0; i <= kPeers; ++i) {
+      if (i == 1) before = resident_bytes();
+      Endpoint& own = rank.index == 0 ? endpoint : others.emplace_back(endpoint, Options());
+      const fi_addr_t peer = own.insert(rank.gather(own.name())[1 - rank.index]);
+      rank.index == 0 ? own.send_now(peer, bytes.data(), bytes.size())
+                      : own.receive_now(peer, bytes.data(), bytes.size());
+    }
+    if (rank.index == 0) {
+      CHECK_THAT(endpoint.counter("shm_lane_bytes"), >, kPeers * 32 * kKiB);
+      CHECK_THAT((resident_bytes() - before) / kPeers, <=, 128 * kKiB);
+    }
+    rank.barrier();
+  });
+}
+
+TEST_IN(kLong, a_thousand_domains_all_get_a_cache_and_leak_nothing) {
+  run(1, [](Rank& rank) {
+    const auto allocate = [](const std::stop_token& stop) {
+      while (!stop.stop_requested()) HugeBuffer(kKiB).data[0] = std::byte{1}, usleep(20);
+    };
+    const std::jthread others[] = {std::jthread(allocate), std::jthread(allocate)};
+    const size_t threads = count_entries("/proc/self/task");
+    size_t descriptors = 0;
+    for (int cycle = 0; cycle <= 1000; ++cycle) {
+      // The first also loads libfabric's providers.
+      if (cycle == 1) descriptors = count_entries("/proc/self/fd");
+      const Endpoint endpoint;
+      fi_keel_cache_trial trial{sizeof trial, 1, 0, 0, 0, {}};
+      check(endpoint.domain_extension().try_cache(endpoint.domain(), &trial), "try_cache");
+      CHECK_EQ(std::string(trial.status), "userfaultfd monitor");
+    }
+    CHECK_EQ(count_entries("/proc/self/fd"), descriptors);
+    rank.wait_until("the threads to end",
+                    [&] { return count_entries("/proc/self/task") == threads; });
+  });
 }
 
 TEST_IN(kVerbs, an_idle_connection_costs_under_64_kib) {

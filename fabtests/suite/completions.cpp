@@ -197,6 +197,31 @@ TEST_IN(kBoth, the_wait_descriptor_becomes_readable_for_a_message) {
   });
 }
 
+TEST_IN(kBoth, a_counter_that_only_a_region_has_can_be_slept_on) {
+  Options options;
+  options.caps |= FI_RMA_EVENT;
+  run(2, options, [](Rank& rank, Endpoint& endpoint) {
+    auto counter = open_counter(endpoint, FI_WAIT_FD);
+    const Shared shared(rank, endpoint, 8, 1);
+    check(fi_mr_bind(shared.region.get(), &counter->fid, FI_REMOTE_WRITE), "fi_mr_bind");
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 0) {
+      rank.await(1, 1);
+      const Bytes bytes(8, 2);
+      Request request;
+      endpoint.write(1, bytes.data(), 8, shared.at(1), request);
+      return endpoint.wait(request);
+    }
+    fid* handle = &counter->fid;
+    pollfd descriptor{-1, POLLIN, 0};
+    check(fi_control(handle, FI_GETWAIT, &descriptor.fd), "FI_GETWAIT");
+    rank.wait_until("fi_trywait", [&] { return fi_trywait(endpoint.fabric(), &handle, 1) == 0; });
+    rank.reach(1);
+    CHECK_EQ(poll(&descriptor, 1, 60000), 1);
+    CHECK(fi_cntr_wait(counter.get(), 1, 60000) == 0 && shared.bytes.has(2));
+  });
+}
+
 TEST_IN(kShm, other_threads_end_blocking_waits) {
   run(1, sleeping(), [](Rank& rank, Endpoint& endpoint) {
     const auto counter = open_counter(endpoint);

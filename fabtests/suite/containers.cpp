@@ -62,6 +62,8 @@ void share_nothing(int more_namespaces) {
   mount_tmpfs("/dev/shm");
 }
 
+void hide_rdma_devices() { mount_tmpfs("/sys/class"); }
+
 void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* text) {
   Request request;
   endpoint.send(peer, nullptr, 0, 0, request);
@@ -145,8 +147,7 @@ TEST_IN(kContainers, with_nothing_shared_the_error_says_what_to_share) {
   run(2, [](Rank& rank) {
     unsetenv("FI_KEEL_TRANSPORTS");
     share_nothing(CLONE_NEWNET);
-    // Hides any RDMA device that this machine has.
-    mount_tmpfs("/sys/class");
+    hide_rdma_devices();
     Endpoint endpoint;
     join(rank, endpoint);
     expect_failure(
@@ -166,7 +167,7 @@ TEST_IN(kDisposable, peers_that_cannot_share_memory_use_verbs) {
         mount_tmpfs("/dev/shm");
         become_user(kSomeUser + static_cast<unsigned>(rank));
       },
-      {FI_KEEL_PATH_VERBS, "through rxe"});
+      {FI_KEEL_PATH_VERBS, "another user; give both the same auth_key; through rxe"});
 }
 
 TEST_IN(kContainers, a_seccomp_filter_stops_single_copy_in_its_own_direction) {
@@ -214,8 +215,34 @@ TEST_IN(kContainers, permission_lost_within_a_message_loses_nothing) {
         if (rank.index == 1) CHECK_EQ(endpoint.counter("messages_received"), 6);
         if (rank.index == 1 && loser == 1)
           CHECK_HAS(endpoint.path(0).reason, "permission was lost: a seccomp filter");
+        exercise(endpoint, 1 - rank.index, 16 * kMiB);
       });
     }
+  }
+}
+
+// The target does the copy, and learns of the loss only when it tries.
+TEST_IN(kContainers, permission_lost_with_an_rma_pending_loses_nothing) {
+  for (const bool writes : {true, false}) {
+    run_pair_with("FI_KEEL_SINGLE_COPY", "on", [&](Rank& rank, Endpoint& endpoint) {
+      CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
+      const Shared shared(rank, endpoint, 16 * kMiB, 1);
+      Bytes bytes(16 * kMiB, 2);
+      const auto polling = std::exchange(rank.while_waiting, nullptr);
+      rank.barrier();
+      Request request;
+      if (rank.index == 1) deny_single_copy();
+      if (rank.index == 0)
+        writes ? endpoint.write(1, bytes.data(), bytes.size(), shared.at(1), request)
+               : endpoint.read(1, bytes.data(), bytes.size(), shared.at(1), request);
+      rank.barrier();
+      rank.while_waiting = polling;
+      if (rank.index == 0) endpoint.wait(request);
+      rank.barrier();
+      CHECK(rank.index == 0 ? bytes.has(writes ? 2 : 1) : shared.bytes.has(writes ? 2 : 1));
+      CHECK_EQ(endpoint.counter("shm_pipelined_bytes"), 16 * kMiB);
+      if (rank.index == 1) CHECK_HAS(endpoint.path(0).reason, "permission was lost");
+    });
   }
 }
 
@@ -263,6 +290,25 @@ TEST_IN(kContainers, another_user_needs_the_same_auth_key) {
   });
 }
 
+// The caller sees the user that opened the socket, so here only the callee can refuse.
+TEST_IN(kContainers, an_endpoint_refuses_a_caller_of_another_user) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    if (rank.index == 1) become_user(kSomeUser);
+    rank.barrier();
+    Request request;
+    if (rank.index == 0) {
+      send_with(endpoint, 1, nullptr, 0, 0, request, FI_DELIVERY_COMPLETE);
+      CHECK(endpoint.outcome(request) != 0);
+    }
+    rank.barrier();
+    CHECK(endpoint.counter("peers_connected") == 0 && endpoint.counter("messages_received") == 0);
+    // Its meeting file is root's.
+    if (rank.index == 1) rank.kill(1);
+  });
+}
+
 TEST_IN(kBoth, endpoints_talk_only_if_their_auth_keys_agree) {
   for (const char* second : {"alpha", "bravo", static_cast<const char*>(nullptr)}) {
     run(2, [&](Rank& rank) {
@@ -277,4 +323,15 @@ TEST_IN(kBoth, endpoints_talk_only_if_their_auth_keys_agree) {
       rank.barrier();
     });
   }
+}
+
+TEST_IN(kContainers, another_node_without_a_device_gets_a_plain_answer) {
+  run(1, [](Rank&) {
+    unsetenv("FI_KEEL_TRANSPORTS");
+    enter_namespaces(CLONE_NEWNS | CLONE_NEWNET);
+    hide_rdma_devices();
+    Endpoint endpoint;
+    expect_failure(endpoint, insert_other_node(endpoint), FI_EHOSTUNREACH,
+                   "the peer is on another node, and no RDMA device was found");
+  });
 }

@@ -55,20 +55,23 @@ void kill_at(uint64_t seed) {
     }
     const fi_addr_t peer = 1 - rank.index;
     const Bytes out(size, 1);
-    Bytes in[] = {{size, 0}, {size, 0}};
+    Bytes in[] = {{size, 0}, {size, 0}, {size, 0}, {size, 0}};
     Tally tally(endpoint);
     fid_ep* handle = endpoint.get();
     std::mt19937 random(seed);
-    size_t calls_left = random() % (size_t{2} << random() % (on_verbs() ? 13 : 9));
+    size_t calls_left = random() % (size_t{2} << random() % (on_verbs() ? 13 : 11));
     const auto step = [&](ssize_t result) {
       check(result, "an operation");
       if (rank.index == 1 && calls_left-- == 0) rank.kill(1);
     };
     step(0);
-    step(fi_trecv(handle, in[0].data(), size, nullptr, peer, 1, 0, tally.next()));
-    step(fi_tsend(handle, out.data(), size, nullptr, peer, 1, tally.next()));
-    step(fi_read(handle, in[1].data(), size, nullptr, peer, shared.at(peer).address,
-                 shared.at(peer).key, tally.next()));
+    // On shared memory, two of each and the write go through every copy method.
+    for (size_t i = 0; i < large(4, 2); i += 2) {
+      step(fi_trecv(handle, in[i].data(), size, nullptr, peer, 1, 0, tally.next()));
+      step(fi_tsend(handle, out.data(), size, nullptr, peer, 1, tally.next()));
+      step(fi_read(handle, in[i + 1].data(), size, nullptr, peer, shared.at(peer).address,
+                   shared.at(peer).key, tally.next()));
+    }
     step(fi_write(handle, out.data(), size, nullptr, peer, shared.at(peer).address,
                   shared.at(peer).key, tally.next()));
     for (int i = 0; i < 200 && rank.index == 0; ++i)
@@ -90,6 +93,9 @@ void kill_at(uint64_t seed) {
     Request request;
     endpoint.send(peer, out.data(), size, 0, request);
     CHECK(endpoint.outcome(request) != 0 && request.error_text.starts_with("peer 1: "));
+    const fi_msg_tagged unsent{nullptr, nullptr, 0, peer, 5, 0, &request, 0};
+    endpoint.start("fi_trecvmsg", request, [&] { return fi_trecvmsg(handle, &unsent, FI_PEEK); });
+    CHECK(endpoint.outcome(request) != FI_ENOMSG && request.error_text.starts_with("peer 1: "));
     rank.reach(1);
     greet(endpoint, 2);
     rank.reach(2);
@@ -155,6 +161,43 @@ TEST_IN(kBoth, a_stopped_peer_is_not_declared_dead) {
     CHECK(!requests.back().done && endpoint.counter("peers_lost") == 0);
     kill(rank.pid_of(1), SIGCONT);
     for (Request& request : requests) endpoint.wait(request);
+  });
+}
+
+// Either the caller or the one it calls makes no call for longer than one attempt lasts. Which of
+// them has the higher id is chance, so there are two jobs of each kind.
+TEST_IN(kVerbs, a_peer_that_computes_during_the_handshake_is_waited_for) {
+  run_job(4, [](Rank& job) {
+    run(2, [&](Rank& rank) {
+      Options options;
+      options.wait_object = FI_WAIT_FD;
+      Endpoint endpoint(options);
+      join(rank, endpoint);
+      rank.while_waiting = nullptr;
+      rank.barrier();
+      const bool is_away = rank.index == job.index % 2;
+      const auto attend = [&](milliseconds time) {
+        fi_cq_tagged_entry entry;
+        CHECK_EQ(fi_cq_sread(endpoint.queue(), &entry, 1, nullptr, static_cast<int>(time.count())),
+                 -FI_EAGAIN);
+      };
+      Request request;
+      uint64_t value = rank.index == 0 ? 42 : 0;
+      if (rank.index == 0) {
+        send_with(endpoint, 1, &value, sizeof value, 0, request, FI_DELIVERY_COMPLETE);
+        attend(milliseconds(2000));
+        rank.reach(1);
+      }
+      rank.await(0, 1);
+      is_away ? std::this_thread::sleep_for(milliseconds(10500)) : attend(milliseconds(10000));
+      if (rank.index == 1) endpoint.receive(0, &value, sizeof value, 0, request);
+      endpoint.wait(request);
+      CHECK_EQ(value, 42);
+      rank.while_waiting = [&] { endpoint.poll(); };
+      greet(endpoint, 1 - rank.index);
+      if (rank.index == 0) CHECK_THAT(endpoint.counter("verbs_handshake_restarts"), >, 0);
+      rank.barrier();
+    });
   });
 }
 

@@ -181,6 +181,28 @@ TEST_IN(kBoth, an_inject_frees_its_buffer_and_carries_data) {
   });
 }
 
+TEST_IN(kShm, a_sender_that_only_injects_gets_its_credit_back) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    rank.while_waiting = nullptr;
+    greet(endpoint, 1 - rank.index);
+    Bytes bytes(4 * kKiB, 0);
+    for (uint64_t step = 1; step <= 600; ++step) {
+      if (rank.index == 0) {
+        fill_pattern(bytes.data(), bytes.size(), step);
+        CHECK_EQ(fi_tinject(endpoint.get(), bytes.data(), bytes.size(), 1, 0), 0);
+        rank.await(1, step);
+      } else {
+        endpoint.receive_now(0, bytes.data(), bytes.size());
+        CHECK(bytes.has(step));
+        rank.reach(step);
+      }
+    }
+    CHECK_EQ(endpoint.counter("shm_pipelined_bytes"), 0);
+  });
+}
+
 TEST_IN(kBoth, a_long_message_is_truncated_and_the_next_is_whole) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     for (const size_t size : {size_t{20}, 30 * kKiB, 200 * kKiB}) {
@@ -237,7 +259,7 @@ TEST_IN(kVerbs, one_endpoint_serves_itself_a_local_and_a_remote_peer) {
     }
     if (rank.index == 0) {
       CHECK(endpoint.path(1).path == FI_KEEL_PATH_VERBS &&
-            endpoint.path(2).path == FI_KEEL_PATH_SINGLE_COPY);
+            std::string(endpoint.path(2).reason).starts_with("same node"));
       CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), kMiB);
       CHECK_EQ(endpoint.counter("shm_eager_bytes"), 24);
     }
@@ -310,64 +332,4 @@ TEST_IN(kLong, a_message_and_an_rma_beyond_4_gib_are_exact) {
                  kSize);
     });
   }
-}
-
-TEST_IN(kShm, all_three_copy_methods_are_measured) {
-  run_pair([](Rank& rank, Endpoint& endpoint) {
-    const bool allowed = endpoint.path(1 - rank.index).path == FI_KEEL_PATH_SINGLE_COPY;
-    Bytes bytes(4 * kMiB, 0);
-    for (uint64_t round = 0; round < 8; ++round) {
-      if (rank.index == 0) fill_pattern(bytes.data(), bytes.size(), round);
-      rank.index == 0 ? endpoint.send_now(1, bytes.data(), bytes.size())
-                      : endpoint.receive_now(0, bytes.data(), bytes.size());
-      CHECK(bytes.has(round));
-    }
-    fi_keel_copy_choice choice{sizeof choice, {}, {}};
-    check(endpoint.extension().copy_choice(endpoint.get(), bytes.size(), &choice), "copy_choice");
-    for (const double time : choice.nanoseconds)
-      CHECK((time > 0) == (allowed && rank.index == 1) &&
-            time >= choice.nanoseconds[choice.method]);
-  });
-}
-
-// A split transfer ends just after the ones that overtook it, which once made it seem free.
-TEST_IN(kContainers, a_window_of_messages_does_not_flatter_the_split_method) {
-  run_pair([](Rank& rank, Endpoint& endpoint) {
-    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
-    Bytes bytes(kMiB, 1);
-    std::vector<Request> requests(64);
-    rank.barrier();
-    for (Request& request : requests)
-      rank.index == 0 ? endpoint.send(1, bytes.data(), kMiB, 0, request)
-                      : endpoint.receive(0, bytes.data(), kMiB, 0, request);
-    for (Request& request : requests) endpoint.wait(request);
-    fi_keel_copy_choice choice{sizeof choice, {}, {}};
-    check(endpoint.extension().copy_choice(endpoint.get(), kMiB, &choice), "copy_choice");
-    // No machine copies 512 KiB in 2 us.
-    if (rank.index == 1) CHECK_THAT(choice.nanoseconds[FI_KEEL_COPY_SPLIT], >, 2000.0);
-  });
-}
-
-TEST_IN(kContainers, a_receiver_finishes_while_its_sender_computes) {
-  run_pair([](Rank& rank, Endpoint& endpoint) {
-    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
-    // The opening rounds go through all three methods.
-    for (uint64_t round = 1; round <= 6; ++round) {
-      Bytes bytes(2 * kMiB, rank.index == 0 ? round : 0);
-      Request request;
-      if (rank.index == 0) {
-        endpoint.send(1, bytes.data(), bytes.size(), 0, request);
-        const auto polling = std::exchange(rank.while_waiting, nullptr);
-        rank.await(1, round);
-        rank.while_waiting = polling;
-        endpoint.wait(request);
-      } else {
-        endpoint.receive_now(0, bytes.data(), bytes.size());
-        CHECK(bytes.has(round));
-        rank.reach(round);
-      }
-      rank.barrier();
-    }
-    if (rank.index == 1) CHECK_THAT(direct_bytes(endpoint), >, 11 * kMiB);
-  });
 }

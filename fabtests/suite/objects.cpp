@@ -147,6 +147,19 @@ TEST_IN(kShm, an_address_vector_checks_reuses_and_prints_its_entries) {
   });
 }
 
+TEST_IN(kBoth, a_map_serves_as_well_as_a_table) {
+  Options options;
+  options.vector_type = FI_AV_MAP;
+  options.adjust_hints = [](fi_info& hints) { hints.domain_attr->av_type = FI_AV_MAP; };
+  run(2, [&](Rank& rank) {
+    Endpoint endpoint(options);
+    CHECK_EQ(endpoint.info().domain_attr->av_type, FI_AV_MAP);
+    rank.while_waiting = [&] { endpoint.poll(); };
+    exercise(endpoint, endpoint.insert(rank.gather(endpoint.name())[1 - rank.index]), 100 * kKiB);
+    rank.barrier();
+  });
+}
+
 TEST_IN(kBoth, a_client_finds_its_server_by_node_and_service) {
   const std::string service = std::to_string(20000 + getpid() % 10000);
   for (const uint32_t format : {FI_FORMAT_UNSPEC, FI_SOCKADDR_IN}) {
@@ -183,14 +196,10 @@ TEST_IN(kBoth, a_client_finds_its_server_by_node_and_service) {
   }
 }
 
-TEST_IN(kShm, another_node_without_a_device_gets_a_plain_answer) {
+TEST_IN(kShm, another_node_without_verbs_gets_a_plain_answer) {
   run(1, [](Rank&) {
     Endpoint endpoint;
-    // An address as another node would make it; nothing is sent to it.
-    fi_addr_t peer = 0;
-    CHECK_EQ(fi_av_insertsvc(endpoint.vector(), "fi_keel://1/3/1234/5678/9/127.0.0.1", nullptr,
-                             &peer, 0, nullptr),
-             1);
+    const fi_addr_t peer = insert_other_node(endpoint);
     Request request;
     endpoint.send(peer, nullptr, 0, 0, request);
     CHECK_EQ(endpoint.outcome(request), FI_EHOSTUNREACH);

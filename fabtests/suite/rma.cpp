@@ -235,3 +235,33 @@ TEST_IN(kBoth, a_fence_or_a_requested_order_holds_a_send_behind_a_large_write) {
     });
   }
 }
+
+TEST_IN(kBoth, requested_orders_hold_between_large_and_small_rma) {
+  Options options;
+  options.adjust_hints = [](fi_info& hints) {
+    hints.tx_attr->msg_order |= FI_ORDER_WAW | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_RAR;
+  };
+  run(2, options, [](Rank& rank, Endpoint& endpoint) {
+    const size_t size = large(kMiB, 128 * kKiB);
+    const Shared shared(rank, endpoint, size, 0);
+    for (uint64_t round = 1; round <= 6 && rank.index == 0; ++round) {
+      // The small operations are on the last word, which the large ones reach last.
+      const Window last = shared.at(1, size - 8);
+      const Bytes out(size, round);
+      Bytes in(size, 0);
+      const uint64_t marks[] = {1000 + round, 2000 + round};
+      uint64_t seen = 0;
+      Request requests[5];
+      endpoint.write(1, out.data(), size, shared.at(1), requests[0]);
+      endpoint.read(1, &seen, 8, last, requests[1]);
+      endpoint.write(1, &marks[0], 8, last, requests[2]);
+      endpoint.read(1, in.data(), size, shared.at(1), requests[3]);
+      endpoint.write(1, &marks[1], 8, last, requests[4]);
+      for (Request& request : requests) endpoint.wait(request);
+      CHECK_EQ(seen, pattern_word(round, size - 8));
+      CHECK(has_pattern(in.data(), size - 8, round) &&
+            std::memcmp(&in[size - 8], &marks[0], 8) == 0);
+    }
+    rank.barrier();
+  });
+}

@@ -68,6 +68,14 @@ void greet(Endpoint& endpoint, fi_addr_t peer) {
   endpoint.receive_now(peer, &letter, 1, kGreeting);
 }
 
+fi_addr_t insert_other_node(const Endpoint& endpoint) {
+  fi_addr_t peer = 0;
+  CHECK_EQ(fi_av_insertsvc(endpoint.vector(), "fi_keel://1/3/1234/5678/9/127.0.0.1", nullptr, &peer,
+                           0, nullptr),
+           1);
+  return peer;
+}
+
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time) {
   for (const auto end = Clock::now() + time; Clock::now() < end;) endpoint.poll();
 }

@@ -50,6 +50,8 @@ uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix);
 uint64_t direct_bytes(const Endpoint& endpoint);
 // Sends a message each way between two ranks, so that their link is up.
 void greet(Endpoint& endpoint, fi_addr_t peer);
+// An address as another node would make it, for tests in which nothing is sent to it.
+fi_addr_t insert_other_node(const Endpoint& endpoint);
 // Keeps polling, to show that something does not happen.
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time);
 

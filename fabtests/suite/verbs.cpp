@@ -27,6 +27,11 @@ void expect_cache(Endpoint& endpoint, uint64_t misses, uint64_t hits) {
   CHECK_EQ(endpoint.counter("mr_hits"), hits);
 }
 
+// Other devices may lack memory windows, and have other limits.
+bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer) {
+  return std::string(endpoint.path(peer).reason).find("rxe") != std::string::npos;
+}
+
 void limit_memlock(size_t bytes) {
   const rlimit limit{bytes, bytes};
   CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
@@ -86,7 +91,8 @@ TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
     CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 &&
           endpoint.counter("verbs_eager_bytes") == 0);
     // Each transfer gets a key of its own, for its own bytes.
-    if (rank.index == 0) CHECK_EQ(endpoint.counter("verbs_window_binds"), 20);
+    if (rank.index == 0 && is_soft_roce(endpoint, 1))
+      CHECK_EQ(endpoint.counter("verbs_window_binds"), 20);
     rank.barrier();
   });
 }
@@ -99,7 +105,7 @@ TEST_IN(kVerbs, a_transfer_longer_than_the_device_allows_is_split) {
     const uint64_t posts = endpoint.counter("verbs_post_calls");
     pass(rank, endpoint, buffer.data, buffer.size, 1);
     if (rank.index == 1) CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), buffer.size);
-    if (rank.index == 1 && std::string(endpoint.path(0).reason).find("rxe") != std::string::npos)
+    if (rank.index == 1 && is_soft_roce(endpoint, 0))
       CHECK_EQ(endpoint.counter("verbs_post_calls") - posts, 3);
   });
 }

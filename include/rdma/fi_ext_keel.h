@@ -72,10 +72,21 @@ enum fi_keel_path {
   FI_KEEL_PATH_VERBS
 };
 
+/* Where payload that is copied through shared memory waits for its receiver. */
+enum fi_keel_staging {
+  FI_KEEL_STAGING_RING,
+  /* A longer buffer of the sender's. */
+  FI_KEEL_STAGING_LANE,
+  /* The same, written past the caches. */
+  FI_KEEL_STAGING_STREAMED
+};
+
 struct fi_keel_peer {
   /* Set by the caller to sizeof this structure. */
   size_t size;
   enum fi_keel_path path;
+  /* Within a node: what now measures fastest for large payloads from this peer. */
+  enum fi_keel_staging staging;
   char reason[FI_KEEL_TEXT_MAX];
 };
 

@@ -68,7 +68,7 @@ Endpoint::Endpoint(const Endpoint& sibling, const Options& options) : domain_(si
 
 void Endpoint::open(const Options& options) {
   fi_av_attr vector_attributes{};
-  vector_attributes.type = FI_AV_TABLE;
+  vector_attributes.type = options.vector_type;
   vector_ = opened<fid_av>("fi_av_open", [&](fid_av** object) {
     return fi_av_open(domain(), &vector_attributes, object, nullptr);
   });
@@ -169,7 +169,7 @@ uint64_t Endpoint::counter(const std::string& name) const {
 }
 
 fi_keel_peer Endpoint::path(fi_addr_t peer) {
-  fi_keel_peer description{sizeof description, FI_KEEL_PATH_PENDING, {}};
+  fi_keel_peer description{sizeof description, FI_KEEL_PATH_PENDING, {}, {}};
   for (Patience patience("a path"); description.path == FI_KEEL_PATH_PENDING; patience.spend()) {
     poll();
     check(extension().peer(get(), peer, &description), "peer");

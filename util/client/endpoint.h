@@ -88,6 +88,7 @@ struct Options {
   uint64_t caps = FI_TAGGED | FI_MSG | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV;
   fi_wait_obj wait_object = FI_WAIT_NONE;
   fi_cq_format format = FI_CQ_FORMAT_TAGGED;
+  fi_av_type vector_type = FI_AV_TABLE;
   uint64_t queue_flags = 0;
   const char* node = nullptr;
   const char* service = nullptr;

@@ -53,6 +53,7 @@ void print_trials(const Json& survey) {
   if (!survey.contains("local_path")) return;
   line("within this node",
        text_of(survey["local_path"]["path"]) + ": " + text_of(survey["local_path"]["reason"]));
+  if (survey.contains("staging")) line("  staging", text_of(survey["staging"]));
   for (const Json& choice : survey["copy_choices"]) {
     std::string times;
     for (const auto& [method, time] : choice["ns"].items())

@@ -42,8 +42,29 @@ PairTrial try_pair() {
           endpoint.extension().copy_choice(endpoint.get(), bytes.size(), &trial.choices[i]),
           "copy_choice");
     }
+    trial.peer.staging = endpoint.path(1 - rank.index).staging;
     rank.barrier();
     return trial;
+  });
+}
+
+// The pair above meets in shared memory, and so does not show that a connection can be made.
+void try_verbs_pair(const std::string& iface) {
+  client::run_job(2, [&](client::Rank& rank) {
+    try {
+      verbs::choose_port(verbs::find_ports(), iface, {});
+    } catch (const Error&) {
+      // The list of ports says why.
+      return;
+    }
+    setenv("FI_KEEL_TRANSPORTS", "verbs", 1);
+    client::Endpoint endpoint;
+    join(rank, endpoint);
+    if (rank.index == 0) {
+      const fi_keel_peer peer = endpoint.path(1);
+      if (peer.path == FI_KEEL_PATH_FAILED) throw client::Failure(peer.reason);
+    }
+    rank.barrier();
   });
 }
 
@@ -60,6 +81,7 @@ class Survey {
       // Forking comes before this process has touched a device.
       const bool pair_works =
           attempt("two processes cannot exchange messages", [&] { describe_pair(); });
+      if (settings_.use_verbs && settings_.use_shm) describe_verbs_pair();
       const bool has_ports = describe_ports();
       report_["usable"] =
           has_ports && attempt("keel does not open", [&] { describe_domain(); }) && pair_works;
@@ -189,13 +211,24 @@ class Survey {
            "large verbs transfers are copied meanwhile");
   }
 
+  void describe_verbs_pair() {
+    try {
+      try_verbs_pair(settings_.iface);
+    } catch (const std::exception& failure) {
+      note("verbs cannot connect, so other nodes cannot be reached", failure.what(),
+           "FI_KEEL_TRANSPORTS=verbs FI_LOG_LEVEL=warn keel-info shows the cause");
+    }
+  }
+
   void describe_pair() {
+    constexpr const char* kStagings[] = {"ring", "lane", "streamed"};
     constexpr const char* kMethods[] = {"pipelined", "single", "split"};
     const PairTrial trial = try_pair();
     report_["local_path"] = {{"path", client::path_name(trial.peer.path)},
                              {"reason", trial.peer.reason}};
     report_["copy_choices"] = Json::array();
     if (trial.peer.path == FI_KEEL_PATH_VERBS) return;
+    report_["staging"] = kStagings[trial.peer.staging];
     if (const std::string reason = trial.peer.reason; trial.peer.path == FI_KEEL_PATH_SHARED_MEMORY)
       note("within this node", reason.substr(reason.find("; ") + 2), "unset it");
     for (size_t i = 0; i < std::size(kTrialSizes); ++i) {

@@ -6,7 +6,7 @@
 namespace keel {
 
 // Written under the domain's lock. A byte counts once at its sender and once at its receiver,
-// except that single copy and RDMA count at the side that moves it.
+// except that single copy and RDMA count at the side that moves it, and the lane at its writer.
 struct Stats {
   uint64_t messages_sent = 0;
   uint64_t messages_received = 0;
@@ -14,6 +14,8 @@ struct Stats {
   uint64_t rma_operations = 0;
   uint64_t shm_eager_bytes = 0;
   uint64_t shm_pipelined_bytes = 0;
+  uint64_t shm_lane_bytes = 0;
+  uint64_t shm_streamed_bytes = 0;
   uint64_t shm_single_copy_bytes = 0;
   uint64_t verbs_eager_bytes = 0;
   uint64_t verbs_pipelined_bytes = 0;
@@ -24,6 +26,7 @@ struct Stats {
   uint64_t verbs_signalled_sends = 0;
   uint64_t verbs_post_calls = 0;
   uint64_t verbs_window_binds = 0;
+  uint64_t verbs_handshake_restarts = 0;
   uint64_t mr_hits = 0;
   uint64_t mr_misses = 0;
   uint64_t mr_invalidations = 0;
@@ -50,6 +53,8 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(rma_operations),
     KEEL_STAT(shm_eager_bytes),
     KEEL_STAT(shm_pipelined_bytes),
+    KEEL_STAT(shm_lane_bytes),
+    KEEL_STAT(shm_streamed_bytes),
     KEEL_STAT(shm_single_copy_bytes),
     KEEL_STAT(verbs_eager_bytes),
     KEEL_STAT(verbs_pipelined_bytes),
@@ -60,6 +65,7 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(verbs_signalled_sends),
     KEEL_STAT(verbs_post_calls),
     KEEL_STAT(verbs_window_binds),
+    KEEL_STAT(verbs_handshake_restarts),
     KEEL_STAT(mr_hits),
     KEEL_STAT(mr_misses),
     KEEL_STAT(mr_invalidations),

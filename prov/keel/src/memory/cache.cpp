@@ -137,7 +137,11 @@ Registration* Cache::acquire(Range range, unsigned rights) {
       if (!entry->retired_.load()) ++stats_.mr_invalidations;
       discard(*entry);
     }
-    if (range.whole_pages().size() <= max_bytes_ && !recently_refused(range)) {
+    if (range.whole_pages().size() > max_bytes_) {
+      explain_copy(range,
+                   "it exceeds what may be pinned; raise FI_MR_CACHE_MAX_SIZE, or the memlock "
+                   "limit (ulimit -l) to twice the buffer");
+    } else if (!recently_refused(range)) {
       if (Registration* entry = create(range, rights)) {
         ++stats_.mr_misses;
         return entry;
@@ -302,6 +306,10 @@ void Cache::refuse(Range range, int cause, bool while_pinning) {
   } else {
     reason = "the monitor cannot watch it; private anonymous memory, as from malloc, is cached";
   }
+  explain_copy(range, reason);
+}
+
+void Cache::explain_copy(Range range, const std::string& reason) {
   if (reasons_logged_.insert(reason).second)
     log::warn(format("a buffer of %zu bytes at %p is copied because %s", range.size(),
                      range.pointer(), reason.c_str()));

@@ -124,6 +124,7 @@ class Cache {
   void destroy_dead();
   bool recently_refused(Range range) const;
   void refuse(Range range, int cause, bool while_pinning);
+  void explain_copy(Range range, const std::string& reason);
 
   // These need the lock.
   Tree::iterator first_over(Range range);

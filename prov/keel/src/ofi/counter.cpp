@@ -78,7 +78,7 @@ int Counter::wait_for(uint64_t threshold, int timeout_ms) {
 
 bool Counter::may_sleep() {
   const std::lock_guard lock(domain().lock);
-  const bool prepared = prepare_to_sleep() && !is_unbound();
+  const bool prepared = prepare_to_sleep();
   return std::exchange(seen_, counts.successes + counts.errors) ==
              counts.successes + counts.errors &&
          prepared;

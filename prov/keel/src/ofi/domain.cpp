@@ -135,6 +135,13 @@ void Domain::add(Endpoint& endpoint) {
   if (progress_thread_) progress_thread_->add(endpoint.engine());
   endpoints_.push_back(&endpoint);
   engines_.push_back(&endpoint.engine());
+  for (Waitable* follower : followers_) follower->attach(endpoint.engine());
+}
+
+void Domain::follow(Waitable& follower) {
+  stop_following(follower);
+  followers_.push_back(&follower);
+  for (proto::Engine* engine : engines_) follower.attach(*engine);
 }
 
 void Domain::remove(Endpoint& endpoint) {
@@ -146,6 +153,7 @@ void Domain::remove(Endpoint& endpoint) {
 void Domain::retire(proto::Engine& engine) {
   if (progress_thread_) progress_thread_->remove(engine);
   std::erase(engines_, &engine);
+  for (Waitable* follower : followers_) follower->detach(engine);
 }
 
 void Domain::visit_all(const std::function<void(Domain&)>& visit) {

@@ -15,6 +15,7 @@ namespace keel::ofi {
 
 class Endpoint;
 class ProgressThread;
+class Waitable;
 
 class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
  public:
@@ -35,6 +36,9 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   void remove(Endpoint& endpoint);
   // Needs the lock, held until the engine is gone: closing a region no longer reaches it.
   void retire(proto::Engine& engine);
+  // Both need the lock. A follower is attached to every endpoint, as a region's counter must be.
+  void follow(Waitable& follower);
+  void stop_following(Waitable& follower) { std::erase(followers_, &follower); }
   const std::vector<Endpoint*>& endpoints() const { return endpoints_; }
   const std::vector<proto::Engine*>& engines() const { return engines_; }
   // Needs the lock.
@@ -56,6 +60,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   std::optional<Use<EventQueue>> event_queue_;
   std::vector<Endpoint*> endpoints_;
   std::vector<proto::Engine*> engines_;
+  std::vector<Waitable*> followers_;
   std::unique_ptr<ProgressThread> progress_thread_;
   bool printed_stats_ = false;
 };

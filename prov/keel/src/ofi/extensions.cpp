@@ -98,6 +98,9 @@ int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
     endpoint.engine().connect(peer);
     const auto [path, reason] = path_of(peer, endpoint.engine().address());
     sized(description).path = path;
+    description->staging = peer.channel.is_local()
+                               ? static_cast<fi_keel_staging>(peer.channel.local().staging())
+                               : FI_KEEL_STAGING_RING;
     give_text(reason.c_str(), description->reason, sizeof description->reason);
     return 0;
   });

@@ -100,6 +100,7 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
           "fi_mr_bind: only FI_REMOTE_WRITE can be counted");
   const std::lock_guard lock(domain_->lock);
   require(!counter_, FI_EINVAL, "fi_mr_bind: the region has a counter already");
+  domain_->follow(counter);
   counter_.emplace(counter);
   region_.write_counter = &counter.counts;
   return 0;

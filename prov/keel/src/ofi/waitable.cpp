@@ -7,8 +7,6 @@ namespace {
 
 // Falling asleep and being woken cost about this much, so a shorter wait is better spent polling.
 constexpr Nanos kSpinBeforeSleep = 50 * kMicrosecond;
-// For an object that no endpoint can wake.
-constexpr int kUnboundNapMs = 1;
 
 }  // namespace
 
@@ -36,6 +34,13 @@ const char* give_text(const char* text, char* copy, size_t size) {
 Waitable::Waitable(Domain& domain, int wait_object, proto::Alarm& alarm)
     : domain_(domain), alarm_(alarm) {
   if (wants_descriptor(wait_object)) events_.emplace().add(alarm.enable());
+}
+
+// Only a region's counter can close before the endpoints that it drives.
+Waitable::~Waitable() {
+  const std::lock_guard lock(domain_->lock);
+  domain_->stop_following(*this);
+  for (proto::Engine* engine : engines_) std::erase(engine->alarms, &alarm_);
 }
 
 void Waitable::attach(proto::Engine& engine) {
@@ -77,10 +82,9 @@ bool Waitable::wait(int timeout_ms, const std::function<bool()>& ready) {
 }
 
 void Waitable::sleep(std::unique_lock<OptionalLock>& lock, const Deadline& deadline) {
-  const bool unbound = is_unbound();
   ++alarm_.sleepers;
   lock.unlock();
-  events_->wait(unbound ? kUnboundNapMs : deadline.milliseconds_left());
+  events_->wait(deadline.milliseconds_left());
   lock.lock();
   --alarm_.sleepers;
 }

@@ -39,13 +39,12 @@ class Waitable {
 
  protected:
   Waitable(Domain& domain, int wait_object, proto::Alarm& alarm);
+  ~Waitable();
 
   // Needs the lock. Returns whether anything happened.
   bool progress() {
     bool worked = false;
-    // A counter that is bound only to regions has no endpoint of its own.
-    for (proto::Engine* engine : engines_.empty() ? domain_->engines() : engines_)
-      worked |= engine->progress();
+    for (proto::Engine* engine : engines_) worked |= engine->progress();
     return worked;
   }
   // Must not have the lock, since it may yield.
@@ -53,8 +52,6 @@ class Waitable {
 
   // Needs the lock. Afterwards the caller must check once more that it has nothing to return.
   bool prepare_to_sleep();
-  // Whether it depends on endpoints that cannot wake it.
-  bool is_unbound() const { return engines_.empty() && !domain_->engines().empty(); }
   // Returns whether `ready`, which runs under the lock, came true in time.
   bool wait(int timeout_ms, const std::function<bool()>& ready);
   void also_wake_for(int fd) { events_->add(fd); }

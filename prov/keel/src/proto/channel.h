@@ -24,6 +24,10 @@ class Channel {
   std::byte* reserve(size_t size) const {
     return is_local_ ? local().reserve(size) : remote().reserve(size);
   }
+  // Copies part of `data` to somewhere in that room, in the way that suits it.
+  void fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const {
+    is_local_ ? local().fill(payload, data, offset, size) : data.copy_out(offset, payload, size);
+  }
   void commit(const PacketHeader& header, size_t size, Urgency urgency = Urgency::normal) const {
     is_local_ ? local().commit(header, size) : remote().commit(header, size, urgency);
   }

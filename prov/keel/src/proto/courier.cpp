@@ -18,10 +18,11 @@ unsigned Courier::flush(Peer& peer) {
   unsigned packets = 0;
   for (; !peer.held.empty(); peer.held.pop_front(), ++packets) {
     const HeldPacket& packet = peer.held.front();
-    std::byte* payload = peer.channel.reserve(packet.payload.size());
+    const size_t size = packet.payload.size();
+    std::byte* payload = peer.channel.reserve(size);
     if (payload == nullptr) return packets;
-    std::copy(packet.payload.begin(), packet.payload.end(), payload);
-    peer.channel.commit(packet.header, packet.payload.size());
+    peer.channel.fill(payload, {packet.payload.data(), size}, 0, size);
+    peer.channel.commit(packet.header, size);
   }
   if (peer.acks_owed != 0) send(peer, make_header(Kind::ack, std::exchange(peer.acks_owed, 0)));
   return packets;

@@ -12,11 +12,14 @@ namespace {
 constexpr unsigned kBusyPollsPerClockRead = 128;
 constexpr unsigned kIdlePollsPerStallCheck = 64;
 constexpr unsigned kIdlePollsPerService = 1024;
+// Enough to take a first hello and then drain a full ring.
+constexpr unsigned kPollsForCredit = 4;
 
 constexpr Nanos kCheckInterval = 200 * kMillisecond;
 constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kRevokePatience = 2 * kSecond;
-constexpr Nanos kLingerPatience = 5 * kSecond;
+// The peer may be computing, but it may also be waiting for us to finish closing.
+constexpr Nanos kLingerPatience = 60 * kSecond;
 
 }  // namespace
 
@@ -64,7 +67,7 @@ void Engine::linger(const std::vector<Engine*>& siblings) {
     if (left < least) deadline = now() + kLingerPatience;
     least = std::min(least, left);
     if (now() > deadline)
-      return log::warn("closing an endpoint whose last packets a peer has not taken in 5 s");
+      return log::warn("closing an endpoint, and dropping what a peer has not taken in 60 s");
     for (Engine* sibling : siblings) sibling->progress();
     if (!progress()) backoff.pause();
   }
@@ -80,6 +83,12 @@ void Engine::linger(const std::vector<Engine*>& siblings) {
 [[gnu::noinline]] int Engine::submit(Peer& peer, Operation& operation) {
   if (!peer.channel) [[unlikely]]
     connect(peer);
+  // A sender that only injects never reads a queue, so it would never see its credit come back.
+  const bool injects = operation.kind() == Kind::message && (operation.flags & FI_INJECT) != 0;
+  for (unsigned polls = 0;
+       injects && polls < kPollsForCredit && credit_cost(operation.data.size()) > peer.credit;
+       ++polls)
+    progress();
   const int result = protocols_.outbox.submit(peer, operation);
   // Some callers retry without reading a completion queue.
   if (result == -FI_EAGAIN) progress();

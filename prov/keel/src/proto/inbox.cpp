@@ -87,6 +87,8 @@ void Inbox::peek(const ReceiveRequest& request) {
   if (arrival == nullptr) {
     const fi_cq_tagged_entry entry{
         request.context, FI_RECV | (request.flags & kMessageKinds), 0, nullptr, 0, request.tag};
+    if (request.source != nullptr && request.source->failure)
+      return reporter_.announce_failure(entry, request.source, {request.source->failure, 0});
     return reporter_.announce_failure(entry, nullptr, {{FI_ENOMSG, "no message"}, 0});
   }
   if ((request.flags & (FI_CLAIM | FI_DISCARD)) != 0) matcher.remove(*arrival);

@@ -97,7 +97,7 @@ bool Outbox::transmit_message(Peer& peer, Operation& operation) {
     const size_t part = std::min<size_t>(size - operation.sent, channel.link().chunk_size);
     std::byte* payload = channel.reserve(part);
     if (payload == nullptr) return false;
-    operation.data.copy_out(operation.sent, payload, part);
+    channel.fill(payload, operation.data, operation.sent, part);
     if (operation.sent == 0) peer.credit -= credit_cost(size);
     channel.commit(operation.sent == 0 ? operation.header : make_header(Kind::more), part,
                    needs_confirmation ? Urgency::confirm : urgency_of(operation.flags));
@@ -132,7 +132,7 @@ bool Outbox::transmit_request(Peer& peer, Operation& operation) {
   if (payload == nullptr) return false;
   for (size_t i = 0; i < operation.header.length; ++i)
     std::memcpy(payload + i * sizeof(TargetRange), &operation.ranges[i], sizeof(TargetRange));
-  operation.data.copy_out(0, payload + ranges, operation.data.size());
+  channel.fill(payload + ranges, operation.data, 0, operation.data.size());
   operation.compare.copy_out(0, payload + ranges + operation.data.size(), operation.compare.size());
   channel.commit(operation.header, ranges + operands, urgency_of(operation.flags));
   channel.count_eager(stats_, operands);

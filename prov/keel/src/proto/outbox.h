@@ -38,7 +38,7 @@ class Outbox {
       return false;
     std::byte* payload = channel.reserve(size);
     if (payload == nullptr) return false;
-    message.data.copy_out(0, payload, size);
+    channel.fill(payload, message.data, 0, size);
     channel.commit(header_of(message), size, urgency_of(message.flags));
     if (size > kFreePayload) peer.credit -= credit_cost(size);
     ++stats_.messages_sent;

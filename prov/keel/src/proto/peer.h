@@ -55,6 +55,8 @@ struct Peer {
   ListHook in_pulling;
   // The sink that takes lead packets, which belong to the latest offer; or 0.
   uint64_t lead_sink = 0;
+  // Whether the peer had a use for lead packets with our last offer.
+  bool takes_leads = false;
   bool data_came = false;
   Nanos last_data = 0;
   Nanos last_transfer_end = 0;

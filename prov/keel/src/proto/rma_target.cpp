@@ -66,8 +66,9 @@ void RmaTarget::on_read(Peer& peer, const Packet& packet) {
       target.size > peer.channel.link().packet_limit)
     return peer.reject("a malformed read");
   if (target.status != Status::ok) return refuse(peer, target.status);
-  courier_.reply(peer, Status::ok, target.size,
-                 [&](std::byte* payload) { target.memory.copy_out(0, payload, target.size); });
+  courier_.reply(peer, Status::ok, target.size, [&](std::byte* payload) {
+    peer.channel.fill(payload, target.memory, 0, target.size);
+  });
   peer.channel.count_eager(stats_, target.size);
   reporter_.succeed(Reporter::access_report(FI_RMA | FI_REMOTE_READ, packet.header, target.size),
                     peer);

@@ -95,8 +95,7 @@ void Transfers::offer(Peer& peer, Operation& operation) {
   if (!is_rma) header.length = 0;
   if (source.report.entry.flags == 0) header.flags |= kInjected;
   announce(peer, header, Offer{source.id, size, source.exposure.buffer}, operation);
-  if (peer.channel.is_local() && peer.held.empty() && settings_.single_copy != SingleCopy::on)
-    lead(source);
+  if (peer.channel.is_local() && peer.takes_leads && peer.held.empty()) lead(source);
 }
 
 // Keeps the pipeline busy until the pull comes. A sink that is not ready drops these packets.
@@ -111,7 +110,7 @@ bool Transfers::send_chunk(Source& source, Kind kind, Range range) {
   const Channel channel = source.peer->channel;
   std::byte* payload = channel.reserve(range.size());
   if (payload == nullptr) return false;
-  source.data.copy_out(range.start, payload, range.size());
+  channel.fill(payload, source.data, range.start, range.size());
   channel.commit(make_header(kind, source.sink, range.start), range.size());
   return true;
 }
@@ -143,6 +142,7 @@ void Transfers::plan(Sink& sink, CopyPlanner& planner, size_t methods) {
 
 void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_t size,
                        const Report& report, bool just_arrived, const RegionSet& regions) {
+  if (peer.channel.is_local()) collect_written(peer);
   Sink& sink = begin(sinks_, peer, into, report);
   sink.regions = regions;
   sink.source = offer.source;
@@ -167,6 +167,26 @@ void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_
     if (just_arrived && size == offer.size) peer.lead_sink = sink.id;
     pull(sink, std::exchange(sink.ours, {}));
   }
+  advance(sink);
+}
+
+// In a window of messages, word of these writes lies behind all the offers, and waiting for it
+// would leave no gate for splitting those.
+void Transfers::collect_written(Peer& peer) {
+  auto each = peer.pulls.end();
+  for (size_t seen = 0; seen < 2 * shm::kGateCount && each != peer.pulls.begin(); ++seen) {
+    Sink& sink = *std::prev(each);
+    if (sink.exposure && peer.channel.local().was_written(sink.exposure)) {
+      pulled(sink);
+    } else {
+      --each;
+    }
+  }
+}
+
+void Transfers::pulled(Sink& sink) {
+  sink.theirs = {};
+  sink.in_pulls.unlink();
   advance(sink);
 }
 
@@ -227,7 +247,8 @@ void Transfers::advance(Sink& sink) {
 
 // Packets that the source sends all the same find no sink, and are dropped.
 bool Transfers::take_over(Sink& sink) {
-  if (sink.exposure && !sink.peer->channel.local().recall(sink.exposure)) return false;
+  shm::Link& link = sink.peer->channel.local();
+  if (sink.exposure && !link.recall(sink.exposure)) return link.was_written(sink.exposure);
   return read(sink, sink.theirs) == Direct::finished;
 }
 
@@ -243,9 +264,7 @@ void Transfers::take_over_stalled() {
       Sink& sink = peer.pulls.front();
       // If this fails the source is at work on it, or it can only come in packets.
       sink.in_pulls.unlink();
-      if (!take_over(sink)) continue;
-      sink.theirs = {};
-      advance(sink);
+      if (take_over(sink)) pulled(sink);
     }
   }
 }
@@ -261,9 +280,7 @@ void Transfers::on_data(Peer& peer, const Packet& packet) {
   sink->data.copy_in(sink->theirs.start, packet.payload, packet.size);
   peer.channel.count_pipelined(stats_, packet.size);
   sink->theirs.start += packet.size;
-  if (!sink->theirs.empty()) return;
-  sink->in_pulls.unlink();
-  advance(*sink);
+  if (sink->theirs.empty()) pulled(*sink);
 }
 
 void Transfers::on_pushed(Peer& peer, const Packet& packet) {
@@ -273,9 +290,7 @@ void Transfers::on_pushed(Peer& peer, const Packet& packet) {
   const uint8_t status = packet.header.detail[0];
   if (status != 0 && sink->source == 0) return finish(*sink, status_error(status));
   if (status != 0 || !sink->exposure) return peer.reject("word of a write that was not allowed");
-  sink->theirs = {};
-  sink->in_pulls.unlink();
-  advance(*sink);
+  pulled(*sink);
 }
 
 void Transfers::on_bequest(Peer& peer, const Packet& packet) {
@@ -305,7 +320,8 @@ void Transfers::on_pull(Peer& peer, const Packet& packet) {
   if (!PayloadReader(packet).take(pull) || !source->is_own || source->in_flight ||
       pull.start >= pull.end || pull.end > source->data.size())
     return peer.reject("a request for bytes that were not offered");
-  if ((packet.header.flags & kTakesLead) != 0) {
+  peer.takes_leads = (packet.header.flags & kTakesLead) != 0;
+  if (peer.takes_leads) {
     pull.start = std::min<uint64_t>(source->led, pull.end - 1);
     peer.channel.count_pipelined(stats_, pull.start);
   }
@@ -352,6 +368,7 @@ void Transfers::on_done(Peer& peer, const Packet& packet) {
   if (source == nullptr) return;
   if (!source->is_own || source->in_flight)
     return peer.reject("word that an unfinished transfer is done");
+  if (source->sink == 0) peer.takes_leads = false;
   const uint8_t status = packet.header.detail[0];
   finish(*source, status != 0 ? status_error(status) : Error());
 }

@@ -67,7 +67,9 @@ class Transfers {
   void push(Source& source, const Pull& pull);
 
   void plan(Sink& sink, CopyPlanner& planner, size_t methods);
+  void collect_written(Peer& peer);
   void pull(Sink& sink, Range range);
+  void pulled(Sink& sink);
   void advance(Sink& sink);
   Direct read(Sink& sink, Range range);
   bool take_over(Sink& sink);

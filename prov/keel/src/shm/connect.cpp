@@ -60,7 +60,7 @@ Link& Transport::connect_to_self() {
   Mapping ring = Mapping::anonymous(sizeof(Segment));
   Link& link = new_link(context_.self);
   link.out_ = RingWriter(ring.as<Segment>());
-  link.in_ = RingReader(ring.as<Segment>());
+  link.in_ = RingReader(ring.as<Segment>(), lane_.at(0));
   link.out_memory_ = std::move(ring);
   link.peer_doorbell_ = doorbell_;
   link.state = Link::State::ready;
@@ -81,7 +81,7 @@ void Transport::send_own_hello(Link& link) {
   Segment& segment = *memory.as<Segment>();
   segment.knows_doorbell.store(link.peer_doorbell_ != nullptr ? 1 : 0);
   segment.can_single_copy.store(link.memory_.allowed() ? 1 : 0);
-  send_hello(call.socket.get(), own_hello(link.remote.id), ring.get(), doorbell_file_.get());
+  send_hello(call.socket.get(), own_hello(link.remote.id), ring.get(), commons_file_.get());
 
   link.out_ = RingWriter(&segment);
   link.out_memory_ = std::move(memory);
@@ -179,7 +179,7 @@ void Transport::admit(const Call& call, const Greeting& greeting) {
       throw Error(FI_EACCES, kOtherUser);
     if (hello.to != 0 && hello.to != context_.self.id)
       throw Error(FI_ECONNABORTED, "it called another endpoint");
-    Mapping doorbell = map_peer_memory(greeting.doorbell.get(), sizeof(Doorbell));
+    Mapping commons = map_peer_memory(greeting.commons.get(), sizeof(Commons));
 
     keel::Link* known = context_.owner.link_to(hello.from);
     link = static_cast<Link*>(known != nullptr && known->kind == Link::Kind::shm ? known : nullptr);
@@ -194,8 +194,8 @@ void Transport::admit(const Call& call, const Greeting& greeting) {
       link->route_ = call.route;
       connecting_.push_back(*link);
     }
-    link->peer_doorbell_ = doorbell.as<Doorbell>();
-    link->doorbell_memory_ = std::move(doorbell);
+    link->peer_doorbell_ = &commons.as<Commons>()->doorbell;
+    link->commons_memory_ = std::move(commons);
   } catch (const Error&) {
     // A caller that waits for no answer learns of the refusal from its ring.
     if (!hello.auth_key.present() && hello.to != 0)
@@ -203,7 +203,7 @@ void Transport::admit(const Call& call, const Greeting& greeting) {
     throw;
   }
   link->remote = hello.from;
-  link->in_ = RingReader(ring.as<Segment>());
+  link->in_ = RingReader(ring.as<Segment>(), link->commons_memory_.as<Commons>()->lane);
   link->in_memory_ = std::move(ring);
   attach_inbound(*link, hello, call.pid);
   if (link->state == Link::State::connecting) retry_hello(*link);

@@ -49,9 +49,9 @@ Answer parse_answer(std::span<const std::byte> bytes) {
   return parse<Answer>(bytes, "the peer's answer");
 }
 
-void send_hello(int socket, const Hello& hello, int ring, int doorbell) {
+void send_hello(int socket, const Hello& hello, int ring, int commons) {
   Envelope envelope(const_cast<Hello*>(&hello), sizeof hello);
-  const int descriptors[kDescriptorCount] = {ring, doorbell};
+  const int descriptors[kDescriptorCount] = {ring, commons};
   envelope.header.msg_controllen = CMSG_SPACE(sizeof descriptors);
   cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
   rights->cmsg_level = SOL_SOCKET;
@@ -75,7 +75,7 @@ Arrival receive_hello(int socket, Greeting& greeting) {
     for (size_t i = 0; i < count; ++i) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
-      (i == 0 ? greeting.ring : greeting.doorbell) = UniqueFd(fd);
+      (i == 0 ? greeting.ring : greeting.commons) = UniqueFd(fd);
     }
   }
   if ((envelope.header.msg_flags & MSG_CTRUNC) != 0 && count < kDescriptorCount)

@@ -32,7 +32,7 @@ struct Answer {
 struct Greeting {
   Hello hello;
   UniqueFd ring;
-  UniqueFd doorbell;
+  UniqueFd commons;
 };
 
 enum class Arrival { not_yet, hung_up, arrived };
@@ -41,7 +41,7 @@ enum class Arrival { not_yet, hung_up, arrived };
 Hello parse_hello(std::span<const std::byte> bytes);
 Answer parse_answer(std::span<const std::byte> bytes);
 
-void send_hello(int socket, const Hello& hello, int ring, int doorbell);
+void send_hello(int socket, const Hello& hello, int ring, int commons);
 Arrival receive_hello(int socket, Greeting& greeting);
 void send_answer(int socket, const Answer& answer);
 Arrival receive_answer(int socket, Answer& answer);

@@ -73,8 +73,9 @@ std::string explain_refused_copy(const ProcessFacts& peer, int failure) {
     if (peer.dumpable == 0)
       return "the peer is not dumpable; prctl(PR_SET_DUMPABLE, 1) there allows single copy";
     if (const int scope = yama_scope(); scope > 0)
-      return format("Yama ptrace_scope is %d; sysctl kernel.yama.ptrace_scope=0 allows single copy",
-                    scope);
+      return format(
+          "Yama ptrace_scope is %d; sysctl kernel.yama.ptrace_scope=0%s allows single copy", scope,
+          scope == 3 ? ", set at the next boot," : "");
   }
   return format(
       "the kernel refused to copy the peer's memory (%s); single copy needs the right "

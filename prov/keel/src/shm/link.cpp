@@ -11,8 +11,9 @@ constexpr size_t kDefaultEagerLimit = 32 << 10;
 
 }  // namespace
 
-Link::Link(Transport& transport, const Address& peer, const Settings& settings, Stats& stats)
-    : keel::Link(Kind::shm, peer), transport_(transport), stats_(stats) {
+Link::Link(Transport& transport, const Address& peer, Lane* lane, const Settings& settings,
+           Stats& stats)
+    : keel::Link(Kind::shm, peer), transport_(transport), stats_(stats), bulk_(lane) {
   packet_limit = kPacketLimit;
   chunk_size = kPacketLimit;
   eager_limit = static_cast<uint32_t>(settings.eager_limit.value_or(kDefaultEagerLimit));
@@ -41,8 +42,8 @@ void Link::abort(Error cause) {
   transport_.close(*this, std::move(cause));
 }
 
-void Link::reject_size() {
-  abort({FI_EIO, "the peer's ring holds a packet of an impossible size"});
+void Link::reject_packet() {
+  abort({FI_EIO, "the peer's ring holds a packet of an impossible size or place"});
 }
 
 bool Link::can_be_written() const {
@@ -60,6 +61,10 @@ Exposure Link::expose(std::byte* data, Access access) {
 
 bool Link::recall(const Exposure& exposure) {
   return GateKeeper::recall(*out_.segment(), exposure.buffer.key);
+}
+
+bool Link::was_written(const Exposure& exposure) const {
+  return GateKeeper::was_written(*out_.segment(), exposure.buffer.key);
 }
 
 void Link::withdraw(const Exposure& exposure) {

@@ -3,8 +3,8 @@
 
 #include "base/link.h"
 #include "base/list.h"
+#include "shm/bulk.h"
 #include "shm/meeting.h"
-#include "shm/ring.h"
 #include "shm/single_copy.h"
 
 namespace keel::shm {
@@ -13,24 +13,32 @@ class Transport;
 
 class Link : public keel::Link {
  public:
-  Link(Transport& transport, const Address& peer, const Settings& settings, Stats& stats);
+  Link(Transport& transport, const Address& peer, Lane* lane, const Settings& settings,
+       Stats& stats);
 
   std::byte* reserve(size_t size) {
     if (state != State::ready) [[unlikely]]
       return nullptr;
     if (attention() == Segment::kReaderGone) [[unlikely]]
       return peer_closed(), nullptr;
-    std::byte* payload = out_.reserve(static_cast<uint32_t>(size));
+    const auto bytes = static_cast<uint32_t>(size);
+    std::byte* payload = size < kSmallestBulk ? out_.reserve(bytes) : bulk_.reserve(out_, bytes);
     if (payload == nullptr) [[unlikely]]
       blocked_ = true;
     return payload;
+  }
+
+  void fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const {
+    size < kSmallestBulk ? data.copy_out(offset, payload, size)
+                         : bulk_.fill(payload, data, offset, size);
   }
 
   // No fence separates the packet from the load that follows, because one would halve the
   // message rate. The reader makes up for it: it keeps polling for a while after it asks for
   // attention, and looks at every ring when it checks that its peers are alive.
   void commit(const PacketHeader& header, size_t size) {
-    out_.commit(header, static_cast<uint32_t>(size));
+    const auto bytes = static_cast<uint32_t>(size);
+    size < kSmallestBulk ? out_.commit(header, bytes) : bulk_.commit(out_, header, bytes, stats_);
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (const uint32_t request = attention(); request != 0) [[unlikely]]
       ring_doorbell(request);
@@ -41,6 +49,7 @@ class Link : public keel::Link {
   bool can_be_written() const;
   Exposure expose(std::byte* data, Access access);
   bool recall(const Exposure& exposure);
+  bool was_written(const Exposure& exposure) const;
   void withdraw(const Exposure& exposure);
   Direct read(std::byte* to, size_t size, RemoteBuffer from);
   Direct write(const std::byte* from, size_t size, RemoteBuffer to);
@@ -50,6 +59,8 @@ class Link : public keel::Link {
   // Whether the peer's hello has come, and with it the verdict on single copy.
   bool examined() const { return in_.segment() != nullptr; }
   std::string reason() const;
+  // Where the peer's large payloads now wait for us.
+  Staging staging() const { return timer_.leader(); }
 
  private:
   friend class Transport;
@@ -59,7 +70,7 @@ class Link : public keel::Link {
   void ring_doorbell(uint32_t request);
   void wake_peer();
   void peer_closed();
-  void reject_size();
+  void reject_packet();
   Direct account(bool copied, size_t size);
 
   RingWriter out_;
@@ -77,11 +88,13 @@ class Link : public keel::Link {
 
   Transport& transport_;
   Stats& stats_;
+  BulkWriter bulk_;
+  BulkTimer timer_;
   PeerMemory memory_;
   GateKeeper gates_;
   Mapping out_memory_;
   Mapping in_memory_;
-  Mapping doorbell_memory_;
+  Mapping commons_memory_;
   // Open while we wait for the answer to our hello.
   UniqueFd call_;
   Nanos next_probe_ = 0;

@@ -2,7 +2,8 @@
 //
 // Each packet takes one cache-line slot. A payload that does not fit in the slot goes in a byte
 // ring, whose position both sides derive from the sizes. Stamps therefore always lie at the same
-// offsets, and old payload can never be mistaken for a new packet.
+// offsets, and old payload can never be mistaken for a new packet. A large payload may lie in the
+// writer's lane instead, and its slot then says where.
 #pragma once
 
 #include <sys/uio.h>
@@ -13,6 +14,7 @@
 #include <cstring>
 
 #include "base/link.h"
+#include "shm/staging.h"
 
 namespace keel::shm {
 
@@ -22,6 +24,19 @@ constexpr uint32_t kSlotPayload = 32;
 constexpr uint32_t kDataBytes = 51 << 10;
 constexpr uint32_t kPacketLimit = 16 << 10;
 constexpr size_t kGateCount = 4;
+// From this size on, a slot holds a BulkNote.
+constexpr uint32_t kSmallestBulk = 1025;
+// Twice a large L2 cache.
+constexpr uint32_t kLaneBytes = 2 << 20;
+// What one ring may have unread in the lane.
+constexpr uint32_t kLaneWindow = 256 << 10;
+
+constexpr uint32_t whole_lines(uint32_t size) { return (size + kLine - 1) & ~uint32_t{kLine - 1}; }
+
+inline void touch_every(size_t stride, const std::byte* data, size_t size) {
+  for (size_t at = 0; at < size; at += stride)
+    [[maybe_unused]] const std::byte seen = static_cast<const volatile std::byte*>(data)[at];
+}
 
 // A payload never wraps, so up to one packet's worth of the byte ring may be skipped.
 static_assert(2 * kPacketLimit <= kDataBytes && kPacketLimit >= kSmallestPacketLimit);
@@ -34,6 +49,13 @@ struct alignas(kLine) Slot {
   std::byte payload[kSlotPayload];
 };
 static_assert(sizeof(Slot) == kLine);
+
+struct BulkNote {
+  Staging staging = Staging::ring;
+  uint32_t lane_offset = 0;
+  // In nanoseconds, or 0 if the packet was not timed.
+  uint32_t write_time = 0;
+};
 
 // Admits the ring's reader to one write into its writer's memory; see single_copy.h.
 struct alignas(kLine) Gate {
@@ -50,8 +72,12 @@ struct Segment {
   std::byte data[kDataBytes];
   // Slots consumed in the high half, bytes in the low. The release store frees both.
   alignas(2 * kLine) std::atomic<uint64_t> consumed;
+  // It only throttles the writer: what frees a part of the lane is its slot.
+  std::atomic<uint32_t> lane_consumed;
   // 0 while the reader polls this ring, else 1 + the doorbell bit to ring, or kReaderGone.
   alignas(2 * kLine) std::atomic<uint32_t> attention;
+  // The Staging that the reader finds fastest. It is only advice, so it needs no ordering.
+  std::atomic<uint32_t> leader;
   // The writer's rare announcements.
   alignas(2 * kLine) std::atomic<uint32_t> wants_space;
   std::atomic<uint32_t> knows_doorbell;
@@ -66,18 +92,17 @@ class DataCursor {
  public:
   // The bytes that placing a payload uses up, skipped ones included.
   uint32_t cost(uint32_t size) const {
-    return padded(size) + (wraps(size) ? kDataBytes - offset_ : 0);
+    return whole_lines(size) + (wraps(size) ? kDataBytes - offset_ : 0);
   }
   uint32_t offset_for(uint32_t size) const { return wraps(size) ? 0 : offset_; }
   void advance(uint32_t size) {
     total_ += cost(size);
-    offset_ = offset_for(size) + padded(size);
+    offset_ = offset_for(size) + whole_lines(size);
   }
   uint32_t total() const { return total_; }
 
  private:
-  static uint32_t padded(uint32_t size) { return (size + kLine - 1) & ~uint32_t{kLine - 1}; }
-  bool wraps(uint32_t size) const { return offset_ + padded(size) > kDataBytes; }
+  bool wraps(uint32_t size) const { return offset_ + whole_lines(size) > kDataBytes; }
 
   uint32_t offset_ = 0;
   uint32_t total_ = 0;
@@ -96,24 +121,48 @@ class RingWriter {
     return size <= kSlotPayload ? next_slot().payload : segment_->data + cursor_.offset_for(size);
   }
 
+  // For a payload below kSmallestBulk.
   void commit(const PacketHeader& header, uint32_t size) {
-    Slot& slot = next_slot();
     if (size > kSlotPayload) cursor_.advance(size);
-    slot.header = header;
-    slot.size.store(size, std::memory_order_relaxed);
-    slot.stamp.store(++written_, std::memory_order_release);
+    publish(header, size);
+  }
+  void commit(const PacketHeader& header, uint32_t size, const BulkNote& note) {
+    note.staging == Staging::ring ? cursor_.advance(size) : void(lane_written_ += size);
+    std::memcpy(next_slot().payload, &note, sizeof note);
+    publish(header, size);
   }
 
   // Reads the reader's progress, which costs a cache miss. Returns whether it has moved.
   bool refresh() {
     const uint64_t consumed = segment_->consumed.load(std::memory_order_acquire);
+    lane_consumed_ = segment_->lane_consumed.load(std::memory_order_relaxed);
     return std::exchange(consumed_, consumed) != consumed;
   }
 
+  Staging leader() const {
+    return static_cast<Staging>(segment_->leader.load(std::memory_order_relaxed) % kStagings);
+  }
+  bool admits_to_lane(uint32_t size) { return fits_lane(size) || (refresh() && fits_lane(size)); }
+  uint32_t next_packet() const { return written_ + 1; }
+  bool was_read(uint32_t packet) {
+    return written_ - packet >= unread() || (refresh() && written_ - packet >= unread());
+  }
+
  private:
+  void publish(const PacketHeader& header, uint32_t size) {
+    Slot& slot = next_slot();
+    slot.header = header;
+    slot.size.store(size, std::memory_order_relaxed);
+    slot.stamp.store(++written_, std::memory_order_release);
+  }
+
+  uint32_t unread() const { return written_ - static_cast<uint32_t>(consumed_ >> 32); }
+  bool fits_lane(uint32_t size) const {
+    return unread() < kSlotCount && lane_written_ - lane_consumed_ + size <= kLaneWindow;
+  }
   Slot& next_slot() const { return segment_->slots[written_ % kSlotCount]; }
   bool fits(uint32_t size) const {
-    if (written_ - static_cast<uint32_t>(consumed_ >> 32) >= kSlotCount) return false;
+    if (unread() >= kSlotCount) return false;
     return size <= kSlotPayload ||
            cursor_.total() - static_cast<uint32_t>(consumed_) + cursor_.cost(size) <= kDataBytes;
   }
@@ -122,54 +171,82 @@ class RingWriter {
   uint64_t consumed_ = 0;
   uint32_t written_ = 0;
   DataCursor cursor_;
+  uint32_t lane_written_ = 0;
+  uint32_t lane_consumed_ = 0;
 };
 
 class RingReader {
  public:
   RingReader() = default;
-  explicit RingReader(Segment* segment) : segment_(segment) {}
+  RingReader(Segment* segment, const std::byte* lane) : segment_(segment), lane_(lane) {}
 
   Segment* segment() const { return segment_; }
+  const std::byte* lane() const { return lane_; }
+  uint32_t lane_read() const { return lane_read_; }
   bool has_packet() const { return next_slot().stamp.load(std::memory_order_acquire) == read_ + 1; }
 
   void prefetch() const { __builtin_prefetch(&next_slot()); }
 
-  // Takes the next packet, whose payload stays in the ring until `release`. Returns false if
-  // its size is impossible.
-  bool take(Packet& packet) {
+  // Takes the next packet, whose payload stays where it is until `release`. Returns false if
+  // its size or place is impossible. `note` must be empty, and stays so for a small payload.
+  bool take(Packet& packet, BulkNote& note) {
     const Slot& slot = next_slot();
     const uint32_t size = slot.size.load(std::memory_order_relaxed);
-    if (size > kPacketLimit) return false;
     packet.header = slot.header;
     packet.size = size;
     if (size <= kSlotPayload) {
       packet.payload = slot.payload;
-    } else {
+    } else if (size >= kSmallestBulk && !read_note(slot, size, note)) {
+      return false;
+    } else if (note.staging == Staging::ring) {
       packet.payload = segment_->data + cursor_.offset_for(size);
       cursor_.advance(size);
+    } else {
+      packet.payload = lane_ + note.lane_offset;
+      lane_read_ += size;
     }
     ++read_;
     return true;
   }
 
   void release() {
+    segment_->lane_consumed.store(lane_read_, std::memory_order_relaxed);
     segment_->consumed.store(uint64_t{read_} << 32 | cursor_.total(), std::memory_order_release);
   }
 
+  void name_leader(Staging leader) const {
+    segment_->leader.store(static_cast<uint32_t>(leader), std::memory_order_relaxed);
+  }
+
  private:
+  static bool read_note(const Slot& slot, uint32_t size, BulkNote& note) {
+    std::memcpy(&note, slot.payload, sizeof note);
+    // The peer can change the slot, so the compiler must not read it again after the checks.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return size <= kPacketLimit && static_cast<uint32_t>(note.staging) < kStagings &&
+           note.lane_offset <= kLaneBytes - size;
+  }
+
   const Slot& next_slot() const { return segment_->slots[read_ % kSlotCount]; }
 
   Segment* segment_ = nullptr;
+  const std::byte* lane_ = nullptr;
   uint32_t read_ = 0;
   DataCursor cursor_;
+  uint32_t lane_read_ = 0;
 };
 
-// One per endpoint, mapped by all its peers.
 struct Doorbell {
   // A peer whose ring is not being polled sets its bit. Peers beyond 64 share bits.
   alignas(2 * kLine) std::atomic<uint64_t> bits;
   // Set while the owner may be asleep. Whoever clears it wakes the owner.
   std::atomic<uint32_t> sleeping;
+};
+
+// One per endpoint, mapped by all its peers. The lane takes no memory until it is used.
+struct Commons {
+  std::byte lane[kLaneBytes];
+  Doorbell doorbell;
 };
 
 }  // namespace keel::shm

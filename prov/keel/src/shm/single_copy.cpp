@@ -11,7 +11,8 @@ namespace {
 // A gate's state is 0, or a ticket with at most one of these.
 constexpr uint64_t kWriting = uint64_t{1} << 63;
 constexpr uint64_t kRevoked = uint64_t{1} << 62;
-constexpr uint64_t kUsed = uint64_t{1} << 61;
+constexpr uint64_t kWritten = uint64_t{1} << 61;
+constexpr uint64_t kFailed = uint64_t{1} << 60;
 
 // The kernel moves less than 2 GiB per call.
 constexpr size_t kLargestRead = size_t{1} << 30;
@@ -83,7 +84,8 @@ bool PeerMemory::write(Gate& gate, uint64_t ticket, const std::byte* from, uint6
               succeeded(outcome(process_vm_writev(pid_, &local, 1, remote, 1, 0), local.iov_len));
   }
   expected = ticket | kWriting;
-  if (gate.state.compare_exchange_strong(expected, ticket | kUsed)) return written;
+  if (gate.state.compare_exchange_strong(expected, ticket | (written ? kWritten : kFailed)))
+    return written;
   gate.state.store(0);
   return false;
 }
@@ -103,6 +105,10 @@ uint64_t GateKeeper::open(Segment& segment) {
 bool GateKeeper::recall(Segment& segment, uint64_t ticket) {
   uint64_t expected = ticket;
   return gate_of(segment, ticket).state.compare_exchange_strong(expected, 0) || expected == 0;
+}
+
+bool GateKeeper::was_written(Segment& segment, uint64_t ticket) {
+  return gate_of(segment, ticket).state.load() == (ticket | kWritten);
 }
 
 void GateKeeper::shut(Segment& segment, uint64_t ticket, bool peer_is_dead) {

@@ -51,6 +51,8 @@ class GateKeeper {
   }
   // Shuts the gate only if the peer has not used it.
   static bool recall(Segment& segment, uint64_t ticket);
+  // Whether the peer has written all that it was asked to.
+  static bool was_written(Segment& segment, uint64_t ticket);
   void shut(Segment& segment, uint64_t ticket, bool peer_is_dead);
 
  private:

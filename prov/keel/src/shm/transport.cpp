@@ -15,11 +15,12 @@ constexpr Nanos kProbeInterval = 500 * kMillisecond;
 
 Transport::Transport(const TransportContext& context)
     : context_(context),
-      doorbell_file_(create_memory("keel-doorbell", sizeof(Doorbell))),
-      doorbell_memory_(Mapping::shared(doorbell_file_.get(), sizeof(Doorbell))),
+      commons_file_(create_memory("keel-commons", sizeof(Commons))),
+      commons_memory_(Mapping::shared(commons_file_.get(), sizeof(Commons))),
+      lane_(commons_memory_.as<Commons>()->lane),
       facts_(ProcessFacts::of_self(context.settings.single_copy != SingleCopy::off)),
       token_(random_id()) {
-  doorbell_ = doorbell_memory_.as<Doorbell>();
+  doorbell_ = &commons_memory_.as<Commons>()->doorbell;
   if (context.settings.use_shm)
     meeting_.emplace(context.self.id, context.settings.shm_dir, context.auth_key.present(),
                      context.events);
@@ -33,7 +34,9 @@ Transport::~Transport() {
 }
 
 Link& Transport::new_link(const Address& peer) {
-  auto* link = new Link(*this, peer, context_.settings, context_.stats);
+  // One core is both ends of a link to self, so the ring is always the best there.
+  Lane* lane = peer.id != context_.self.id ? &lane_ : nullptr;
+  auto* link = new Link(*this, peer, lane, context_.settings, context_.stats);
   link->doorbell_bit_ = next_bit_++ % kDoorbellBits;
   link->next_probe_ = coarse_now() + kProbeInterval;
   links_[link->doorbell_bit_].push_back(*link);
@@ -47,6 +50,7 @@ void Transport::stop_reading(Link& link) {
 void Transport::destroy(Link& link) {
   stop_reading(link);
   hang_up(link);
+  lane_.forget(link.out_);
   std::erase(polled_, &link);
   delete &link;
 }

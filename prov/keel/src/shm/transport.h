@@ -60,10 +60,13 @@ class Transport {
     unsigned packets = 0;
     for (size_t spent = 0; !link.aborted_;) {
       Packet packet;
-      if (!link.in_.take(packet)) [[unlikely]] {
-        link.reject_size();
+      BulkNote note;
+      if (!link.in_.take(packet, note)) [[unlikely]] {
+        link.reject_packet();
         break;
       }
+      if (note.write_time != 0) [[unlikely]]
+        link.timer_.time(link.in_, Packet(packet), BulkNote(note));
       link.in_.prefetch();
       spent += 1 + packet.size / 1024;
       ++packets;
@@ -111,8 +114,9 @@ class Transport {
   // Owns every link.
   List<Link, &Link::by_bit_> links_[kDoorbellBits];
   uint8_t next_bit_ = 0;
-  UniqueFd doorbell_file_;
-  Mapping doorbell_memory_;
+  UniqueFd commons_file_;
+  Mapping commons_memory_;
+  Lane lane_;
   std::optional<Meeting> meeting_;
   // Answered, but their hello has not been read.
   std::vector<Call> calls_;

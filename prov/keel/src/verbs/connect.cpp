@@ -1,4 +1,8 @@
 // How links begin. librdmacm finds the route and carries the hellos; the queue pairs are ours.
+//
+// A handshake needs the progress of both applications, and either may compute for hours, whereas
+// the kernel gives up on it. So an attempt that has lasted too long is dropped and made anew, for
+// as long as the peer's kernel answers.
 #include "base/log.h"
 #include "verbs/transport.h"
 
@@ -19,6 +23,14 @@ constexpr int kRejectedAsStale = 10;
 // Address and route queries time out now and then while a large job starts.
 constexpr unsigned kMostRetries = 2;
 constexpr Nanos kRetryDelay = 100 * kMillisecond;
+// Enough for the kernel to send a request three times. Both times double with each restart, but
+// stay well below the 17 minutes for which an accepting kernel waits for us.
+constexpr Nanos kAttemptTime = 10 * kSecond;
+constexpr uint8_t kMostDoublings = 5;
+// Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
+constexpr uint16_t kKnockPort = 0;
+// The management queue pair's, which no connection has.
+constexpr uint32_t kKnockQueuePair = 1;
 
 // The event is acknowledged first, because destroying an id waits for that.
 struct CopiedEvent {
@@ -37,6 +49,12 @@ struct CopiedEvent {
 
 Hello hello_in(const rdma_cm_event& event) {
   return Hello::parse(event.param.conn.private_data, event.param.conn.private_data_len);
+}
+
+// The kernel itself refuses in a process's name when its backlog is full or it drops an attempt.
+bool has_no_hello(const rdma_cm_event& event) {
+  const auto* data = static_cast<const std::byte*>(event.param.conn.private_data);
+  return data == nullptr || event.param.conn.private_data_len == 0 || data[0] == std::byte{0};
 }
 
 Error explain(Refusal refusal) {
@@ -88,7 +106,6 @@ rdma_conn_param Transport::parameters(const Link& link, const Hello& hello) cons
 Link& Transport::connect(const Address& peer) {
   Link& link = new_link(peer);
   try {
-    link.open_queue_pair();
     resolve(link);
   } catch (const Error&) {
     destroy(link);
@@ -98,11 +115,12 @@ Link& Transport::connect(const Address& peer) {
 }
 
 void Transport::resolve(Link& link) {
+  link.open_queue_pair();
   const Ip& own_ip = device_.port().ip;
   // RDMA has no loopback interface, so "localhost" means our own port.
   sockaddr_storage from = own_ip.with_port(0);
-  sockaddr_storage to =
-      (link.remote.ip.is_relative() ? own_ip : link.remote.ip).with_port(link.remote.port);
+  sockaddr_storage to = (link.remote.ip.is_relative() ? own_ip : link.remote.ip)
+                            .with_port(link.knocks_ ? kKnockPort : link.remote.port);
   link.phase_ = Link::Phase::resolving;
   link.id_ = create_id(*channel_, &link);
   checked(rdma_resolve_addr(link.id_.get(), reinterpret_cast<sockaddr*>(&from),
@@ -133,14 +151,11 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
       checked(rdma_resolve_route(link.id_.get(), kResolveTimeoutMs), "find a route to the peer");
       return;
-    case RDMA_CM_EVENT_ROUTE_RESOLVED: {
-      const Hello hello = own_hello(link.remote.id, Refusal::none);
-      rdma_conn_param wanted = parameters(link, hello);
-      checked(rdma_connect(link.id_.get(), &wanted), "connect to the peer");
-      link.phase_ = Link::Phase::requested;
-      return;
-    }
+    case RDMA_CM_EVENT_ROUTE_RESOLVED:
+      return request(link);
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
+      // The peer may have stopped waiting for us, and the first packets would then be lost.
+      if (coarse_now() > link.deadline_) return start_over(link);
       greeted(link, hello_in(event));
       checked(rdma_establish(link.id_.get()), "establish the connection");
       return established(link);
@@ -148,6 +163,9 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
       return established(link);
     case RDMA_CM_EVENT_REJECTED:
       return on_rejected(link, event);
+    case RDMA_CM_EVENT_UNREACHABLE:
+      if (link.state == Link::State::connecting) return on_silence(link);
+      [[fallthrough]];
     case RDMA_CM_EVENT_DISCONNECTED:
       throw Error(FI_ECONNRESET, "the peer closed its endpoint, or its process has ended");
     case RDMA_CM_EVENT_ADDR_CHANGE:
@@ -165,14 +183,65 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
   }
 }
 
+void Transport::request(Link& link) {
+  const Hello hello = link.knocks_ ? Hello() : own_hello(link.remote.id, Refusal::none);
+  rdma_conn_param wanted = parameters(link, hello);
+  if (link.knocks_) wanted.qp_num = kKnockQueuePair;
+  checked(rdma_connect(link.id_.get(), &wanted), "connect to the peer");
+  link.phase_ = Link::Phase::requested;
+  link.deadline_ = coarse_now() + (link.knocks_ ? kAttemptTime : kAttemptTime << link.restarts_);
+  timed_.push_back(link);
+}
+
 void Transport::postpone(Link& link, Nanos delay) {
   link.id_.reset();
   link.phase_ = Link::Phase::postponed;
   link.deadline_ = coarse_now() + delay;
-  postponed_.push_back(link);
+  link.unsettled_.unlink();
+  timed_.push_back(link);
+}
+
+// Nothing has been sent on the queue pair, but the peer may remember its number.
+void Transport::start_over(Link& link) {
+  postpone(link, kRetryDelay << link.restarts_);
+  link.restarts_ = std::min<uint8_t>(link.restarts_ + 1, kMostDoublings);
+  ++context_.stats.verbs_handshake_restarts;
+  link.retries_ = 0;
+  link.knocks_ = false;
+  link.replace_queue_pair();
+}
+
+void Transport::on_silence(Link& link) {
+  if (std::exchange(link.knocks_, true) && link.retries_++ >= kMostRetries)
+    throw Error(FI_EHOSTUNREACH,
+                format("cannot reach %s from %s: its device does not answer; FI_KEEL_IFACE chooses "
+                       "another port",
+                       link.remote.ip.text().c_str(), device_.port().text().c_str()));
+  postpone(link, 0);
+  link.replace_queue_pair();
+}
+
+void Transport::check_deadlines() {
+  const Nanos time = coarse_now();
+  for (auto each = timed_.begin(); each != timed_.end();) {
+    Link& link = *each++;
+    if (time <= link.deadline_) continue;
+    link.unsettled_.unlink();
+    try {
+      link.phase_ == Link::Phase::postponed ? resolve(link) : on_silence(link);
+    } catch (const Error& error) {
+      close(link, error);
+    }
+  }
 }
 
 void Transport::on_rejected(Link& link, const rdma_cm_event& event) {
+  // Behind a bare service number there may be another program, which would refuse for ever.
+  const bool was_dropped =
+      link.phase_ == Link::Phase::accepted ||
+      (event.status == kRejectedByConsumer && has_no_hello(event) && link.remote.id != 0);
+  if (link.state == Link::State::connecting && (link.knocks_ || was_dropped))
+    return start_over(link);
   if (event.status == kRejectedAsStale && link.phase_ == Link::Phase::requested &&
       link.retries_++ < kMostRetries) {
     link.replace_queue_pair();
@@ -218,9 +287,11 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
       (known->kind != Link::Kind::verbs || known->state == Link::State::closing))
     throw Error(FI_EISCONN, "it is connected already");
   auto* link = static_cast<Link*>(known);
-  // When both sides ask at once, the request of the higher id stands.
-  if (link != nullptr && (link->phase_ >= Link::Phase::accepted ||
-                          (link->phase_ != Link::Phase::postponed && context_.self.id > peer.id)))
+  // When both sides ask at once, the request of the higher id stands. A peer whose request we
+  // have accepted asks again only after dropping that one.
+  const bool asks_too = link != nullptr && link->phase_ <= Link::Phase::requested && !link->knocks_;
+  if ((asks_too && context_.self.id > peer.id) ||
+      (link != nullptr && link->phase_ == Link::Phase::established))
     return Refusal::crossed;
   if (link == nullptr) {
     link = &new_link(peer);
@@ -234,7 +305,8 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
   link->id_ = std::move(id);
   link->id_->context = link;
   try {
-    link->open_queue_pair();
+    link->knocks_ = false;
+    link->phase_ == Link::Phase::accepted ? link->replace_queue_pair() : link->open_queue_pair();
     greeted(*link, hello);
     const Hello reply = own_hello(peer.id, Refusal::none);
     rdma_conn_param wanted = parameters(*link, reply);
@@ -244,6 +316,8 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
     wanted.initiator_depth = std::min(wanted.initiator_depth, event.param.conn.initiator_depth);
     checked(rdma_accept(link->id_.get(), &wanted), "accept the connection");
   } catch (const Error& error) {
+    // This is how the kernel says that the request has been dropped since it came.
+    if (error.code() == FI_EINVAL) return start_over(*link), Refusal::none;
     const Hello refusal = own_hello(0, Refusal::no_resources);
     rdma_reject(link->id_.get(), &refusal, sizeof refusal);
     close(*link, error);
@@ -265,6 +339,8 @@ void Transport::greeted(Link& link, const Hello& hello) {
 // The accepting side waits for this too: until then the requester cannot receive.
 void Transport::established(Link& link) {
   if (link.state != Link::State::connecting) return;
+  link.unsettled_.unlink();
+  link.deadline_ = 0;
   link.phase_ = Link::Phase::established;
   link.state = Link::State::ready;
   ++context_.stats.peers_connected;

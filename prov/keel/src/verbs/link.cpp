@@ -46,7 +46,7 @@ void Link::open_queue_pair() {
 void Link::replace_queue_pair() {
   // The old one lives until the new one exists, so that their numbers differ.
   const Handle<ibv_qp> old = std::move(queue_pair_);
-  transport_.by_number_.erase(old->qp_num);
+  if (old) transport_.by_number_.erase(old->qp_num);
   open_queue_pair();
 }
 

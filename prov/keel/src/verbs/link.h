@@ -93,19 +93,23 @@ class Link final : public keel::Link, public EventTarget {
   List<Lease> leases_;
 
   Phase phase_ = Phase::resolving;
+  // Failures in a row, and attempts that were abandoned because one side was away.
   uint8_t retries_ = 0;
+  uint8_t restarts_ = 0;
+  // This request goes to the peer's kernel, only to learn that it is there.
+  bool knocks_ = false;
   bool aborted_ = false;
   bool receives_ended_ = false;
   bool drained_ = false;
   bool heard_from_ = false;
-  // When a postponed request is repeated, or a ready link is probed.
+  // When a request is repeated or abandoned, or a ready link is probed.
   Nanos deadline_ = 0;
   Nanos closed_at_ = 0;
   ibv_cq* completion_queue_ = nullptr;
   Handle<ibv_qp> queue_pair_;
   Handle<rdma_cm_id> id_;
   ListHook in_transport_;
-  // In the list of postponed links, or in that of closing links.
+  // In the list of links that connect against a deadline, or in that of closing links.
   ListHook unsettled_;
 };
 

@@ -197,16 +197,13 @@ void Transport::service() {
 void Transport::tick() {
   device_.cache().collect();
   if (device_.has_failed()) fail_all("the RDMA device has failed");
-  for (auto each = postponed_.begin(); each != postponed_.end();) {
-    Link& link = *each++;
-    if (coarse_now() < link.deadline_) continue;
-    link.unsettled_.unlink();
-    try {
-      resolve(link);
-    } catch (const Error& error) {
-      close(link, error);
-    }
-  }
+  check_deadlines();
+}
+
+bool Transport::needs_ticks() const {
+  return !closing_.empty() || std::any_of(timed_.begin(), timed_.end(), [](const Link& link) {
+    return link.phase_ == Link::Phase::postponed;
+  });
 }
 
 void Transport::probe(Link& link, Nanos time) {

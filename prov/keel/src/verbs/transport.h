@@ -60,7 +60,7 @@ class Transport final : public EventTarget {
 
   // After this, one more poll decides whether the endpoint may sleep.
   void request_wakeups();
-  bool needs_ticks() const { return !closing_.empty() || !postponed_.empty(); }
+  bool needs_ticks() const;
 
   void on_device_event(ibv_event_type event) override;
 
@@ -94,7 +94,11 @@ class Transport final : public EventTarget {
   void resolve(Link& link);
   void read_connection_events();
   void on_connection_event(Link& link, const rdma_cm_event& event);
+  void request(Link& link);
   void postpone(Link& link, Nanos delay);
+  void start_over(Link& link);
+  void on_silence(Link& link);
+  void check_deadlines();
   void on_rejected(Link& link, const rdma_cm_event& event);
   void on_request(const rdma_cm_event& event);
   Refusal admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event);
@@ -111,7 +115,7 @@ class Transport final : public EventTarget {
 
   // Owns every link.
   List<Link, &Link::in_transport_> links_;
-  List<Link, &Link::unsettled_> postponed_;
+  List<Link, &Link::unsettled_> timed_;
   List<Link, &Link::unsettled_> closing_;
   std::unordered_map<uint32_t, Link*> by_number_;
 

@@ -1,97 +1,115 @@
-#include "shm/ring.h"
-
-#include <sys/mman.h>
-#include <unistd.h>
-
+// Rings, and the lane that several of them share.
 #include <deque>
 #include <random>
 
+#include "base/handles.h"
 #include "client/pattern.h"
 #include "fabtests/harness/runner.h"
-#include "shm/handshake.h"
-#include "shm/memfd.h"
-#include "shm/single_copy.h"
+#include "shm/bulk.h"
 
 using namespace keel;
 using namespace keel::shm;
-using keel::test::thrown_by;
 
-TEST(a_ring_delivers_packets_of_any_size_in_order) {
-  const Mapping memory = Mapping::anonymous(sizeof(Segment));
-  RingWriter writer(memory.as<Segment>());
-  RingReader reader(memory.as<Segment>());
-  std::mt19937 random(1);
-  std::deque<uint32_t> sizes;
-  size_t times_full = 0;
-  for (uint64_t written = 0, read = 0; read < 20000;) {
-    for (size_t burst = random() % 200; burst > 0; --burst) {
-      const auto size = static_cast<uint32_t>(random() % ((kPacketLimit >> random() % 14) + 1));
-      std::byte* payload = writer.reserve(size);
-      // An empty ring must take any packet.
-      CHECK(payload != nullptr || !sizes.empty());
-      times_full += payload == nullptr ? 1 : 0;
-      if (payload == nullptr) break;
-      client::fill_pattern(payload, size, written);
-      writer.commit({0, 0, {}, 0, written++, 0}, size);
-      sizes.push_back(size);
-    }
-    for (size_t burst = random() % 200; burst > 0 && !sizes.empty();
-         --burst, ++read, sizes.pop_front()) {
+namespace {
+
+// Both ends of one ring. Each packet has the pattern of its own serial number.
+struct Pipe {
+  explicit Pipe(Lane& lane)
+      : writer(memory.as<Segment>()), reader(memory.as<Segment>(), lane.at(0)), bulk(&lane) {}
+
+  bool write(uint32_t size, uint64_t serial) {
+    const bool is_bulk = size >= kSmallestBulk;
+    std::byte* payload = is_bulk ? bulk.reserve(writer, size) : writer.reserve(size);
+    // An empty ring must take any packet.
+    CHECK(payload != nullptr || !unread.empty());
+    if (payload == nullptr) return false;
+    std::byte bytes[kPacketLimit];
+    client::fill_pattern(bytes, size, serial);
+    is_bulk ? bulk.fill(payload, {bytes, size}, 0, size) : void(std::memcpy(payload, bytes, size));
+    const PacketHeader header{0, 0, {}, 0, serial, 0};
+    is_bulk ? bulk.commit(writer, header, size, stats) : writer.commit(header, size);
+    unread.emplace_back(size, serial);
+    return true;
+  }
+
+  void read(size_t most) {
+    for (; most > 0 && !unread.empty(); --most, unread.pop_front()) {
+      const auto [size, serial] = unread.front();
       Packet packet;
-      CHECK(reader.has_packet() && reader.take(packet) && packet.header.tag == read &&
-            packet.size == sizes.front());
-      CHECK(client::has_pattern(packet.payload, packet.size, read));
+      BulkNote note;
+      CHECK(reader.has_packet() && reader.take(packet, note));
+      CHECK(packet.header.tag == serial && packet.size == size &&
+            client::has_pattern(packet.payload, size, serial));
       reader.release();
     }
-    CHECK(reader.has_packet() == !sizes.empty());
+    CHECK(reader.has_packet() == !unread.empty());
+  }
+
+  Mapping memory = Mapping::anonymous(sizeof(Segment));
+  RingWriter writer;
+  RingReader reader;
+  BulkWriter bulk;
+  Stats stats;
+  std::deque<std::pair<uint32_t, uint64_t>> unread;
+};
+
+struct LaneInMemory {
+  Mapping memory = Mapping::anonymous(kLaneBytes);
+  Lane lane{memory.as<std::byte>()};
+};
+
+}  // namespace
+
+TEST(rings_deliver_packets_of_any_size_in_order_whatever_their_staging) {
+  LaneInMemory shared;
+  Pipe pipes[] = {Pipe(shared.lane), Pipe(shared.lane), Pipe(shared.lane)};
+  std::mt19937 random(1);
+  size_t times_full = 0;
+  for (uint64_t serial = 0; serial < 40000;) {
+    Pipe& pipe = pipes[random() % std::size(pipes)];
+    pipe.reader.name_leader(static_cast<Staging>(random()));
+    for (size_t burst = random() % 200; burst > 0; --burst) {
+      if (pipe.write(random() % ((kPacketLimit >> random() % 10) + 1), ++serial)) continue;
+      ++times_full;
+      break;
+    }
+    // The first reader is slow enough to be lapped.
+    if (&pipe != pipes || random() % 30 == 0) pipe.read(random() % 200);
   }
   CHECK_THAT(times_full, >, 10);
+  CHECK_THAT(pipes[1].stats.shm_lane_bytes, >, 2 * kLaneBytes);
 }
 
-TEST(memory_that_could_shrink_is_not_mapped) {
-  const UniqueFd unsealed(memfd_create("test", MFD_CLOEXEC));
-  CHECK(ftruncate(unsealed.get(), 4096) == 0);
-  CHECK_HAS(thrown_by([&] { map_peer_memory(unsealed.get(), 4096); }), "not sealed");
-  CHECK_HAS(thrown_by([] { map_peer_memory(create_memory("test", 4096).get(), 8192); }),
-            "expected size");
+TEST(what_a_reader_that_was_given_up_has_not_read_stays_in_the_lane) {
+  for (const bool reader_has_gone : {false, true}) {
+    LaneInMemory shared;
+    Pipe given_up(shared.lane);
+    Pipe other(shared.lane);
+    for (Pipe* pipe : {&given_up, &other}) pipe->reader.name_leader(Staging::lane);
+    uint64_t serial = 0;
+    while (given_up.write(kPacketLimit, ++serial)) {
+    }
+    CHECK_EQ(given_up.stats.shm_lane_bytes, kLaneWindow);
+    if (reader_has_gone) given_up.writer.segment()->attention = Segment::kReaderGone;
+    shared.lane.forget(given_up.writer);
+    for (size_t packet = 0; packet < 2 * kLaneBytes / kPacketLimit; ++packet, other.read(1))
+      CHECK(other.write(kPacketLimit, ++serial));
+    CHECK_EQ(test::thrown_by([&] { given_up.read(SIZE_MAX); }).empty(), !reader_has_gone);
+  }
 }
 
-TEST(a_local_hello_of_another_version_is_refused_by_name) {
-  Hello hello;
-  hello.from = Address::from_text("fi_keel://1/1/1/1/0/::");
-  const auto bytes = std::as_bytes(std::span(&hello, 1));
-  CHECK_EQ(parse_hello(bytes).from.id, 1);
-  CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "malformed");
-  ++hello.from.version;
-  CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "has version 2");
-}
-
-TEST(single_copy_needs_the_token_and_an_open_gate) {
-  volatile uint64_t token = 42;
-  Hello hello;
-  hello.token = token;
-  hello.token_address = reinterpret_cast<uintptr_t>(&token);
-  hello.facts = ProcessFacts::of_self(true);
-  PeerMemory peer;
-  peer.examine(hello.facts, hello, getpid());
-  // A container's filter may refuse the call; the reason must then say so.
-  if (!peer.allowed()) return CHECK_HAS(peer.refusal(), "seccomp");
-
-  const Mapping memory = Mapping::anonymous(sizeof(Segment));
-  Segment& segment = *memory.as<Segment>();
-  GateKeeper gates;
-  auto from = std::byte{1};
-  auto to = std::byte{0};
-  const auto write = [&](uint64_t ticket) {
-    return peer.write(GateKeeper::gate_of(segment, ticket), ticket, &from,
-                      reinterpret_cast<uintptr_t>(&to), 1);
+TEST(a_slot_that_points_outside_the_lane_is_refused) {
+  LaneInMemory shared;
+  const auto is_taken = [&](uint32_t size, const BulkNote& forged) {
+    Pipe pipe(shared.lane);
+    pipe.writer.commit({}, size, forged);
+    Packet packet;
+    BulkNote note;
+    return pipe.reader.take(packet, note);
   };
-  const uint64_t old = gates.open(segment);
-  gates.shut(segment, old, false);
-  const uint64_t ticket = gates.open(segment);
-  CHECK(!write(old) && to == std::byte{0});
-  CHECK(write(ticket) && to == from && !write(ticket) && !GateKeeper::recall(segment, ticket));
-
-  token = 0;
-  CHECK(!peer.read(&to, reinterpret_cast<uintptr_t>(&from), 1) && !peer.allowed());
+  CHECK(is_taken(2000, {Staging::lane, kLaneBytes - 2000, 0}));
+  CHECK(!is_taken(2000, {Staging::lane, kLaneBytes - 1999, 0}));
+  CHECK(!is_taken(2000, {Staging::lane, UINT32_MAX, 0}));
+  CHECK(!is_taken(2000, {static_cast<Staging>(kStagings), 0, 0}));
+  CHECK(!is_taken(kPacketLimit + 1, {Staging::lane, 0, 0}));
 }

@@ -1,0 +1,34 @@
+#include "shm/lane.h"
+
+namespace keel::shm {
+
+std::optional<uint32_t> Lane::place(RingWriter& ring, uint32_t size) {
+  if (!std::exchange(is_populated_, true)) std::memset(memory_, 0, kLaneBytes);
+  if (blocks_[current_].ring != &ring || used_ + size > kBlockBytes) {
+    current_ = (current_ + 1) % std::size(blocks_);
+    Block& block = blocks_[current_];
+    used_ = kBlockBytes;
+    if (block.abandoned || (block.ring != nullptr && !block.ring->was_read(block.last_packet)))
+      return std::nullopt;
+    block.ring = &ring;
+    used_ = 0;
+  }
+  blocks_[current_].last_packet = ring.next_packet();
+  return current_ * kBlockBytes + std::exchange(used_, used_ + whole_lines(size));
+}
+
+void Lane::forget(RingWriter& ring) {
+  for (Block& block : blocks_) {
+    if (block.ring != &ring) continue;
+    block.ring = nullptr;
+    block.abandoned = ring.segment()->attention.load() != Segment::kReaderGone &&
+                      !ring.was_read(block.last_packet);
+  }
+}
+
+void populate_lane(const std::byte* memory) {
+  constexpr size_t kSmallestPage = 4096;
+  touch_every(kSmallestPage, memory, kLaneBytes);
+}
+
+}  // namespace keel::shm
