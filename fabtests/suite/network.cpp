@@ -60,6 +60,7 @@ TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
   CHECK_THAT(retransmissions(), >, before);
 }
 
+// Soft RoCE makes no new connection after this, for any provider, so it comes last.
 TEST_IN(kDisposable, a_link_that_goes_down_gives_errors) {
   with_network("true", "ip link set veth1 up && sleep 1", [] {
     run_pair([](Rank& rank, Endpoint& endpoint) {

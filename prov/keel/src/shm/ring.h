@@ -50,6 +50,15 @@ struct alignas(kLine) Slot {
 };
 static_assert(sizeof(Slot) == kLine);
 
+inline void prefetch_to_write(const Slot& slot) {
+#ifdef __x86_64__
+  // The builtin emits this only with -mprfchw, though older processors just ignore it.
+  asm volatile("prefetchw %0" : : "m"(slot));
+#else
+  __builtin_prefetch(&slot, 1);
+#endif
+}
+
 struct BulkNote {
   Staging staging = Staging::ring;
   uint32_t lane_offset = 0;
@@ -151,9 +160,19 @@ class RingWriter {
  private:
   void publish(const PacketHeader& header, uint32_t size) {
     Slot& slot = next_slot();
-    slot.header = header;
+    // Field by field. A whole copy reads the fresh header back with wider loads than wrote it, and
+    // those wait for the payload's store to get its line from the reader.
+    slot.header.kind = header.kind;
+    slot.header.flags = header.flags;
+    slot.header.detail[0] = header.detail[0];
+    slot.header.detail[1] = header.detail[1];
+    slot.header.length = header.length;
+    slot.header.tag = header.tag;
+    slot.header.data = header.data;
     slot.size.store(size, std::memory_order_relaxed);
     slot.stamp.store(++written_, std::memory_order_release);
+    // Not the next slot, which the reader is about to poll.
+    prefetch_to_write(segment_->slots[(written_ + 1) % kSlotCount]);
   }
 
   uint32_t unread() const { return written_ - static_cast<uint32_t>(consumed_ >> 32); }
