@@ -62,6 +62,25 @@ with_stats() {
   FI_KEEL_STATS=1 timeout -k 5 "${KEEL_TEST_TIMEOUT:-120}" "$@" 2>&1 </dev/null | tee "$work/stats"
 }
 
+# Being two users, and the namespaces of some systems, need root.
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# on_rdma COMMAND...: runs it where there is an RDMA device, which is the VM if there is none here.
+on_rdma() {
+  if [[ ${KEEL_TEST_DISPOSABLE:-} || $("$build/keel-info") == *"(chosen)"* ]]; then
+    "$@"
+    return
+  fi
+  # The guest's /tmp is its own, but it gets the current directory wherever that is. So start
+  # from the source tree if the build is inside it, as it may well be under /tmp.
+  local start=$build
+  [[ $build != "$top"/* ]] || start=$top
+  KEEL_TEST_DISPOSABLE=1 KEEL_TEST_IFACES="rxe0 rxe1" KEEL_TEST_TIMEOUT=300 \
+    env -C "$start" "$top/fabtests/rdma-vm" --timeout 1200 -- env -C "$build" "$@"
+}
+
 # mpi_bin NAME: where that MPI's programs are.
 mpi_bin() {
   if [[ $1 == debian ]]; then echo /usr/bin; else echo "$mpis/$1/bin"; fi

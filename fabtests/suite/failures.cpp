@@ -42,6 +42,8 @@ class Tally {
 // before the connection, with a full ring, or somewhere in a large transfer.
 void kill_at(uint64_t seed) {
   run(3, [&](Rank& rank) {
+    // Fewer buffers make each of these many endpoints quicker to open.
+    if (on_verbs()) limit_memlock(4 * kMiB);
     const size_t size = large(2 * kMiB, 256 * kKiB);
     Endpoint endpoint;
     join(rank, endpoint);
@@ -86,7 +88,9 @@ void kill_at(uint64_t seed) {
     rank.await_end(1);
     const auto death = Clock::now();
     rank.wait_until("every completion", [&] { return tally.all_done(); });
-    CHECK(Clock::now() - death < std::chrono::seconds(on_verbs() ? 10 : 2));
+    if (Clock::now() - death > std::chrono::seconds(on_verbs() ? 10 : 2))
+      throw Failure(std::string("too late: ") + endpoint.path(peer).reason +
+                    ", restarts: " + std::to_string(endpoint.counter("verbs_handshake_restarts")));
     CHECK_THAT(tally.failures, >=, 2);
     const ssize_t later = fi_tinject(handle, nullptr, 0, peer, 0);
     CHECK(later < 0 && later != -FI_EAGAIN);
@@ -110,6 +114,39 @@ void kill_at_many(size_t jobs, size_t seeds_each) {
       const std::string problem = thrown_by([&] { kill_at(seed); });
       if (!problem.empty()) throw Failure("seed " + std::to_string(seed) + ": " + problem);
     }
+  });
+}
+
+// One rank makes no call for longer than a connection attempt lasts. Returns the caller's restarts.
+uint64_t restarts_with_one_away(size_t away) {
+  return job_result(2, [&](Rank& rank) {
+    choose_transport(rank.index);
+    limit_memlock(4 * kMiB);
+    Options options;
+    options.wait_object = FI_WAIT_FD;
+    Endpoint endpoint(options);
+    join(rank, endpoint);
+    const auto polling = std::exchange(rank.while_waiting, nullptr);
+    rank.barrier();
+    const auto attend = [&](int time_ms) {
+      fi_cq_tagged_entry entry;
+      CHECK_EQ(fi_cq_sread(endpoint.queue(), &entry, 1, nullptr, time_ms), -FI_EAGAIN);
+    };
+    Request request;
+    uint64_t value = rank.index == 0 ? 42 : 0;
+    if (rank.index == 0) {
+      send_with(endpoint, 1, &value, sizeof value, 0, request, FI_MATCH_COMPLETE);
+      attend(2000);
+    }
+    rank.barrier();
+    rank.index == away ? std::this_thread::sleep_for(milliseconds(8000)) : attend(7500);
+    if (rank.index == 1) rank.await(0, 1), endpoint.receive(0, &value, sizeof value, 0, request);
+    rank.reach(1);
+    endpoint.wait(request);
+    CHECK_EQ(value, 42);
+    rank.while_waiting = polling;
+    rank.barrier();
+    return endpoint.counter("verbs_handshake_restarts");
   });
 }
 
@@ -164,40 +201,13 @@ TEST_IN(kBoth, a_stopped_peer_is_not_declared_dead) {
   });
 }
 
-// Either the caller or the one it calls makes no call for longer than one attempt lasts. Which of
-// them has the higher id is chance, so there are two jobs of each kind.
+// Either the caller or the one it calls is away. Which has the higher id is chance, so there are
+// two jobs of each kind.
 TEST_IN(kVerbs, a_peer_that_computes_during_the_handshake_is_waited_for) {
   run_job(4, [](Rank& job) {
-    run(2, [&](Rank& rank) {
-      Options options;
-      options.wait_object = FI_WAIT_FD;
-      Endpoint endpoint(options);
-      join(rank, endpoint);
-      rank.while_waiting = nullptr;
-      rank.barrier();
-      const bool is_away = rank.index == job.index % 2;
-      const auto attend = [&](milliseconds time) {
-        fi_cq_tagged_entry entry;
-        CHECK_EQ(fi_cq_sread(endpoint.queue(), &entry, 1, nullptr, static_cast<int>(time.count())),
-                 -FI_EAGAIN);
-      };
-      Request request;
-      uint64_t value = rank.index == 0 ? 42 : 0;
-      if (rank.index == 0) {
-        send_with(endpoint, 1, &value, sizeof value, 0, request, FI_DELIVERY_COMPLETE);
-        attend(milliseconds(2000));
-        rank.reach(1);
-      }
-      rank.await(0, 1);
-      is_away ? std::this_thread::sleep_for(milliseconds(10500)) : attend(milliseconds(10000));
-      if (rank.index == 1) endpoint.receive(0, &value, sizeof value, 0, request);
-      endpoint.wait(request);
-      CHECK_EQ(value, 42);
-      rank.while_waiting = [&] { endpoint.poll(); };
-      greet(endpoint, 1 - rank.index);
-      if (rank.index == 0) CHECK_THAT(endpoint.counter("verbs_handshake_restarts"), >, 0);
-      rank.barrier();
-    });
+    // On a slow machine the caller may leave before its request does, which shows nothing.
+    for (int tries = 1; restarts_with_one_away(job.index % 2) == 0; ++tries)
+      CHECK_THAT(tries, <, 4);
   });
 }
 
@@ -326,8 +336,9 @@ TEST_IN(kShm, a_killed_job_leaves_nothing_once_the_next_has_run) {
 }
 
 TEST_IN(kBoth, connecting_from_both_sides_200_times_gives_one_ordered_stream) {
-  run_pair([](Rank& rank, Endpoint& base) {
-    rank.while_waiting = nullptr;
+  run(2, [](Rank& rank) {
+    if (on_verbs()) limit_memlock(4 * kMiB);
+    const Endpoint base;
     for (uint64_t round = 1; round <= 200; ++round) {
       Endpoint endpoint(base, {});
       const fi_addr_t peer = endpoint.insert(rank.gather(endpoint.name())[1 - rank.index]);

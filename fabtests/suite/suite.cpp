@@ -2,6 +2,7 @@
 #include "fabtests/suite/suite.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <cstdio>
 #include <sstream>
@@ -74,6 +75,12 @@ fi_addr_t insert_other_node(const Endpoint& endpoint) {
                            0, nullptr),
            1);
   return peer;
+}
+
+void limit_memlock(size_t bytes) {
+  const rlimit limit{bytes, bytes};
+  CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+  become_user(12345);
 }
 
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time) {

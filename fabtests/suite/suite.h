@@ -52,6 +52,8 @@ uint64_t direct_bytes(const Endpoint& endpoint);
 void greet(Endpoint& endpoint, fi_addr_t peer);
 // An address as another node would make it, for tests in which nothing is sent to it.
 fi_addr_t insert_other_node(const Endpoint& endpoint);
+// Also gives up root, whom the limit does not bind.
+void limit_memlock(size_t bytes);
 // Keeps polling, to show that something does not happen.
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time);
 

@@ -3,7 +3,6 @@
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -30,12 +29,6 @@ void expect_cache(Endpoint& endpoint, uint64_t misses, uint64_t hits) {
 // Other devices may lack memory windows, and have other limits.
 bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer) {
   return std::string(endpoint.path(peer).reason).find("rxe") != std::string::npos;
-}
-
-void limit_memlock(size_t bytes) {
-  const rlimit limit{bytes, bytes};
-  CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
-  become_user(12345);
 }
 
 // A monitor as an application would write one: it knows of changes because it makes them.

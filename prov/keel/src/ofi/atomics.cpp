@@ -10,7 +10,7 @@ namespace {
 
 using proto::AtomicForm;
 
-constexpr uint64_t kHarmless = FI_ATOMIC | FI_READ | FI_WRITE;
+constexpr uint64_t kOwnAtomicFlags = FI_ATOMIC | FI_READ | FI_WRITE;
 
 struct Elements {
   const fi_ioc* parts = nullptr;
@@ -52,7 +52,7 @@ ssize_t start(Endpoint& endpoint, const Call& call) {
           "this atomic call does not take that operation on that datatype");
   const CallFlags& own = endpoint.transmit_flags;
   uint64_t flags = call.injects ? FI_INJECT
-                   : call.flags ? own.given(*call.flags & ~kHarmless, kTransmitFlags)
+                   : call.flags ? own.given(*call.flags & ~kOwnAtomicFlags, kTransmitFlags)
                                 : own.implied();
   if (call.form != AtomicForm::plain) flags &= ~FI_REMOTE_CQ_DATA;
 

@@ -9,7 +9,7 @@
 namespace keel::ofi {
 namespace {
 
-fi_ops_eq queue_table = {
+fi_ops_eq event_queue_table = {
     .size = sizeof(fi_ops_eq),
     .read =
         [](fid_eq* queue, uint32_t* event, void* data, size_t size, uint64_t flags) {
@@ -35,7 +35,7 @@ fi_ops_eq queue_table = {
 EventQueue::EventQueue(Fabric& fabric, const fi_eq_attr* attributes, void* context)
     : Object(context), fabric_(fabric) {
   wants_descriptor(enum_value(required(attributes, "fi_eq_open: attr is null").wait_obj));
-  ops = &queue_table;
+  ops = &event_queue_table;
 }
 
 int EventQueue::control(int command, void* argument) {

@@ -5,7 +5,7 @@ namespace keel::ofi {
 namespace {
 
 // Applications pass the kind of the call among its flags, too.
-constexpr uint64_t kHarmless = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
+constexpr uint64_t kOwnMessageFlags = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
 ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::Message& message) {
@@ -30,7 +30,7 @@ ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uin
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     const CallFlags& own = endpoint.transmit_flags;
     const uint64_t all =
-        kind | (flags ? own.given(*flags & ~kHarmless, kTransmitFlags) : own.implied());
+        kind | (flags ? own.given(*flags & ~kOwnMessageFlags, kTransmitFlags) : own.implied());
     return send(endpoint, call.addr,
                 {buffer_of(call.msg_iov, call.iov_count), call.tag, call.data, call.context, all});
   });
@@ -85,8 +85,9 @@ ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<
     // MPICH passes FI_REMOTE_CQ_DATA to its probes.
     const uint64_t allowed = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA |
                              (kind == FI_TAGGED ? kProbeFlags : FI_MULTI_RECV);
-    const uint64_t all = flags ? kind | endpoint.receive_flags.given(*flags & ~kHarmless, allowed)
-                               : implied_receive_flags(endpoint, kind);
+    const uint64_t all =
+        flags ? kind | endpoint.receive_flags.given(*flags & ~kOwnMessageFlags, allowed)
+              : implied_receive_flags(endpoint, kind);
     const bool has_buffer = (all & (FI_PEEK | FI_DISCARD)) == 0;
     proto::ReceiveRequest request{has_buffer ? buffer_of(call.msg_iov, call.iov_count) : IoList(),
                                   call.tag,

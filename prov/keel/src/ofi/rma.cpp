@@ -4,7 +4,7 @@
 namespace keel::ofi {
 namespace {
 
-constexpr uint64_t kHarmless = FI_RMA | FI_READ | FI_WRITE;
+constexpr uint64_t kOwnRmaFlags = FI_RMA | FI_READ | FI_WRITE;
 
 // `direction` is FI_READ or FI_WRITE.
 ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, uint64_t flags,
@@ -64,7 +64,7 @@ ssize_t move_message(fid_ep* handle, const fi_msg_rma* call, uint64_t flags) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     require(call != nullptr, FI_EINVAL, "msg is null");
     return start(endpoint, buffer_of(call->msg_iov, call->iov_count), *call,
-                 endpoint.transmit_flags.given(flags & ~kHarmless, kTransmitFlags), Direction);
+                 endpoint.transmit_flags.given(flags & ~kOwnRmaFlags, kTransmitFlags), Direction);
   });
 }
 

@@ -23,10 +23,13 @@ constexpr int kRejectedAsStale = 10;
 // Address and route queries time out now and then while a large job starts.
 constexpr unsigned kMostRetries = 2;
 constexpr Nanos kRetryDelay = 100 * kMillisecond;
-// Enough for the kernel to send a request three times. Both times double with each restart, but
-// stay well below the 17 minutes for which an accepting kernel waits for us.
-constexpr Nanos kAttemptTime = 10 * kSecond;
-constexpr uint8_t kMostDoublings = 5;
+// Enough for the kernel to send a request twice. Both times double with each restart, but stay
+// well below the 17 minutes for which an accepting kernel waits for us.
+constexpr Nanos kAttemptTime = 5 * kSecond;
+constexpr uint8_t kMostDoublings = 6;
+// An acceptance is withdrawn only this long after its requester has stopped trusting it.
+constexpr Nanos kAcceptanceMargin = 2 * kSecond;
+constexpr unsigned kMostKnocks = 7;
 // Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
 constexpr uint16_t kKnockPort = 0;
 // The management queue pair's, which no connection has.
@@ -154,11 +157,7 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
       return request(link);
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
-      // The peer may have stopped waiting for us, and the first packets would then be lost.
-      if (coarse_now() > link.deadline_) return start_over(link);
-      greeted(link, hello_in(event));
-      checked(rdma_establish(link.id_.get()), "establish the connection");
-      return established(link);
+      return on_accepted(link, event);
     case RDMA_CM_EVENT_ESTABLISHED:
       return established(link);
     case RDMA_CM_EVENT_REJECTED:
@@ -184,7 +183,8 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
 }
 
 void Transport::request(Link& link) {
-  const Hello hello = link.knocks_ ? Hello() : own_hello(link.remote.id, Refusal::none);
+  Hello hello = link.knocks_ ? Hello() : own_hello(link.remote.id, Refusal::none);
+  hello.restarts = link.restarts_;
   rdma_conn_param wanted = parameters(link, hello);
   if (link.knocks_) wanted.qp_num = kKnockQueuePair;
   checked(rdma_connect(link.id_.get(), &wanted), "connect to the peer");
@@ -212,13 +212,23 @@ void Transport::start_over(Link& link) {
 }
 
 void Transport::on_silence(Link& link) {
-  if (std::exchange(link.knocks_, true) && link.retries_++ >= kMostRetries)
+  if (std::exchange(link.knocks_, true) && ++link.retries_ >= kMostKnocks)
     throw Error(FI_EHOSTUNREACH,
                 format("cannot reach %s from %s: its device does not answer; FI_KEEL_IFACE chooses "
                        "another port",
                        link.remote.ip.text().c_str(), device_.port().text().c_str()));
   postpone(link, 0);
   link.replace_queue_pair();
+}
+
+void Transport::on_deadline(Link& link) {
+  if (link.phase_ == Link::Phase::postponed) return resolve(link);
+  // We may have been stopped since the events were read, and the requester be sending by now.
+  if (link.phase_ == Link::Phase::accepted && !std::exchange(link.is_overdue_, true)) {
+    link.deadline_ = coarse_now() + kRetryDelay;
+    return timed_.push_back(link);
+  }
+  on_silence(link);
 }
 
 void Transport::check_deadlines() {
@@ -228,11 +238,24 @@ void Transport::check_deadlines() {
     if (time <= link.deadline_) continue;
     link.unsettled_.unlink();
     try {
-      link.phase_ == Link::Phase::postponed ? resolve(link) : on_silence(link);
+      on_deadline(link);
     } catch (const Error& error) {
       close(link, error);
     }
   }
+}
+
+// After the deadline the peer may withdraw, and the first packets would then be lost.
+void Transport::on_accepted(Link& link, const rdma_cm_event& event) {
+  if (coarse_now() > link.deadline_) return start_over(link);
+  try {
+    greeted(link, hello_in(event));
+    checked(rdma_establish(link.id_.get()), "establish the connection");
+  } catch (const Error&) {
+    if (coarse_now() > link.deadline_) return start_over(link);
+    throw;
+  }
+  established(link);
 }
 
 void Transport::on_rejected(Link& link, const rdma_cm_event& event) {
@@ -305,7 +328,7 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
   link->id_ = std::move(id);
   link->id_->context = link;
   try {
-    link->knocks_ = false;
+    link->knocks_ = link->is_overdue_ = false;
     link->phase_ == Link::Phase::accepted ? link->replace_queue_pair() : link->open_queue_pair();
     greeted(*link, hello);
     const Hello reply = own_hello(peer.id, Refusal::none);
@@ -315,6 +338,10 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
         std::min(wanted.responder_resources, event.param.conn.responder_resources);
     wanted.initiator_depth = std::min(wanted.initiator_depth, event.param.conn.initiator_depth);
     checked(rdma_accept(link->id_.get(), &wanted), "accept the connection");
+    // If the requester dies now, its kernel's word of that can be lost.
+    link->deadline_ = coarse_now() + (kAttemptTime << std::min(hello.restarts, kMostDoublings)) +
+                      kAcceptanceMargin;
+    timed_.push_back(*link);
   } catch (const Error& error) {
     // This is how the kernel says that the request has been dropped since it came.
     if (error.code() == FI_EINVAL) return start_over(*link), Refusal::none;

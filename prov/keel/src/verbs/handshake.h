@@ -19,7 +19,8 @@ struct Hello {
   uint8_t flags = 0;
   uint16_t port = 0;
   Refusal refusal = Refusal::none;
-  uint8_t reserved = 0;
+  // How often the requester has started over, which says how long it will wait for the reply.
+  uint8_t restarts = 0;
   uint64_t from = 0;
   uint64_t node = 0;
   // 0 if the caller knows only a service number.
@@ -27,7 +28,7 @@ struct Hello {
   AuthKey auth_key;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
-  uint32_t reserved_too = 0;
+  uint32_t reserved = 0;
 
   // The transport may pad the data. Throws an Error that says what is wrong with it.
   static Hello parse(const void* data, size_t size) {

@@ -98,6 +98,7 @@ class Link final : public keel::Link, public EventTarget {
   uint8_t restarts_ = 0;
   // This request goes to the peer's kernel, only to learn that it is there.
   bool knocks_ = false;
+  bool is_overdue_ = false;
   bool aborted_ = false;
   bool receives_ended_ = false;
   bool drained_ = false;

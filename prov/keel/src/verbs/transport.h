@@ -98,7 +98,9 @@ class Transport final : public EventTarget {
   void postpone(Link& link, Nanos delay);
   void start_over(Link& link);
   void on_silence(Link& link);
+  void on_deadline(Link& link);
   void check_deadlines();
+  void on_accepted(Link& link, const rdma_cm_event& event);
   void on_rejected(Link& link, const rdma_cm_event& event);
   void on_request(const rdma_cm_event& event);
   Refusal admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event);

@@ -13,19 +13,32 @@ namespace {
 
 void read_ring(std::span<const std::byte> bytes) {
   const auto segment = std::make_unique<shm::Segment>();
-  // Each two bytes are a size, or with their top bit a size far too large.
-  for (uint32_t i = 0; i < std::min<size_t>(bytes.size() / 2, shm::kSlotCount); ++i) {
-    int16_t size = 0;
-    std::memcpy(&size, &bytes[size_t{2} * i], sizeof size);
+  // A size that may be far too large, a staging that may not exist, and an offset near the end.
+  struct Forged {
+    int16_t size;
+    uint8_t staging;
+    int8_t kib_from_end;
+  } forged;
+  for (uint32_t i = 0; i < std::min<size_t>(bytes.size() / sizeof forged, shm::kSlotCount); ++i) {
+    std::memcpy(&forged, &bytes[i * sizeof forged], sizeof forged);
+    const shm::BulkNote note{static_cast<shm::Staging>(forged.staging % 5),
+                             shm::kLaneBytes - 1024 * forged.kib_from_end, 0};
     segment->slots[i].stamp = i + 1;
-    segment->slots[i].size = static_cast<uint32_t>(size);
+    segment->slots[i].size = static_cast<uint32_t>(forged.size);
+    std::memcpy(segment->slots[i].payload, &note, sizeof note);
   }
-  const Range whole = Range::of(segment.get(), sizeof(shm::Segment));
-  shm::RingReader reader(segment.get());
-  for (Packet packet; reader.has_packet() && reader.take(packet); reader.release())
-    if (!(packet.size > shm::kSlotPayload ? Range::of(segment->data, sizeof segment->data) : whole)
-             .contains(Range::of(packet.payload, packet.size)))
-      std::abort();
+  static const std::vector<std::byte> lane(shm::kLaneBytes);
+  shm::RingReader reader(segment.get(), lane.data());
+  for (; reader.has_packet(); reader.release()) {
+    Packet packet;
+    shm::BulkNote note;
+    if (!reader.take(packet, note)) return;
+    const Range allowed =
+        packet.size <= shm::kSlotPayload     ? Range::of(segment->slots, sizeof segment->slots)
+        : note.staging == shm::Staging::ring ? Range::of(segment->data, sizeof segment->data)
+                                             : Range::of(lane.data(), lane.size());
+    if (!allowed.contains(Range::of(packet.payload, packet.size))) std::abort();
+  }
 }
 
 void parse(uint8_t choice, std::span<const std::byte> bytes) {

@@ -7,8 +7,6 @@ using namespace keel;
 using namespace keel::memory;
 using namespace keel::test;
 
-static const auto kPage = static_cast<size_t>(getpagesize());
-
 TEST_IN(kCache, overlapping_regions_merge_and_neighbours_do_not) {
   const Mapping memory = Mapping::anonymous(8 * kPage);
   auto* data = memory.as<std::byte>();

@@ -12,6 +12,8 @@
 
 namespace keel::test {
 
+inline const auto kPage = static_cast<size_t>(getpagesize());
+
 class FakeDevice final : public memory::Registrar {
  public:
   Pinned pin(Range range, unsigned rights) override {

@@ -16,8 +16,6 @@ using namespace keel::test;
 
 namespace {
 
-const auto kPage = static_cast<size_t>(getpagesize());
-
 void eventually(const char* awaited, const std::function<bool()>& condition) {
   for (client::Patience patience(awaited); !condition(); patience.check_clock()) usleep(200);
 }
