@@ -90,6 +90,17 @@ TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
   });
 }
 
+TEST_IN(kVerbs, registering_pins_a_buffer_but_not_a_vast_region) {
+  run(1, {}, [](Rank&, Endpoint& endpoint) {
+    for (const size_t size : {kSize, 64 * kMiB}) {
+      const HugeBuffer buffer(size);
+      Window window{};
+      const auto region = endpoint.open_region(buffer.data, size, FI_REMOTE_READ, window);
+      CHECK_EQ(endpoint.counter("mr_misses"), 1);
+    }
+  });
+}
+
 TEST_IN(kVerbs, a_transfer_longer_than_the_device_allows_is_split) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     // Soft RoCE's limit is 8 MiB.

@@ -11,7 +11,11 @@ constexpr uint64_t kRemoteAccess = FI_REMOTE_READ | FI_REMOTE_WRITE;
 // may never leave its node should pin nothing, and small transfers are copied anyway.
 void warm_cache(proto::Resources& resources, Range range) {
   constexpr size_t kSmallestWorthPinning = 16 << 10;
-  if (!resources.device || range.size() < kSmallestWorthPinning || range.start == 0) return;
+  // A larger region is often mostly untouched, and pinning it would take all that memory.
+  constexpr size_t kLargestWorthPinning = 16 << 20;
+  if (!resources.device || range.size() < kSmallestWorthPinning ||
+      range.size() > kLargestWorthPinning || range.start == 0)
+    return;
   memory::Cache& cache = resources.device->cache();
   if (resources.settings.use_shm && !cache.has_started()) return;
   if (memory::Registration* registration = cache.acquire(range, memory::kLocalRead))
