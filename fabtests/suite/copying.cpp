@@ -17,9 +17,11 @@ TEST_IN(kShm, all_three_copy_methods_are_measured) {
     }
     fi_keel_copy_choice choice{sizeof choice, {}, {}};
     check(endpoint.extension().copy_choice(endpoint.get(), bytes.size(), &choice), "copy_choice");
+    // The pipeline may be on probation while its lane warms up.
     for (const double time : choice.nanoseconds)
       CHECK((time > 0) == (allowed && rank.index == 1) &&
-            time >= choice.nanoseconds[choice.method]);
+            time >= choice.nanoseconds[choice.method] *
+                        (choice.method == FI_KEEL_COPY_PIPELINED ? 0.65 : 1));
   });
 }
 

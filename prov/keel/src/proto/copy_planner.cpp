@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "shm/ring.h"
+
 namespace keel::proto {
 namespace {
 
@@ -24,7 +26,8 @@ CopyPlanner::SizeClass& CopyPlanner::class_of(size_t size) {
 }
 
 CopyMethod CopyPlanner::best(size_t size, size_t methods) const {
-  const auto& cost = class_of(size).cost;
+  auto cost = class_of(size).cost;
+  if (class_of(size).pipelined_run < shm::kLaneBytes) cost[0] *= shm::kColdDiscount;
   // The pipeline leads until it has been measured: in a window of messages it finishes last.
   size_t best = 0;
   for (size_t method = 1; method < methods; ++method)
@@ -50,7 +53,11 @@ CopyMethod CopyPlanner::choose(size_t size, size_t methods) {
 
 // Noise only ever adds time, so a better figure is believed at once and a worse one slowly.
 void CopyPlanner::record(size_t size, CopyMethod method, Nanos elapsed) {
-  float& cost = class_of(size).cost[static_cast<size_t>(method)];
+  SizeClass& sizes = class_of(size);
+  // Its trials find the lane cold, and are judged leniently until it has led for a lap.
+  if (method == CopyMethod::pipelined)
+    sizes.pipelined_run = sizes.incumbent == method ? sizes.pipelined_run + size : 0;
+  float& cost = sizes.cost[static_cast<size_t>(method)];
   const float sample = static_cast<float>(std::max<Nanos>(elapsed, 1)) / static_cast<float>(size);
   cost = cost == 0 || sample < cost ? sample : cost + (std::min(sample, 2 * cost) - cost) / 8;
 }

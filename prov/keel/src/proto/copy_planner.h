@@ -36,6 +36,8 @@ class CopyPlanner {
     uint32_t until_trial = kShortestInterval;
     uint32_t interval = kShortestInterval;
     uint32_t trials = 0;
+    // The bytes pipelined since another method last took over.
+    size_t pipelined_run = 0;
     CopyMethod incumbent = CopyMethod::pipelined;
   };
 

@@ -1,9 +1,26 @@
 #include "shm/lane.h"
 
+#include <sys/mman.h>
+
 namespace keel::shm {
+namespace {
+
+// MADV_POPULATE_WRITE, from Linux 5.14.
+constexpr int kPopulateWrite = 23;
+
+// Where memory is short, this fails, whereas a store would raise SIGBUS.
+bool take_pages(std::byte* memory) {
+  if (madvise(memory, kLaneBytes, kPopulateWrite) == 0) return true;
+  if (errno != EINVAL) return false;
+  std::memset(memory, 0, kLaneBytes);
+  return true;
+}
+
+}  // namespace
 
 std::optional<uint32_t> Lane::place(RingWriter& ring, uint32_t size) {
-  if (!std::exchange(is_populated_, true)) std::memset(memory_, 0, kLaneBytes);
+  if (!has_pages_) has_pages_ = take_pages(memory_);
+  if (!*has_pages_) return std::nullopt;
   if (blocks_[current_].ring != &ring || used_ + size > kBlockBytes) {
     current_ = (current_ + 1) % std::size(blocks_);
     Block& block = blocks_[current_];

@@ -29,7 +29,8 @@ class Lane {
   static constexpr uint32_t kBlockBytes = kPacketLimit;
 
   std::byte* const memory_;
-  bool is_populated_ = false;
+  // Empty until its first use.
+  std::optional<bool> has_pages_;
   uint32_t current_ = 0;
   uint32_t used_ = 0;
   Block blocks_[kLaneBytes / kBlockBytes];

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,6 +11,12 @@
 namespace keel::shm {
 
 UniqueFd create_memory(const char* label, size_t size) {
+  // The kernel would answer with SIGXFSZ.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size)
+    throw Error(
+        EFBIG,
+        format("shared memory of %zu bytes exceeds the file size limit; raise it with ulimit -f",
+               size));
   UniqueFd fd(checked(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), "create a memfd"));
   checked(ftruncate(fd.get(), static_cast<off_t>(size)), "size a memfd");
   checked(fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "seal a memfd");

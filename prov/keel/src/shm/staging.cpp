@@ -15,9 +15,6 @@ constexpr int32_t kSampleInterval = 512 << 10;
 // A packet's fixed cost, as so many bytes, which makes packets of different sizes comparable.
 constexpr size_t kFixedCost = 1024;
 
-// A lane that lay idle has left the caches, and only a whole lap would show its true cost. A trial
-// that long is too dear, so a cold lane is trusted to improve, and has to prove it in the lead.
-constexpr float kColdDiscount = 0.66F;
 constexpr Nanos kCoolingTime = 2 * kMillisecond;
 constexpr float kWinningMargin = 0.9F;
 

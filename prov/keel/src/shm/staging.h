@@ -28,6 +28,10 @@ constexpr uint32_t kStagings = 3;
 constexpr uint32_t kStagings = 2;
 #endif
 
+// A lane that lay idle has left the caches, and only a whole lap would show its true cost. A trial
+// that long is too dear, so a cold lane is trusted to improve, and has to prove it in the lead.
+constexpr float kColdDiscount = 0.66F;
+
 // The writer's half.
 class StagingTrials {
  public:

@@ -28,3 +28,18 @@ TEST(the_planner_finds_the_fastest_method_for_each_size_and_follows_a_change) {
   CHECK_THAT(simulate(planner, 1 << 16, {2000, 1000, 4000})[1], >, 2500);
   CHECK_THAT(simulate(planner, 1 << 22, {50000, 70000, 200000})[0], >, 4500);
 }
+
+TEST(a_pipeline_that_is_slow_only_while_cold_takes_the_lead) {
+  constexpr size_t kSize = 1 << 16;
+  CopyPlanner planner;
+  size_t run = 0;
+  int pipelined = 0;
+  for (int transfer = 0; transfer < 5000; ++transfer) {
+    const CopyMethod method = planner.choose(kSize, kCopyMethods);
+    const bool is_pipelined = method == CopyMethod::pipelined;
+    run = is_pipelined ? run + 1 : run - run / 8;
+    pipelined += is_pipelined ? 1 : 0;
+    planner.record(kSize, method, !is_pipelined ? 8000 : run > 28 ? 4000 : 10000);
+  }
+  CHECK_THAT(pipelined, >, 4700);
+}
