@@ -1,13 +1,11 @@
 #include "fabtests/harness/runner.h"
 
-#include <algorithm>
 #include <chrono>
 #include <csetjmp>
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
-#include <span>
 #include <stdexcept>
 #include <vector>
 
@@ -28,17 +26,6 @@ struct Case {
 std::vector<Case>& cases() {
   static std::vector<Case> all;
   return all;
-}
-
-// A pattern is part of a name. One that starts with "-" leaves its tests out.
-bool is_named(const char* name, std::span<char*> patterns) {
-  bool named =
-      std::all_of(patterns.begin(), patterns.end(), [](const char* each) { return *each == '-'; });
-  for (const char* pattern : patterns) {
-    if (*pattern == '-' && std::strstr(name, pattern + 1) != nullptr) return false;
-    named = named || std::strstr(name, pattern) != nullptr;
-  }
-  return named;
 }
 
 // cmocka leaves by longjmp, so nothing with a destructor is alive when it is told.
@@ -67,10 +54,13 @@ void fail(const char* file, int line, const std::string& what) {
 
 int run_selected(const char* title, unsigned groups, int pattern_count, char** patterns) {
   std::vector<CMUnitTest> chosen;
-  for (Case& each : cases())
-    if (is_named(each.name, {patterns, static_cast<size_t>(pattern_count)}) &&
-        (each.groups & groups) != 0)
+  for (Case& each : cases()) {
+    bool named = pattern_count == 0;
+    for (int i = 0; i < pattern_count; ++i)
+      named = named || std::strstr(each.name, patterns[i]) != nullptr;
+    if (named && (each.groups & groups) != 0)
       chosen.push_back({each.name, run_case, nullptr, nullptr, &each});
+  }
   if (chosen.empty()) return std::fputs("no test was selected\n", stderr), 1;
   return _cmocka_run_group_tests(title, chosen.data(), chosen.size(), nullptr, nullptr) == 0 ? 0
                                                                                              : 1;
