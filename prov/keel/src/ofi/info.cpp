@@ -112,7 +112,8 @@ void answer_receive(const fi_rx_attr& asked, fi_info& info) {
 }
 
 void answer_endpoint(const fi_ep_attr& asked, fi_ep_attr& given) {
-  constexpr uint32_t kProtocol = FI_PROV_SPECIFIC | Address::kMagic;
+  // The top bit marks a provider's own protocol; libfabric 2.x has no public name for it.
+  constexpr uint32_t kProtocol = 1U << 31 | Address::kMagic;
   need(asked.protocol == FI_PROTO_UNSPEC || asked.protocol == kProtocol, "ep_attr->protocol",
        "is not keel's");
   need_at_most(asked.protocol_version, kProtocolVersion, "ep_attr->protocol_version");
