@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "client/endpoint.h"
-#include "shm/identity.h"
+#include "transport/shm/identity.h"
 
 namespace keel::info {
 namespace {

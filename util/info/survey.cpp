@@ -7,8 +7,8 @@
 #include "client/pattern.h"
 #include "info/peer.h"
 #include "memory/memlock.h"
-#include "shm/identity.h"
-#include "verbs/verbs.h"
+#include "transport/shm/identity.h"
+#include "transport/verbs/verbs.h"
 
 namespace keel::info {
 namespace {

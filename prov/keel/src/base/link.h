@@ -51,7 +51,7 @@ struct RemoteBuffer {
 enum class Access { read, write };
 
 // A local buffer that is open to one peer until it is withdrawn.
-struct Exposure {
+struct RemoteKey {
   RemoteBuffer buffer;
   void* handle = nullptr;
 

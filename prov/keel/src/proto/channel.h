@@ -2,8 +2,8 @@
 // predictable branch, and shared memory's side of it is inlined.
 #pragma once
 
-#include "shm/link.h"
-#include "verbs/verbs.h"
+#include "transport/shm/link.h"
+#include "transport/verbs/verbs.h"
 
 namespace keel::proto {
 
@@ -37,12 +37,12 @@ class Channel {
   uint64_t arrived() const { return is_local_ ? 0 : remote().arrived(); }
   bool settle() const { return is_local_ || remote().settle(); }
 
-  Exposure expose(std::byte* data, size_t size, Access access) const {
-    return is_local_ ? local().expose(data, access) : remote().expose(data, size, access);
+  RemoteKey make_rkey(std::byte* data, size_t size, Access access) const {
+    return is_local_ ? local().make_rkey(data, access) : remote().make_rkey(data, size, access);
   }
-  void withdraw(Exposure& exposure) const {
-    if (exposure) is_local_ ? local().withdraw(exposure) : remote().withdraw(exposure);
-    exposure = {};
+  void release_rkey(RemoteKey& rkey) const {
+    if (rkey) is_local_ ? local().release_rkey(rkey) : remote().release_rkey(rkey);
+    rkey = {};
   }
   Direct read(std::byte* to, size_t size, RemoteBuffer from, void* transfer) const {
     return is_local_ ? local().read(to, size, from) : remote().read(to, size, from, transfer);

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "shm/ring.h"
+#include "transport/shm/ring.h"
 
 namespace keel::proto {
 namespace {
@@ -27,7 +27,7 @@ CopyPlanner::SizeClass& CopyPlanner::class_of(size_t size) {
 
 CopyMethod CopyPlanner::best(size_t size, size_t methods) const {
   auto cost = class_of(size).cost;
-  if (class_of(size).pipelined_run < shm::kLaneBytes) cost[0] *= shm::kColdDiscount;
+  if (class_of(size).pipelined_run < shm::kBounceBytes) cost[0] *= shm::kColdDiscount;
   // The pipeline leads until it has been measured: in a window of messages it finishes last.
   size_t best = 0;
   for (size_t method = 1; method < methods; ++method)
@@ -54,7 +54,7 @@ CopyMethod CopyPlanner::choose(size_t size, size_t methods) {
 // Noise only ever adds time, so a better figure is believed at once and a worse one slowly.
 void CopyPlanner::record(size_t size, CopyMethod method, Nanos elapsed) {
   SizeClass& sizes = class_of(size);
-  // Its trials find the lane cold, and are judged leniently until it has led for a lap.
+  // Its trials find the bounce buffer cold, and are judged leniently until it has led for a lap.
   if (method == CopyMethod::pipelined)
     sizes.pipelined_run = sizes.incumbent == method ? sizes.pipelined_run + size : 0;
   float& cost = sizes.cost[static_cast<size_t>(method)];

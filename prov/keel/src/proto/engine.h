@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "proto/protocols.h"
-#include "shm/transport.h"
+#include "transport/shm/transport.h"
 
 namespace keel::proto {
 

@@ -96,7 +96,7 @@ struct Transfer {
   // The device is at work on it.
   bool in_flight = false;
   IoList data;
-  Exposure exposure;
+  RemoteKey rkey;
   Report report{};
   RegionSet regions{};
 };

@@ -49,7 +49,7 @@ void Transfers::mark_own(Transfer& transfer, bool is_rma) {
 }
 
 void Transfers::finish(Transfer& transfer, const Error& cause) {
-  transfer.peer->channel.withdraw(transfer.exposure);
+  transfer.peer->channel.release_rkey(transfer.rkey);
   if (!cause) {
     if (!transfer.is_source) Reporter::count_writes(transfer.regions);
     reporter_.succeed(transfer.report, *transfer.peer);
@@ -88,13 +88,13 @@ void Transfers::offer(Peer& peer, Operation& operation) {
   source.copy = std::move(operation.copy);
   const size_t size = source.data.size();
   if (!source.copy && suits_direct(source.data, size))
-    source.exposure = peer.channel.expose(source.data.front(), size, Access::read);
+    source.rkey = peer.channel.make_rkey(source.data.front(), size, Access::read);
 
   PacketHeader header = operation.header;
   header.kind = static_cast<uint8_t>(is_rma ? Kind::write_offer : Kind::offer);
   if (!is_rma) header.length = 0;
   if (source.report.entry.flags == 0) header.flags |= kInjected;
-  announce(peer, header, Offer{source.id, size, source.exposure.buffer}, operation);
+  announce(peer, header, Offer{source.id, size, source.rkey.buffer}, operation);
   if (peer.channel.is_local() && peer.takes_leads && peer.held.empty()) lead(source);
 }
 
@@ -124,12 +124,12 @@ void Transfers::request_read(Peer& peer, Operation& operation) {
     const bool possible = !peer.channel.is_local() || peer.channel.local().can_be_written();
     if (possible) plan(sink, read_planner_, 2);
     if (sink.method == CopyMethod::single)
-      sink.exposure = peer.channel.expose(sink.data.front(), sink.size, Access::write);
-    if (!sink.exposure) sink.method = CopyMethod::pipelined;
+      sink.rkey = peer.channel.make_rkey(sink.data.front(), sink.size, Access::write);
+    if (!sink.rkey) sink.method = CopyMethod::pipelined;
   }
   PacketHeader header = operation.header;
   header.kind = static_cast<uint8_t>(Kind::read_offer);
-  announce(peer, header, Pull{sink.id, 0, sink.size, sink.exposure.buffer}, operation);
+  announce(peer, header, Pull{sink.id, 0, sink.size, sink.rkey.buffer}, operation);
 }
 
 void Transfers::plan(Sink& sink, CopyPlanner& planner, size_t methods) {
@@ -156,8 +156,8 @@ void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_
   }
   if (sink.method == CopyMethod::split) {
     const size_t half = size / 2;
-    sink.exposure = channel.expose(into.front() + half, size - half, Access::write);
-    if (sink.exposure) {
+    sink.rkey = channel.make_rkey(into.front() + half, size - half, Access::write);
+    if (sink.rkey) {
       sink.ours.end = half;
       pull(sink, {half, size});
     } else {
@@ -171,12 +171,12 @@ void Transfers::accept(Peer& peer, const Offer& offer, const IoList& into, size_
 }
 
 // In a window of messages, word of these writes lies behind all the offers, and waiting for it
-// would leave no gate for splitting those.
+// would leave no guard for splitting those.
 void Transfers::collect_written(Peer& peer) {
   auto each = peer.pulls.end();
-  for (size_t seen = 0; seen < 2 * shm::kGateCount && each != peer.pulls.begin(); ++seen) {
+  for (size_t seen = 0; seen < 2 * shm::kGuardCount && each != peer.pulls.begin(); ++seen) {
     Sink& sink = *std::prev(each);
-    if (sink.exposure && peer.channel.local().was_written(sink.exposure)) {
+    if (sink.rkey && peer.channel.local().was_written(sink.rkey)) {
       pulled(sink);
     } else {
       --each;
@@ -193,7 +193,7 @@ void Transfers::pulled(Sink& sink) {
 void Transfers::pull(Sink& sink, Range range) {
   Peer& peer = *sink.peer;
   sink.theirs = range;
-  const Pull request{sink.id, range.start, range.end, sink.exposure.buffer};
+  const Pull request{sink.id, range.start, range.end, sink.rkey.buffer};
   PacketHeader header = make_header(Kind::pull, sink.source);
   if (peer.lead_sink == sink.id) header.flags = kTakesLead;
   courier_.send(peer, header, sizeof request,
@@ -227,7 +227,7 @@ void Transfers::advance(Sink& sink) {
       if (!sink.theirs.empty() && take_over(sink)) sink.theirs = {};
       if (!sink.theirs.empty() && sink.planner != nullptr) sink.own_time = now() - sink.started;
     } else if (outcome == Direct::refused && sink.theirs.empty()) {
-      sink.peer->channel.withdraw(sink.exposure);
+      sink.peer->channel.release_rkey(sink.rkey);
       pull(sink, std::exchange(sink.ours, {}));
     }
   }
@@ -248,7 +248,7 @@ void Transfers::advance(Sink& sink) {
 // Packets that the source sends all the same find no sink, and are dropped.
 bool Transfers::take_over(Sink& sink) {
   shm::Link& link = sink.peer->channel.local();
-  if (sink.exposure && !link.recall(sink.exposure)) return link.was_written(sink.exposure);
+  if (sink.rkey && !link.recall(sink.rkey)) return link.was_written(sink.rkey);
   return read(sink, sink.theirs) == Direct::finished;
 }
 
@@ -289,7 +289,7 @@ void Transfers::on_pushed(Peer& peer, const Packet& packet) {
   if (sink == nullptr) return;
   const uint8_t status = packet.header.detail[0];
   if (status != 0 && sink->source == 0) return finish(*sink, status_error(status));
-  if (status != 0 || !sink->exposure) return peer.reject("word of a write that was not allowed");
+  if (status != 0 || !sink->rkey) return peer.reject("word of a write that was not allowed");
   pulled(*sink);
 }
 
@@ -421,7 +421,7 @@ void Transfers::end_all(Peer& peer, const Error& cause) {
     if (cause) {
       finish(transfer, cause);
     } else {
-      peer.channel.withdraw(transfer.exposure);
+      peer.channel.release_rkey(transfer.rkey);
       Reporter::drop(transfer.report.shared);
       destroy(transfer);
     }

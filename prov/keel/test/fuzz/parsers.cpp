@@ -3,16 +3,16 @@
 #include <memory>
 
 #include "base/range.h"
-#include "shm/handshake.h"
-#include "shm/ring.h"
-#include "verbs/handshake.h"
+#include "transport/shm/handshake.h"
+#include "transport/shm/ring.h"
+#include "transport/verbs/handshake.h"
 
 using namespace keel;
 
 namespace {
 
 void read_ring(std::span<const std::byte> bytes) {
-  const auto segment = std::make_unique<shm::Segment>();
+  const auto segment = std::make_unique<shm::RingSegment>();
   // A size that may be far too large, a staging that may not exist, and an offset near the end.
   struct Forged {
     int16_t size;
@@ -22,13 +22,13 @@ void read_ring(std::span<const std::byte> bytes) {
   for (uint32_t i = 0; i < std::min<size_t>(bytes.size() / sizeof forged, shm::kSlotCount); ++i) {
     std::memcpy(&forged, &bytes[i * sizeof forged], sizeof forged);
     const shm::BulkNote note{static_cast<shm::Staging>(forged.staging % 5),
-                             shm::kLaneBytes - 1024 * forged.kib_from_end, 0};
+                             shm::kBounceBytes - 1024 * forged.kib_from_end, 0};
     segment->slots[i].stamp = i + 1;
     segment->slots[i].size = static_cast<uint32_t>(forged.size);
     std::memcpy(segment->slots[i].payload, &note, sizeof note);
   }
-  static const std::vector<std::byte> lane(shm::kLaneBytes);
-  shm::RingReader reader(segment.get(), lane.data());
+  static const std::vector<std::byte> bounce(shm::kBounceBytes);
+  shm::RingReader reader(segment.get(), bounce.data());
   for (; reader.has_packet(); reader.release()) {
     Packet packet;
     shm::BulkNote note;
@@ -36,7 +36,7 @@ void read_ring(std::span<const std::byte> bytes) {
     const Range allowed =
         packet.size <= shm::kSlotPayload     ? Range::of(segment->slots, sizeof segment->slots)
         : note.staging == shm::Staging::ring ? Range::of(segment->data, sizeof segment->data)
-                                             : Range::of(lane.data(), lane.size());
+                                             : Range::of(bounce.data(), bounce.size());
     if (!allowed.contains(Range::of(packet.payload, packet.size))) std::abort();
   }
 }

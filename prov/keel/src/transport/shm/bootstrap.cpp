@@ -1,0 +1,184 @@
+#include "transport/shm/bootstrap.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cinttypes>
+#include <cstring>
+#include <memory>
+
+#include "base/log.h"
+#include "base/settings.h"
+#include "transport/shm/identity.h"
+
+namespace keel::shm {
+namespace {
+
+constexpr std::string_view kPrefix = "keel-";
+constexpr size_t kIdDigits = 16;
+// Each answered call holds a descriptor until it has been read.
+constexpr size_t kCallsPerAnswer = 16;
+
+// Names that start with '@' are abstract.
+struct SocketName {
+  explicit SocketName(const std::string& name) {
+    if (name.size() >= sizeof address.sun_path)
+      throw Error(FI_EINVAL, format("the socket path %s is longer than %zu bytes", name.c_str(),
+                                    sizeof address.sun_path - 1));
+    std::memcpy(address.sun_path, name.data(), name.size());
+    if (name[0] == '@') address.sun_path[0] = '\0';
+    size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
+  }
+
+  // Both return 0 or an errno value.
+  int connect(const UniqueFd& socket) const { return apply(::connect, socket); }
+  int bind(const UniqueFd& socket) const { return apply(::bind, socket); }
+
+  int apply(int (*call)(int, const sockaddr*, socklen_t), const UniqueFd& socket) const {
+    if (!socket) return EMFILE;
+    return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0 ? 0 : errno;
+  }
+
+  sockaddr_un address{AF_UNIX, {}};
+  socklen_t size;
+};
+
+UniqueFd open_socket(int type = SOCK_SEQPACKET) {
+  return UniqueFd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+}
+
+std::string service_name(uint16_t port) { return format("@%sservice-%u", kPrefix.data(), port); }
+
+Call identify(UniqueFd socket, Route route) {
+  ucred other{0, static_cast<uid_t>(-1), 0};
+  socklen_t size = sizeof other;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &size);
+  return {std::move(socket), route, other.pid, other.uid};
+}
+
+// A live socket refuses one of another type with EPROTOTYPE, and queues nothing.
+bool file_has_no_listener(const std::string& path) {
+  const int failure = SocketName(path).connect(open_socket(SOCK_DGRAM));
+  return failure == ECONNREFUSED || failure == ENOENT;
+}
+
+}  // namespace
+
+Bootstrap::Bootstrap(uint64_t id, std::string directory, bool open_to_all, EventSet& events)
+    : id_(id), directory_(std::move(directory)), events_(events) {
+  listen(name_of(id, Route::network_namespace), Route::network_namespace);
+  try {
+    remove_stale_files();
+    listen_in_directory(open_to_all);
+  } catch (const Error& error) {
+    const std::string text =
+        format("cannot meet peers in %s: %s", directory_.c_str(), error.what());
+    if (directory_ != Settings().shm_dir) throw Error(error.code(), "FI_KEEL_SHM_DIR: " + text);
+    log::info(text + "; only peers in this network namespace can use shared memory");
+  }
+}
+
+Bootstrap::~Bootstrap() {
+  if (in_directory_) unlink(name_of(id_, Route::directory).c_str());
+  for (const Listener& listener : listeners_) events_.remove(listener.socket.get());
+}
+
+std::string Bootstrap::name_of(uint64_t id, Route route) const {
+  const std::string place = route == Route::directory ? directory_ + "/" : "@";
+  return place + format("%s%016" PRIx64, kPrefix.data(), id);
+}
+
+void Bootstrap::listen(const std::string& name, Route route) {
+  UniqueFd socket = open_socket();
+  if (!socket) throw system_error("create a Unix socket");
+  // A file takes this mode, which marks it as unfinished for remove_stale_files.
+  fchmod(socket.get(), 0);
+  if (const int failure = SocketName(name).bind(socket))
+    throw system_error(("bind " + name).c_str(), failure);
+  checked(::listen(socket.get(), SOMAXCONN), "listen on a Unix socket");
+  events_.add(socket.get());
+  listeners_.push_back({std::move(socket), route});
+}
+
+void Bootstrap::listen_in_directory(bool open_to_all) {
+  const std::string path = name_of(id_, Route::directory);
+  listen(path, Route::directory);
+  in_directory_ = true;
+  chmod(path.c_str(), open_to_all ? 0666 : 0600);
+}
+
+void Bootstrap::listen_as_service(uint16_t port) {
+  listen(service_name(port), Route::network_namespace);
+}
+
+void Bootstrap::remove_stale_files() const {
+  // A process that opens many endpoints need not look for each of them.
+  static std::atomic<uint64_t> last_sweep{0};
+  const uint64_t sweep =
+      static_cast<uint64_t>(now() / kSecond) << 32 | static_cast<uint32_t>(getpid());
+  if (last_sweep.exchange(sweep) == sweep) return;
+
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(directory_.c_str()), closedir);
+  if (!listing) throw system_error("open the directory");
+  while (const dirent* entry = readdir(listing.get())) {
+    const std::string_view name = entry->d_name;
+    if (!name.starts_with(kPrefix) || name.size() != kPrefix.size() + kIdDigits) continue;
+    const std::string path = directory_ + "/" + entry->d_name;
+    struct stat status {};
+    if (lstat(path.c_str(), &status) != 0 || !S_ISSOCK(status.st_mode)) continue;
+    // bind makes the file before the socket answers to it, so a new one only seems stale.
+    const bool unfinished = (status.st_mode & ACCESSPERMS) == 0;
+    if (unfinished ? status.st_mtime + 60 < time(nullptr) : file_has_no_listener(path))
+      unlink(path.c_str());
+  }
+}
+
+std::vector<Call> Bootstrap::answer() {
+  std::vector<Call> calls;
+  for (const Listener& listener : listeners_) {
+    for (size_t taken = 0; taken < kCallsPerAnswer; ++taken) {
+      UniqueFd socket(
+          accept4(listener.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!socket) break;
+      calls.push_back(identify(std::move(socket), listener.route));
+    }
+  }
+  return calls;
+}
+
+Call Bootstrap::call(const Address& peer) const {
+  for (const Route route : {Route::network_namespace, Route::directory}) {
+    // The peer could not call back through a directory that we are not in.
+    if (route == Route::directory && (!in_directory_ || peer.id == 0)) break;
+    UniqueFd socket = open_socket();
+    const int failure = SocketName(peer.id == 0 ? service_name(peer.port) : name_of(peer.id, route))
+                            .connect(socket);
+    if (failure == 0) return identify(std::move(socket), route);
+    if (failure == EACCES) throw Error(FI_EACCES, kOtherUser);
+    if (failure != ECONNREFUSED && failure != ENOENT) throw system_error("call the peer", failure);
+  }
+  if (peer.id == 0)
+    throw Error(FI_ECONNREFUSED, format("no endpoint on this node has service %u", peer.port));
+  throw Error(FI_ECONNREFUSED,
+              format("the peer has closed, or shares neither a network namespace nor the directory "
+                     "%s (FI_KEEL_SHM_DIR) with this process",
+                     directory_.c_str()));
+}
+
+void Bootstrap::wake(uint64_t id, Route route) const {
+  SocketName(name_of(id, route)).connect(open_socket());
+}
+
+bool Bootstrap::is_present(uint64_t id, Route route) const {
+  const std::string name = name_of(id, route);
+  if (route == Route::directory) return !file_has_no_listener(name);
+  // An abstract name is free exactly when its socket has gone.
+  return SocketName(name).bind(open_socket()) != 0;
+}
+
+}  // namespace keel::shm

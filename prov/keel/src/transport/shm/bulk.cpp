@@ -1,0 +1,83 @@
+#include "transport/shm/bulk.h"
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
+namespace keel::shm {
+namespace {
+
+void stream(std::byte* to, const std::byte* from, size_t size) {
+  size_t done = 0;
+#ifdef __x86_64__
+  done = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= size; done += kLine) {
+    const auto* in = reinterpret_cast<const __m128i*>(from + done);
+    auto* out = reinterpret_cast<__m128i*>(to + done);
+    const __m128i line[] = {_mm_loadu_si128(in), _mm_loadu_si128(in + 1), _mm_loadu_si128(in + 2),
+                            _mm_loadu_si128(in + 3)};
+    _mm_stream_si128(out, line[0]);
+    _mm_stream_si128(out + 1, line[1]);
+    _mm_stream_si128(out + 2, line[2]);
+    _mm_stream_si128(out + 3, line[3]);
+  }
+  // The release store that publishes the packet does not order these stores.
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, size - done);
+}
+
+}  // namespace
+
+std::byte* BulkWriter::reserve(RingWriter& ring, uint32_t size) {
+  note_ = {};
+  started_ = 0;
+  if (bounce_ == nullptr) return ring.reserve(size);
+
+  const StagingTrials::Plan plan = trials_.plan(ring.leader());
+  std::byte* payload = nullptr;
+  if (plan.staging == Staging::ring) {
+    payload = ring.reserve(size);
+  } else if (ring.admits_to_bounce(size)) {
+    const std::optional<uint32_t> offset = bounce_->place(ring, size);
+    if (!offset) return ring.reserve(size);
+    note_ = {plan.staging, *offset, 0};
+    payload = bounce_->at(*offset);
+  }
+  if (plan.timed && payload != nullptr) started_ = now();
+  return payload;
+}
+
+void BulkWriter::fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const {
+  if (note_.staging != Staging::streamed) return data.copy_out(offset, payload, size);
+  data.visit(offset, size, [payload](const std::byte* piece, size_t done, size_t length) {
+    stream(payload + done, piece, length);
+  });
+}
+
+void BulkWriter::commit(RingWriter& ring, const PacketHeader& header, uint32_t size, Stats& stats) {
+  if (started_ != 0) {
+    // Otherwise the stores would still be waiting for their lines.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    note_.write_time = static_cast<uint32_t>(std::clamp<Nanos>(now() - started_, 1, kSecond));
+  }
+  ring.commit(header, size, note_);
+  trials_.count(size);
+  if (note_.staging != Staging::ring) stats.shm_lane_bytes += size;
+  if (note_.staging == Staging::streamed) stats.shm_streamed_bytes += size;
+}
+
+// Only fetching the payload is timed: what the protocols then do with it is no staging's fault.
+void BulkTimer::time(const RingReader& ring, const Packet& packet, const BulkNote& note) {
+  if (note.staging != Staging::ring && !std::exchange(has_seen_bounce_, true))
+    populate_bounce(ring.bounce());
+  const Nanos start = now();
+  touch_every(kLine, packet.payload, packet.size);
+  const Staging before = leader();
+  judge_.record(
+      {note.staging, packet.size, note.write_time + now() - start, start, ring.bounce_read()});
+  if (leader() != before) ring.name_leader(leader());
+}
+
+}  // namespace keel::shm

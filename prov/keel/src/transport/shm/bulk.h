@@ -1,0 +1,39 @@
+// Writes and times the large payloads of one link, wherever staging.h says that they go.
+#pragma once
+
+#include "base/io_list.h"
+#include "transport/shm/bounce_buffer.h"
+
+namespace keel::shm {
+
+class BulkWriter {
+ public:
+  // Without a bounce buffer, everything goes in the ring.
+  explicit BulkWriter(BounceBuffer* bounce) : bounce_(bounce) {}
+
+  // As the ring's own, for kSmallestBulk bytes and more.
+  std::byte* reserve(RingWriter& ring, uint32_t size);
+  void fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const;
+  void commit(RingWriter& ring, const PacketHeader& header, uint32_t size, Stats& stats);
+
+ private:
+  BounceBuffer* const bounce_;
+  StagingTrials trials_;
+  BulkNote note_;
+  // 0 unless this packet is being timed.
+  Nanos started_ = 0;
+};
+
+class BulkTimer {
+ public:
+  // Adds the reader's half to the time in the note, and tells the writer the verdict.
+  void time(const RingReader& ring, const Packet& packet, const BulkNote& note);
+  Staging leader() const { return judge_.leader(); }
+
+ private:
+  StagingJudge judge_;
+
+  bool has_seen_bounce_ = false;
+};
+
+}  // namespace keel::shm

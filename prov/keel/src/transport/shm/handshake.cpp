@@ -1,0 +1,102 @@
+#include "transport/shm/handshake.h"
+
+#include <sys/socket.h>
+
+#include <cstring>
+
+namespace keel::shm {
+namespace {
+
+constexpr size_t kDescriptorCount = 2;
+
+struct Envelope {
+  Envelope(void* data, size_t size) : part{data, size} {
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = control;
+    header.msg_controllen = sizeof control;
+  }
+
+  iovec part;
+  msghdr header{};
+  // The spare room tells too many descriptors from a full descriptor table.
+  alignas(cmsghdr) char control[CMSG_SPACE((kDescriptorCount + 2) * sizeof(int))] = {};
+};
+
+template <class Message>
+Message parse(std::span<const std::byte> bytes, const char* what) {
+  Message message;
+  if (!bytes.empty()) std::memcpy(&message, bytes.data(), std::min(bytes.size(), sizeof message));
+  if (message.from.magic == Address::kMagic && message.from.version != kProtocolVersion)
+    throw version_mismatch(what, message.from.version);
+  if (bytes.size() != sizeof message || message.from.magic != Address::kMagic ||
+      message.from.id == 0)
+    throw Error(FI_EINVAL, format("%s is malformed", what));
+  return message;
+}
+
+Arrival absence(ssize_t result) {
+  return result < 0 && (errno == EAGAIN || errno == EINTR) ? Arrival::not_yet : Arrival::hung_up;
+}
+
+}  // namespace
+
+Hello parse_hello(std::span<const std::byte> bytes) {
+  return parse<Hello>(bytes, "the peer's hello");
+}
+
+Answer parse_answer(std::span<const std::byte> bytes) {
+  return parse<Answer>(bytes, "the peer's answer");
+}
+
+void send_hello(int socket, const Hello& hello, int ring, int shared) {
+  Envelope envelope(const_cast<Hello*>(&hello), sizeof hello);
+  const int descriptors[kDescriptorCount] = {ring, shared};
+  envelope.header.msg_controllen = CMSG_SPACE(sizeof descriptors);
+  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof descriptors);
+  std::memcpy(CMSG_DATA(rights), descriptors, sizeof descriptors);
+  checked(sendmsg(socket, &envelope.header, MSG_NOSIGNAL), "send a hello");
+}
+
+Arrival receive_hello(int socket, Greeting& greeting) {
+  std::byte bytes[sizeof(Hello) + 1];
+  Envelope envelope(bytes, sizeof bytes);
+  // A plain read would drop the descriptors, and the messages in the ring, if our table is full.
+  const ssize_t size = recvmsg(socket, &envelope.header, MSG_PEEK | MSG_CMSG_CLOEXEC);
+  if (size <= 0) return absence(size);
+
+  size_t count = 0;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+      rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
+    count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    for (size_t i = 0; i < count; ++i) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
+      (i == 0 ? greeting.ring : greeting.shared) = UniqueFd(fd);
+    }
+  }
+  if ((envelope.header.msg_flags & MSG_CTRUNC) != 0 && count < kDescriptorCount)
+    return Arrival::not_yet;
+  recv(socket, nullptr, 0, 0);
+
+  greeting.hello = parse_hello({bytes, static_cast<size_t>(size)});
+  if (count != kDescriptorCount) throw Error(FI_EINVAL, "the peer's hello brought no ring");
+  return Arrival::arrived;
+}
+
+void send_answer(int socket, const Answer& answer) {
+  send(socket, &answer, sizeof answer, MSG_NOSIGNAL);
+}
+
+Arrival receive_answer(int socket, Answer& answer) {
+  std::byte bytes[sizeof(Answer) + 1];
+  const ssize_t size = recv(socket, bytes, sizeof bytes, 0);
+  if (size <= 0) return absence(size);
+  answer = parse_answer({bytes, static_cast<size_t>(size)});
+  return Arrival::arrived;
+}
+
+}  // namespace keel::shm

@@ -1,0 +1,273 @@
+// One direction of a pair: a ring with one writer and one reader, who share no lock.
+//
+// Each packet takes one cache-line slot. A payload that does not fit in the slot goes in a byte
+// ring, whose position both sides derive from the sizes. Stamps therefore always lie at the same
+// offsets, and old payload can never be mistaken for a new packet. A large payload may lie in the
+// writer's bounce buffer instead, and its slot then says where.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "base/link.h"
+#include "transport/shm/staging.h"
+
+namespace keel::shm {
+
+constexpr size_t kLine = 64;
+constexpr uint32_t kSlotCount = 128;
+constexpr uint32_t kSlotPayload = 32;
+constexpr uint32_t kDataBytes = 51 << 10;
+constexpr uint32_t kPacketLimit = 16 << 10;
+constexpr size_t kGuardCount = 4;
+// From this size on, a slot holds a BulkNote.
+constexpr uint32_t kSmallestBulk = 1025;
+// Twice a large L2 cache.
+constexpr uint32_t kBounceBytes = 2 << 20;
+// What one ring may have unread in the bounce buffer.
+constexpr uint32_t kBounceWindow = 256 << 10;
+
+constexpr uint32_t whole_lines(uint32_t size) { return (size + kLine - 1) & ~uint32_t{kLine - 1}; }
+
+inline void touch_every(size_t stride, const std::byte* data, size_t size) {
+  for (size_t at = 0; at < size; at += stride)
+    [[maybe_unused]] const std::byte seen = static_cast<const volatile std::byte*>(data)[at];
+}
+
+// A payload never wraps, so up to one packet's worth of the byte ring may be skipped.
+static_assert(2 * kPacketLimit <= kDataBytes && kPacketLimit >= kSmallestPacketLimit);
+
+struct alignas(kLine) Slot {
+  // The packet's number, from 1. Its release store publishes the slot and the payload.
+  std::atomic<uint32_t> stamp;
+  std::atomic<uint32_t> size;
+  PacketHeader header;
+  std::byte payload[kSlotPayload];
+};
+static_assert(sizeof(Slot) == kLine);
+
+inline void prefetch_to_write(const Slot& slot) {
+#ifdef __x86_64__
+  // The builtin emits this only with -mprfchw, though older processors just ignore it.
+  asm volatile("prefetchw %0" : : "m"(slot));
+#else
+  __builtin_prefetch(&slot, 1);
+#endif
+}
+
+struct BulkNote {
+  Staging staging = Staging::ring;
+  uint32_t bounce_offset = 0;
+  // In nanoseconds, or 0 if the packet was not timed.
+  uint32_t write_time = 0;
+};
+
+// Admits the ring's reader to one write into its writer's memory; see cma.h.
+struct alignas(kLine) WriteGuard {
+  std::atomic<uint64_t> state;
+  std::atomic<uint64_t> address;
+  std::atomic<uint64_t> size;
+};
+
+// Lines that change at different rates are two apart, because prefetchers fetch them in pairs.
+struct RingSegment {
+  static constexpr uint32_t kReaderGone = UINT32_MAX;
+
+  // First, because copies to and from whole pages are the fastest.
+  std::byte data[kDataBytes];
+  // Slots consumed in the high half, bytes in the low. The release store frees both.
+  alignas(2 * kLine) std::atomic<uint64_t> consumed;
+  // It only throttles the writer: what frees a part of the bounce buffer is its slot.
+  std::atomic<uint32_t> bounce_consumed;
+  // 0 while the reader polls this ring, else 1 + the doorbell bit to ring, or kReaderGone.
+  alignas(2 * kLine) std::atomic<uint32_t> attention;
+  // The Staging that the reader finds fastest. It is only advice, so it needs no ordering.
+  std::atomic<uint32_t> leader;
+  // The writer's rare announcements.
+  alignas(2 * kLine) std::atomic<uint32_t> wants_space;
+  std::atomic<uint32_t> knows_doorbell;
+  std::atomic<uint32_t> can_single_copy;
+  alignas(2 * kLine) WriteGuard guards[kGuardCount];
+  alignas(1024) Slot slots[kSlotCount];
+};
+static_assert(sizeof(RingSegment) == 60 << 10);
+
+// The position in the byte ring, which writer and reader advance in the same way.
+class DataCursor {
+ public:
+  // The bytes that placing a payload uses up, skipped ones included.
+  uint32_t cost(uint32_t size) const {
+    return whole_lines(size) + (wraps(size) ? kDataBytes - offset_ : 0);
+  }
+  uint32_t offset_for(uint32_t size) const { return wraps(size) ? 0 : offset_; }
+  void advance(uint32_t size) {
+    total_ += cost(size);
+    offset_ = offset_for(size) + whole_lines(size);
+  }
+  uint32_t total() const { return total_; }
+
+ private:
+  bool wraps(uint32_t size) const { return offset_ + whole_lines(size) > kDataBytes; }
+
+  uint32_t offset_ = 0;
+  uint32_t total_ = 0;
+};
+
+class RingWriter {
+ public:
+  RingWriter() = default;
+  explicit RingWriter(RingSegment* segment) : segment_(segment) {}
+
+  RingSegment* segment() const { return segment_; }
+
+  // Where to put a payload of at most kPacketLimit bytes, or null while the ring is full.
+  std::byte* reserve(uint32_t size) {
+    if (!fits(size) && !(refresh() && fits(size))) return nullptr;
+    return size <= kSlotPayload ? next_slot().payload : segment_->data + cursor_.offset_for(size);
+  }
+
+  // For a payload below kSmallestBulk.
+  void commit(const PacketHeader& header, uint32_t size) {
+    if (size > kSlotPayload) cursor_.advance(size);
+    publish(header, size);
+  }
+  void commit(const PacketHeader& header, uint32_t size, const BulkNote& note) {
+    note.staging == Staging::ring ? cursor_.advance(size) : void(bounce_written_ += size);
+    std::memcpy(next_slot().payload, &note, sizeof note);
+    publish(header, size);
+  }
+
+  // Reads the reader's progress, which costs a cache miss. Returns whether it has moved.
+  bool refresh() {
+    const uint64_t consumed = segment_->consumed.load(std::memory_order_acquire);
+    bounce_consumed_ = segment_->bounce_consumed.load(std::memory_order_relaxed);
+    return std::exchange(consumed_, consumed) != consumed;
+  }
+
+  Staging leader() const {
+    return static_cast<Staging>(segment_->leader.load(std::memory_order_relaxed) % kStagings);
+  }
+  bool admits_to_bounce(uint32_t size) {
+    return fits_bounce(size) || (refresh() && fits_bounce(size));
+  }
+  uint32_t next_packet() const { return written_ + 1; }
+  bool was_read(uint32_t packet) {
+    return written_ - packet >= unread() || (refresh() && written_ - packet >= unread());
+  }
+
+ private:
+  void publish(const PacketHeader& header, uint32_t size) {
+    Slot& slot = next_slot();
+    // Field by field. A whole copy reads the fresh header back with wider loads than wrote it, and
+    // those wait for the payload's store to get its line from the reader.
+    slot.header.kind = header.kind;
+    slot.header.flags = header.flags;
+    slot.header.detail[0] = header.detail[0];
+    slot.header.detail[1] = header.detail[1];
+    slot.header.length = header.length;
+    slot.header.tag = header.tag;
+    slot.header.data = header.data;
+    slot.size.store(size, std::memory_order_relaxed);
+    slot.stamp.store(++written_, std::memory_order_release);
+    // Not the next slot, which the reader is about to poll.
+    prefetch_to_write(segment_->slots[(written_ + 1) % kSlotCount]);
+  }
+
+  uint32_t unread() const { return written_ - static_cast<uint32_t>(consumed_ >> 32); }
+  bool fits_bounce(uint32_t size) const {
+    return unread() < kSlotCount && bounce_written_ - bounce_consumed_ + size <= kBounceWindow;
+  }
+  Slot& next_slot() const { return segment_->slots[written_ % kSlotCount]; }
+  bool fits(uint32_t size) const {
+    if (unread() >= kSlotCount) return false;
+    return size <= kSlotPayload ||
+           cursor_.total() - static_cast<uint32_t>(consumed_) + cursor_.cost(size) <= kDataBytes;
+  }
+
+  RingSegment* segment_ = nullptr;
+  uint64_t consumed_ = 0;
+  uint32_t written_ = 0;
+  DataCursor cursor_;
+  uint32_t bounce_written_ = 0;
+  uint32_t bounce_consumed_ = 0;
+};
+
+class RingReader {
+ public:
+  RingReader() = default;
+  RingReader(RingSegment* segment, const std::byte* bounce) : segment_(segment), bounce_(bounce) {}
+
+  RingSegment* segment() const { return segment_; }
+  const std::byte* bounce() const { return bounce_; }
+  uint32_t bounce_read() const { return bounce_read_; }
+  bool has_packet() const { return next_slot().stamp.load(std::memory_order_acquire) == read_ + 1; }
+
+  void prefetch() const { __builtin_prefetch(&next_slot()); }
+
+  // Takes the next packet, whose payload stays where it is until `release`. Returns false if
+  // its size or place is impossible. `note` must be empty, and stays so for a small payload.
+  bool take(Packet& packet, BulkNote& note) {
+    const Slot& slot = next_slot();
+    const uint32_t size = slot.size.load(std::memory_order_relaxed);
+    packet.header = slot.header;
+    packet.size = size;
+    if (size <= kSlotPayload) {
+      packet.payload = slot.payload;
+    } else if (size >= kSmallestBulk && !read_note(slot, size, note)) {
+      return false;
+    } else if (note.staging == Staging::ring) {
+      packet.payload = segment_->data + cursor_.offset_for(size);
+      cursor_.advance(size);
+    } else {
+      packet.payload = bounce_ + note.bounce_offset;
+      bounce_read_ += size;
+    }
+    ++read_;
+    return true;
+  }
+
+  void release() {
+    segment_->bounce_consumed.store(bounce_read_, std::memory_order_relaxed);
+    segment_->consumed.store(uint64_t{read_} << 32 | cursor_.total(), std::memory_order_release);
+  }
+
+  void name_leader(Staging leader) const {
+    segment_->leader.store(static_cast<uint32_t>(leader), std::memory_order_relaxed);
+  }
+
+ private:
+  static bool read_note(const Slot& slot, uint32_t size, BulkNote& note) {
+    std::memcpy(&note, slot.payload, sizeof note);
+    // The peer can change the slot, so the compiler must not read it again after the checks.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return size <= kPacketLimit && static_cast<uint32_t>(note.staging) < kStagings &&
+           note.bounce_offset <= kBounceBytes - size;
+  }
+
+  const Slot& next_slot() const { return segment_->slots[read_ % kSlotCount]; }
+
+  RingSegment* segment_ = nullptr;
+  const std::byte* bounce_ = nullptr;
+  uint32_t read_ = 0;
+  DataCursor cursor_;
+  uint32_t bounce_read_ = 0;
+};
+
+struct Doorbell {
+  // A peer whose ring is not being polled sets its bit. Peers beyond 64 share bits.
+  alignas(2 * kLine) std::atomic<uint64_t> bits;
+  // Set while the owner may be asleep. Whoever clears it wakes the owner.
+  std::atomic<uint32_t> sleeping;
+};
+
+// One per endpoint, mapped by all its peers. The bounce buffer takes no memory until it is used.
+struct SharedSegment {
+  std::byte bounce[kBounceBytes];
+  Doorbell doorbell;
+};
+
+}  // namespace keel::shm

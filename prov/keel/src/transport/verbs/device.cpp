@@ -1,0 +1,90 @@
+#include "transport/verbs/device.h"
+
+#include "base/event_set.h"
+#include "base/log.h"
+#include "memory/memlock.h"
+
+namespace keel::verbs {
+namespace {
+
+Handle<ibv_context> open_device(const std::string& name) {
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(ibv_get_device_list(nullptr),
+                                                                     ibv_free_device_list);
+  for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device)
+    if (name == ibv_get_device_name(*device))
+      return own(ibv_open_device(*device), ("open " + name).c_str());
+  throw Error(FI_ENODEV, format("the RDMA device %s has gone", name.c_str()));
+}
+
+void* target_of(const ibv_async_event& event) {
+  switch (event.event_type) {
+    case IBV_EVENT_CQ_ERR:
+      return event.element.cq->cq_context;
+    case IBV_EVENT_SRQ_ERR:
+      return event.element.srq->srq_context;
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return event.element.qp->qp_context;
+    default:
+      return nullptr;
+  }
+}
+
+}  // namespace
+
+Device::Device(Port port, const Settings& settings, Stats& stats)
+    : port_(std::move(port)),
+      context_(open_device(port_.device)),
+      domain_(own(ibv_alloc_pd(context_.get()), "allocate a protection domain")),
+      cache_(*this, settings, stats) {
+  ibv_port_attr port_limits{};
+  require_success(ibv_query_device(context(), &limits_), "query the device");
+  require_success(ibv_query_port(context(), static_cast<uint8_t>(port_.number), &port_limits),
+                  "query the port");
+  largest_transfer_ = std::min<size_t>(port_limits.max_msg_sz, size_t{1} << 30);
+  set_nonblocking(context_->async_fd);
+
+  // Some drivers report windows that user space cannot have.
+  constexpr unsigned kWindowTypes = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  has_windows_ = (limits_.device_cap_flags & kWindowTypes) != 0 &&
+                 Handle<ibv_mw>(ibv_alloc_mw(domain_.get(), IBV_MW_TYPE_2)) != nullptr;
+}
+
+void Device::dispatch_events() {
+  for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
+    void* target = target_of(event);
+    ibv_ack_async_event(&event);
+    if (event.event_type == IBV_EVENT_DEVICE_FATAL) failed_ = true;
+    if (event.event_type == IBV_EVENT_DEVICE_FATAL || event.event_type == IBV_EVENT_PORT_ERR)
+      log::warn(format("%s: %s", port_.device.c_str(), ibv_event_type_str(event.event_type)));
+    if (target != nullptr) static_cast<EventTarget*>(target)->on_device_event(event.event_type);
+  }
+}
+
+Device::Pinned Device::pin(Range range, unsigned rights) {
+  using namespace memory;
+  const auto try_pin = [&](unsigned granted, unsigned access) {
+    ibv_mr* region = ibv_reg_mr(domain_.get(), range.pointer(), range.size(), access);
+    return Pinned{region, granted, region != nullptr ? 0 : errno != 0 ? errno : EFAULT};
+  };
+  const unsigned remote = ((rights & kRemoteRead) != 0 ? IBV_ACCESS_REMOTE_READ : 0) |
+                          ((rights & kRemoteWrite) != 0 ? IBV_ACCESS_REMOTE_WRITE : 0);
+
+  // Writable first, so that one registration serves both directions. With windows it gives
+  // peers no right of its own.
+  const Pinned writable = has_windows_
+                              ? try_pin(kLocalWrite | kRemoteRead | kRemoteWrite,
+                                        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)
+                              : try_pin(rights | kLocalWrite, IBV_ACCESS_LOCAL_WRITE | remote);
+  if (writable.failure != EFAULT || (rights & (kLocalWrite | kRemoteWrite)) != 0) return writable;
+  return try_pin(rights, remote);
+}
+
+void Device::unpin(void* handle) { ibv_dereg_mr(static_cast<ibv_mr*>(handle)); }
+
+// The other half is left for buffers, queues and the application.
+size_t Device::pin_budget() const { return memory::memlock_limit() / 2; }
+
+}  // namespace keel::verbs

@@ -1,0 +1,221 @@
+// Posting, completions and the end of links. connect.cpp has their beginning.
+#include "transport/verbs/transport.h"
+
+namespace keel::verbs {
+namespace {
+
+constexpr size_t kCachedEagerLimit = 16 << 10;
+// Without a cache every byte is copied anyway, so a handshake buys nothing for longer.
+constexpr size_t kUncachedEagerLimit = 256 << 10;
+// Room for the fields that precede the data of an RMA packet.
+constexpr size_t kPacketSlack = 128;
+constexpr Nanos kProbeInterval = kSecond;
+// Not every device says when the last receive of a stopped queue pair has completed.
+constexpr Nanos kReceiveGrace = 20 * kMillisecond;
+constexpr Nanos kClosePatience = kSecond;
+
+Error completion_error(ibv_wc_status status) {
+  if (status == IBV_WC_RETRY_EXC_ERR)
+    return {FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down"};
+  return {FI_EIO, format("the connection failed: %s", ibv_wc_status_str(status))};
+}
+
+void stop(ibv_qp* queue_pair) {
+  ibv_qp_attr wanted{};
+  wanted.qp_state = IBV_QPS_ERR;
+  if (queue_pair != nullptr) ibv_modify_qp(queue_pair, &wanted, IBV_QP_STATE);
+}
+
+}  // namespace
+
+Transport::Transport(const TransportContext& context, Device& device, uint16_t port)
+    : context_(context),
+      device_(device),
+      channel_(open_channel()),
+      listener_(create_id(*channel_, nullptr)) {
+  sockaddr_storage address = device.port().ip.with_port(port);
+  checked(rdma_bind_addr(listener_.get(), reinterpret_cast<sockaddr*>(&address)),
+          format("bind to %s port %u", device.port().ip.text().c_str(), port).c_str());
+  checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
+  set_nonblocking(channel_->fd);
+  context.events.add(channel_->fd);
+  context.events.add(device.context()->async_fd);
+}
+
+Transport::~Transport() {
+  halt();
+  while (!links_.empty()) destroy(links_.front());
+  context_.events.remove(channel_->fd);
+  context_.events.remove(device_.context()->async_fd);
+}
+
+void Transport::halt() {
+  batch_size_ = 0;
+  for (Link& link : links_) link.abort({FI_ECANCELED, "the endpoint is closing"});
+}
+
+uint16_t Transport::port() const { return ntohs(rdma_get_src_port(listener_.get())); }
+
+Queues& Transport::open_queues() {
+  if (!queues_) {
+    eager_limit_ = context_.settings.eager_limit.value_or(
+        device_.cache().enabled() ? kCachedEagerLimit : kUncachedEagerLimit);
+    queues_.emplace(
+        device_,
+        std::clamp<size_t>(eager_limit_ + kPacketSlack, kSmallestPacketLimit, kLargestPacketLimit),
+        context_.events, *this);
+  }
+  return *queues_;
+}
+
+Handle<ibv_mw> Transport::take_window() {
+  if (free_windows_.empty())
+    return Handle<ibv_mw>(ibv_alloc_mw(device_.protection_domain(), IBV_MW_TYPE_2));
+  Handle<ibv_mw> window = std::move(free_windows_.back());
+  free_windows_.pop_back();
+  return window;
+}
+
+std::byte* Transport::stage_for(Link& link) {
+  if (batch_link_ != &link || batch_size_ == kBatchSize) flush_batch();
+  batch_link_ = &link;
+  return batch_payloads_[batch_size_];
+}
+
+ibv_send_wr& Transport::add_to_batch(const ibv_send_wr& work, const ibv_sge& piece) {
+  ibv_send_wr& added = batch_[batch_size_] = work;
+  added.sg_list = &(batch_pieces_[batch_size_] = piece);
+  // To some devices a piece of length 0 means 2 GiB.
+  added.num_sge = piece.length != 0 ? 1 : 0;
+  if (batch_size_++ != 0) batch_[batch_size_ - 2].next = &added;
+  return added;
+}
+
+void Transport::post_batch() {
+  batch_size_ = 0;
+  ++context_.stats.verbs_post_calls;
+  ibv_send_wr* rejected = nullptr;
+  if (const int failure = ibv_post_send(batch_link_->queue_pair_.get(), batch_, &rejected))
+    close(*batch_link_, system_error("post to the send queue", std::abs(failure)));
+}
+
+Link* Transport::digest(const ibv_wc& completion, Packet& packet) {
+  const bool is_receive = (completion.wr_id & Queues::kReceiveFlag) != 0;
+  // The buffer is posted again only after the handler has run.
+  if (is_receive) queues_->recycle(completion.wr_id);
+  const auto found = by_number_.find(completion.qp_num);
+  if (found == by_number_.end()) return nullptr;
+  Link& link = *found->second;
+
+  if (completion.status != IBV_WC_SUCCESS) {
+    close(link, completion_error(completion.status));
+    if (!is_receive) link.retire_through(completion.wr_id, false);
+    return nullptr;
+  }
+  link.heard_from_ = true;
+  if (!is_receive) {
+    link.retire_through(completion.wr_id, true);
+    link.confirmed_ = completion.wr_id;
+    return nullptr;
+  }
+  // A packet can overtake the last message of the handshake.
+  if (link.state == Link::State::connecting) {
+    rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
+    established(link);
+  }
+  if (completion.opcode != IBV_WC_RECV || completion.byte_len < sizeof packet.header)
+    link.abort({FI_EIO, "the peer sent a packet without a header"});
+  if (link.aborted_) return nullptr;
+  const std::byte* data = queues_->received(completion.wr_id);
+  std::memcpy(&packet.header, data, sizeof packet.header);
+  packet.payload = data + sizeof packet.header;
+  packet.size = completion.byte_len - sizeof packet.header;
+  return &link;
+}
+
+Link& Transport::new_link(const Address& peer) {
+  auto* link = new Link(*this, peer);
+  links_.push_back(*link);
+  return *link;
+}
+
+void Transport::destroy(Link& link) {
+  if (batch_link_ == &link) batch_size_ = 0;
+  if (link.queue_pair_) by_number_.erase(link.queue_pair_->qp_num);
+  delete &link;
+}
+
+// The link lives on until its queue pair has drained, so that packets which did arrive are
+// delivered and the device has let go of every buffer.
+void Transport::close(Link& link, Error cause) {
+  if (link.state == Link::State::closing) return;
+  const bool was_ready = link.state == Link::State::ready;
+  link.state = Link::State::closing;
+  link.failure = std::move(cause);
+  link.closed_at_ = now();
+  link.unsettled_.unlink();
+  closing_.push_back(link);
+  if (link.phase_ < Link::Phase::accepted) {
+    link.receives_ended_ = true;
+    return;
+  }
+  stop(link.queue_pair_.get());
+  rdma_disconnect(link.id_.get());
+  if (was_ready) link.post_marker();
+}
+
+void Transport::fail_all(const char* cause) {
+  for (Link& link : links_) close(link, {FI_EIO, cause});
+}
+
+void Transport::on_device_event(ibv_event_type event) { fail_all(ibv_event_type_str(event)); }
+
+// Runs only when the completion queues are empty.
+unsigned Transport::reap() {
+  const Nanos time = now();
+  unsigned reaped = 0;
+  for (auto each = closing_.begin(); each != closing_.end();) {
+    Link& link = *each++;
+    const Nanos waited = time - link.closed_at_;
+    const bool drained =
+        link.posted_ == link.completed_ && (link.receives_ended_ || waited > kReceiveGrace);
+    // One more empty poll must follow the moment at which the last completion was written.
+    if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
+    context_.owner.link_down(link);
+    destroy(link);
+    ++reaped;
+  }
+  return reaped;
+}
+
+void Transport::service() {
+  if (queues_) queues_->acknowledge_wakeups();
+  read_connection_events();
+  device_.dispatch_events();
+}
+
+void Transport::tick() {
+  device_.cache().collect();
+  if (device_.has_failed()) fail_all("the RDMA device has failed");
+  check_deadlines();
+}
+
+bool Transport::needs_ticks() const {
+  return !closing_.empty() || std::any_of(timed_.begin(), timed_.end(), [](const Link& link) {
+    return link.phase_ == Link::Phase::postponed;
+  });
+}
+
+void Transport::probe(Link& link, Nanos time) {
+  if (link.state != Link::State::ready || time < link.deadline_) return;
+  link.deadline_ = time + kProbeInterval;
+  // A request in flight is already being retried by the device.
+  if (!std::exchange(link.heard_from_, false) && link.last_signalled_ <= link.completed_)
+    link.post_marker();
+}
+
+void Transport::request_wakeups() {
+  if (queues_) queues_->request_wakeups();
+}
+
+}  // namespace keel::verbs
