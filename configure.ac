@@ -25,6 +25,8 @@ AC_ARG_WITH([provider-dir],
   [], [with_provider_dir='${libdir}/libfabric'])
 AC_ARG_ENABLE([werror],
   [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
+AC_ARG_ENABLE([debug],
+  [AS_HELP_STRING([--enable-debug], [assert invariants, and allocate each request on its own])])
 AC_ARG_ENABLE([sanitizers],
   [AS_HELP_STRING([--enable-sanitizers=LIST], [build with -fsanitize=LIST, such as address,undefined])],
   [], [enable_sanitizers=no])
@@ -63,6 +65,7 @@ AC_SUBST([providerdir], [$with_provider_dir])
 
 KEEL_CXXFLAGS="-Wall -Wextra -pthread -fvisibility=hidden"
 AS_IF([test "$enable_werror" = yes], [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -Werror"])
+AS_IF([test "$enable_debug" = yes], [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -DKEEL_DEBUG"])
 AS_IF([test "$enable_sanitizers" != no],
   [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fsanitize=$enable_sanitizers -fno-sanitize-recover=all"
    KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fno-omit-frame-pointer"])

@@ -8,7 +8,7 @@
 #include "info/peer.h"
 #include "memory/memlock.h"
 #include "transport/shm/identity.h"
-#include "transport/verbs/verbs.h"
+#include "transport/verbs/ports.h"
 
 namespace keel::info {
 namespace {

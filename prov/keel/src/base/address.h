@@ -18,7 +18,7 @@ namespace keel {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 // Covers addresses, handshakes, ring layout and packets.
-constexpr uint8_t kProtocolVersion = 1;
+constexpr uint8_t kProtocolVersion = 2;
 
 // An IPv6 address, or an IPv4 address mapped into one. All zeros means none.
 struct Ip {

@@ -22,6 +22,19 @@ inline Nanos now() { return read_clock(CLOCK_MONOTONIC); }
 // Advances once per scheduler tick, and is cheap enough to read on every idle poll.
 inline Nanos coarse_now() { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
+// The system's clock, or one that a test sets.
+class Clock {
+ public:
+  Clock() = default;
+  explicit Clock(const Nanos& simulated) : simulated_(&simulated) {}
+
+  Nanos now() const { return simulated_ != nullptr ? *simulated_ : keel::now(); }
+  Nanos coarse_now() const { return simulated_ != nullptr ? *simulated_ : keel::coarse_now(); }
+
+ private:
+  const Nanos* simulated_ = nullptr;
+};
+
 inline timespec to_timespec(Nanos span) { return {span / kSecond, span % kSecond}; }
 
 }  // namespace keel

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdint>
+
 #include "base/error.h"
 #include "base/fork.h"
 
@@ -25,6 +27,18 @@ Mapping::Mapping(int fd, size_t size, int flags) : size_(size) {
 
 Mapping Mapping::anonymous(size_t size) { return {-1, size, MAP_PRIVATE | MAP_ANONYMOUS}; }
 Mapping Mapping::shared(int fd, size_t size) { return {fd, size, MAP_SHARED}; }
+
+Mapping Mapping::aligned(size_t size) {
+  Mapping mapping = anonymous(2 * size);
+  auto* start = mapping.as<std::byte>();
+  // The upper part, because the kernel hands out addresses downwards and can then merge areas.
+  const size_t before = size - reinterpret_cast<uintptr_t>(start) % size;
+  munmap(start, before);
+  if (before != size) munmap(start + before + size, size - before);
+  mapping.data_ = start + before;
+  mapping.size_ = size;
+  return mapping;
+}
 
 Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);

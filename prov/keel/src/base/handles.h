@@ -31,6 +31,8 @@ class Mapping {
  public:
   Mapping() = default;
   static Mapping anonymous(size_t size);
+  // The size is a power of two, and the start a multiple of it.
+  static Mapping aligned(size_t size);
   static Mapping shared(int fd, size_t size);
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}

@@ -27,7 +27,7 @@ class IoList {
       std::copy(other.parts_ + 1, other.parts_ + count_, parts_ + 1);
     return *this;
   }
-  ~IoList() { parts_[0] = {}; }
+  ~IoList() = default;
 
   void append(const void* data, size_t size) {
     if (size == 0) return;

@@ -13,4 +13,24 @@ template <class T, ListHook T::*Hook = &T::hook>
 using List = boost::intrusive::list<T, boost::intrusive::member_hook<T, ListHook, Hook>,
                                     boost::intrusive::constant_time_size<false>>;
 
+// The same for elements that inherit their hook, which derived types can then share.
+using BaseHook =
+    boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+
+template <class T>
+using Queue = boost::intrusive::list<T, boost::intrusive::base_hook<BaseHook>,
+                                     boost::intrusive::constant_time_size<false>>;
+
+// Takes the element out of any list that it is in, and appends it to this one.
+template <class AnyList>
+void move_to(AnyList& list, typename AnyList::reference element) {
+  using Algorithms = typename AnyList::node_algorithms;
+  auto* node = AnyList::value_traits::to_node_ptr(element);
+  if (!Algorithms::inited(node)) {
+    Algorithms::unlink(node);
+    Algorithms::init(node);
+  }
+  list.push_back(element);
+}
+
 }  // namespace keel

@@ -1,16 +1,45 @@
-// Lines for libfabric's log, shown according to FI_LOG_LEVEL.
+// Lines for libfabric's log, shown according to FI_LOG_LEVEL. No call here throws, so logging
+// cannot interrupt a change of state.
 #pragma once
 
+#include <concepts>
+#include <new>
 #include <string>
+#include <string_view>
 
 struct fi_provider;
 
 namespace keel::log {
 
+enum class Level { warn, info, debug };
+
 // Until this is called, lines are dropped.
 void attach(const fi_provider* provider);
+bool is_enabled(Level level) noexcept;
+// The same as is_enabled(Level::debug), but cheap enough for the data path.
+extern bool debugging;
 
-void warn(const std::string& line);
-void info(const std::string& line);
+void write(Level level, std::string_view line) noexcept;
+
+// Makes the line only if it will be shown, and drops it if there is no memory for it.
+template <std::invocable MakeLine>
+void write(Level level, MakeLine make_line) noexcept {
+  try {
+    if (is_enabled(level)) write(level, make_line());
+  } catch (const std::bad_alloc&) {
+  }
+}
+
+// Each takes a line, or a function that makes one.
+void warn(const auto& line) noexcept { write(Level::warn, line); }
+void info(const auto& line) noexcept { write(Level::info, line); }
+void debug(const auto& line) noexcept {
+  if (debugging) [[unlikely]]
+    write(Level::debug, line);
+}
+
+// Prints to stderr, once per process and text. libfabric's log is off by default, so this is for
+// what the user must hear: a wrong setting, or why a job stands still.
+void tell_user(std::string_view line) noexcept;
 
 }  // namespace keel::log

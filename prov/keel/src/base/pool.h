@@ -1,49 +1,91 @@
-// Recycles objects of one type, so that steady traffic never allocates.
+// Recycles objects of one type, so that steady traffic never allocates, and returns the memory of
+// a burst to the system.
 #pragma once
 
 #include <cstddef>
-#include <memory>
+#include <cstdint>
 #include <new>
-#include <vector>
+
+#include "base/assert.h"
+#include "base/handles.h"
+#include "base/list.h"
 
 namespace keel {
 
-// The owner destroys every object before the pool.
-template <class T>
-class Pool {
+// Cells of one size, cut from slabs. Slabs are mapped, because a heap gives back only its top.
+class CellPool {
  public:
-  // Members without an initialiser are left unset.
-  T& make() {
-    if (free_ == nullptr) grow();
-    Cell* cell = free_;
-    free_ = cell->next;
-    return *new (cell->storage) T;
+  explicit CellPool(size_t cell_size) : cell_size_(cell_size) {}
+  CellPool(const CellPool&) = delete;
+  CellPool& operator=(const CellPool&) = delete;
+  ~CellPool();
+
+  // Throws std::bad_alloc.
+  void* take() {
+    if (free_ == nullptr) [[unlikely]]
+      refill();
+    return std::exchange(free_, free_->next);
   }
 
-  void destroy(T& object) {
-    object.~T();
-    auto* cell = reinterpret_cast<Cell*>(&object);
-    cell->next = free_;
-    free_ = cell;
+  void give_back(void* memory) noexcept {
+    auto* cell = static_cast<Cell*>(memory);
+    if (slab_of(cell) != current_) [[unlikely]]
+      return give_back_to_slab(*cell);
+    cell->next = std::exchange(free_, cell);
   }
 
  private:
-  union Cell {
-    Cell* next;
-    alignas(T) std::byte storage[sizeof(T)];
-  };
-  static constexpr size_t kCellsPerSlab = 64;
+  static constexpr size_t kSlabBytes = 64 << 10;
 
-  [[gnu::noinline]] void grow() {
-    Cell* slab = slabs_.emplace_back(std::make_unique<Cell[]>(kCellsPerSlab)).get();
-    for (size_t i = kCellsPerSlab; i-- > 0;) {
-      slab[i].next = free_;
-      free_ = &slab[i];
-    }
+  struct Cell {
+    Cell* next;
+  };
+  // At the start of its own memory. The current slab's free cells are in `free_`, uncounted.
+  struct alignas(64) Slab {
+    Mapping memory;
+    ListHook hook;
+    Cell* free = nullptr;
+    // Cells that have been cut so far, and those of them that are not in `free`.
+    size_t cut = 0;
+    size_t taken = 0;
+  };
+
+  static Slab* slab_of(Cell* cell) {
+    return reinterpret_cast<Slab*>(reinterpret_cast<uintptr_t>(cell) & ~(kSlabBytes - 1));
   }
+  size_t capacity() const { return (kSlabBytes - sizeof(Slab)) / cell_size_; }
+  void refill();
+  Slab& next_slab();
+  void give_back_to_slab(Cell& cell) noexcept;
+  static void unmap(Slab& slab) noexcept;
 
   Cell* free_ = nullptr;
-  std::vector<std::unique_ptr<Cell[]>> slabs_;
+  Slab* current_ = nullptr;
+  const size_t cell_size_;
+  // A full slab is in neither list.
+  List<Slab> partly_used_;
+  List<Slab> unused_;
+  size_t unused_count_ = 0;
+};
+
+// The owner destroys every object before the pool. A debug build allocates each object alone, so
+// that sanitizers and the simulation see each one.
+template <class T>
+class Pool {
+ public:
+  // Members without an initialiser are left unset. Throws std::bad_alloc.
+  T& make() { return *(kDebugBuild ? new T : new (cells_.take()) T); }
+
+  void destroy(T& object) noexcept {
+    if (kDebugBuild) return delete &object;
+    object.~T();
+    cells_.give_back(&object);
+  }
+
+ private:
+  static_assert(sizeof(T) % sizeof(void*) == 0 && sizeof(T) <= 1024);
+
+  CellPool cells_{sizeof(T)};
 };
 
 }  // namespace keel

@@ -5,8 +5,9 @@
 
 namespace keel {
 
-// Written under the domain's lock. A byte counts once at its sender and once at its receiver,
-// except that single copy and RDMA count at the side that moves it, and the lane at its writer.
+// Each worker and the cache has its own, written under its lock and never read to decide anything.
+// A byte counts once at its sender and once at its receiver, except that CMA and RDMA count at
+// the side that moves it, and the bounce buffer at its writer.
 struct Stats {
   uint64_t messages_sent = 0;
   uint64_t messages_received = 0;
@@ -37,6 +38,10 @@ struct Stats {
   uint64_t unexpected_bytes = 0;
   uint64_t peers_connected = 0;
   uint64_t peers_lost = 0;
+  uint64_t links_released = 0;
+  uint64_t credit_waits = 0;
+  uint64_t credit_overdrafts = 0;
+  uint64_t shortage_retries = 0;
 };
 
 struct StatField {
@@ -76,8 +81,17 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(unexpected_bytes),
     KEEL_STAT(peers_connected),
     KEEL_STAT(peers_lost),
+    KEEL_STAT(links_released),
+    KEEL_STAT(credit_waits),
+    KEEL_STAT(credit_overdrafts),
+    KEEL_STAT(shortage_retries),
 #undef KEEL_STAT
 };
 static_assert(sizeof kStatFields / sizeof(StatField) == sizeof(Stats) / sizeof(uint64_t));
+
+inline Stats& operator+=(Stats& sum, const Stats& part) {
+  for (const StatField& field : kStatFields) sum.*field.value += part.*field.value;
+  return sum;
+}
 
 }  // namespace keel

@@ -20,23 +20,28 @@ class Backoff {
   unsigned rounds_ = 0;
 };
 
-// A lock for short sections that costs one predictable branch when it is switched off.
+// A spin lock for short sections. Where the application promises one thread at a time, it is
+// switched off, and only records with plain stores that a thread is inside.
 class OptionalLock {
  public:
   constexpr explicit OptionalLock(bool enabled) : enabled_(enabled) {}
 
-  bool enabled() const { return enabled_; }
+  bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
   void lock() {
-    if (enabled_ && held_.exchange(true, std::memory_order_acquire)) wait();
+    if (!enabled()) return held_.store(true, std::memory_order_relaxed);
+    if (held_.exchange(true, std::memory_order_acquire)) wait();
   }
-  void unlock() {
-    if (enabled_) held_.store(false, std::memory_order_release);
-  }
+  bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+  // For a thread that the application's promise does not cover. A thread that has just entered
+  // may not be visible yet, so the caller must let some time pass before it takes the lock.
+  void enable() { enabled_.store(true); }
 
  private:
   void wait();
 
-  const bool enabled_;
+  std::atomic<bool> enabled_;
   std::atomic<bool> held_{false};
 };
 

@@ -17,10 +17,9 @@ int unsupported(Arguments...) {
 
 }  // namespace
 
-Cache::Cache(Registrar& registrar, const Settings& settings, Stats& stats)
+Cache::Cache(Registrar& registrar, const Settings& settings)
     : registrar_(registrar),
       settings_(settings),
-      stats_(stats),
       max_bytes_(std::min(settings.cache_max_size, registrar.pin_budget())) {
   if (settings.cache_monitor == "disabled") {
     status_ = "FI_MR_CACHE_MONITOR is disabled; unset it to turn the cache on";
@@ -32,14 +31,39 @@ Cache::Cache(Registrar& registrar, const Settings& settings, Stats& stats)
 
 Cache::~Cache() { detach(); }
 
-bool Cache::enabled() {
+bool Cache::is_on() {
   if (state_ == State::unstarted) start();
   return state_ == State::on;
 }
 
-const std::string& Cache::status() {
-  enabled();
+bool Cache::enabled() {
+  const std::lock_guard call(calls_);
+  return is_on();
+}
+
+bool Cache::has_started() {
+  const std::lock_guard call(calls_);
+  return state_ != State::unstarted;
+}
+
+std::string Cache::status() {
+  const std::lock_guard call(calls_);
+  is_on();
   return status_;
+}
+
+Stats Cache::counters() {
+  const std::lock_guard call(calls_);
+  destroy_dead();
+  stats_.mr_entries = pinned_entries_;
+  stats_.mr_bytes = pinned_bytes_;
+  return stats_;
+}
+
+void Cache::collect() noexcept {
+  if (!has_dead_.load(std::memory_order_relaxed)) return;
+  const std::lock_guard call(calls_);
+  destroy_dead();
 }
 
 void Cache::start() {
@@ -85,7 +109,8 @@ void Cache::detach() {
   status_.clear();
 }
 
-void Cache::import_monitor(fid_mem_monitor& monitor, OptionalLock& domain_lock) {
+void Cache::import_monitor(fid_mem_monitor& monitor) {
+  const std::lock_guard call(calls_);
   const fi_ops_mem_monitor* hooks = monitor.export_ops;
   if (hooks == nullptr || hooks->size < sizeof *hooks || hooks->start == nullptr ||
       hooks->stop == nullptr || hooks->subscribe == nullptr || hooks->unsubscribe == nullptr ||
@@ -105,13 +130,12 @@ void Cache::import_monitor(fid_mem_monitor& monitor, OptionalLock& domain_lock) 
     throw Error(std::abs(failure), "the imported monitor did not start");
   // As with libfabric's own "mr_cache", closing the monitor's fid undoes the import.
   monitor.fid.ops = &fid_ops;
-  domain_lock_ = &domain_lock;
   status_ = "imported monitor";
 }
 
 int Cache::close_imported(fid* monitor) {
   if (auto* cache = static_cast<Cache*>(monitor->context)) {
-    const std::lock_guard lock(*cache->domain_lock_);
+    const std::lock_guard call(cache->calls_);
     cache->detach();
   }
   return 0;
@@ -124,8 +148,19 @@ void Cache::notify(fid_mem_monitor* monitor, const void* data, size_t size) {
   cache->uncounted_invalidations_ += cache->retire_over(Range::of(data, size).whole_pages());
 }
 
-Registration* Cache::acquire(Range range, unsigned rights) {
-  if (enabled()) {
+Registration* Cache::acquire(Range range, unsigned rights) noexcept {
+  const std::lock_guard call(calls_);
+  try {
+    if (Registration* entry = find_or_create(range, rights)) return entry;
+  } catch (const std::bad_alloc&) {
+    // Nothing is allocated while an entry is half made.
+  }
+  ++stats_.mr_refusals;
+  return nullptr;
+}
+
+Registration* Cache::find_or_create(Range range, unsigned rights) {
+  if (is_on()) {
     if (Registration* entry = find(range, rights)) {
       // Asking may deliver the very notification that retires the entry, so look afterwards.
       const bool valid =
@@ -148,11 +183,15 @@ Registration* Cache::acquire(Range range, unsigned rights) {
       }
     }
   }
-  ++stats_.mr_refusals;
   return nullptr;
 }
 
-void Cache::release(Registration& registration) {
+void Cache::release(Registration& registration) noexcept {
+  const std::lock_guard call(calls_);
+  drop_user(registration);
+}
+
+void Cache::drop_user(Registration& registration) {
   {
     const std::lock_guard lock(mutex_);
     if (--registration.users_ == 0) {
@@ -161,7 +200,7 @@ void Cache::release(Registration& registration) {
       if (retired) has_dead_.store(true, std::memory_order_relaxed);
     }
   }
-  collect();
+  if (has_dead_.load(std::memory_order_relaxed)) destroy_dead();
 }
 
 Registration* Cache::find(Range range, unsigned rights) {
@@ -227,7 +266,7 @@ int Cache::pin(Registration& entry) {
   // The kernel charges for whole pages.
   const size_t size = entry.range_.whole_pages().size();
   if (size > max_bytes_) return FI_EAGAIN;
-  while (stats_.mr_entries >= settings_.cache_max_count || stats_.mr_bytes > max_bytes_ - size)
+  while (pinned_entries_ >= settings_.cache_max_count || pinned_bytes_ > max_bytes_ - size)
     if (!evict_one()) return FI_EAGAIN;
 
   Registrar::Pinned pinned = registrar_.pin(entry.range_, entry.rights_);
@@ -237,8 +276,8 @@ int Cache::pin(Registration& entry) {
   entry.handle_ = pinned.handle;
   entry.rights_ = pinned.rights;
   entry.cached_.store(true, std::memory_order_relaxed);
-  ++stats_.mr_entries;
-  stats_.mr_bytes += size;
+  ++pinned_entries_;
+  pinned_bytes_ += size;
   return 0;
 }
 
@@ -254,6 +293,7 @@ bool Cache::evict_one() {
 }
 
 bool Cache::evict_idle() {
+  const std::lock_guard call(calls_);
   const bool any = evict_one();
   while (evict_one()) {
   }
@@ -265,7 +305,7 @@ void Cache::discard(Registration& entry) {
     const std::lock_guard lock(mutex_);
     if (!entry.retired_.load(std::memory_order_relaxed)) retire(entry);
   }
-  release(entry);
+  drop_user(entry);
 }
 
 void Cache::destroy_dead() {
@@ -279,8 +319,8 @@ void Cache::destroy_dead() {
   dead.clear_and_dispose([this](Registration* entry) {
     if (entry->handle_ != nullptr) {
       registrar_.unpin(entry->handle_);
-      --stats_.mr_entries;
-      stats_.mr_bytes -= entry->range_.whole_pages().size();
+      --pinned_entries_;
+      pinned_bytes_ -= entry->range_.whole_pages().size();
     }
     if (entry->subscribed_to_ == monitor_serial_)
       monitor_->export_ops->unsubscribe(monitor_, entry->range_.pointer(), entry->range_.size());
@@ -309,10 +349,10 @@ void Cache::refuse(Range range, int cause, bool while_pinning) {
   explain_copy(range, reason);
 }
 
-void Cache::explain_copy(Range range, const std::string& reason) {
-  if (reasons_logged_.insert(reason).second)
+void Cache::explain_copy(Range range, std::string_view reason) {
+  if (!reasons_logged_.contains(reason) && reasons_logged_.emplace(reason).second)
     log::warn(format("a buffer of %zu bytes at %p is copied because %s", range.size(),
-                     range.pointer(), reason.c_str()));
+                     range.pointer(), std::string(reason).c_str()));
 }
 
 Cache::Tree::iterator Cache::first_over(Range range) {

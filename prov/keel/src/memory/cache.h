@@ -15,7 +15,6 @@
 #include "base/range.h"
 #include "base/settings.h"
 #include "base/stats.h"
-#include "base/threads.h"
 #include "memory/monitor.h"
 
 namespace keel::memory {
@@ -66,32 +65,31 @@ class Registration {
   std::atomic<bool> retired_{false};
 };
 
-// The domain serialises all calls. Only the monitor's notifications come from other threads.
+// A domain's workers share it, so any thread may call it.
 class Cache {
  public:
-  Cache(Registrar& registrar, const Settings& settings, Stats& stats);
+  Cache(Registrar& registrar, const Settings& settings);
   Cache(const Cache&) = delete;
   Cache& operator=(const Cache&) = delete;
   ~Cache();
 
   // Starts the monitor on first use.
   bool enabled();
-  bool has_started() const { return state_ != State::unstarted; }
+  bool has_started();
   // Which monitor drives the cache, or why it is off and what to do about that.
-  const std::string& status();
-  // Replaces keel's monitor until the application closes its own, which takes the domain's
-  // lock. Throws.
-  void import_monitor(fid_mem_monitor& monitor, OptionalLock& domain_lock);
+  std::string status();
+  Stats counters();
+  Registrar& registrar() const { return registrar_; }
+  // Replaces keel's monitor until the application closes its own. Throws.
+  void import_monitor(fid_mem_monitor& monitor);
 
   // Null if the memory cannot be watched or pinned: the caller then copies it.
-  Registration* acquire(Range range, unsigned rights);
-  void release(Registration& registration);
+  Registration* acquire(Range range, unsigned rights) noexcept;
+  void release(Registration& registration) noexcept;
   // Returns whether there was anything to evict.
   bool evict_idle();
   // Deregisters what notifications have retired, which they cannot do themselves.
-  void collect() {
-    if (has_dead_.load(std::memory_order_relaxed)) destroy_dead();
-  }
+  void collect() noexcept;
 
  private:
   struct StartOf {
@@ -109,12 +107,15 @@ class Cache {
   };
   enum class State { unstarted, on, off };
 
+  bool is_on();
   int attach(fid_mem_monitor& monitor);
   void detach();
   static int close_imported(fid* monitor);
   void start();
   static void notify(fid_mem_monitor* monitor, const void* data, size_t size);
 
+  Registration* find_or_create(Range range, unsigned rights);
+  void drop_user(Registration& registration);
   Registration* find(Range range, unsigned rights);
   Registration* create(Range range, unsigned rights);
   Registration& insert(Range range, unsigned rights, bool merge);
@@ -124,26 +125,31 @@ class Cache {
   void destroy_dead();
   bool recently_refused(Range range) const;
   void refuse(Range range, int cause, bool while_pinning);
-  void explain_copy(Range range, const std::string& reason);
+  void explain_copy(Range range, std::string_view reason);
 
-  // These need the lock.
+  // These need `mutex_`.
   Tree::iterator first_over(Range range);
   size_t retire_over(Range range);
   void retire(Registration& entry);
 
   Registrar& registrar_;
   const Settings& settings_;
-  Stats& stats_;
   const size_t max_bytes_;
+
+  // Held throughout each public call, and so guards the members down to the next mutex. The
+  // monitor's notifications do not take it.
+  std::mutex calls_;
+  Stats stats_;
+  size_t pinned_entries_ = 0;
+  size_t pinned_bytes_ = 0;
   State state_ = State::unstarted;
   std::string status_;
   Monitor own_monitor_{Monitor::Client::own_cache};
   fid_mem_monitor* monitor_ = nullptr;
   unsigned monitor_serial_ = 1;
-  OptionalLock* domain_lock_ = nullptr;
   std::array<Refusal, 16> refusals_;
   size_t next_refusal_ = 0;
-  std::set<std::string> reasons_logged_;
+  std::set<std::string, std::less<>> reasons_logged_;
 
   // Guards the members below and each entry's links and users. An imported monitor may notify
   // from inside free(), so nothing allocates, frees or calls out while holding it.

@@ -24,8 +24,7 @@ CacheTrial try_cache(Registrar* registrar, const Settings& settings, size_t entr
   const auto page = static_cast<size_t>(getpagesize());
   const Mapping memory = Mapping::anonymous(entries * page);
   NoDevice no_device;
-  Stats stats;
-  Cache cache(registrar != nullptr ? *registrar : no_device, settings, stats);
+  Cache cache(registrar != nullptr ? *registrar : no_device, settings);
   if (!cache.enabled()) return {false, 0, cache.status()};
 
   const auto use = [&](size_t entry) {
@@ -41,7 +40,7 @@ CacheTrial try_cache(Registrar* registrar, const Settings& settings, size_t entr
       use(mix(round * kHitsPerRound + hit) % entries);
     best = std::min(best, now() - start);
   }
-  if (stats.mr_hits != kRounds * kHitsPerRound)
+  if (cache.counters().mr_hits != kRounds * kHitsPerRound)
     return {
         false, 0,
         format("%zu pages do not stay cached; raise FI_MR_CACHE_MAX_COUNT, FI_MR_CACHE_MAX_SIZE or "
@@ -50,7 +49,7 @@ CacheTrial try_cache(Registrar* registrar, const Settings& settings, size_t entr
 
   madvise(memory.as<void>(), page, MADV_DONTNEED);
   use(0);
-  if (stats.mr_misses != entries + 1)
+  if (cache.counters().mr_misses != entries + 1)
     return {false, 0, "a discarded page was still cached; set FI_MR_CACHE_MONITOR=disabled"};
   return {true, static_cast<double>(best) / kHitsPerRound, cache.status()};
 }

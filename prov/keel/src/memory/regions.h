@@ -1,11 +1,17 @@
 // The regions that an application has opened to RMA, by key.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <unordered_map>
 
+#include "base/threads.h"
+
 namespace keel::memory {
+
+enum class Verdict : uint8_t { allowed, unknown_key, out_of_range, not_permitted };
 
 // Its key is never a verbs key: the owner checks every access, so no cached registration can
 // widen a region or outlive it.
@@ -17,44 +23,45 @@ struct Region {
   uint64_t remote_start = 0;
   // FI_REMOTE_READ and FI_REMOTE_WRITE.
   uint64_t access = 0;
-  // For the layer above: what counts remote writes to the region.
-  void* write_counter = nullptr;
+  // For the layer above: what counts remote writes to the region. It is bound while workers may
+  // be using the region, so it is stored with release and loaded with acquire.
+  std::atomic<void*> write_counter = nullptr;
+
+  Verdict check(uint64_t address, uint64_t length, uint64_t wanted) const {
+    if ((access & wanted) != wanted) return Verdict::not_permitted;
+    const uint64_t offset = address - remote_start;
+    const bool is_inside = address >= remote_start && offset <= size && length <= size - offset;
+    return is_inside ? Verdict::allowed : Verdict::out_of_range;
+  }
+  std::byte* at(uint64_t address) const {
+    return reinterpret_cast<std::byte*>(start + (address - remote_start));
+  }
 };
 
-enum class Verdict : uint8_t { allowed, unknown_key, out_of_range, not_permitted };
-
+// A worker may go on using a region that it has found. Whoever removes one must therefore take
+// each worker's lock and revoke it there.
 class RegionTable {
  public:
-  struct Lookup {
-    Verdict verdict;
-    Region* region;
-    std::byte* data;
-  };
+  explicit RegionTable(bool threaded) : lock_(threaded) {}
 
   // False if the key is taken.
-  bool add(Region& region) { return regions_.try_emplace(region.key, &region).second; }
-
-  void remove(const Region& region) {
-    regions_.erase(region.key);
-    last_ = nullptr;
+  bool add(Region& region) {
+    const std::lock_guard guard(lock_);
+    return regions_.try_emplace(region.key, &region).second;
   }
-
-  Lookup find(uint64_t key, uint64_t address, uint64_t size, uint64_t access) {
-    if (last_ == nullptr || last_->key != key) {
-      const auto found = regions_.find(key);
-      if (found == regions_.end()) return {Verdict::unknown_key, nullptr, nullptr};
-      last_ = found->second;
-    }
-    if ((last_->access & access) != access) return {Verdict::not_permitted, nullptr, nullptr};
-    const uint64_t offset = address - last_->remote_start;
-    if (address < last_->remote_start || offset > last_->size || size > last_->size - offset)
-      return {Verdict::out_of_range, nullptr, nullptr};
-    return {Verdict::allowed, last_, reinterpret_cast<std::byte*>(last_->start + offset)};
+  void remove(const Region& region) {
+    const std::lock_guard guard(lock_);
+    regions_.erase(region.key);
+  }
+  Region* find(uint64_t key) {
+    const std::lock_guard guard(lock_);
+    const auto found = regions_.find(key);
+    return found != regions_.end() ? found->second : nullptr;
   }
 
  private:
+  OptionalLock lock_;
   std::unordered_map<uint64_t, Region*> regions_;
-  Region* last_ = nullptr;
 };
 
 }  // namespace keel::memory

@@ -1,7 +1,5 @@
 #include "ofi/address_vector.h"
 
-#include <cinttypes>
-
 #include "ofi/attributes.h"
 #include "ofi/waitable.h"
 
@@ -62,13 +60,6 @@ fi_ops_av make_table() noexcept {
 
 fi_ops_av vector_table = make_table();
 
-const Address& entry(const proto::AddressTable& table, fi_addr_t index) {
-  const Address* address = table.at(index);
-  if (address == nullptr)
-    throw Error(FI_EINVAL, format("fi_addr %" PRIu64 " is not in the address vector", index));
-  return *address;
-}
-
 }  // namespace
 
 AddressVector::AddressVector(Domain& domain, const fi_av_attr* attributes, void* context)
@@ -91,7 +82,8 @@ int AddressVector::insert(size_t count, const std::function<Address(size_t)>& ad
       const Address next = address(i);
       require(next.id != 0 || next.port != 0, FI_EADDRNOTAVAIL,
               "the address names neither an endpoint nor a service");
-      const std::lock_guard lock(domain_->lock);
+      // Or an index could be used again before every worker has forgotten it.
+      const std::lock_guard lock(domain_->mutex);
       index = table.insert(next);
       return 0;
     });
@@ -104,19 +96,20 @@ int AddressVector::insert(size_t count, const std::function<Address(size_t)>& ad
 
 int AddressVector::remove(const fi_addr_t* indexes, size_t count) {
   require(indexes != nullptr || count == 0, FI_EINVAL, "fi_av_remove: fi_addr is null");
-  const std::lock_guard lock(domain_->lock);
+  const std::lock_guard lock(domain_->mutex);
   for (size_t i = 0; i < count; ++i) {
-    entry(table, indexes[i]);
-    for (proto::PeerTable* peers : peer_tables) peers->forget(indexes[i]);
-    table.remove(indexes[i]);
+    const Address address = table.remove(indexes[i]);
+    for (core::Worker* worker : workers) {
+      const std::lock_guard worker_lock(worker->lock);
+      worker->peers().forget(indexes[i], address);
+    }
   }
   return 0;
 }
 
 // Unlike fi_getname, it succeeds with a short buffer.
 int AddressVector::lookup(fi_addr_t index, void* bytes, size_t* size) {
-  const std::lock_guard lock(domain_->lock);
-  encode_address(domain_->address_format, entry(table, index), bytes,
+  encode_address(domain_->address_format, table.at(index), bytes,
                  required(size, "fi_av_lookup: addrlen is null"));
   return 0;
 }

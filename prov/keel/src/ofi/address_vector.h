@@ -16,8 +16,9 @@ class AddressVector : public Object<AddressVector, fid_av, FI_CLASS_AV> {
   int remove(const fi_addr_t* indexes, size_t count);
   int lookup(fi_addr_t index, void* bytes, size_t* size);
 
-  proto::AddressTable table;
-  std::vector<proto::PeerTable*> peer_tables;
+  core::AddressTable table;
+  // Of the endpoints that are bound to it. The domain's mutex guards the list.
+  std::vector<core::Worker*> workers;
 
  private:
   Use<Domain> domain_;

@@ -79,19 +79,19 @@ ssize_t start(Endpoint& endpoint, const Call& call) {
   require(left == 0, FI_EINVAL, "the remote ranges are shorter than the local buffer");
 
   const bool fetches = call.form != AtomicForm::plain;
-  proto::Peer& peer = endpoint.protocols().peers.at(message.addr);
-  proto::Operation& operation =
-      endpoint.protocols().outbox.prepare(proto::Kind::atomic, message.context, flags,
-                                          FI_ATOMIC | (fetches ? FI_READ : FI_WRITE), message.data);
-  if (fetches) operation.header.flags |= proto::kFetches;
-  operation.header.detail[0] = static_cast<uint8_t>(datatype);
-  operation.header.detail[1] = static_cast<uint8_t>(code);
-  operation.header.length = static_cast<uint32_t>(message.rma_iov_count);
-  for (size_t i = 0; i < message.rma_iov_count; ++i) operation.ranges[i] = ranges[i];
-  operation.data = operand;
-  operation.compare = compare;
-  operation.result = result;
-  return endpoint.engine().submit(peer, operation);
+  proto::Request& request = endpoint.protocols().tx.prepare_rma(
+      endpoint.worker().peers().at(message.addr), proto::Kind::atomic, message.context, flags,
+      FI_ATOMIC | (fetches ? FI_READ : FI_WRITE), message.data);
+  if (fetches) request.header.flags |= proto::kFetches;
+  request.header.detail[0] = static_cast<uint8_t>(datatype);
+  request.header.detail[1] = static_cast<uint8_t>(code);
+  request.header.length = static_cast<uint32_t>(message.rma_iov_count);
+  request.data = operand;
+  proto::RmaArguments& rma = request.rma();
+  for (size_t i = 0; i < message.rma_iov_count; ++i) rma.ranges[i] = ranges[i];
+  rma.compare = compare;
+  rma.result = result;
+  return endpoint.worker().submit(request);
 }
 
 ssize_t run(fid_ep* handle, const Call& call) {

@@ -61,12 +61,13 @@ fi_ops_cq queue_table = {
 
 CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr* attributes, void* context)
     : Object(context),
+      QueueStorage{proto::CompletionQueue(domain.resources.threaded)},
       Waitable(domain, enum_value(required(attributes, "fi_cq_open: attr is null").wait_obj),
                queue.alarm),
       entry_size_(entry_size_for(*attributes)),
       has_threshold_(enum_value(attributes->wait_cond) == FI_CQ_COND_THRESHOLD) {
   ops = &queue_table;
-  if (wait_fd() >= 0) also_wake_for(interruption_.emplace().fd());
+  if (workers().wait_fd() >= 0) workers().also_wake_for(interruption_.emplace().fd());
 }
 
 inline ssize_t CompletionQueue::take(std::byte* entries, size_t count, fi_addr_t* sources) {
@@ -89,13 +90,20 @@ ssize_t CompletionQueue::take_any(std::byte* entries, size_t count, fi_addr_t* s
       }));
 }
 
+inline bool CompletionQueue::is_progress_due() {
+  const unsigned reads = reads_.load(std::memory_order_relaxed) + 1;
+  reads_.store(reads, std::memory_order_relaxed);
+  return reads % kReadsPerProgress == 0;
+}
+
 inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sources) {
   require(entries != nullptr || count == 0, FI_EINVAL, "fi_cq_read: the buffer is null");
-  std::unique_lock lock(domain().lock);
-  const bool worked =
-      (queue.empty() || count == 0 || ++reads_ % kReadsPerProgress == 0) && progress();
-  const ssize_t result = take(static_cast<std::byte*>(entries), count, sources);
-  lock.unlock();
+  const bool worked = (queue.empty() || count == 0 || is_progress_due()) && workers().progress();
+  ssize_t result = -FI_EAGAIN;
+  if (!queue.empty()) {
+    const std::lock_guard lock(queue.alarm.lock);
+    result = take(static_cast<std::byte*>(entries), count, sources);
+  }
   pace(worked || result != -FI_EAGAIN);
   return result;
 }
@@ -110,7 +118,7 @@ ssize_t CompletionQueue::wait_and_read(void* entries, size_t count, fi_addr_t* s
   ssize_t result = -FI_EAGAIN;
   const bool ended = wait(timeout_ms, [&] {
     if (!signals_before) signals_before = signals_seen_;
-    if (queue.size() < enough && queue.failures.empty() && !take_signal(*signals_before))
+    if (queue.size() < enough && !queue.has_failure() && !take_signal(*signals_before))
       return false;
     result = take(static_cast<std::byte*>(entries), count, sources);
     return true;
@@ -137,45 +145,44 @@ void CompletionQueue::signal() {
 }
 
 bool CompletionQueue::may_sleep() {
-  const std::lock_guard lock(domain().lock);
-  return !take_signal(signals_seen_) && queue.empty() && prepare_to_sleep() && queue.empty();
+  return may_sleep_unless([this] { return take_signal(signals_seen_) || !queue.empty(); });
 }
 
 // Writes only the fields of libfabric 1.17: the application's structure may end there.
 ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
   require(entry != nullptr, FI_EINVAL, "fi_cq_readerr: the entry is null");
-  const std::lock_guard lock(domain().lock);
+  const std::lock_guard lock(queue.alarm.lock);
   if (queue.empty() || !queue.front().failed) return -FI_EAGAIN;
-  const proto::Failure& failure = queue.failures.front();
+  std::memcpy(entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
+  proto::Failure failure = queue.pop_failure();
   errors_read_ = (errors_read_ + 1) % kFirstErrorNumber;
   Explanation& explanation = explanations_[errors_read_ % std::size(explanations_)];
   explanation.number = kFirstErrorNumber + errors_read_;
-  give_text(failure.error.what(), explanation.text, sizeof explanation.text);
+  explanation.error = std::move(failure.error);
 
-  std::memcpy(entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
   entry->olen = failure.overflow;
-  entry->err = failure.error.code();
+  entry->err = explanation.error.code();
   entry->prov_errno = explanation.number;
   if (entry->err == FI_ENOMSG || entry->err == FI_ECANCELED || entry->err == FI_ETRUNC) {
     // Other providers have no err_data for these, so programs read them into uninitialised entries.
     entry->err_data_size = 0;
   } else if (entry->err_data_size != 0 && entry->err_data != nullptr) {
-    give_text(explanation.text, static_cast<char*>(entry->err_data), entry->err_data_size);
-    entry->err_data_size = std::min(entry->err_data_size, std::strlen(explanation.text) + 1);
+    give_text(explanation.error.what(), static_cast<char*>(entry->err_data), entry->err_data_size);
+    entry->err_data_size =
+        std::min(entry->err_data_size, std::strlen(explanation.error.what()) + 1);
   } else {
     // The size stays 0, or a caller that reuses the entry would seem to lend us our own buffer.
-    entry->err_data = explanation.text;
+    entry->err_data = const_cast<char*>(explanation.error.what());
     entry->err_data_size = 0;
   }
-  queue.failures.pop_front();
-  queue.pop();
   return 1;
 }
 
 const char* CompletionQueue::explain(int number, const void* data, char* text, size_t size) {
-  const std::lock_guard lock(domain().lock);
+  const std::lock_guard lock(queue.alarm.lock);
   for (const Explanation& explanation : explanations_)
-    if (number != 0 && explanation.number == number) return give_text(explanation.text, text, size);
+    if (number != 0 && explanation.number == number)
+      return give_text(explanation.error.what(), text, size);
   const bool has_text = number >= kFirstErrorNumber && data != nullptr;
   return give_text(has_text ? static_cast<const char*>(data) : fi_strerror(number), text, size);
 }

@@ -18,7 +18,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   CompletionQueue(Domain& domain, const fi_cq_attr* attributes, void* context);
 
   int control(int command, void* argument) {
-    return describe_wait_object(command, argument, wait_fd());
+    return describe_wait_object(command, argument, workers().wait_fd());
   }
   bool may_sleep();
 
@@ -32,16 +32,18 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
  private:
   struct Explanation {
     int number = 0;
-    char text[kLargestErrorText] = {};
+    Error error;
   };
 
+  bool is_progress_due();
   ssize_t take(std::byte* entries, size_t count, fi_addr_t* sources);
   [[gnu::noinline]] ssize_t take_any(std::byte* entries, size_t count, fi_addr_t* sources);
   bool take_signal(uint64_t signals_before);
 
   const size_t entry_size_;
   const bool has_threshold_;
-  unsigned reads_ = 0;
+  // Counted outside the lock, where a lost update does no harm.
+  std::atomic<unsigned> reads_{0};
   // fi_cq_signal may come from any thread, even under FI_THREAD_DOMAIN, so it takes no lock and
   // has a descriptor of its own.
   std::atomic<uint64_t> signals_{0};

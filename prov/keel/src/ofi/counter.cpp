@@ -34,6 +34,7 @@ fi_ops_cntr counter_table = {
 
 Counter::Counter(Domain& domain, const fi_cntr_attr* attributes, void* context)
     : Object(context),
+      CounterStorage{proto::Counter(domain.resources.threaded)},
       Waitable(domain, enum_value(required(attributes, "fi_cntr_open: attr is null").wait_obj),
                counts.alarm) {
   require(enum_value(attributes->events) == FI_CNTR_EVENTS_COMP, FI_ENOSYS,
@@ -43,8 +44,8 @@ Counter::Counter(Domain& domain, const fi_cntr_attr* attributes, void* context)
 }
 
 uint64_t Counter::read(Field field) noexcept {
-  std::unique_lock lock(domain().lock);
-  const bool worked = guarded([&] { return progress() ? 1 : 0; }) == 1;
+  const bool worked = workers().progress();
+  std::unique_lock lock(counts.alarm.lock);
   const uint64_t value = counts.*field;
   const bool changed =
       std::exchange(seen_, counts.successes + counts.errors) != counts.successes + counts.errors;
@@ -55,7 +56,7 @@ uint64_t Counter::read(Field field) noexcept {
 }
 
 int Counter::change(Field field, uint64_t value, bool adds) {
-  const std::lock_guard lock(domain().lock);
+  const std::lock_guard lock(counts.alarm.lock);
   counts.*field = value + (adds ? counts.*field : 0);
   if (field == kErrors && !adds && value < errors_seen_) errors_seen_ = value;
   counts.alarm.ring();
@@ -77,11 +78,10 @@ int Counter::wait_for(uint64_t threshold, int timeout_ms) {
 }
 
 bool Counter::may_sleep() {
-  const std::lock_guard lock(domain().lock);
-  const bool prepared = prepare_to_sleep();
-  return std::exchange(seen_, counts.successes + counts.errors) ==
-             counts.successes + counts.errors &&
-         prepared;
+  return may_sleep_unless([this] {
+    const uint64_t total = counts.successes + counts.errors;
+    return std::exchange(seen_, total) != total;
+  });
 }
 
 }  // namespace keel::ofi

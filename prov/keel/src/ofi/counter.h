@@ -19,7 +19,7 @@ class Counter : public Object<Counter, fid_cntr, FI_CLASS_CNTR>,
   Counter(Domain& domain, const fi_cntr_attr* attributes, void* context);
 
   int control(int command, void* argument) {
-    return describe_wait_object(command, argument, wait_fd());
+    return describe_wait_object(command, argument, workers().wait_fd());
   }
   bool may_sleep();
 

@@ -3,18 +3,20 @@
 #include <cinttypes>
 #include <cstdio>
 
-#include "base/log.h"
 #include "base/per_process.h"
+#include "core/exit.h"
+#include "memory/cache.h"
 #include "ofi/endpoint.h"
 #include "ofi/memory_region.h"
-#include "ofi/progress_thread.h"
 #include "ofi/provider.h"
 
 namespace keel::ofi {
 namespace {
 
+constexpr Nanos kRevokePatience = 2 * kSecond;
+
 struct Registry {
-  // Taken before any domain's lock. It guards the lists of domains and of their endpoints.
+  // Taken before any domain's mutex. It guards the lists of domains and of their endpoints.
   std::mutex mutex;
   std::vector<Domain*> domains;
 };
@@ -67,7 +69,7 @@ fi_ops_domain domain_table = {
 
 Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
     : Object(context),
-      lock(needs_lock(info)),
+      resources(needs_lock(info)),
       address_format(info->addr_format),
       mr_mode(info->domain_attr->mr_mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY
                                                          : info->domain_attr->mr_mode),
@@ -76,8 +78,8 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
   ops = &domain_table;
   mr = &registration_table;
   resources.settings = current_settings();
-  open_device(*info);
-  if (progresses_itself(info)) progress_thread_ = std::make_unique<ProgressThread>(lock, engines_);
+  resources.drivers = open_drivers({resources.settings, source_address(address_format, *info).ip});
+  if (progresses_itself(info)) followers_.push_back(&progress_thread_.emplace().workers());
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   registry.domains.push_back(this);
@@ -88,39 +90,28 @@ Domain::~Domain() {
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   std::erase(registry.domains, this);
-  print_stats();
+  guarded([&] {
+    print_stats(stats());
+    return 0;
+  });
 }
 
 bool Domain::suits(const fi_info& info) const {
-  return (lock.enabled() || !needs_lock(&info)) &&
+  return (resources.threaded || !needs_lock(&info)) &&
          (progress_thread_ || !progresses_itself(&info)) && info.addr_format == address_format;
 }
 
-void Domain::open_device(const fi_info& info) {
-  const Settings& settings = resources.settings;
-  resources.no_device = "FI_KEEL_TRANSPORTS excludes verbs";
-  if (!settings.use_verbs) return;
-  const Ip source = source_address(address_format, info).ip;
-  try {
-    const verbs::Port port = verbs::choose_port(verbs::find_ports(), settings.iface, source);
-    resources.device = std::make_unique<verbs::Device>(port, settings, resources.stats);
-    log::info("verbs port " + port.text());
-  } catch (const Error& error) {
-    resources.no_device = error.text();
-    if (settings.use_shm && settings.iface.empty())
-      return log::info(error.text() + "; only this node is reachable");
-    tell_user(settings.use_shm ? error.text()
-                               : "FI_KEEL_TRANSPORTS allows only verbs, and " + error.text());
-    throw;
-  }
+memory::Cache& Domain::cache() {
+  if (memory::Cache* found = resources.cache()) return *found;
+  std::string reasons;
+  for (const auto& driver : resources.drivers) reasons += driver->absence();
+  throw Error(FI_ENODEV, "there is no cache to drive: " + reasons);
 }
 
 int Domain::bind(struct fid* other, uint64_t flags) {
-  const std::lock_guard guard(lock);
+  const std::lock_guard guard(mutex);
   if (required(other, "fi_domain_bind: the fid is null").fclass == FI_CLASS_MEM_MONITOR) {
-    if (!resources.device)
-      throw Error(FI_ENODEV, "there is no cache to drive: " + resources.no_device);
-    resources.device->cache().import_monitor(*reinterpret_cast<fid_mem_monitor*>(other), lock);
+    cache().import_monitor(*reinterpret_cast<fid_mem_monitor*>(other));
     return 0;
   }
   require(flags == 0, FI_ENOSYS, "fi_domain_bind: registration is never asynchronous");
@@ -131,29 +122,75 @@ int Domain::bind(struct fid* other, uint64_t flags) {
 
 void Domain::add(Endpoint& endpoint) {
   const std::lock_guard outer(per_process<Registry>().mutex);
-  const std::lock_guard inner(lock);
-  if (progress_thread_) progress_thread_->add(endpoint.engine());
+  const std::lock_guard inner(mutex);
+  core::Worker& worker = endpoint.worker();
+  endpoints_.reserve(endpoints_.size() + 1);
+  workers_.reserve(workers_.size() + 1);
+  try {
+    for (core::WorkerSet* follower : followers_) follower->attach(worker);
+  } catch (...) {
+    for (core::WorkerSet* follower : followers_) follower->detach(worker);
+    throw;
+  }
   endpoints_.push_back(&endpoint);
-  engines_.push_back(&endpoint.engine());
-  for (Waitable* follower : followers_) follower->attach(endpoint.engine());
+  workers_.push_back(&worker);
 }
 
-void Domain::follow(Waitable& follower) {
-  stop_following(follower);
-  followers_.push_back(&follower);
-  for (proto::Engine* engine : engines_) follower.attach(*engine);
+void Domain::close(Endpoint& endpoint) noexcept {
+  core::Worker& worker = endpoint.worker();
+  {
+    const std::lock_guard outer(per_process<Registry>().mutex);
+    const std::lock_guard inner(mutex);
+    std::erase(endpoints_, &endpoint);
+    for (core::WorkerSet* follower : followers_) follower->detach(worker);
+  }
+  for (Backoff backoff;; backoff.pause()) {
+    if (const std::lock_guard guard(worker.lock); worker.close_step()) break;
+    drive_others(worker);
+  }
+  const std::lock_guard guard(mutex);
+  std::erase(workers_, &worker);
+  closed_stats_ += worker.stats();
+  // This one says what is there now, and those messages go with the worker.
+  closed_stats_.unexpected_bytes = 0;
 }
 
-void Domain::remove(Endpoint& endpoint) {
-  const std::lock_guard outer(per_process<Registry>().mutex);
-  const std::lock_guard inner(lock);
-  std::erase(endpoints_, &endpoint);
+// One that is locked is being driven already.
+void Domain::drive_others(const core::Worker& closing) noexcept {
+  const std::lock_guard guard(mutex);
+  for (core::Worker* worker : workers_) {
+    if (worker == &closing) continue;
+    const std::unique_lock worker_guard(worker->lock, std::try_to_lock);
+    if (worker_guard && worker->is_open()) worker->progress();
+  }
 }
 
-void Domain::retire(proto::Engine& engine) {
-  if (progress_thread_) progress_thread_->remove(engine);
-  std::erase(engines_, &engine);
-  for (Waitable* follower : followers_) follower->detach(engine);
+void Domain::follow(core::WorkerSet& follower) {
+  const std::lock_guard guard(mutex);
+  if (std::ranges::find(followers_, &follower) == followers_.end()) followers_.push_back(&follower);
+  for (Endpoint* endpoint : endpoints_) follower.attach(endpoint->worker());
+}
+
+// Under the mutex, so that none of its workers closes in between.
+void Domain::stop_following(core::WorkerSet& follower) noexcept {
+  const std::lock_guard guard(mutex);
+  std::erase(followers_, &follower);
+  follower.detach_all();
+}
+
+void Domain::revoke(const memory::Region& region) noexcept {
+  const Nanos deadline = now() + kRevokePatience;
+  for (Backoff backoff;; backoff.pause()) {
+    const std::lock_guard guard(mutex);
+    bool is_clear = true;
+    for (core::Worker* worker : workers_) {
+      const std::lock_guard worker_guard(worker->lock);
+      if (worker->revoke(region, now() > deadline)) continue;
+      is_clear = false;
+      if (worker->is_open()) worker->progress();
+    }
+    if (is_clear) return;
+  }
 }
 
 void Domain::visit_all(const std::function<void(Domain&)>& visit) {
@@ -162,24 +199,49 @@ void Domain::visit_all(const std::function<void(Domain&)>& visit) {
   for (Domain* domain : registry.domains) visit(*domain);
 }
 
-// The process is exiting, perhaps from inside a call that holds a lock, so none is waited for.
-void Domain::report_unclosed() {
-  auto& registry = per_process<Registry>();
-  const std::unique_lock guard(registry.mutex, std::try_to_lock);
-  if (!guard) return;
-  for (Domain* domain : registry.domains) domain->print_stats();
+// The exit may come from inside a call, or beside one, so no lock is waited for without limit.
+void Domain::at_exit() noexcept {
+  guarded([] {
+    auto& registry = per_process<Registry>();
+    const std::unique_lock registry_guard(registry.mutex, std::try_to_lock);
+    if (!registry_guard) return 0;
+    std::vector<std::unique_lock<std::mutex>> guards;
+    std::vector<Domain*> domains;
+    std::vector<core::Worker*> workers;
+    for (Domain* domain : registry.domains) {
+      if (!guards.emplace_back(domain->mutex, std::try_to_lock)) continue;
+      domains.push_back(domain);
+      workers.insert(workers.end(), domain->workers_.begin(), domain->workers_.end());
+    }
+    const bool is_undisturbed = core::flush_at_exit(workers);
+    for (Domain* domain : domains) domain->print_stats(domain->sum_stats(is_undisturbed));
+    return 0;
+  });
 }
 
-const Stats& Domain::stats() {
-  if (resources.device) resources.device->cache().collect();
-  return resources.stats;
+Stats Domain::stats() {
+  const std::lock_guard guard(mutex);
+  return sum_stats(true);
 }
 
-void Domain::print_stats() {
+// Without locks, the workers' counters may be slightly behind, and the cache's are left out.
+Stats Domain::sum_stats(bool may_lock) {
+  Stats sum = closed_stats_;
+  for (core::Worker* worker : workers_) {
+    std::unique_lock guard(worker->lock, std::defer_lock);
+    if (may_lock) guard.lock();
+    sum += worker->stats();
+  }
+  if (memory::Cache* found = resources.cache(); found != nullptr && may_lock)
+    sum += found->counters();
+  return sum;
+}
+
+void Domain::print_stats(const Stats& stats) {
   if (!resources.settings.print_stats || std::exchange(printed_stats_, true)) return;
   std::string line = "keel:";
   for (const StatField& field : kStatFields)
-    line += format(" %s=%" PRIu64, field.name, resources.stats.*field.value);
+    line += format(" %s=%" PRIu64, field.name, stats.*field.value);
   // In one write, so that the lines of different ranks do not mix.
   std::fputs((line + "\n").c_str(), stderr);
 }

@@ -7,15 +7,12 @@
 #include <mutex>
 
 #include "base/pacer.h"
-#include "base/threads.h"
+#include "core/progress_thread.h"
 #include "ofi/event_queue.h"
-#include "proto/engine.h"
 
 namespace keel::ofi {
 
 class Endpoint;
-class ProgressThread;
-class Waitable;
 
 class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
  public:
@@ -30,38 +27,46 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
 
   // No domain or endpoint opens or closes during the visit.
   static void visit_all(const std::function<void(Domain&)>& visit);
-  static void report_unclosed();
-
-  void add(Endpoint& endpoint);
-  void remove(Endpoint& endpoint);
-  // Needs the lock, held until the engine is gone: closing a region no longer reaches it.
-  void retire(proto::Engine& engine);
-  // Both need the lock. A follower is attached to every endpoint, as a region's counter must be.
-  void follow(Waitable& follower);
-  void stop_following(Waitable& follower) { std::erase(followers_, &follower); }
   const std::vector<Endpoint*>& endpoints() const { return endpoints_; }
-  const std::vector<proto::Engine*>& engines() const { return engines_; }
-  // Needs the lock.
-  const Stats& stats();
+  // For domains that are never closed: sends what they still owe, and prints their counters.
+  static void at_exit() noexcept;
 
-  // Guards the domain and everything opened on it. Off under FI_THREAD_DOMAIN.
-  OptionalLock lock;
+  // The rest take `mutex` themselves.
+  void add(Endpoint& endpoint);
+  // Closes its worker, which may take long. Meanwhile the other workers are driven, since they may
+  // be the ones that have to take what it sends.
+  void close(Endpoint& endpoint) noexcept;
+  // A follower is attached to every worker, as a region's counter must be.
+  void follow(core::WorkerSet& follower);
+  void stop_following(core::WorkerSet& follower) noexcept;
+  // Returns once no peer can reach a region that has left the table.
+  void revoke(const memory::Region& region) noexcept;
+  Stats stats();
+  // Throws FI_ENODEV, with the reason, if no transport has one.
+  memory::Cache& cache();
+
+  // For control calls. No data call takes it, and it is never held during a wait.
+  std::mutex mutex;
   Pacer pacer;
-  proto::Resources resources;
+  core::Resources resources;
   const uint32_t address_format;
   const int mr_mode;
   const AuthKey auth_key;
 
  private:
-  void open_device(const fi_info& info);
-  void print_stats();
+  void drive_others(const core::Worker& closing) noexcept;
+  Stats sum_stats(bool may_lock);
+  void print_stats(const Stats& stats);
 
   Use<Fabric> fabric_;
   std::optional<Use<EventQueue>> event_queue_;
   std::vector<Endpoint*> endpoints_;
-  std::vector<proto::Engine*> engines_;
-  std::vector<Waitable*> followers_;
-  std::unique_ptr<ProgressThread> progress_thread_;
+  // With those that are closing.
+  std::vector<core::Worker*> workers_;
+  std::vector<core::WorkerSet*> followers_;
+  // The counters of endpoints that have closed.
+  Stats closed_stats_;
+  std::optional<core::ProgressThread> progress_thread_;
   bool printed_stats_ = false;
 };
 

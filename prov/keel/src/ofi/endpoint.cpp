@@ -17,21 +17,23 @@ const fi_info& checked_info(const fi_info* info) {
   return *info;
 }
 
-proto::Engine::Options options_for(const Domain& domain, const fi_info& info) {
+core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
   const AuthKey own_key = AuthKey::of(info.ep_attr->auth_key, info.ep_attr->auth_key_size);
   const Address source = source_address(domain.address_format, info);
   std::optional<uint16_t> service;
   if (source.has(Address::kNamed) && source.port != 0) service = source.port;
   if (!service && domain.address_format != FI_FORMAT_UNSPEC) service = 0;
-  return {own_key.present() ? own_key : domain.auth_key, service,
-          info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
-          (info.tx_attr->msg_order & ~kFreeOrders) != 0};
+  return {Address::of_new_endpoint(),
+          own_key.present() ? own_key : domain.auth_key,
+          service,
+          {info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
+           (info.tx_attr->msg_order & ~kFreeOrders) != 0}};
 }
 
 ssize_t cancel(fid* handle, void* context) {
   return Endpoint::transfer(&Endpoint::of(handle), [&](Endpoint& endpoint) {
     // An operation that is under way or complete is not an error: it just ends as usual.
-    endpoint.protocols().inbox.cancel(context);
+    endpoint.protocols().rx.cancel(context);
     return 0;
   });
 }
@@ -39,7 +41,7 @@ ssize_t cancel(fid* handle, void* context) {
 // Null for an option that keel lacks.
 size_t* option(fid* handle, int level, int name) {
   const bool known = level == FI_OPT_ENDPOINT && name == FI_OPT_MIN_MULTI_RECV;
-  return known ? &Endpoint::of(handle).protocols().inbox.least_shared_room : nullptr;
+  return known ? &Endpoint::of(handle).protocols().rx.min_multi_recv : nullptr;
 }
 
 int get_option(fid* handle, int level, int name, void* value, size_t* size) {
@@ -47,7 +49,7 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
   if (field == nullptr) return -FI_ENOPROTOOPT;
   if (value == nullptr || size == nullptr) return -FI_EINVAL;
   if (std::exchange(*size, sizeof *field) < sizeof *field) return -FI_ETOOSMALL;
-  const std::lock_guard lock(Endpoint::of(handle).domain().lock);
+  const std::lock_guard lock(Endpoint::of(handle).worker().lock);
   std::memcpy(value, field, sizeof *field);
   return 0;
 }
@@ -56,7 +58,7 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
   size_t* field = option(handle, level, name);
   if (field == nullptr) return -FI_ENOPROTOOPT;
   if (value == nullptr || size != sizeof *field) return -FI_EINVAL;
-  const std::lock_guard lock(Endpoint::of(handle).domain().lock);
+  const std::lock_guard lock(Endpoint::of(handle).worker().lock);
   std::memcpy(field, value, sizeof *field);
   return 0;
 }
@@ -64,7 +66,7 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
 int get_name(fid* handle, void* bytes, size_t* size) {
   return guarded([&] {
     Endpoint& endpoint = Endpoint::of(handle);
-    return encode_address(endpoint.domain().address_format, endpoint.engine().address(), bytes,
+    return encode_address(endpoint.domain().address_format, endpoint.worker().address(), bytes,
                           required(size, "fi_getname: addrlen is null"));
   });
 }
@@ -103,7 +105,8 @@ IoList buffer_of(const iovec* parts, size_t count) {
 Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
     : Object(context),
       directs_receives((checked_info(info).caps & FI_DIRECTED_RECV) != 0),
-      domain_(domain) {
+      domain_(domain),
+      worker_(domain.resources, options_for(domain, *info)) {
   ops = &endpoint_table;
   cm = &connection_table;
   msg = &message_table;
@@ -113,27 +116,22 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
   collective = &collective_table;
   transmit_flags.defaults = info->tx_attr->op_flags & kTransmitOpFlags;
   receive_flags.defaults = info->rx_attr->op_flags & kReceiveOpFlags;
-  {
-    const std::lock_guard lock(domain.lock);
-    engine_.emplace(domain.resources, options_for(domain, *info));
-    protocols().reporter.reports_source = (info->caps & FI_SOURCE) != 0;
-  }
+  protocols().completions.reports_source = (info->caps & FI_SOURCE) != 0;
   domain.add(*this);
 }
 
 Endpoint::~Endpoint() {
-  domain_->remove(*this);
-  const std::lock_guard lock(domain_->lock);
-  domain_->retire(engine());
-  for (const auto& queue : queues_) queue->detach(engine());
-  for (const auto& counter : counters_) counter->detach(engine());
-  if (vector_) std::erase((*vector_)->peer_tables, &protocols().peers);
-  engine_->close(domain_->engines());
-  engine_.reset();
+  for (const auto& queue : queues_) queue->workers().detach(worker_);
+  for (const auto& counter : counters_) counter->workers().detach(worker_);
+  if (vector_) {
+    const std::lock_guard lock(domain_->mutex);
+    std::erase((*vector_)->workers, &worker_);
+  }
+  domain_->close(*this);
 }
 
 int Endpoint::bind(struct fid* other, uint64_t flags) {
-  const std::lock_guard lock(domain_->lock);
+  const std::lock_guard lock(domain_->mutex);
   require(!enabled_, FI_EOPBADSTATE, "fi_ep_bind: the endpoint is enabled already");
   const auto of_our_domain = [&](auto& object) -> auto& {
     require(&object.domain() == &*domain_, FI_EDOMAIN,
@@ -146,9 +144,10 @@ int Endpoint::bind(struct fid* other, uint64_t flags) {
     bind_counter(of_our_domain(*counter), flags);
   } else if (AddressVector* vector = AddressVector::cast(other)) {
     require(!vector_, FI_EINVAL, "fi_ep_bind: the endpoint has an address vector already");
-    vector_.emplace(of_our_domain(*vector));
-    vector->peer_tables.push_back(&protocols().peers);
-    protocols().peers.bind(vector->table);
+    of_our_domain(*vector).workers.push_back(&worker_);
+    vector_.emplace(*vector);
+    const std::lock_guard worker_lock(worker_.lock);
+    worker_.peers().bind(vector->table);
   } else {
     event_queue_.emplace(required(EventQueue::cast(other),
                                   "fi_ep_bind: not a queue, counter or address vector of keel's"));
@@ -157,41 +156,44 @@ int Endpoint::bind(struct fid* other, uint64_t flags) {
 }
 
 void Endpoint::bind_queue(CompletionQueue& queue, uint64_t flags) {
-  proto::Reporter& reporter = protocols().reporter;
+  proto::Completions& completions = protocols().completions;
   const bool transmits = (flags & FI_TRANSMIT) != 0;
   const bool receives = (flags & FI_RECV) != 0;
   require(
       (transmits || receives) && (flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) == 0,
       FI_EBADFLAGS, "fi_ep_bind: a completion queue needs FI_TRANSMIT or FI_RECV");
-  require(!(transmits && reporter.transmit_queue != nullptr) &&
-              !(receives && reporter.receive_queue != nullptr),
+  require(!(transmits && completions.transmit_queue != nullptr) &&
+              !(receives && completions.receive_queue != nullptr),
           FI_EINVAL, "fi_ep_bind: that direction has a completion queue already");
-  queues_.emplace_back(queue)->attach(engine());
+  queues_.emplace_back(queue)->workers().attach(worker_);
+  const std::lock_guard lock(worker_.lock);
   const uint64_t forced = (flags & FI_SELECTIVE_COMPLETION) != 0 ? 0 : FI_COMPLETION;
   if (transmits) {
-    reporter.transmit_queue = &queue.queue;
+    completions.transmit_queue = &queue.queue;
     transmit_flags.forced = forced;
   }
   if (receives) {
-    reporter.receive_queue = &queue.queue;
+    completions.receive_queue = &queue.queue;
     receive_flags.forced = forced;
   }
 }
 
 void Endpoint::bind_counter(Counter& counter, uint64_t flags) {
-  proto::Reporter& reporter = protocols().reporter;
-  require((flags & ~proto::Reporter::kDirections) == 0, FI_EBADFLAGS,
+  proto::Completions& completions = protocols().completions;
+  require((flags & ~proto::Completions::kDirections) == 0, FI_EBADFLAGS,
           "fi_ep_bind: unsupported flags for a counter");
   for (uint64_t left = flags; left != 0; left &= left - 1)
-    require(reporter.counter_for(left) == nullptr, FI_EINVAL,
+    require(completions.counter_for(left) == nullptr, FI_EINVAL,
             "fi_ep_bind: that kind of operation has a counter already");
-  counters_.emplace_back(counter)->attach(engine());
+  counters_.emplace_back(counter)->workers().attach(worker_);
+  const std::lock_guard lock(worker_.lock);
   for (uint64_t left = flags; left != 0; left &= left - 1)
-    reporter.counter_for(left) = &counter.counts;
+    completions.counter_for(left) = &counter.counts;
 }
 
 int Endpoint::control(int command, void* argument) {
-  const std::lock_guard lock(domain_->lock);
+  const std::lock_guard outer(domain_->mutex);
+  const std::lock_guard inner(worker_.lock);
   if (command == FI_ENABLE) {
     require(vector_.has_value(), FI_ENOAV, "fi_enable: no address vector is bound");
     require(!queues_.empty() || !counters_.empty(), FI_ENOCQ,

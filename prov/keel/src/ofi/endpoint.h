@@ -44,18 +44,22 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   static void* extension(const char* name);
 
   Domain& domain() const { return *domain_; }
-  proto::Engine& engine() { return *engine_; }
-  proto::Protocols& protocols() { return engine_->protocols(); }
+  core::Worker& worker() { return worker_; }
+  proto::Protocols& protocols() { return worker_.protocols(); }
 
-  // Runs `body(endpoint)` under the lock, for a data transfer call.
+  // Runs `body(endpoint)` under the worker's lock, for a data transfer call.
   template <class Body>
   static ssize_t transfer(fid_ep* handle, Body body) noexcept {
-    return guarded([&]() -> ssize_t {
-      Endpoint& endpoint = of(handle);
-      const std::lock_guard lock(endpoint.domain_->lock);
+    Endpoint& endpoint = of(handle);
+    const std::lock_guard lock(endpoint.worker_.lock);
+    try {
       require(endpoint.enabled_, FI_EOPBADSTATE, "the endpoint is not enabled");
       return body(endpoint);
-    });
+    } catch (const std::bad_alloc&) {
+      return endpoint.worker_.call_lacked_memory();
+    } catch (...) {
+      return current_failure();
+    }
   }
 
   CallFlags transmit_flags;
@@ -73,7 +77,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   std::optional<Use<EventQueue>> event_queue_;
   std::vector<Use<CompletionQueue>> queues_;
   std::vector<Use<Counter>> counters_;
-  std::optional<proto::Engine> engine_;
+  core::Worker worker_;
 };
 
 // Both check the caller's pointers and lengths.

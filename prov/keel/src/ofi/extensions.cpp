@@ -54,10 +54,7 @@ int release_monitor(fid_mem_monitor* hooks) {
 int each_counter(fid_domain* handle, void (*visit)(const char*, uint64_t, void*), void* argument) {
   return guarded([&] {
     require(visit != nullptr, FI_EINVAL, "visit is null");
-    Domain& domain = domain_of(handle);
-    std::unique_lock lock(domain.lock);
-    const Stats stats = domain.stats();
-    lock.unlock();
+    const Stats stats = domain_of(handle).stats();
     for (const StatField& field : kStatFields) visit(field.name, stats.*field.value, argument);
     return 0;
   });
@@ -65,66 +62,68 @@ int each_counter(fid_domain* handle, void (*visit)(const char*, uint64_t, void*)
 
 int try_cache(fid_domain* handle, fi_keel_cache_trial* trial) {
   return guarded([&] {
-    const proto::Resources& resources = domain_of(handle).resources;
+    const core::Resources& resources = domain_of(handle).resources;
+    memory::Cache* cache = resources.cache();
     require(sized(trial).entries != 0 && trial->entries <= kLargestQueueSize, FI_EINVAL,
             "entries must be from 1 to 1048576");
-    const memory::CacheTrial outcome =
-        memory::try_cache(resources.device.get(), resources.settings, trial->entries);
+    const memory::CacheTrial outcome = memory::try_cache(
+        cache != nullptr ? &cache->registrar() : nullptr, resources.settings, trial->entries);
     trial->works = outcome.works ? 1 : 0;
-    trial->pinned = resources.device ? 1 : 0;
+    trial->pinned = cache != nullptr ? 1 : 0;
     trial->hit_nanoseconds = outcome.hit_nanoseconds;
     give_text(outcome.status.c_str(), trial->status, sizeof trial->status);
     return 0;
   });
 }
 
-std::pair<fi_keel_path, std::string> path_of(const proto::Peer& peer, const Address& self) {
-  if (peer.failure) return {FI_KEEL_PATH_FAILED, peer.failure.text()};
-  if (peer.address.id == self.id) return {FI_KEEL_PATH_SELF, "the endpoint itself"};
-  if (!peer.channel.is_ready()) return {FI_KEEL_PATH_PENDING, "connecting"};
-  if (!peer.channel.is_local()) return {FI_KEEL_PATH_VERBS, peer.channel.reason()};
-  const shm::Link& link = peer.channel.local();
-  return {!link.examined()  ? FI_KEEL_PATH_PENDING
-          : link.can_read() ? FI_KEEL_PATH_SINGLE_COPY
-                            : FI_KEEL_PATH_SHARED_MEMORY,
-          link.reason()};
+PathReport path_of(const core::PeerEntry& peer, const Address& self) {
+  const auto plain = [](fi_keel_path path, std::string reason) {
+    return PathReport{path, FI_KEEL_STAGING_RING, std::move(reason)};
+  };
+  if (peer.failure) return plain(FI_KEEL_PATH_FAILED, peer.failure.text());
+  if (peer.address.id == self.id) return plain(FI_KEEL_PATH_SELF, "the endpoint itself");
+  if (peer.is_ready()) return peer.link->describe();
+  return plain(FI_KEEL_PATH_PENDING, peer.shortage_cause
+                                         ? "connecting; the last try: " + peer.shortage_cause.text()
+                                         : "connecting");
 }
 
 int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
   return guarded([&] {
-    Endpoint& endpoint = endpoint_of(handle);
-    const std::lock_guard lock(endpoint.domain().lock);
-    proto::Peer& peer = endpoint.protocols().peers.at(index);
-    endpoint.engine().connect(peer);
-    const auto [path, reason] = path_of(peer, endpoint.engine().address());
-    sized(description).path = path;
-    description->staging = peer.channel.is_local()
-                               ? static_cast<fi_keel_staging>(peer.channel.local().staging())
-                               : FI_KEEL_STAGING_RING;
-    give_text(reason.c_str(), description->reason, sizeof description->reason);
+    core::Worker& worker = endpoint_of(handle).worker();
+    const std::lock_guard lock(worker.lock);
+    core::PeerEntry& peer = worker.peers().at(index);
+    worker.connect(peer);
+    const Error shortage = worker.take_lasting_shortage(peer);
+    const PathReport report =
+        shortage ? PathReport{FI_KEEL_PATH_FAILED, FI_KEEL_STAGING_RING, shortage.text()}
+                 : path_of(peer, worker.address());
+    sized(description).path = report.path;
+    description->staging = report.staging;
+    give_text(report.reason.c_str(), description->reason, sizeof description->reason);
     return 0;
   });
 }
 
-std::vector<fi_keel_queue_entry> queued_on(Endpoint& endpoint) {
-  const std::lock_guard lock(endpoint.domain().lock);
-  proto::Protocols& protocols = endpoint.protocols();
+std::vector<fi_keel_queue_entry> queued_on(core::Worker& worker) {
+  const std::lock_guard lock(worker.lock);
   const auto index_of = [&](const void* peer) {
     return peer != nullptr
-               ? protocols.peers.index_of(*static_cast<proto::Peer*>(const_cast<void*>(peer)))
+               ? worker.peers().index_of(*static_cast<proto::Peer*>(const_cast<void*>(peer)))
                : FI_ADDR_UNSPEC;
   };
   std::vector<fi_keel_queue_entry> entries;
   for (const uint64_t kind : {FI_TAGGED, FI_MSG}) {
-    proto::Matcher& matcher = protocols.inbox.matcher(kind == FI_TAGGED);
-    for (const proto::Wanted& wanted : matcher.wanted()) {
-      const auto& receive = static_cast<const proto::Receive&>(wanted);
-      entries.push_back({0, kind, index_of(wanted.pattern.source), wanted.pattern.tag,
-                         wanted.pattern.ignore, receive.into.size(), receive.context});
+    proto::Rx::Queues& queues = worker.protocols().rx.queues(kind == FI_TAGGED);
+    for (const match::Posted& posted : queues.posted.all()) {
+      const auto& receive = static_cast<const proto::Request&>(posted);
+      entries.push_back({0, kind, index_of(posted.pattern.source), posted.pattern.tag,
+                         posted.pattern.ignore, receive.data.size(), receive.entry.op_context});
     }
-    for (const proto::Waiting& waiting : matcher.waiting())
-      entries.push_back({1, kind, index_of(waiting.source), waiting.tag, 0,
-                         static_cast<const proto::Arrival&>(waiting).size, nullptr});
+    queues.unexpected.each([&](const match::Unexpected& message) {
+      entries.push_back({1, kind, index_of(message.source), message.tag, 0,
+                         static_cast<const proto::UnexpectedMessage&>(message).size, nullptr});
+    });
   }
   return entries;
 }
@@ -132,25 +131,19 @@ std::vector<fi_keel_queue_entry> queued_on(Endpoint& endpoint) {
 int each_queued(fid_ep* handle, void (*visit)(const fi_keel_queue_entry*, void*), void* argument) {
   return guarded([&] {
     require(visit != nullptr, FI_EINVAL, "visit is null");
-    for (const fi_keel_queue_entry& entry : queued_on(endpoint_of(handle))) visit(&entry, argument);
+    for (const fi_keel_queue_entry& entry : queued_on(endpoint_of(handle).worker()))
+      visit(&entry, argument);
     return 0;
   });
 }
 
 int copy_choice(fid_ep* handle, size_t length, fi_keel_copy_choice* choice) {
-  static_assert(FI_KEEL_COPY_METHODS == proto::kCopyMethods);
   return guarded([&] {
-    Endpoint& endpoint = endpoint_of(handle);
-    const std::lock_guard lock(endpoint.domain().lock);
-    const proto::CopyPlanner& planner = endpoint.protocols().transfers.planner();
-    const bool forced = endpoint.domain().resources.settings.single_copy == SingleCopy::on;
-    sized(choice).method =
-        forced ? FI_KEEL_COPY_SINGLE : static_cast<fi_keel_copy_method>(planner.best(length));
-    for (size_t method = 0; method < proto::kCopyMethods; ++method)
-      choice->nanoseconds[method] =
-          planner.nanos_per_byte(length, static_cast<proto::CopyMethod>(method)) *
-          static_cast<double>(length);
-    return 0;
+    core::Worker& worker = endpoint_of(handle).worker();
+    const std::lock_guard lock(worker.lock);
+    for (const core::TransportSlot& slot : worker.transports())
+      if (slot.transport && slot.transport->describe_copy(length, sized(choice))) return 0;
+    return -FI_ENODATA;
   });
 }
 

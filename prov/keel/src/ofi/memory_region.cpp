@@ -1,6 +1,7 @@
 #include "ofi/memory_region.h"
 
 #include "base/hash.h"
+#include "memory/cache.h"
 
 namespace keel::ofi {
 namespace {
@@ -9,17 +10,17 @@ constexpr uint64_t kRemoteAccess = FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 // Applications register ahead of time to keep that cost out of their transfers. But a job that
 // may never leave its node should pin nothing, and small transfers are copied anyway.
-void warm_cache(proto::Resources& resources, Range range) {
+void warm_cache(core::Resources& resources, Range range) {
   constexpr size_t kSmallestWorthPinning = 16 << 10;
   // A larger region is often mostly untouched, and pinning it would take all that memory.
   constexpr size_t kLargestWorthPinning = 16 << 20;
-  if (!resources.device || range.size() < kSmallestWorthPinning ||
+  memory::Cache* cache = resources.cache();
+  if (cache == nullptr || range.size() < kSmallestWorthPinning ||
       range.size() > kLargestWorthPinning || range.start == 0)
     return;
-  memory::Cache& cache = resources.device->cache();
-  if (resources.settings.use_shm && !cache.has_started()) return;
-  if (memory::Registration* registration = cache.acquire(range, memory::kLocalRead))
-    cache.release(*registration);
+  if (resources.settings.use_shm && !cache->has_started()) return;
+  if (memory::Registration* registration = cache->acquire(range, memory::kLocalRead))
+    cache->release(*registration);
 }
 
 int register_attributes(fid* domain, const fi_mr_attr* attributes, uint64_t flags,
@@ -65,14 +66,12 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   require(range.size() == attributes.mr_iov->iov_len, FI_EINVAL,
           "fi_mr_reg: the region runs past the end of memory");
 
-  region_ = {attributes.requested_key,
-             range.start,
-             range.size(),
-             (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset,
-             attributes.access & kRemoteAccess,
-             nullptr};
+  region_.key = attributes.requested_key;
+  region_.start = range.start;
+  region_.size = range.size();
+  region_.remote_start = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset;
+  region_.access = attributes.access & kRemoteAccess;
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
-  const std::lock_guard lock(domain.lock);
   warm_cache(domain.resources, range);
   // A key is ignored without remote access, so such regions may share one.
   while (region_.access != 0) {
@@ -87,10 +86,8 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
 
 MemoryRegion::~MemoryRegion() {
   if (region_.access == 0) return;
-  const std::lock_guard lock(domain_->lock);
   domain_->resources.regions.remove(region_);
-  for (proto::Engine* engine : domain_->engines())
-    guarded([&] { return engine->revoke(region_), 0; });
+  domain_->revoke(region_);
 }
 
 int MemoryRegion::bind(struct fid* other, uint64_t flags) {
@@ -102,11 +99,10 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
           "fi_mr_bind: the counter is of another domain");
   require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS,
           "fi_mr_bind: only FI_REMOTE_WRITE can be counted");
-  const std::lock_guard lock(domain_->lock);
   require(!counter_, FI_EINVAL, "fi_mr_bind: the region has a counter already");
-  domain_->follow(counter);
+  domain_->follow(counter.workers());
   counter_.emplace(counter);
-  region_.write_counter = &counter.counts;
+  region_.write_counter.store(&counter.counts, std::memory_order_release);
   return 0;
 }
 

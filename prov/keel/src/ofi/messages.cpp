@@ -1,4 +1,4 @@
-// fi_msg(3) and fi_tagged(3). An untagged message is one with tag 0 in a matcher of its own.
+// fi_msg(3) and fi_tagged(3). An untagged message is one with tag 0 in queues of its own.
 #include "ofi/endpoint.h"
 
 namespace keel::ofi {
@@ -8,9 +8,9 @@ namespace {
 constexpr uint64_t kOwnMessageFlags = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
-ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::Message& message) {
+ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::SendCall& message) {
   require_injectable(message.flags, message.data.size());
-  return endpoint.engine().send(to, message);
+  return endpoint.worker().send(to, message);
 }
 
 // `extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts.
@@ -36,28 +36,28 @@ ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uin
   });
 }
 
-ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveRequest& request) {
-  proto::Protocols& protocols = endpoint.protocols();
-  const uint64_t probe = request.flags & kProbeFlags;
+ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) {
+  proto::Rx& rx = endpoint.protocols().rx;
+  const uint64_t probe = wanted.flags & kProbeFlags;
   const bool claims = (probe & (FI_PEEK | FI_CLAIM)) == FI_CLAIM;
   // Progress comes first, so that a peek sees what has arrived.
-  if ((probe & FI_PEEK) != 0) endpoint.engine().progress();
+  if ((probe & FI_PEEK) != 0) endpoint.worker().progress();
   if (endpoint.directs_receives && from != FI_ADDR_UNSPEC && !claims)
-    request.source = &protocols.peers.at(from);
+    wanted.source = &endpoint.worker().peers().at(from);
   if (probe == 0) [[likely]] {
-    require((request.flags & FI_MULTI_RECV) == 0 || request.into.contiguous(), FI_EINVAL,
+    require((wanted.flags & FI_MULTI_RECV) == 0 || wanted.into.contiguous(), FI_EINVAL,
             "FI_MULTI_RECV takes exactly one buffer");
-    protocols.inbox.post(request);
+    rx.post(wanted);
   } else if (claims) {
-    if ((probe & FI_DISCARD) != 0) request.into = {};
-    protocols.inbox.receive_claimed(request);
+    if ((probe & FI_DISCARD) != 0) wanted.into = {};
+    rx.receive_claimed(wanted);
   } else {
     require((probe & FI_PEEK) != 0 && probe != kProbeFlags, FI_EBADFLAGS,
             "FI_DISCARD needs either FI_PEEK or FI_CLAIM");
-    request.into = {};
-    protocols.inbox.peek(request);
+    wanted.into = {};
+    rx.peek(wanted);
   }
-  endpoint.engine().rouse_if_needed();
+  endpoint.worker().rouse_if_needed();
   return 0;
 }
 
@@ -69,13 +69,13 @@ uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
                                         uint64_t tag, uint64_t ignore, void* context,
                                         uint64_t kind) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
-    proto::ReceiveRequest request{buffer_of(buffer, size),
-                                  tag,
-                                  ignore,
-                                  nullptr,
-                                  context,
-                                  implied_receive_flags(endpoint, kind) & ~kProbeFlags};
-    return receive(endpoint, from, request);
+    proto::ReceiveCall wanted{buffer_of(buffer, size),
+                              tag,
+                              ignore,
+                              nullptr,
+                              context,
+                              implied_receive_flags(endpoint, kind) & ~kProbeFlags};
+    return receive(endpoint, from, wanted);
   });
 }
 
@@ -89,13 +89,13 @@ ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<
         flags ? kind | endpoint.receive_flags.given(*flags & ~kOwnMessageFlags, allowed)
               : implied_receive_flags(endpoint, kind);
     const bool has_buffer = (all & (FI_PEEK | FI_DISCARD)) == 0;
-    proto::ReceiveRequest request{has_buffer ? buffer_of(call.msg_iov, call.iov_count) : IoList(),
-                                  call.tag,
-                                  call.ignore,
-                                  nullptr,
-                                  call.context,
-                                  all};
-    return receive(endpoint, call.addr, request);
+    proto::ReceiveCall wanted{has_buffer ? buffer_of(call.msg_iov, call.iov_count) : IoList(),
+                              call.tag,
+                              call.ignore,
+                              nullptr,
+                              call.context,
+                              all};
+    return receive(endpoint, call.addr, wanted);
   });
 }
 

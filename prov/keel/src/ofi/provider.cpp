@@ -3,10 +3,8 @@
 #include <rdma/providers/fi_prov.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <cstdlib>
 
-#include "base/hash.h"
 #include "base/log.h"
 #include "ofi/domain.h"
 #include "ofi/fabric.h"
@@ -23,7 +21,7 @@ fi_provider provider = {
     .fabric = [](fi_fabric_attr* /*attributes*/, fid_fabric** fabric,
                  void* context) { return open_object<Fabric>(fabric, context); },
     // Runs at exit, after our own static objects have gone; so we have none with a destructor.
-    .cleanup = [] { guarded([] { return Domain::report_unclosed(), 0; }); },
+    .cleanup = Domain::at_exit,
 };
 
 const char* look_up(const SettingSpec& spec) {
@@ -36,39 +34,19 @@ const char* look_up(const SettingSpec& spec) {
 }  // namespace
 
 int current_failure() noexcept {
-  try {
-    try {
-      throw;
-    } catch (const Error& error) {
-      log::warn(error.text());
-      return -error.code();
-    }
-  } catch (const std::bad_alloc&) {
-    return -FI_ENOMEM;
-  } catch (...) {
-    return -FI_EOTHER;
-  }
+  const Error error = current_error();
+  log::warn(error.what());
+  return -error.code();
 }
 
 void refuse(int code, const char* complaint) { throw Error(code, complaint); }
 
-void tell_user(const std::string& complaint) {
-  static std::atomic<uint64_t> told[16];
-  const uint64_t mark = hash_bytes(complaint.data(), complaint.size()) | 1;
-  for (auto& slot : told) {
-    uint64_t seen = 0;
-    if (slot.compare_exchange_strong(seen, mark)) break;
-    if (seen == mark) return;
-  }
-  std::fprintf(stderr, "libfabric provider keel: %s\n", complaint.c_str());
-}
-
 Settings current_settings() {
-  for (const std::string& complaint : unknown_settings(environ)) tell_user(complaint);
+  for (const std::string& complaint : unknown_settings(environ)) log::tell_user(complaint);
   try {
     return load_settings(look_up);
   } catch (const Error& error) {
-    tell_user(error.text());
+    log::tell_user(error.text());
     throw;
   }
 }

@@ -19,19 +19,19 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
   for (size_t i = 0; i < call.rma_iov_count; ++i) left -= std::min(left, call.rma_iov[i].len);
   require(left == 0, FI_EINVAL, "the remote ranges are shorter than the local buffer");
 
-  proto::Peer& peer = endpoint.protocols().peers.at(call.addr);
-  proto::Operation& operation =
-      endpoint.protocols().outbox.prepare(writes ? proto::Kind::write : proto::Kind::read,
-                                          call.context, flags, FI_RMA | direction, call.data);
-  (writes ? operation.data : operation.result) = local;
-  operation.header.length = static_cast<uint32_t>(call.rma_iov_count);
+  proto::Request& request = endpoint.protocols().tx.prepare_rma(
+      endpoint.worker().peers().at(call.addr), writes ? proto::Kind::write : proto::Kind::read,
+      call.context, flags, FI_RMA | direction, call.data);
+  proto::RmaArguments& rma = request.rma();
+  (writes ? request.data : rma.result) = local;
+  request.header.length = static_cast<uint32_t>(call.rma_iov_count);
   left = local.size();
   for (size_t i = 0; i < call.rma_iov_count; ++i) {
-    operation.ranges[i] = {call.rma_iov[i].addr, std::min(left, call.rma_iov[i].len),
-                           call.rma_iov[i].key};
-    left -= operation.ranges[i].size;
+    rma.ranges[i] = {call.rma_iov[i].addr, std::min(left, call.rma_iov[i].len),
+                     call.rma_iov[i].key};
+    left -= rma.ranges[i].size;
   }
-  return endpoint.engine().submit(peer, operation);
+  return endpoint.worker().submit(request);
 }
 
 // `extra` has the direction, and FI_REMOTE_CQ_DATA if `data` counts.

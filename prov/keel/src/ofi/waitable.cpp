@@ -32,61 +32,40 @@ const char* give_text(const char* text, char* copy, size_t size) {
 }
 
 Waitable::Waitable(Domain& domain, int wait_object, proto::Alarm& alarm)
-    : domain_(domain), alarm_(alarm) {
-  if (wants_descriptor(wait_object)) events_.emplace().add(alarm.enable());
-}
+    : domain_(domain), alarm_(alarm), workers_(alarm, wants_descriptor(wait_object)) {}
 
 // Only a region's counter can close before the endpoints that it drives.
-Waitable::~Waitable() {
-  const std::lock_guard lock(domain_->lock);
-  domain_->stop_following(*this);
-  for (proto::Engine* engine : engines_) std::erase(engine->alarms, &alarm_);
-}
+Waitable::~Waitable() { domain_->stop_following(workers_); }
 
-void Waitable::attach(proto::Engine& engine) {
-  if (std::find(engines_.begin(), engines_.end(), &engine) != engines_.end()) return;
-  if (events_) events_->add(engine.wait_fd());
-  engine.alarms.push_back(&alarm_);
-  engines_.push_back(&engine);
-  alarm_.ring();
-}
-
-void Waitable::detach(proto::Engine& engine) {
-  if (std::erase(engines_, &engine) != 0 && events_) events_->remove(engine.wait_fd());
-}
-
-bool Waitable::prepare_to_sleep() {
-  require(events_.has_value(), FI_EINVAL, "fi_trywait: the object has no wait descriptor");
-  for (proto::Engine* engine : engines_)
-    if (!engine->prepare_to_sleep()) return false;
-  return alarm_.arm();
+bool Waitable::may_sleep_unless(const std::function<bool()>& ready) {
+  require(workers_.wait_fd() >= 0, FI_EINVAL, "fi_trywait: the object has no wait descriptor");
+  std::unique_lock guard = workers_.prepare_to_sleep();
+  const bool is_prepared = guard.owns_lock();
+  if (!is_prepared) guard = std::unique_lock(alarm_.lock);
+  return !ready() && is_prepared;
 }
 
 bool Waitable::wait(int timeout_ms, const std::function<bool()>& ready) {
   const Deadline deadline(timeout_ms);
-  for (Nanos last_work = now();;) {
-    std::unique_lock lock(domain_->lock);
-    if (ready()) return true;
-    const bool worked = progress();
-    if (ready()) return true;
+  const auto is_ready = [&] {
+    const std::lock_guard guard(alarm_.lock);
+    return ready();
+  };
+  for (Nanos last_work = now(); !is_ready();) {
+    const bool worked = workers_.progress();
+    if (is_ready()) break;
     if (deadline.passed()) return false;
     if (worked) {
       last_work = now();
-    } else if (events_ && now() - last_work > kSpinBeforeSleep && prepare_to_sleep()) {
-      if (ready()) return true;
-      sleep(lock, deadline);
+    } else if (workers_.wait_fd() >= 0 && now() - last_work > kSpinBeforeSleep) {
+      if (std::unique_lock guard = workers_.prepare_to_sleep()) {
+        if (ready()) break;
+        workers_.sleep(std::move(guard), deadline.milliseconds_left());
+      }
     }
-    lock.unlock();
     pace(worked);
   }
-}
-
-void Waitable::sleep(std::unique_lock<OptionalLock>& lock, const Deadline& deadline) {
-  ++alarm_.sleepers;
-  lock.unlock();
-  events_->wait(deadline.milliseconds_left());
-  lock.lock();
-  --alarm_.sleepers;
+  return true;
 }
 
 }  // namespace keel::ofi

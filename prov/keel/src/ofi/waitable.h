@@ -33,37 +33,23 @@ class Deadline {
 class Waitable {
  public:
   Domain& domain() const { return *domain_; }
-  // These two need the lock.
-  void attach(proto::Engine& engine);
-  void detach(proto::Engine& engine);
+  core::WorkerSet& workers() { return workers_; }
 
  protected:
   Waitable(Domain& domain, int wait_object, proto::Alarm& alarm);
   ~Waitable();
 
-  // Needs the lock. Returns whether anything happened.
-  bool progress() {
-    bool worked = false;
-    for (proto::Engine* engine : engines_) worked |= engine->progress();
-    return worked;
-  }
-  // Must not have the lock, since it may yield.
+  // The caller must hold no lock, since it may yield.
   void pace(bool worked) { worked ? domain_->pacer.busy() : domain_->pacer.idle(); }
-
-  // Needs the lock. Afterwards the caller must check once more that it has nothing to return.
-  bool prepare_to_sleep();
-  // Returns whether `ready`, which runs under the lock, came true in time.
+  // For fi_trywait. Both run `ready` under the alarm's lock.
+  bool may_sleep_unless(const std::function<bool()>& ready);
+  // Returns whether it came true in time.
   bool wait(int timeout_ms, const std::function<bool()>& ready);
-  void also_wake_for(int fd) { events_->add(fd); }
-  int wait_fd() const { return events_ ? events_->fd() : -1; }
 
  private:
-  void sleep(std::unique_lock<OptionalLock>& lock, const Deadline& deadline);
-
   Use<Domain> domain_;
   proto::Alarm& alarm_;
-  std::vector<proto::Engine*> engines_;
-  std::optional<EventSet> events_;
+  core::WorkerSet workers_;
 };
 
 }  // namespace keel::ofi

@@ -1,118 +1,114 @@
-// Where finished operations are recorded: completion queues and counters.
+// Makes requests, and takes the end of each to the queue and counter that its endpoint has bound.
+//
+// Ending a request cannot fail. If its queue cannot grow, the request itself holds the completion
+// until it can.
 #pragma once
 
-#include <rdma/fi_eq.h>
+#include <bit>
 
-#include <deque>
-#include <optional>
-#include <vector>
-
-#include "base/error.h"
-#include "base/event_set.h"
+#include "base/pool.h"
+#include "proto/completion_queue.h"
+#include "proto/request.h"
 
 namespace keel::proto {
 
-// Wakes the threads that sleep on a queue or counter. Used under the domain's lock.
-class Alarm {
+// How the application knows a peer.
+class PeerNames {
  public:
-  int enable() { return signal_.emplace().fd(); }
+  // Its place in the address vector, or FI_ADDR_NOTAVAIL.
+  virtual fi_addr_t index_of(Peer& peer) const noexcept = 0;
+  virtual std::string describe(Peer& peer) const = 0;
 
-  void ring() {
-    if (armed_) [[unlikely]]
-      raise();
+ protected:
+  ~PeerNames() = default;
+};
+
+class Completions {
+ public:
+  static constexpr uint64_t kTransmitSide = FI_SEND | FI_READ | FI_WRITE;
+  static constexpr uint64_t kDirections =
+      kTransmitSide | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+  explicit Completions(const PeerNames& names) : names_(names) {}
+  Completions(const Completions&) = delete;
+  Completions& operator=(const Completions&) = delete;
+  ~Completions() { KEEL_ASSERT(unreported_.empty()); }
+
+  CompletionQueue* transmit_queue = nullptr;
+  CompletionQueue* receive_queue = nullptr;
+  bool reports_source = false;
+  // Takes flags with exactly one direction.
+  Counter*& counter_for(uint64_t flags) {
+    return counters_[std::countr_zero((flags & kDirections) / FI_READ)];
+  }
+  // From now on requests end without a word.
+  void detach() noexcept;
+
+  // Throws std::bad_alloc.
+  Request& make_request(void* context, uint64_t call_flags) {
+    Request& request = requests_.make();
+    request.flags = call_flags;
+    request.entry.op_context = context;
+    return request;
+  }
+  // For a request whose call is refused.
+  void discard(Request& request) noexcept {
+    request.enter(RequestState::done);
+    requests_.destroy(request);
   }
 
-  // Fails while a sleeper has yet to see the last ring, which clearing it would lose.
-  bool arm() {
-    if (raised_ && sleepers != 0) return false;
-    if (std::exchange(raised_, false)) signal_->clear();
-    return armed_ = true;
+  // Both end the request. The first reports a failure too, if the request has one.
+  void complete(Request& request) noexcept;
+  void fail(Request& request, const Error& cause) noexcept;
+  // Reports it now if that can be done, though the request goes on for the peer's sake.
+  void report_early(Request& request) noexcept;
+  // The short way for a plain receive that has succeeded.
+  void complete_receive(Request& receive, const fi_cq_tagged_entry& entry, Peer& peer) noexcept {
+    if (has_backlog() || reports_source || receive_queue == nullptr ||
+        ((receive.flags & FI_COMPLETION) != 0 && !receive_queue->push(entry, FI_ADDR_NOTAVAIL)))
+        [[unlikely]]
+      return complete_receive_slowly(receive, entry, peer);
+    count(FI_RECV, true);
+    discard(receive);
   }
 
-  unsigned sleepers = 0;
+  // The rest is for what ends within one call and so has no request. There is room to hold one
+  // such completion, so the caller must have seen that there is no backlog.
+  bool has_backlog() const { return !unreported_.empty(); }
+  void report_send(const fi_cq_tagged_entry& entry, bool to_queue) noexcept {
+    if (to_queue && transmit_queue != nullptr && !transmit_queue->push(entry, FI_ADDR_NOTAVAIL))
+        [[unlikely]]
+      return hold(fi_cq_tagged_entry(entry), nullptr);
+    count(FI_SEND, true);
+  }
+  void report_access(const fi_cq_tagged_entry& entry, Peer& peer) noexcept;
+
+  // The answer to a peek, which no counter sees. Throws std::bad_alloc.
+  void announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure = {});
+
+  // Reports what had to wait for memory.
+  void retry() noexcept;
+  void trim() noexcept;
 
  private:
-  [[gnu::noinline]] void raise() {
-    armed_ = false;
-    raised_ = true;
-    signal_->raise();
+  static_assert(kDirections == 0x3f * FI_READ);
+
+  void count(uint64_t flags, bool succeeded) noexcept {
+    if (Counter* counter = counter_for(flags)) counter->count(succeeded);
   }
+  [[gnu::noinline]] void complete_receive_slowly(Request& receive, fi_cq_tagged_entry entry,
+                                                 Peer& peer) noexcept;
+  bool push(const fi_cq_tagged_entry& entry, Peer* peer, const Error* failure,
+            size_t overflow) noexcept;
+  bool report(Request& request) noexcept;
+  void postpone(Request& request) noexcept;
+  [[gnu::cold]] void hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept;
 
-  bool armed_ = false;
-  bool raised_ = false;
-  std::optional<Signal> signal_;
-};
-
-struct Completion {
-  fi_cq_tagged_entry entry;
-  fi_addr_t source;
-  bool failed;
-};
-
-struct Failure {
-  Error error;
-  // The bytes of a message that did not fit.
-  size_t overflow;
-};
-
-// It grows as needed: MPIs pass a batch size as the queue's size.
-class CompletionQueue {
- public:
-  bool empty() const { return head_ == tail_; }
-  size_t size() const { return tail_ - head_; }
-  const Completion& front() const { return ring_[head_ & mask_]; }
-  void pop() { ++head_; }
-
-  // Passes up to `limit` completions to `visit(number, completion)`, stopping at a failure.
-  template <class Visitor>
-  size_t pop_successes(size_t limit, Visitor visit) {
-    const Completion* ring = ring_.data();
-    const size_t head = head_;
-    const size_t mask = mask_;
-    limit = std::min(limit, size());
-    size_t taken = 0;
-    for (; taken < limit && !ring[(head + taken) & mask].failed; ++taken)
-      visit(taken, ring[(head + taken) & mask]);
-    head_ = head + taken;
-    return taken;
-  }
-
-  Completion& push() {
-    if (size() > mask_) [[unlikely]]
-      grow();
-    alarm.ring();
-    return ring_[tail_++ & mask_];
-  }
-
-  // One for each failed completion in the ring, in the same order.
-  std::deque<Failure> failures;
-  Alarm alarm;
-
- private:
-  static constexpr size_t kFirstSize = 128;
-
-  [[gnu::noinline]] void grow() {
-    std::vector<Completion> larger(2 * ring_.size());
-    for (size_t at = head_; at != tail_; ++at) larger[at & (larger.size() - 1)] = ring_[at & mask_];
-    ring_.swap(larger);
-    mask_ = ring_.size() - 1;
-  }
-
-  std::vector<Completion> ring_ = std::vector<Completion>(kFirstSize);
-  size_t mask_ = kFirstSize - 1;
-  size_t head_ = 0;
-  size_t tail_ = 0;
-};
-
-struct Counter {
-  uint64_t successes = 0;
-  uint64_t errors = 0;
-  Alarm alarm;
-
-  void count(bool succeeded) {
-    ++(succeeded ? successes : errors);
-    alarm.ring();
-  }
+  RequestQueue unreported_;
+  Counter* counters_[6] = {};
+  Pool<Request> requests_;
+  const PeerNames& names_;
+  std::optional<Request> spare_;
 };
 
 }  // namespace keel::proto

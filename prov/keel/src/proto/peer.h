@@ -1,84 +1,64 @@
-// Everything that an endpoint keeps about another.
+// Another endpoint, as the protocols see it: a link, and each protocol's own state.
 #pragma once
 
-#include <list>
-#include <vector>
-
-#include "proto/channel.h"
-#include "proto/records.h"
+#include "proto/disconnect.h"
+#include "proto/eager.h"
+#include "proto/flow_control.h"
+#include "proto/rendezvous.h"
+#include "proto/replies.h"
 
 namespace keel::proto {
 
-struct HeldPacket {
-  PacketHeader header;
-  std::vector<std::byte> payload;
-};
-
 struct Peer {
-  Channel channel;
-  // In the courier's list while anything waits to be sent or confirmed.
+  // Reasons why a send cannot take the fast path, which tests them all at once.
+  enum Detours : unsigned { kNoLink = 1, kBusy = 2, kDisconnecting = 4, kOrderedRma = 8 };
+
+  unsigned detours = kNoLink;
+  Link* link = nullptr;
+  FlowControl::PeerState flow;
+  Rx::PeerState rx;
+  Eager::PeerState eager;
+  Tx::PeerState tx;
+  Replies::PeerState replies;
+  Rendezvous::PeerState rendezvous;
+  Disconnect::PeerState disconnect;
+
+  // In the list of Protocols while it has the detour kBusy.
   ListHook in_busy;
-  // Eager payload that we may still send; that the peer has sent and not been repaid for; and
-  // the part of that which is no longer held here.
-  uint32_t credit = kEagerWindow;
-  uint32_t debt = 0;
-  uint32_t repayable = 0;
-  uint32_t acks_owed = 0;
-  // The message whose remaining packets come next.
-  Arrival* assembling = nullptr;
-  // Its place in the address vector, if known.
-  fi_addr_t index = FI_ADDR_NOTAVAIL;
-  // Address vector entries and arrivals that point here; and receives that name it.
+  // Address vector entries, unexpected messages and unreported requests that point here.
   size_t holds = 0;
-  size_t directed_receives = 0;
-
-  // Protocol packets that found no room. They go first, then `queued`, then `streams`.
-  std::list<HeldPacket> held;
-  List<Operation> queued;
-  size_t queued_count = 0;
-  List<Source, &Source::in_streams> streams;
-
-  // Sent, and waiting for the peer's answers, which come in this order.
-  List<Operation> unanswered;
-  size_t unanswered_count = 0;
-  // Sent, and waiting for the transport to confirm it.
-  List<Operation> unconfirmed;
-
-  List<Transfer> transfers;
-  // How many of them our application started, and how many of those are RMA.
-  size_t own_transfers = 0;
-  size_t own_rma_transfers = 0;
-  List<Arrival, &Arrival::in_peer> injected_offers;
-
-  // Transfers that wait for the peer's packets but could be read instead.
-  List<Sink, &Sink::in_pulls> pulls;
-  ListHook in_pulling;
-  // The sink that takes lead packets, which belong to the latest offer; or 0.
-  uint64_t lead_sink = 0;
-  // Whether the peer had a use for lead packets with our last offer.
-  bool takes_leads = false;
-  bool data_came = false;
-  Nanos last_data = 0;
-  Nanos last_transfer_end = 0;
-
-  ListHook in_table;
   Address address;
-  uint64_t service_key = 0;
-  // A service that is not there yet is tried again until `last_try`.
-  Nanos next_try = 0;
-  Nanos last_try = 0;
-  bool awaited_before = false;
   // Once set, the peer has been given up for good.
   Error failure;
+  Fate fate = Fate::failed;
 
+  bool is_ready() const { return link != nullptr && link->state == Link::State::ready; }
+  // A peer that has closed will send nothing more, but a receive that names it is no mistake.
+  bool fails_receives() const { return failure && fate == Fate::failed; }
+  // No exchange is under way.
+  bool is_quiet() const {
+    return !tx.has_unconfirmed() && !replies.awaits_any() && !replies.is_busy() &&
+           !rendezvous.is_active() && !eager.is_assembling() && !rx.has_unmatched_rts();
+  }
+  // An operation depends on it.
   bool is_awaited() const {
-    return directed_receives != 0 || queued_count != 0 || unanswered_count != 0 ||
-           !transfers.empty() || assembling != nullptr;
+    return rx.is_named() || tx.has_unsent() || replies.awaits_any() || rendezvous.is_active() ||
+           eager.is_assembling();
+  }
+
+  // Sends one packet, with that part of `data` as its payload, unless the link has no room.
+  bool try_send(const PacketHeader& header, const IoList& data = {}, Range part = {},
+                Urgency urgency = Urgency::normal) const noexcept {
+    std::byte* payload = link->reserve(part.size());
+    if (payload == nullptr) return false;
+    if (!part.empty()) link->fill(payload, data, part.start, part.size());
+    link->commit(header, part.size(), urgency);
+    return true;
   }
 
   // Ends the link to a peer that broke the protocol.
-  [[gnu::cold, gnu::noinline]] void reject(const char* what) const {
-    channel.abort({FI_EIO, format("the peer sent %s", what)});
+  [[gnu::cold, gnu::noinline]] void reject(const char* what) const noexcept {
+    link->abort(Error::formatted(FI_EIO, "the peer sent %s", what));
   }
 };
 

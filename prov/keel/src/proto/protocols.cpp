@@ -2,87 +2,142 @@
 
 namespace keel::proto {
 
-Protocols::Protocols(Resources& resources, size_t queue_limit, bool orders_rma)
-    : transfers(courier, reporter, resources.settings, resources.stats),
-      outbox(courier, transfers, reporter, resources.stats, queue_limit, orders_rma),
-      inbox(courier, transfers, reporter, resources.stats),
-      rma_target(courier, transfers, reporter, resources.regions, resources.stats) {}
+Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
+                     const PeerNames& peer_names, Clock own_clock, Stats& own_stats)
+    : stats(own_stats),
+      windows(options.windows),
+      clock(own_clock),
+      names(peer_names),
+      completions(peer_names),
+      flow(*this, options.windows),
+      rx(*this, own_stats),
+      tx(*this, options.queue_limit, options.orders_rma),
+      eager(*this),
+      replies(*this),
+      rendezvous(*this),
+      rma(*this, regions) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
-  switch (static_cast<Kind>(packet.header.kind)) {
-    case Kind::more:
-      return inbox.on_more(peer, packet);
+  if (is_closing_) return;
+  switch (kind_of(packet.header)) {
+    case Kind::message_fragment:
+      return eager.on_fragment(peer, packet);
     case Kind::credit:
-      if (packet.header.tag > kEagerWindow - peer.credit)
-        return peer.reject("more credit than it owed");
-      peer.credit += static_cast<uint32_t>(packet.header.tag);
-      return;
-    case Kind::offer:
-      peer.lead_sink = 0;
-      return inbox.on_offer(peer, packet);
-    case Kind::pull:
-      return transfers.on_pull(peer, packet);
-    case Kind::lead:
-    case Kind::data:
-      return transfers.on_data(peer, packet);
-    case Kind::pushed:
-      return transfers.on_pushed(peer, packet);
-    case Kind::done:
-      return transfers.on_done(peer, packet);
-    case Kind::bequest:
-      return inbox.on_bequest(peer, packet);
+      return flow.on_credit(peer, packet);
+    case Kind::credit_request:
+      return flow.on_request(peer, packet);
+    case Kind::rts:
+      return rendezvous.on_rts(peer, packet);
+    case Kind::cts:
+      return rendezvous.on_cts(peer, packet);
+    case Kind::early_fragment:
+    case Kind::data_fragment:
+      return rendezvous.on_fragment(peer, packet);
+    case Kind::written:
+      return rendezvous.on_written(peer, packet);
+    case Kind::fin:
+      return rendezvous.on_fin(peer, packet);
+    case Kind::parked_payload:
+      return rendezvous.on_parked_payload(peer, packet);
     case Kind::write:
-      return rma_target.on_write(peer, packet);
+      return rma.on_write(peer, packet);
     case Kind::read:
-      return rma_target.on_read(peer, packet);
+      return rma.on_read(peer, packet);
     case Kind::atomic:
-      return rma_target.on_atomic(peer, packet);
-    case Kind::write_offer:
-      peer.lead_sink = 0;
-      return rma_target.on_write_offer(peer, packet);
-    case Kind::read_offer:
-      return rma_target.on_read_offer(peer, packet);
+      return rma.on_atomic(peer, packet);
+    case Kind::write_rts:
+      return rma.on_write_rts(peer, packet);
+    case Kind::read_cts:
+      return rma.on_read_cts(peer, packet);
     case Kind::ack:
     case Kind::reply:
-      return outbox.on_answer(peer, packet);
+      return replies.on_answer(peer, packet);
+    case Kind::disconnect:
+    case Kind::disconnect_ack:
+    case Kind::resume:
+      return Disconnect::on_packet(peer, packet);
     default:
       return peer.reject("a packet of an unknown kind");
   }
 }
 
-unsigned Protocols::flush_busy() {
-  unsigned moved = 0;
-  for (auto each = courier.busy.begin(); each != courier.busy.end();) {
-    Peer& peer = *each++;
-    if (!peer.channel) continue;
-    moved += courier.flush(peer);
-    if (peer.queued_count != 0 || !peer.unconfirmed.empty()) moved += outbox.flush(peer);
-    if (!peer.streams.empty() && peer.held.empty()) moved += transfers.stream(peer);
-    if (peer.held.empty() && peer.queued_count == 0 && peer.streams.empty() &&
-        peer.unconfirmed.empty() && peer.acks_owed == 0)
-      peer.in_busy.unlink();
-  }
-  return moved;
-}
-
-void Protocols::give_up(Peer& peer, const Error& cause) {
-  // What was confirmed just before the end did succeed.
-  if (peer.channel) outbox.flush(peer);
-  peers.give_up(peer, cause);
-  transfers.end_all(peer, cause);
-  peer.channel = {};
-  outbox.end_all(peer, cause);
-  inbox.fail_receives_from(peer);
-  peer.held.clear();
+void Protocols::mark_idle(Peer& peer) noexcept {
+  peer.detours &= ~Peer::kBusy;
   peer.in_busy.unlink();
 }
 
-void Protocols::clear() {
-  for (Peer& peer : peers.all()) {
-    transfers.end_all(peer, {});
-    outbox.end_all(peer, {});
+// What the peer waits for goes before new work, and bulk data last.
+inline void Protocols::flush(Peer& peer, unsigned& work, bool was_asleep) {
+  if (peer.replies.is_busy()) work += Replies::flush(peer);
+  if (peer.rendezvous.has_pending()) work += rendezvous.flush_pending(peer);
+  if (peer.tx.is_busy()) tx.flush(peer, work);
+  if (peer.flow.is_busy()) work += flow.flush(peer, was_asleep);
+  if (peer.rendezvous.is_busy() && !peer.rendezvous.has_pending() && !peer.replies.holds_any())
+    work += rendezvous.stream(peer);
+  if (!peer.replies.is_busy() && !peer.rendezvous.is_busy() && !peer.tx.is_busy() &&
+      !peer.flow.is_busy())
+    mark_idle(peer);
+}
+
+bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
+  bool had_memory = true;
+  for (auto each = busy_.begin(); each != busy_.end();) {
+    Peer& peer = *each++;
+    try {
+      if (peer.link != nullptr) {
+        flush(peer, work, was_asleep);
+      } else if (!peer.tx.is_busy()) {
+        mark_idle(peer);
+      }
+    } catch (const std::bad_alloc&) {
+      had_memory = false;
+    }
   }
-  inbox.clear(peers);
+  return had_memory;
+}
+
+void Protocols::attach(Peer& peer, Link& link) noexcept {
+  KEEL_ASSERT(peer.link == nullptr && !peer.failure && peer.is_quiet());
+  peer.link = &link;
+  peer.detours &= ~Peer::kNoLink;
+  flow.reset(peer);
+}
+
+void Protocols::detach(Peer& peer) noexcept {
+  peer.link = nullptr;
+  peer.detours |= Peer::kNoLink;
+  flow.reset(peer);
+  Disconnect::reset(peer);
+}
+
+void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {
+  // What was confirmed just before the end did succeed.
+  if (peer.link != nullptr) tx.confirm(peer);
+  peer.failure = cause;
+  peer.fate = fate;
+  rendezvous.fail_all(peer, cause);
+  tx.fail_unconfirmed(peer, cause);
+  replies.fail_awaited(peer, cause);
+  Replies::drop_owed(peer);
+  tx.fail_unsent(peer, cause);
+  eager.fail_assembly(peer, cause);
+  if (peer.fails_receives()) rx.fail_receives_from(peer, cause);
+  detach(peer);
+  mark_idle(peer);
+}
+
+void Protocols::begin_close() noexcept {
+  is_closing_ = true;
+  completions.detach();
+  rx.fail_receives_if([](const Peer*) { return true; }, Error(FI_ECANCELED));
+}
+
+void Protocols::begin_close(Peer& peer) noexcept {
+  const Error cause(FI_ECANCELED);
+  tx.fail_unsent(peer, cause);
+  eager.fail_assembly(peer, cause);
+  rendezvous.begin_close(peer);
+  flow.reset(peer);
 }
 
 }  // namespace keel::proto

@@ -1,51 +1,79 @@
-// An endpoint's protocols, joined together. They know peers and channels, but no transport.
+// An endpoint's protocols, joined together. They know peers and links, but no transport.
+//
+// Each step gets all the memory that it needs before it changes anything. So a call that throws
+// std::bad_alloc can be made again, and a packet whose handler throws can be delivered again.
 #pragma once
 
-#include "proto/inbox.h"
-#include "proto/outbox.h"
-#include "proto/rma_target.h"
+#include "proto/completions.h"
+#include "proto/peer.h"
+#include "proto/rma.h"
 
 namespace keel::proto {
 
-// What the endpoints of a domain share.
-struct Resources {
-  Settings settings;
-  Stats stats;
-  memory::RegionTable regions;
-  // Null without verbs, and then `no_device` says why.
-  std::unique_ptr<verbs::Device> device;
-  std::string no_device;
+struct ProtocolOptions {
+  size_t queue_limit;
+  bool orders_rma;
+  Windows windows{};
 };
 
-struct Protocols {
-  Protocols(Resources& resources, size_t queue_limit, bool orders_rma);
+class Protocols {
+ public:
+  Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
+            const PeerNames& peer_names, Clock own_clock, Stats& own_stats);
 
-  void dispatch(Peer& peer, const Packet& packet) {
-    if (static_cast<Kind>(packet.header.kind) == Kind::message) [[likely]] {
-      inbox.on_message(peer, packet);
-    } else {
-      dispatch_other(peer, Packet(packet));
-    }
+  // Both are defined in fast_path.h. The first is the path of a small message, and returns false,
+  // having done nothing, if the message needs more than that.
+  template <class ConcreteLink>
+  bool send_at_once(Peer& peer, ConcreteLink& link, const SendCall& call) noexcept;
+  inline void dispatch(Peer& peer, const Packet& packet);
+
+  // For a peer that has something to send later.
+  void mark_busy(Peer& peer) noexcept {
+    if ((peer.detours & Peer::kBusy) != 0) return;
+    peer.detours |= Peer::kBusy;
+    busy_.push_back(peer);
+  }
+  bool has_busy_peers() const { return !busy_.empty(); }
+  // Sends what has been waiting, and adds how much moved to `work`. Returns false if something
+  // now waits for memory.
+  bool flush(unsigned& work, bool was_asleep) noexcept;
+
+  void attach(Peer& peer, Link& link) noexcept;
+  // For a link whose end leaves no exchange unfinished. Unsent operations wait for the next one.
+  void detach(Peer& peer) noexcept;
+  // Fails everything that depends on the peer, and detaches its link, which must be halted.
+  void give_up(Peer& peer, const Error& cause, Fate fate) noexcept;
+
+  // After these two, the protocols report nothing and leave the application's buffers alone.
+  // They only send what peers are owed, and ignore what comes.
+  void begin_close() noexcept;
+  void begin_close(Peer& peer) noexcept;
+  // Whether a packet that the peer is owed has yet to be sent.
+  static bool owes(const Peer& peer) {
+    return peer.replies.is_busy() || peer.rendezvous.has_pending();
   }
 
-  // Sends what has been waiting for room. Returns how much moved.
-  unsigned flush() { return courier.busy.empty() ? 0 : flush_busy(); }
-  // Fails everything that depends on the peer, and detaches its channel.
-  void give_up(Peer& peer, const Error& cause);
-  // Discards everything in progress without a word. Channels must still be there.
-  void clear();
-
-  PeerTable peers;
-  Reporter reporter{peers};
-  Courier courier;
-  Transfers transfers;
-  Outbox outbox;
-  Inbox inbox;
-  RmaTarget rma_target;
+  Stats& stats;
+  const Windows windows;
+  const Clock clock;
+  const PeerNames& names;
+  Completions completions;
+  FlowControl flow;
+  Rx rx;
+  Tx tx;
+  Eager eager;
+  Replies replies;
+  Rendezvous rendezvous;
+  Rma rma;
 
  private:
+  inline void on_message(Peer& peer, const Packet& packet);
   void dispatch_other(Peer& peer, const Packet& packet);
-  unsigned flush_busy();
+  void flush(Peer& peer, unsigned& work, bool was_asleep);
+  static void mark_idle(Peer& peer) noexcept;
+
+  List<Peer, &Peer::in_busy> busy_;
+  bool is_closing_ = false;
 };
 
 }  // namespace keel::proto

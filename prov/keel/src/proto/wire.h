@@ -1,72 +1,89 @@
-// The packets that both transports carry. docs/protocol.md describes the exchanges.
+// The packets that every link carries. docs/protocol.md describes the exchanges.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
-#include "base/io_list.h"
-#include "base/link.h"
+#include "transport/transport.h"
 
 namespace keel::proto {
 
 enum class Kind : uint8_t {
+  // eager.h
   message = 1,
-  more,
+  message_fragment,
+  // flow_control.h
   credit,
-  offer,
-  lead,
-  pull,
-  data,
-  pushed,
-  done,
-  bequest,
+  credit_request,
+  // rendezvous.h
+  rts,
+  early_fragment,
+  cts,
+  data_fragment,
+  written,
+  fin,
+  parked_payload,
+  // rma.h
   write,
   read,
   atomic,
-  write_offer,
-  read_offer,
+  write_rts,
+  read_cts,
+  // replies.h
   ack,
   reply,
+  // disconnect.h
+  disconnect,
+  disconnect_ack,
+  resume,
 };
 
 enum PacketFlags : uint8_t {
   kTagged = 1,
   kHasData = 2,
   kWantsAck = 4,
-  // An offer of an injected message, whose payload the sender will bequeath if it closes.
-  kInjected = 8,
+  // The RTS of an inject. Its sender keeps a copy, and sends that unasked if it closes.
+  kParked = 8,
   kFetches = 16,
-  // A pull from a sink that keeps the offer's lead packets.
-  kTakesLead = 32,
+  // A CTS from a sink that keeps the early fragments of that RTS.
+  kTakesEarly = 32,
 };
 
-// In detail[0] of `reply`, `pushed` and `done`. The first four are memory::Verdict.
+// In detail[0] of `reply`, `written` and `fin`. The first four are memory::Verdict.
 enum class Status : uint8_t { ok, unknown_key, out_of_range, not_permitted, region_closed };
+
+// Names a request in packets. Only the side that made it can interpret it.
+enum class RequestId : uint64_t {};
 
 constexpr size_t kInjectLimit = 4096;
 // Per operand, so that a compare and its operand fit in any link's packet.
 constexpr size_t kAtomicLimit = 2048;
-
-// The payload that one sender may have waiting for receives at one receiver.
-constexpr uint32_t kEagerWindow = 1 << 20;
-// A payload of this size fits in the record that every waiting message needs anyway.
+// A payload of this size counts as part of its envelope.
 constexpr size_t kFreePayload = 64;
-constexpr uint32_t kCreditBatch = kEagerWindow / 4;
-static_assert(kLargestEagerLimit + kCreditBatch <= kEagerWindow);
+// About what an unexpected message costs its receiver.
+constexpr size_t kEnvelopeBytes = 128;
 
-constexpr uint32_t credit_cost(size_t size) {
-  return size > kFreePayload ? static_cast<uint32_t>(size) : 0;
-}
+// What one endpoint may have outstanding at another. Only the simulation, which wants to reach
+// them often, has other values.
+struct Windows {
+  // Messages that no receive has taken yet, and their eager payload.
+  uint32_t envelopes = 4096;
+  uint32_t payload = 1 << 20;
+  // Requests that await a reply, and the bytes of those replies. Large RMAs count apart.
+  uint32_t requests = 256;
+  uint32_t reply_bytes = 512 << 10;
+};
+static_assert(kLargestEagerLimit <= Windows().payload * 3 / 4);
 
-struct Offer {
-  uint64_t source;
+struct Rts {
+  RequestId source;
   uint64_t size;
   RemoteBuffer buffer;
 };
 
 // Asks for bytes [start, end), to be written to `buffer` if there is one and sent otherwise.
-struct Pull {
-  uint64_t sink;
+struct Cts {
+  RequestId sink;
   uint64_t start;
   uint64_t end;
   RemoteBuffer buffer;
@@ -85,8 +102,17 @@ inline PacketHeader make_header(Kind kind, uint64_t tag = 0, uint64_t data = 0) 
   return {static_cast<uint8_t>(kind), 0, {}, 0, tag, data};
 }
 
-inline PacketHeader make_status(Kind kind, uint64_t tag, Status status) {
-  return {static_cast<uint8_t>(kind), 0, {static_cast<uint8_t>(status), 0}, 0, tag, 0};
+inline PacketHeader make_header(Kind kind, RequestId request, uint64_t data = 0) {
+  return make_header(kind, static_cast<uint64_t>(request), data);
+}
+
+inline Kind kind_of(const PacketHeader& header) { return static_cast<Kind>(header.kind); }
+inline Status status_of(const PacketHeader& header) {
+  return static_cast<Status>(header.detail[0]);
+}
+inline PacketHeader with_status(PacketHeader header, Status status) {
+  header.detail[0] = static_cast<uint8_t>(status);
+  return header;
 }
 
 // Copies fields off the front of a payload. A field that is not all there reads as absent.
@@ -111,8 +137,10 @@ class PayloadReader {
   size_t left_;
 };
 
-inline Error status_error(uint8_t status) {
-  switch (static_cast<Status>(status)) {
+inline Error status_error(Status status) noexcept {
+  switch (status) {
+    case Status::ok:
+      return {};
     case Status::unknown_key:
       return {FI_EKEYREJECTED, "the target has no region with this key"};
     case Status::out_of_range:
@@ -122,7 +150,8 @@ inline Error status_error(uint8_t status) {
     case Status::region_closed:
       return {FI_EKEYREJECTED, "the target closed the region during the transfer"};
     default:
-      return {FI_EREMOTEIO, format("the target reported status %u", status)};
+      return Error::formatted(FI_EREMOTEIO, "the target reported status %d",
+                              static_cast<int>(status));
   }
 }
 

@@ -5,7 +5,8 @@
 #include <cstdlib>
 #include <deque>
 
-#include "proto/engine.h"
+#include "core/worker.h"
+#include "transport/shm/driver.h"
 
 using namespace keel;
 using namespace keel::proto;
@@ -14,18 +15,16 @@ namespace {
 
 class Target {
  public:
-  Target() : engine_(configured(resources_), {{}, {}, 1024, false}) {
-    protocols().peers.bind(addresses_);
-    protocols().reporter.transmit_queue = protocols().reporter.receive_queue = &queue_;
-    peer_ = &protocols().peers.at(addresses_.insert(engine_.address()));
-    engine_.connect(*peer_);
+  Target() : worker_(configured(resources_), {Address::of_new_endpoint(), {}, {}, {1024, false}}) {
+    worker_.peers().bind(addresses_);
+    protocols().completions.transmit_queue = protocols().completions.receive_queue = &queue_;
+    peer_ = &worker_.peers().at(addresses_.insert(worker_.address()));
+    worker_.connect(*peer_);
     const IoList memory = buffer(40000);
-    region_ = {1,
-               reinterpret_cast<uintptr_t>(memory.front()),
-               memory.size(),
-               0,
-               FI_REMOTE_READ | FI_REMOTE_WRITE,
-               nullptr};
+    region_.key = 1;
+    region_.start = reinterpret_cast<uintptr_t>(memory.front());
+    region_.size = memory.size();
+    region_.access = FI_REMOTE_READ | FI_REMOTE_WRITE;
     resources_.regions.add(region_);
   }
 
@@ -35,50 +34,62 @@ class Target {
     const auto tag = input.ConsumeIntegralInRange<uint64_t>(0, 2);
     switch (input.ConsumeIntegralInRange(0, 5)) {
       case 0:
-        return protocols().inbox.post(
+        return protocols().rx.post(
             {buffer(size), tag, 0, peer_, context(), FI_TAGGED | FI_COMPLETION});
       case 1:
         return void(
-            engine_.send(0, {buffer(size), tag, 0, context(),
+            worker_.send(0, {buffer(size), tag, 0, context(),
                              FI_TAGGED | FI_COMPLETION | (tag == 0 ? FI_DELIVERY_COMPLETE : 0)}));
       case 2:
         return access(size, tag == 0);
       case 3:
-        return void(engine_.progress());
+        return void(worker_.progress());
       default:
         return forge(input);
     }
   }
 
   void finish() {
-    for (int i = 0; i < 8; ++i) engine_.progress();
-    if (peer_->channel) peer_->channel.abort({FI_ECANCELED, "the end"});
-    engine_.progress();
-    for (; !queue_.empty(); queue_.pop())
-      if (void* completed = queue_.front().entry.op_context) ++*static_cast<int*>(completed);
-    for (const int count : completions_)
-      if (count != 1) std::abort();
+    for (int i = 0; i < 8; ++i) worker_.progress();
+    // Forged packets may have released the link in good order.
+    while (!peer_->failure) {
+      worker_.connect(*peer_);
+      peer_->link->abort({FI_ECANCELED, "the end"});
+      worker_.progress();
+    }
+    const auto count = [](size_t, const Completion& completion) {
+      if (void* completed = completion.entry.op_context) ++*static_cast<int*>(completed);
+    };
+    for (queue_.pop_successes(SIZE_MAX, count); !queue_.empty();
+         queue_.pop_successes(SIZE_MAX, count)) {
+      count(0, queue_.front());
+      queue_.pop_failure();
+    }
+    if (!worker_.close_step() ||
+        std::ranges::any_of(completions_, [](int each) { return each != 1; }))
+      std::abort();
   }
 
  private:
-  static Resources& configured(Resources& resources) {
+  static core::Resources& configured(core::Resources& resources) {
     resources.settings.use_shm = false;
     resources.settings.single_copy = SingleCopy::off;
+    resources.drivers.push_back(shm::open_driver({resources.settings, {}}));
     return resources;
   }
 
-  Protocols& protocols() { return engine_.protocols(); }
+  Protocols& protocols() { return worker_.protocols(); }
   void* context() { return &completions_.emplace_back(0); }
   IoList buffer(size_t size) { return {buffers_.emplace_back(size).data(), size}; }
 
   void access(size_t size, bool writes) {
-    Operation& operation =
-        protocols().outbox.prepare(writes ? Kind::write : Kind::read, context(), FI_COMPLETION,
-                                   FI_RMA | (writes ? FI_WRITE : FI_READ), 0);
-    (writes ? operation.data : operation.result) = buffer(size);
-    operation.header.length = 1;
-    operation.ranges[0] = {0, size, region_.key};
-    engine_.submit(*peer_, operation);
+    Request& request =
+        protocols().tx.prepare_rma(*peer_, writes ? Kind::write : Kind::read, context(),
+                                   FI_COMPLETION, FI_RMA | (writes ? FI_WRITE : FI_READ), 0);
+    (writes ? request.data : request.rma().result) = buffer(size);
+    request.header.length = 1;
+    request.rma().ranges[0] = {0, size, region_.key};
+    worker_.submit(request);
   }
 
   // Fields are mostly small numbers or live ids, which random bytes would never hit.
@@ -90,33 +101,31 @@ class Target {
   }
 
   void forge(FuzzedDataProvider& input) {
-    const PacketHeader header{input.ConsumeIntegralInRange<uint8_t>(0, 18),
-                              input.ConsumeIntegral<uint8_t>(),
-                              {input.ConsumeIntegralInRange<uint8_t>(0, 17),
-                               input.ConsumeIntegralInRange<uint8_t>(0, 20)},
-                              static_cast<uint32_t>(field(input)),
-                              field(input),
-                              field(input)};
+    const PacketHeader header{
+        input.ConsumeIntegralInRange<uint8_t>(0, static_cast<uint8_t>(Kind::resume) + 1),
+        input.ConsumeIntegral<uint8_t>(),
+        {input.ConsumeIntegralInRange<uint8_t>(0, 17),
+         input.ConsumeIntegralInRange<uint8_t>(0, 20)},
+        static_cast<uint32_t>(field(input)),
+        field(input),
+        field(input)};
     std::vector<uint64_t> words(input.ConsumeIntegralInRange<size_t>(0, 12));
     for (uint64_t& word : words) word = field(input);
     const size_t size = input.ConsumeBool()
                             ? 8 * words.size()
                             : input.ConsumeIntegralInRange<size_t>(0, shm::kPacketLimit);
     words.resize(size / 8 + 1);
-    std::byte* payload = peer_->channel ? peer_->channel.reserve(size) : nullptr;
-    if (payload == nullptr) return;
-    std::memcpy(payload, words.data(), size);
-    peer_->channel.commit(header, size);
+    if (peer_->link != nullptr) peer_->try_send(header, {words.data(), size}, {0, size});
   }
 
   std::deque<std::vector<std::byte>> buffers_;
   std::deque<int> completions_;
   memory::Region region_;
-  AddressTable addresses_;
-  CompletionQueue queue_;
-  Resources resources_;
-  Engine engine_;
-  Peer* peer_;
+  core::AddressTable addresses_;
+  CompletionQueue queue_{false};
+  core::Resources resources_{false};
+  core::Worker worker_;
+  core::PeerEntry* peer_;
 };
 
 }  // namespace

@@ -14,10 +14,10 @@ TEST_IN(kCache, overlapping_regions_merge_and_neighbours_do_not) {
   fake.sends_fresh(data, 2 * kPage);
   fake.sends_fresh(data + kPage, 2 * kPage + 8);
   CHECK(fake.sends_fresh(data, 3 * kPage));
-  CHECK(fake.stats.mr_entries == 1 && fake.stats.mr_hits == 1 &&
+  CHECK(fake.cache.counters().mr_entries == 1 && fake.cache.counters().mr_hits == 1 &&
         fake.device.pinned_bytes == 3 * kPage + 8);
   fake.sends_fresh(data + 3 * kPage + 8, kPage);
-  CHECK_EQ(fake.stats.mr_entries, 2);
+  CHECK_EQ(fake.cache.counters().mr_entries, 2);
 }
 
 TEST_IN(kCache, rights_are_part_of_the_key) {
@@ -25,7 +25,7 @@ TEST_IN(kCache, rights_are_part_of_the_key) {
   CacheOnFake fake;
   for (const unsigned rights : {kRemoteRead, kLocalWrite, kRemoteRead, kLocalRead})
     fake.sends_fresh(memory.as<void>(), kPage, rights);
-  CHECK(fake.stats.mr_misses == 2 && fake.stats.mr_hits == 2);
+  CHECK(fake.cache.counters().mr_misses == 2 && fake.cache.counters().mr_hits == 2);
 }
 
 TEST_IN(kCache, the_least_recently_used_entry_goes_first_whichever_limit_binds) {
@@ -38,7 +38,7 @@ TEST_IN(kCache, the_least_recently_used_entry_goes_first_whichever_limit_binds) 
     if (limit == 2) fake.device.memlock = 2 * kPage;
     for (const size_t page : {0, 1, 0, 2, 0, 1})
       CHECK(fake.sends_fresh(memory.as<std::byte>() + page * kPage, kPage));
-    CHECK(fake.stats.mr_hits == 2 && fake.stats.mr_evictions == 2 &&
+    CHECK(fake.cache.counters().mr_hits == 2 && fake.cache.counters().mr_evictions == 2 &&
           fake.device.pinned_bytes == 2 * kPage);
   }
 }
@@ -67,5 +67,6 @@ TEST_IN(kCache, memory_that_cannot_be_watched_is_not_cached) {
   CacheOnFake fake;
   fake.sends_fresh(shared.as<void>(), kPage);
   fake.sends_fresh(initialised, sizeof initialised);
-  CHECK(fake.stats.mr_refusals == 2 && fake.stats.mr_misses == 0 && !is_watched(shared.as<void>()));
+  CHECK(fake.cache.counters().mr_refusals == 2 && fake.cache.counters().mr_misses == 0 &&
+        !is_watched(shared.as<void>()));
 }

@@ -76,9 +76,8 @@ struct CacheOnFake {
 
   std::mutex domain_lock;
   Settings settings;
-  Stats stats;
   FakeDevice device;
-  memory::Cache cache{device, settings, stats};
+  memory::Cache cache{device, settings};
   uint64_t word = 0;
 };
 

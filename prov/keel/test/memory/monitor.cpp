@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <future>
+#include <thread>
 
 #include "client/endpoint.h"
 #include "fabtests/harness/sandbox.h"
@@ -48,8 +49,8 @@ void churn(size_t buffers) {
     }));
   }
   for (auto& thread : threads) CHECK_EQ(thread.get(), 0);
-  CHECK_THAT(fake.stats.mr_hits, >, buffers * 3 / 4);
-  CHECK_THAT(fake.stats.mr_invalidations, >, buffers * 3 / 4);
+  CHECK_THAT(fake.cache.counters().mr_hits, >, buffers * 3 / 4);
+  CHECK_THAT(fake.cache.counters().mr_invalidations, >, buffers * 3 / 4);
 }
 
 }  // namespace
@@ -84,7 +85,7 @@ TEST_IN(kCache, a_buffer_that_spans_several_areas_is_hit) {
   for (int round = 0; round < 3; ++round) CHECK(fake.sends_fresh(area.data, 4 * kPage));
   CHECK(madvise(area.data + 3 * kPage, kPage, MADV_DONTNEED) == 0);
   CHECK(fake.sends_fresh(area.data, 4 * kPage));
-  CHECK(fake.stats.mr_hits == 2 && fake.stats.mr_misses == 2);
+  CHECK(fake.cache.counters().mr_hits == 2 && fake.cache.counters().mr_misses == 2);
 }
 
 TEST_IN(kCache, mremap_of_a_partly_cached_mapping_works_as_before) {
@@ -97,7 +98,7 @@ TEST_IN(kCache, mremap_of_a_partly_cached_mapping_works_as_before) {
     CHECK(data != MAP_FAILED);
   }
   munmap(data, size);
-  CHECK_EQ(fake.stats.mr_refusals, 0);
+  CHECK_EQ(fake.cache.counters().mr_refusals, 0);
 }
 
 TEST_IN(kCache, an_area_is_watched_only_while_something_in_it_is_cached) {
@@ -139,7 +140,7 @@ TEST_IN(kCache, a_signal_handler_may_discard_watched_memory_at_any_moment) {
   const itimerval never{};
   setitimer(ITIMER_REAL, &never, nullptr);
   std::signal(SIGALRM, SIG_IGN);
-  CHECK(stale == 0 && fake.stats.mr_hits > 0);
+  CHECK(stale == 0 && fake.cache.counters().mr_hits > 0);
 }
 
 TEST_IN(kCache, a_thousand_caches_open_beside_allocating_threads_and_leak_nothing) {
@@ -154,7 +155,7 @@ TEST_IN(kCache, a_thousand_caches_open_beside_allocating_threads_and_leak_nothin
     CacheOnFake fake;
     eventually("a hit", [&] {
       return CHECK(fake.sends_fresh(memory.as<void>(), kPage) && fake.cache.enabled()),
-             fake.stats.mr_hits != 0;
+             fake.cache.counters().mr_hits != 0;
     });
   }
   CHECK(count_entries("/proc/self/fd") == descriptors && !is_watched(memory.as<void>()));

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -10,10 +11,12 @@
 #include <atomic>
 #include <cinttypes>
 #include <cstring>
+#include <fstream>
 #include <memory>
 
 #include "base/log.h"
 #include "base/settings.h"
+#include "base/shortage.h"
 #include "transport/shm/identity.h"
 
 namespace keel::shm {
@@ -21,8 +24,8 @@ namespace {
 
 constexpr std::string_view kPrefix = "keel-";
 constexpr size_t kIdDigits = 16;
-// Each answered call holds a descriptor until it has been read.
-constexpr size_t kCallsPerAnswer = 16;
+// In seconds. While other endpoints live, a dead one's file stays this long to tell them its fate.
+constexpr time_t kEvidenceLifetime = 60;
 
 // Names that start with '@' are abstract.
 struct SocketName {
@@ -40,7 +43,8 @@ struct SocketName {
   int bind(const UniqueFd& socket) const { return apply(::bind, socket); }
 
   int apply(int (*call)(int, const sockaddr*, socklen_t), const UniqueFd& socket) const {
-    if (!socket) return EMFILE;
+    // A socket that could not be made has left its cause in errno.
+    if (!socket) return errno;
     return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0 ? 0 : errno;
   }
 
@@ -62,10 +66,7 @@ Call identify(UniqueFd socket, Route route) {
 }
 
 // A live socket refuses one of another type with EPROTOTYPE, and queues nothing.
-bool file_has_no_listener(const std::string& path) {
-  const int failure = SocketName(path).connect(open_socket(SOCK_DGRAM));
-  return failure == ECONNREFUSED || failure == ENOENT;
-}
+constexpr int kProbeType = SOCK_DGRAM;
 
 }  // namespace
 
@@ -78,6 +79,8 @@ Bootstrap::Bootstrap(uint64_t id, std::string directory, bool open_to_all, Event
   } catch (const Error& error) {
     const std::string text =
         format("cannot meet peers in %s: %s", directory_.c_str(), error.what());
+    // Going on without the directory would cut off some peers for good.
+    if (is_shortage(error) && error.code() != ENOSPC) throw;
     if (directory_ != Settings().shm_dir) throw Error(error.code(), "FI_KEEL_SHM_DIR: " + text);
     log::info(text + "; only peers in this network namespace can use shared memory");
   }
@@ -125,6 +128,8 @@ void Bootstrap::remove_stale_files() const {
 
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(directory_.c_str()), closedir);
   if (!listing) throw system_error("open the directory");
+  std::vector<std::pair<std::string, struct stat>> stale;
+  bool has_live_endpoints = false;
   while (const dirent* entry = readdir(listing.get())) {
     const std::string_view name = entry->d_name;
     if (!name.starts_with(kPrefix) || name.size() != kPrefix.size() + kIdDigits) continue;
@@ -133,22 +138,39 @@ void Bootstrap::remove_stale_files() const {
     if (lstat(path.c_str(), &status) != 0 || !S_ISSOCK(status.st_mode)) continue;
     // bind makes the file before the socket answers to it, so a new one only seems stale.
     const bool unfinished = (status.st_mode & ACCESSPERMS) == 0;
-    if (unfinished ? status.st_mtime + 60 < time(nullptr) : file_has_no_listener(path))
+    if (unfinished) {
+      if (status.st_mtime + 60 < time(nullptr)) unlink(path.c_str());
+    } else if (SocketName(path).connect(open_socket(kProbeType)) == ECONNREFUSED) {
+      stale.emplace_back(path, status);
+    } else {
+      has_live_endpoints = true;
+    }
+  }
+  // The sticky bit marks a file that has been seen stale, and setting it records when.
+  for (const auto& [path, status] : stale) {
+    const bool is_marked = (status.st_mode & S_ISVTX) != 0;
+    if (!has_live_endpoints || (is_marked && status.st_ctime + kEvidenceLifetime < time(nullptr))) {
       unlink(path.c_str());
+    } else if (!is_marked) {
+      chmod(path.c_str(), status.st_mode | S_ISVTX);
+    }
   }
 }
 
-std::vector<Call> Bootstrap::answer() {
-  std::vector<Call> calls;
+bool Bootstrap::accept(Call& call) {
   for (const Listener& listener : listeners_) {
-    for (size_t taken = 0; taken < kCallsPerAnswer; ++taken) {
-      UniqueFd socket(
-          accept4(listener.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (!socket) break;
-      calls.push_back(identify(std::move(socket), listener.route));
+    UniqueFd socket(accept4(listener.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (socket) {
+      call = identify(std::move(socket), listener.route);
+      return true;
     }
+    // The kernel finds a descriptor before it looks for a caller.
+    const int failure = errno;
+    pollfd waiting{listener.socket.get(), POLLIN, 0};
+    if (failure != EAGAIN && is_shortage(Error(failure)) && ::poll(&waiting, 1, 0) != 0)
+      throw system_error("accept a call", failure);
   }
-  return calls;
+  return false;
 }
 
 Call Bootstrap::call(const Address& peer) const {
@@ -170,15 +192,65 @@ Call Bootstrap::call(const Address& peer) const {
                      directory_.c_str()));
 }
 
-void Bootstrap::wake(uint64_t id, Route route) const {
-  SocketName(name_of(id, route)).connect(open_socket());
+int Bootstrap::knock(uint64_t id, Route route, int socket_type) const noexcept {
+  try {
+    const SocketName name(name_of(id, route));
+    return name.connect(open_socket(socket_type));
+  } catch (...) {
+    return current_error().code();
+  }
 }
 
-bool Bootstrap::is_present(uint64_t id, Route route) const {
-  const std::string name = name_of(id, route);
-  if (route == Route::directory) return !file_has_no_listener(name);
-  // An abstract name is free exactly when its socket has gone.
-  return SocketName(name).bind(open_socket()) != 0;
+// With a full backlog, it is awake already.
+bool Bootstrap::wake(uint64_t id, Route route) const noexcept {
+  const int failure = knock(id, route, SOCK_SEQPACKET);
+  return failure == EAGAIN || !is_shortage(Error(failure));
+}
+
+Presence Bootstrap::presence(uint64_t id, Route route) const noexcept {
+  if (route == Route::directory) {
+    const int failure = knock(id, route, kProbeType);
+    return failure == ECONNREFUSED ? Presence::dead
+           : failure == ENOENT     ? Presence::missing
+                                   : Presence::listening;
+  }
+  try {
+    // An abstract name is free exactly when its socket has gone.
+    const SocketName name(name_of(id, route));
+    return name.bind(open_socket()) == 0 ? Presence::dead : Presence::listening;
+  } catch (const std::bad_alloc&) {
+    return Presence::listening;
+  }
+}
+
+Fate Bootstrap::fate_of(uint64_t id) const noexcept {
+  if (!in_directory_) return Fate::unknown;
+  const int failure = knock(id, Route::directory, kProbeType);
+  return failure == ENOENT             ? Fate::closed
+         : is_shortage(Error(failure)) ? Fate::unknown
+                                       : Fate::failed;
+}
+
+bool Bootstrap::has_unanswered_calls() noexcept {
+  // The table can be long, so a process reads it once a second. A race only repeats that.
+  static std::atomic<Nanos> next_look{0};
+  static std::atomic<bool> found{false};
+  if (coarse_now() < next_look.load()) return found.load();
+  next_look.store(coarse_now() + kSecond);
+  bool any = false;
+  try {
+    std::ifstream table("/proc/net/unix");
+    // A call has its listener's name, and no inode until it is accepted.
+    for (std::string line; !any && std::getline(table, line);) {
+      unsigned long inode = 1;
+      any = std::sscanf(line.c_str(), "%*s %*s %*s %*s %*s %*s %lu", &inode) == 1 && inode == 0 &&
+            line.find(kPrefix) != std::string::npos;
+    }
+  } catch (const std::bad_alloc&) {
+    return found.load();
+  }
+  found.store(any);
+  return any;
 }
 
 }  // namespace keel::shm

@@ -7,12 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "base/address.h"
-#include "base/event_set.h"
+#include "transport/transport.h"
 
 namespace keel::shm {
 
 enum class Route : uint8_t { network_namespace, directory };
+
+// What an endpoint's socket shows. A file can also go `missing` because someone has removed it.
+enum class Presence : uint8_t { listening, dead, missing };
 
 // A socket that lives for one handshake, so peers cost no descriptors.
 struct Call {
@@ -33,15 +35,19 @@ class Bootstrap {
 
   // Also answers calls to a service number. Throws FI_EADDRINUSE if it is taken.
   void listen_as_service(uint16_t port);
-  // Calls that have come in since the last time.
-  std::vector<Call> answer();
+  // Returns false if nobody is calling. Throws if a shortage keeps a call waiting.
+  bool accept(Call& call);
 
   // Succeeds without the peer's help. Throws FI_ECONNREFUSED if nobody is there.
   Call call(const Address& peer) const;
-  // Makes the peer's event set readable.
-  void wake(uint64_t id, Route route) const;
-  // Does not disturb the peer, and holds for one that is stopped.
-  bool is_present(uint64_t id, Route route) const;
+  // Makes the peer's event set readable. Returns false if a shortage prevents that.
+  bool wake(uint64_t id, Route route) const noexcept;
+  // Does not disturb the peer. One that is stopped is listening, as is one that a shortage hides.
+  Presence presence(uint64_t id, Route route) const noexcept;
+  // For a peer that does not answer: one that closes removes its file, and one that dies cannot.
+  Fate fate_of(uint64_t id) const noexcept;
+  // Whether some keel endpoint in this network namespace has a call that it has not accepted.
+  static bool has_unanswered_calls() noexcept;
 
  private:
   struct Listener {
@@ -49,6 +55,8 @@ class Bootstrap {
     Route route;
   };
 
+  // Returns 0 or an errno value.
+  int knock(uint64_t id, Route route, int socket_type) const noexcept;
   std::string name_of(uint64_t id, Route route) const;
   void listen(const std::string& name, Route route);
   void listen_in_directory(bool open_to_all);

@@ -34,11 +34,11 @@ std::optional<uint32_t> BounceBuffer::place(RingWriter& ring, uint32_t size) {
   return current_ * kBlockBytes + std::exchange(used_, used_ + whole_lines(size));
 }
 
-void BounceBuffer::forget(RingWriter& ring) {
+void BounceBuffer::forget(RingWriter& ring, bool has_ended) {
   for (Block& block : blocks_) {
     if (block.ring != &ring) continue;
     block.ring = nullptr;
-    block.abandoned = ring.segment()->attention.load() != RingSegment::kReaderGone &&
+    block.abandoned = !has_ended && ring.segment()->attention.load() != RingSegment::kReaderGone &&
                       !ring.was_read(block.last_packet);
   }
 }

@@ -16,8 +16,8 @@ class BounceBuffer {
   // that a stalled peer holds up nobody.
   std::optional<uint32_t> place(RingWriter& ring, uint32_t size);
   std::byte* at(uint32_t offset) const { return memory_ + offset; }
-  // Must come before the ring goes.
-  void forget(RingWriter& ring);
+  // Must come before the ring goes. `has_ended` says that its reader certainly has.
+  void forget(RingWriter& ring, bool has_ended);
 
  private:
   struct Block {

@@ -68,16 +68,4 @@ void BulkWriter::commit(RingWriter& ring, const PacketHeader& header, uint32_t s
   if (note_.staging == Staging::streamed) stats.shm_streamed_bytes += size;
 }
 
-// Only fetching the payload is timed: what the protocols then do with it is no staging's fault.
-void BulkTimer::time(const RingReader& ring, const Packet& packet, const BulkNote& note) {
-  if (note.staging != Staging::ring && !std::exchange(has_seen_bounce_, true))
-    populate_bounce(ring.bounce());
-  const Nanos start = now();
-  touch_every(kLine, packet.payload, packet.size);
-  const Staging before = leader();
-  judge_.record(
-      {note.staging, packet.size, note.write_time + now() - start, start, ring.bounce_read()});
-  if (leader() != before) ring.name_leader(leader());
-}
-
 }  // namespace keel::shm

@@ -1,8 +1,9 @@
-// Writes and times the large payloads of one link, wherever staging.h says that they go.
+// Writes and times the large payloads of one link, wherever copy_chooser.h says that they go.
 #pragma once
 
 #include "base/io_list.h"
 #include "transport/shm/bounce_buffer.h"
+#include "transport/shm/copy_chooser.h"
 
 namespace keel::shm {
 
@@ -22,18 +23,6 @@ class BulkWriter {
   BulkNote note_;
   // 0 unless this packet is being timed.
   Nanos started_ = 0;
-};
-
-class BulkTimer {
- public:
-  // Adds the reader's half to the time in the note, and tells the writer the verdict.
-  void time(const RingReader& ring, const Packet& packet, const BulkNote& note);
-  Staging leader() const { return judge_.leader(); }
-
- private:
-  StagingJudge judge_;
-
-  bool has_seen_bounce_ = false;
 };
 
 }  // namespace keel::shm

@@ -2,23 +2,15 @@
 
 #include <sys/uio.h>
 
-#include "base/clock.h"
-#include "base/threads.h"
+#include <algorithm>
 
 namespace keel::shm {
 namespace {
 
-// A guard's state is 0, or a ticket with at most one of these.
-constexpr uint64_t kWriting = uint64_t{1} << 63;
-constexpr uint64_t kRevoked = uint64_t{1} << 62;
-constexpr uint64_t kWritten = uint64_t{1} << 61;
-constexpr uint64_t kFailed = uint64_t{1} << 60;
-
 // The kernel moves less than 2 GiB per call.
 constexpr size_t kLargestRead = size_t{1} << 30;
-// Short enough that a revoked writer leaves the kernel long before kRevokePatience.
+// A writer looks at its guard between calls, so this bounds the wait of an owner that revokes it.
 constexpr size_t kLargestWrite = size_t{4} << 20;
-constexpr Nanos kRevokePatience = kSecond;
 
 static_assert(offsetof(WriteGuard, size) - offsetof(WriteGuard, address) ==
               offsetof(iovec, iov_len));
@@ -30,16 +22,30 @@ int outcome(ssize_t copied, size_t size) {
 
 }  // namespace
 
-void PeerMemory::examine(const ProcessFacts& self, const Hello& hello, pid_t pid) {
+void PeerMemory::examine(const ProcessFacts& self, const Hello& hello, pid_t pid) noexcept {
   pid_ = pid;
   token_ = hello.token;
   token_address_ = hello.token_address;
   facts_ = hello.facts;
-  refusal_ = rule_out_single_copy(self, facts_, pid);
-  if (!refusal_.empty()) return;
+  try {
+    refusal_ = rule_out_single_copy(self, facts_, pid);
+    if (!refusal_.empty()) return;
+  } catch (const std::bad_alloc&) {
+    // It has been ruled out, and only the words are missing.
+    return;
+  }
   const int failure = read_piece(nullptr, 0, 0);
   allowed_ = failure == 0;
-  if (!allowed_) refusal_ = explain_refused_copy(facts_, failure);
+  if (!allowed_) refuse("", failure);
+}
+
+void PeerMemory::refuse(const char* prefix, int failure) noexcept {
+  allowed_ = false;
+  try {
+    refusal_ = prefix + explain_refused_copy(facts_, failure);
+  } catch (const std::bad_alloc&) {
+    refusal_.clear();
+  }
 }
 
 int PeerMemory::read_piece(std::byte* to, uint64_t from, size_t size) const {
@@ -54,10 +60,8 @@ int PeerMemory::read_piece(std::byte* to, uint64_t from, size_t size) const {
 
 bool PeerMemory::succeeded(int failure) {
   // These two concern one buffer, such as device memory, or one moment.
-  if (failure != 0 && failure != EFAULT && failure != ENOMEM) {
-    allowed_ = false;
-    refusal_ = "permission was lost: " + explain_refused_copy(facts_, failure);
-  }
+  if (failure != 0 && failure != EFAULT && failure != ENOMEM)
+    refuse("permission was lost: ", failure);
   return failure == 0;
 }
 
@@ -90,43 +94,6 @@ bool PeerMemory::write(WriteGuard& guard, uint64_t ticket, const std::byte* from
     return written;
   guard.state.store(0);
   return false;
-}
-
-uint64_t WriteGuards::open(RingSegment& segment) {
-  for (size_t index = 0; index < kGuardCount; ++index) {
-    // A revoked writer keeps its guard until it notices.
-    if (taken_[index] || segment.guards[index].state.load() != 0) continue;
-    taken_[index] = true;
-    const uint64_t ticket = ++tickets_issued_ * kGuardCount + index;
-    segment.guards[index].state.store(ticket);
-    return ticket;
-  }
-  return 0;
-}
-
-bool WriteGuards::recall(RingSegment& segment, uint64_t ticket) {
-  uint64_t expected = ticket;
-  return guard_of(segment, ticket).state.compare_exchange_strong(expected, 0) || expected == 0;
-}
-
-bool WriteGuards::was_written(RingSegment& segment, uint64_t ticket) {
-  return guard_of(segment, ticket).state.load() == (ticket | kWritten);
-}
-
-void WriteGuards::shut(RingSegment& segment, uint64_t ticket, bool peer_is_dead) {
-  taken_[ticket % kGuardCount] = false;
-  if (recall(segment, ticket)) return;
-  WriteGuard& guard = guard_of(segment, ticket);
-  uint64_t expected = ticket | kWriting;
-  if (!guard.state.compare_exchange_strong(expected, ticket | kRevoked)) {
-    guard.state.store(0);
-    return;
-  }
-  guard.size.store(0);
-  // A signal cannot stop a copy half way, so a writer that outlasts this has not begun.
-  const Nanos deadline = now() + kRevokePatience;
-  for (Backoff backoff; !peer_is_dead && guard.state.load() != 0 && now() < deadline;)
-    backoff.pause();
 }
 
 }  // namespace keel::shm

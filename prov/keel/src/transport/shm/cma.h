@@ -1,13 +1,12 @@
-// Copying straight between two address spaces (cross-memory attach).
+// Copying straight between two address spaces (CMA, cross-memory attach).
 #pragma once
 
 #include <sys/types.h>
 
-#include <algorithm>
 #include <string>
 
 #include "transport/shm/handshake.h"
-#include "transport/shm/ring.h"
+#include "transport/shm/write_guard.h"
 
 namespace keel::shm {
 
@@ -16,7 +15,9 @@ namespace keel::shm {
 class PeerMemory {
  public:
   // Rules single copy out by the facts, or in by a trial.
-  void examine(const ProcessFacts& self, const Hello& hello, pid_t pid);
+  void examine(const ProcessFacts& self, const Hello& hello, pid_t pid) noexcept;
+  // As we see it, or 0.
+  pid_t pid() const { return pid_; }
   bool allowed() const { return allowed_; }
   const std::string& refusal() const { return refusal_; }
 
@@ -28,6 +29,7 @@ class PeerMemory {
   // Returns 0 or an errno value.
   int read_piece(std::byte* to, uint64_t from, size_t size) const;
   bool succeeded(int failure);
+  void refuse(const char* prefix, int failure) noexcept;
 
   bool allowed_ = false;
   pid_t pid_ = 0;
@@ -35,29 +37,6 @@ class PeerMemory {
   uint64_t token_address_ = 0;
   ProcessFacts facts_;
   std::string refusal_;
-};
-
-// The owner's side of the guards, through which a peer writes to our memory. A guard can always
-// be shut, even on a writer that is stopped, so the buffer is ours again afterwards.
-class WriteGuards {
- public:
-  // A ticket for the peer, or 0 if every guard is taken.
-  uint64_t open(RingSegment& segment);
-  bool has_free() const {
-    return std::find(std::begin(taken_), std::end(taken_), false) != std::end(taken_);
-  }
-  static WriteGuard& guard_of(RingSegment& segment, uint64_t ticket) {
-    return segment.guards[ticket % kGuardCount];
-  }
-  // Shuts the guard only if the peer has not used it.
-  static bool recall(RingSegment& segment, uint64_t ticket);
-  // Whether the peer has written all that it was asked to.
-  static bool was_written(RingSegment& segment, uint64_t ticket);
-  void shut(RingSegment& segment, uint64_t ticket, bool peer_is_dead);
-
- private:
-  uint64_t tickets_issued_ = 0;
-  bool taken_[kGuardCount] = {};
 };
 
 }  // namespace keel::shm

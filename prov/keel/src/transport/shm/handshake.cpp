@@ -35,8 +35,8 @@ Message parse(std::span<const std::byte> bytes, const char* what) {
   return message;
 }
 
-Arrival absence(ssize_t result) {
-  return result < 0 && (errno == EAGAIN || errno == EINTR) ? Arrival::not_yet : Arrival::hung_up;
+Receipt absence(ssize_t result) {
+  return result < 0 && (errno == EAGAIN || errno == EINTR) ? Receipt::not_yet : Receipt::hung_up;
 }
 
 }  // namespace
@@ -61,11 +61,18 @@ void send_hello(int socket, const Hello& hello, int ring, int shared) {
   checked(sendmsg(socket, &envelope.header, MSG_NOSIGNAL), "send a hello");
 }
 
-Arrival receive_hello(int socket, Greeting& greeting) {
+void require_room_in_flight(int descriptor) {
+  int ends[2];
+  checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "create a Unix socket");
+  const UniqueFd owners[] = {UniqueFd(ends[0]), UniqueFd(ends[1])};
+  send_hello(owners[0].get(), {}, descriptor, descriptor);
+}
+
+Receipt peek_hello(int socket, Greeting& greeting) {
   std::byte bytes[sizeof(Hello) + 1];
   Envelope envelope(bytes, sizeof bytes);
-  // A plain read would drop the descriptors, and the messages in the ring, if our table is full.
   const ssize_t size = recvmsg(socket, &envelope.header, MSG_PEEK | MSG_CMSG_CLOEXEC);
+  if (size < 0 && (errno == ENOMEM || errno == ENOBUFS)) throw system_error("read a hello");
   if (size <= 0) return absence(size);
 
   size_t count = 0;
@@ -79,24 +86,25 @@ Arrival receive_hello(int socket, Greeting& greeting) {
     }
   }
   if ((envelope.header.msg_flags & MSG_CTRUNC) != 0 && count < kDescriptorCount)
-    return Arrival::not_yet;
-  recv(socket, nullptr, 0, 0);
+    throw system_error("take the descriptors in a hello", EMFILE);
 
   greeting.hello = parse_hello({bytes, static_cast<size_t>(size)});
   if (count != kDescriptorCount) throw Error(FI_EINVAL, "the peer's hello brought no ring");
-  return Arrival::arrived;
+  return Receipt::arrived;
 }
 
 void send_answer(int socket, const Answer& answer) {
+  // Closing a socket with the hello unread would reset it, and hide the answer.
+  recv(socket, nullptr, 0, 0);
   send(socket, &answer, sizeof answer, MSG_NOSIGNAL);
 }
 
-Arrival receive_answer(int socket, Answer& answer) {
+Receipt receive_answer(int socket, Answer& answer) {
   std::byte bytes[sizeof(Answer) + 1];
   const ssize_t size = recv(socket, bytes, sizeof bytes, 0);
   if (size <= 0) return absence(size);
   answer = parse_answer({bytes, static_cast<size_t>(size)});
-  return Arrival::arrived;
+  return Receipt::arrived;
 }
 
 }  // namespace keel::shm

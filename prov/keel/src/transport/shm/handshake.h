@@ -35,15 +35,19 @@ struct Greeting {
   UniqueFd shared;
 };
 
-enum class Arrival { not_yet, hung_up, arrived };
+enum class Receipt { not_yet, hung_up, arrived };
 
 // Both throw an Error that says what is wrong with the bytes.
 Hello parse_hello(std::span<const std::byte> bytes);
 Answer parse_answer(std::span<const std::byte> bytes);
 
 void send_hello(int socket, const Hello& hello, int ring, int shared);
-Arrival receive_hello(int socket, Greeting& greeting);
+// Throws unless a hello could now be sent, without troubling a peer. Any descriptor will do.
+void require_room_in_flight(int descriptor);
+// Leaves the hello, and its descriptors, in the socket until it is answered. Throws EMFILE if we
+// have no room for those.
+Receipt peek_hello(int socket, Greeting& greeting);
 void send_answer(int socket, const Answer& answer);
-Arrival receive_answer(int socket, Answer& answer);
+Receipt receive_answer(int socket, Answer& answer);
 
 }  // namespace keel::shm

@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <cstring>
+#include <filesystem>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -37,6 +39,23 @@ long status_field(pid_t pid, const char* name) {
   const std::string label = format("\n%s:", name);
   const size_t at = status.find(label);
   return at == std::string::npos ? -1 : std::strtol(&status[at + label.size()], nullptr, 10);
+}
+
+bool is_stopped(pid_t pid) noexcept {
+  namespace fs = std::filesystem;
+  try {
+    // A /proc of another PID namespace would show some other process under this number.
+    if (pid == 0 || fs::read_symlink("/proc/self") != std::to_string(getpid())) return false;
+    for (const fs::path& task : fs::directory_iterator(proc_path(pid, "task"))) {
+      const std::string stat = read_small_file(task / "stat");
+      const size_t end_of_name = stat.rfind(") ");
+      if (end_of_name == std::string::npos || std::strchr("TtZX", stat[end_of_name + 2]) == nullptr)
+        return false;
+    }
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 int yama_scope() {

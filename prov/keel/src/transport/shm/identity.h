@@ -14,6 +14,9 @@ uint64_t namespace_of(pid_t pid, const char* kind);
 // A numeric field of /proc/PID/status, or -1.
 long status_field(pid_t pid, const char* name);
 
+// Whether every thread of the process is stopped or has ended. False if that cannot be seen.
+bool is_stopped(pid_t pid) noexcept;
+
 // kernel.yama.ptrace_scope, or -1 without Yama.
 int yama_scope();
 

@@ -8,70 +8,151 @@ namespace {
 
 // An empty ring holds a message of this size whole, so its sender is free to compute.
 constexpr size_t kDefaultEagerLimit = 32 << 10;
+constexpr Nanos kProbeInterval = 500 * kMillisecond;
 
 }  // namespace
 
 Link::Link(Transport& transport, const Address& peer, BounceBuffer* bounce,
-           const Settings& settings, Stats& stats)
-    : keel::Link(Kind::shm, peer), transport_(transport), stats_(stats), bulk_(bounce) {
-  packet_limit = kPacketLimit;
-  chunk_size = kPacketLimit;
-  eager_limit = static_cast<uint32_t>(settings.eager_limit.value_or(kDefaultEagerLimit));
+           const TransportContext& context)
+    : keel::Link(peer, context.stats.shm_eager_bytes, context.stats.shm_pipelined_bytes),
+      transport_(transport),
+      stats_(context.stats),
+      bulk_(bounce),
+      next_probe_(context.clock.coarse_now() + kProbeInterval) {
+  caps.packet_limit = kPacketLimit;
+  caps.eager_limit =
+      static_cast<uint32_t>(context.settings.eager_limit.value_or(kDefaultEagerLimit));
+  caps.direct_needs_cpu = true;
 }
+
+bool Link::is_to_self() const { return remote.id == transport_.context_.self.id; }
 
 // The read-modify-write orders the packet before the look at `sleeping`, and the sleeper sets
 // that before it looks at the bits, so one of the two sees the other.
-void Link::ring_doorbell(uint32_t request) {
-  if (request == RingSegment::kReaderGone) return peer_closed();
+void Link::ring_doorbell(uint32_t request) noexcept {
+  if (request == RingSegment::kReaderGone) return peer_left();
   if (peer_doorbell_ != nullptr) peer_doorbell_->bits.fetch_or(uint64_t{1} << ((request - 1) % 64));
   wake_peer();
 }
 
-void Link::wake_peer() {
+void Link::wake_peer() noexcept {
   if (peer_doorbell_ == nullptr ||
       (peer_doorbell_->sleeping.load() != 0 && peer_doorbell_->sleeping.exchange(0) != 0))
     transport_.wake(*this);
 }
 
-void Link::peer_closed() {
-  transport_.close(*this, {FI_ESHUTDOWN, "the peer closed its endpoint"});
+void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
+  if (state != State::ready || is_to_self()) return;
+  if (attention() == RingSegment::kReaderGone) return peer_left();
+  if (time < next_probe_) return;
+  next_probe_ = time + kProbeInterval;
+  if (is_receiving && in_.has_packet()) transport_.start_polling(*this);
+  presence_ = transport_.bootstrap_->presence(remote.id, route_);
+  if (presence_ != Presence::listening) peer_left();
 }
 
-void Link::abort(Error cause) {
+// The cause is filled in last, since a hello that tells more may still be waiting.
+void Link::peer_left() noexcept {
+  if (state == State::closing) return;
+  has_peer_left_ = true;
+  transport_.close(*this, {});
+}
+
+void Link::explain_departure() noexcept {
+  if (!is_receiving && !hello_sent_) {
+    // Nothing has been sent, so the worker may try every transport afresh.
+    failure = {FI_EAGAIN, "the peer does not answer calls"};
+    return;
+  }
+  const bool has_said_goodbye = is_receiving && peer_doorbell_->has_closed.load() != 0;
+  fate = has_said_goodbye                 ? Fate::closed
+         : is_receiving || remote.id == 0 ? Fate::failed
+                                          : transport_.bootstrap_->fate_of(remote.id);
+  if (fate == Fate::closed) {
+    failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
+  } else if (hello_sent_ && attention() == RingSegment::kReaderGone) {
+    failure = {FI_ECONNRESET, "the peer dropped the link; its log says why"};
+  } else {
+    failure = {FI_ECONNRESET, "the peer's process has ended"};
+  }
+}
+
+Error Link::shortage() const noexcept {
+  return state == State::connecting && !hello_sent_ ? transport_.hello_shortage() : Error();
+}
+
+bool Link::say_goodbye() noexcept {
+  transport_.doorbell_->has_closed.store(1);
+  return true;
+}
+
+void Link::abort(Error cause) noexcept {
   aborted_ = true;
   transport_.close(*this, std::move(cause));
 }
 
-void Link::reject_packet() {
+// A thread that is stopped is not inside a system call, and will find its guard revoked.
+bool Link::is_halted() noexcept {
+  return out_.segment() == nullptr || !guards_.has_writer(*out_.segment()) ||
+         transport_.bootstrap_->presence(remote.id, route_) != Presence::listening ||
+         is_stopped(memory_.pid());
+}
+
+void Link::reject_packet() noexcept {
   abort({FI_EIO, "the peer's ring holds a packet of an impossible size or place"});
 }
 
+// Adds the reader's half to the writer's time. Only fetching the payload is timed: what the
+// protocols then do with it is no staging's fault.
+void Link::time_packet(Packet packet, BulkNote note) noexcept {
+  if (note.staging != Staging::ring && !std::exchange(has_seen_bounce_, true))
+    populate_bounce(in_.bounce());
+  const Nanos start = now();
+  touch_every(kLine, packet.payload, packet.size);
+  const Staging before = choices_.staging();
+  transport_.chooser_.record_packet(
+      choices_, {note.staging, packet.size, note.write_time + now() - start, in_.bounce_read()});
+  if (choices_.staging() != before) in_.name_leader(choices_.staging());
+}
+
 bool Link::can_be_written() const {
-  return state == State::ready && examined() && guards_.has_free() &&
+  return state == State::ready && is_receiving && guards_.has_free() &&
          in_.segment()->can_single_copy.load(std::memory_order_relaxed) != 0;
 }
 
+CopyPlan Link::plan_copy(size_t size, Copier copier) noexcept {
+  if (copier == Copier::source && !can_be_written()) return {CopyMethod::pipelined, copier, {}, {}};
+  if (transport_.context_.settings.single_copy == SingleCopy::on)
+    return {CopyMethod::direct, copier, {}, {}};
+  const bool can_split = copier == Copier::sink && can_be_written();
+  return transport_.chooser_.plan(size, copier, can_split ? kCopyMethods : kCopyMethods - 1);
+}
+
+void Link::copy_finished(const CopyPlan& plan, size_t size) noexcept {
+  transport_.chooser_.record_transfer(choices_, plan, size);
+}
+
 // The peer decides whether it may read, so an address is all that a reader needs.
-RemoteKey Link::make_rkey(std::byte* data, Access access) {
+RemoteKey Link::make_rkey(std::byte* data, size_t /*size*/, Access access) noexcept {
   const auto address = reinterpret_cast<uintptr_t>(data);
   if (access == Access::read) return {{address, 0}};
   const uint64_t ticket = can_be_written() ? guards_.open(*out_.segment()) : 0;
   return ticket != 0 ? RemoteKey{{address, ticket}} : RemoteKey{};
 }
 
-bool Link::recall(const RemoteKey& rkey) {
+bool Link::recall(const RemoteKey& rkey) noexcept {
   return WriteGuards::recall(*out_.segment(), rkey.buffer.key);
 }
 
-bool Link::was_written(const RemoteKey& rkey) const {
+bool Link::was_written(const RemoteKey& rkey) const noexcept {
   return WriteGuards::was_written(*out_.segment(), rkey.buffer.key);
 }
 
-void Link::release_rkey(const RemoteKey& rkey) {
-  if (rkey.buffer.key != 0) guards_.shut(*out_.segment(), rkey.buffer.key, peer_is_dead_);
+void Link::release_rkey(const RemoteKey& rkey) noexcept {
+  if (rkey.buffer.key != 0) guards_.release(*out_.segment(), rkey.buffer.key);
 }
 
-Direct Link::read(std::byte* to, size_t size, RemoteBuffer from) {
+Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
   // A peer that has dropped the link has given its buffers back to its application.
   const bool copied =
@@ -80,20 +161,22 @@ Direct Link::read(std::byte* to, size_t size, RemoteBuffer from) {
   return account(copied, size);
 }
 
-Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to) {
+Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to,
+                   void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
   WriteGuard& guard = WriteGuards::guard_of(*in_.segment(), to.key);
   return account(memory_.write(guard, to.key, from, to.address, size), size);
 }
 
-Direct Link::account(bool copied, size_t size) {
+Direct Link::account(bool copied, size_t size) noexcept {
   if (copied) {
     stats_.shm_single_copy_bytes += size;
     return Direct::finished;
   }
   if (!memory_.allowed()) {
+    caps.direct_read = false;
     if (out_.segment() != nullptr) out_.segment()->can_single_copy.store(0);
-    log::info(format("peer %s: %s", remote.text().c_str(), reason().c_str()));
+    log::info([&] { return "peer " + remote.text() + ": " + reason(); });
   }
   return Direct::refused;
 }
@@ -101,9 +184,16 @@ Direct Link::account(bool copied, size_t size) {
 std::string Link::reason() const {
   const std::string met = route_ == Route::directory ? "same node and meeting directory"
                                                      : "same node and network namespace";
-  if (!examined()) return met + "; the peer has not answered yet";
+  if (!is_receiving) return met + "; the peer has not answered yet";
   if (memory_.allowed()) return met + "; a trial read of the peer's memory succeeded";
   return met + "; no single copy: " + memory_.refusal();
+}
+
+PathReport Link::describe() const {
+  const fi_keel_path path = !is_receiving       ? FI_KEEL_PATH_PENDING
+                            : memory_.allowed() ? FI_KEEL_PATH_SINGLE_COPY
+                                                : FI_KEEL_PATH_SHARED_MEMORY;
+  return {path, static_cast<fi_keel_staging>(choices_.staging()), reason()};
 }
 
 }  // namespace keel::shm

@@ -1,7 +1,6 @@
 // A pair of rings to one peer on this node.
 #pragma once
 
-#include "base/link.h"
 #include "base/list.h"
 #include "transport/shm/bootstrap.h"
 #include "transport/shm/bulk.h"
@@ -11,16 +10,18 @@ namespace keel::shm {
 
 class Transport;
 
-class Link : public keel::Link {
+class Link final : public keel::Link {
  public:
-  Link(Transport& transport, const Address& peer, BounceBuffer* bounce, const Settings& settings,
-       Stats& stats);
+  Link(Transport& transport, const Address& peer, BounceBuffer* bounce,
+       const TransportContext& context);
 
-  std::byte* reserve(size_t size) {
+  std::byte* reserve(size_t size) noexcept override {
     if (state != State::ready) [[unlikely]]
       return nullptr;
-    if (attention() == RingSegment::kReaderGone) [[unlikely]]
-      return peer_closed(), nullptr;
+    if (attention() == RingSegment::kReaderGone) [[unlikely]] {
+      peer_left();
+      return nullptr;
+    }
     const auto bytes = static_cast<uint32_t>(size);
     std::byte* payload = size < kSmallestBulk ? out_.reserve(bytes) : bulk_.reserve(out_, bytes);
     if (payload == nullptr) [[unlikely]]
@@ -28,15 +29,16 @@ class Link : public keel::Link {
     return payload;
   }
 
-  void fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const {
+  void fill(std::byte* payload, const IoList& data, size_t offset,
+            size_t size) const noexcept override {
     size < kSmallestBulk ? data.copy_out(offset, payload, size)
                          : bulk_.fill(payload, data, offset, size);
   }
 
   // No fence separates the packet from the load that follows, because one would halve the
-  // message rate. The reader makes up for it: it keeps polling for a while after it asks for
-  // attention, and looks at every ring when it checks that its peers are alive.
-  void commit(const PacketHeader& header, size_t size) {
+  // message rate. So the writer can miss a request for attention that the reader has just made.
+  // The reader makes up for it: it looks at the ring again a tick after it asks, even if it sleeps.
+  void commit(const PacketHeader& header, size_t size, Urgency /*urgency*/) noexcept override {
     const auto bytes = static_cast<uint32_t>(size);
     size < kSmallestBulk ? out_.commit(header, bytes) : bulk_.commit(out_, header, bytes, stats_);
     std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -44,34 +46,39 @@ class Link : public keel::Link {
       ring_doorbell(request);
   }
 
-  bool can_read() const { return memory_.allowed(); }
-  // Whether the peer may write to our memory, and a guard is free for it.
-  bool can_be_written() const;
-  RemoteKey make_rkey(std::byte* data, Access access);
-  bool recall(const RemoteKey& rkey);
-  bool was_written(const RemoteKey& rkey) const;
-  void release_rkey(const RemoteKey& rkey);
-  Direct read(std::byte* to, size_t size, RemoteBuffer from);
-  Direct write(const std::byte* from, size_t size, RemoteBuffer to);
+  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
+  void release_rkey(const RemoteKey& rkey) noexcept override;
+  bool recall(const RemoteKey& rkey) noexcept override;
+  bool was_written(const RemoteKey& rkey) const noexcept override;
+  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
+  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
+               void* request) noexcept override;
+  CopyPlan plan_copy(size_t size, Copier copier) noexcept override;
+  void copy_finished(const CopyPlan& plan, size_t size) noexcept override;
 
-  // Goes down without delivering what is still in the ring.
-  void abort(Error cause);
-  // Whether the peer's hello has come, and with it the verdict on single copy.
-  bool examined() const { return in_.segment() != nullptr; }
-  std::string reason() const;
-  // Where the peer's large payloads now wait for us.
-  Staging staging() const { return timer_.leader(); }
+  void check_liveness(Nanos time, bool awaited) noexcept override;
+  Error shortage() const noexcept override;
+  bool say_goodbye() noexcept override;
+  void abort(Error cause) noexcept override;
+  bool is_halted() noexcept override;
+  PathReport describe() const override;
 
  private:
   friend class Transport;
   enum class Attention : uint8_t { busy, quiet, asked, parked };
 
   uint32_t attention() const { return out_.segment()->attention.load(std::memory_order_relaxed); }
-  void ring_doorbell(uint32_t request);
-  void wake_peer();
-  void peer_closed();
-  void reject_packet();
-  Direct account(bool copied, size_t size);
+  bool is_to_self() const;
+  // Whether the peer may write to our memory, and a guard is free for it.
+  bool can_be_written() const;
+  void ring_doorbell(uint32_t request) noexcept;
+  void wake_peer() noexcept;
+  void peer_left() noexcept;
+  void explain_departure() noexcept;
+  void reject_packet() noexcept;
+  void time_packet(Packet packet, BulkNote note) noexcept;
+  Direct account(bool copied, size_t size) noexcept;
+  std::string reason() const;
 
   RingWriter out_;
   RingReader in_;
@@ -80,8 +87,13 @@ class Link : public keel::Link {
   // A reservation has failed since the endpoint last prepared to sleep.
   bool blocked_ = false;
   bool aborted_ = false;
-  bool peer_is_dead_ = false;
   bool hello_sent_ = false;
+  // The peer no longer reads this link; and what its socket last showed.
+  bool has_peer_left_ = false;
+  Presence presence_ = Presence::listening;
+  // A shortage kept us from waking it.
+  bool owes_wakeup_ = false;
+  bool has_seen_bounce_ = false;
   uint8_t doorbell_bit_ = 0;
   Route route_ = Route::network_namespace;
   Doorbell* peer_doorbell_ = nullptr;
@@ -89,7 +101,7 @@ class Link : public keel::Link {
   Transport& transport_;
   Stats& stats_;
   BulkWriter bulk_;
-  BulkTimer timer_;
+  CopyChooser::LinkState choices_;
   PeerMemory memory_;
   WriteGuards guards_;
   Mapping out_memory_;

@@ -13,8 +13,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "base/link.h"
-#include "transport/shm/staging.h"
+#include "transport/transport.h"
 
 namespace keel::shm {
 
@@ -30,6 +29,22 @@ constexpr uint32_t kSmallestBulk = 1025;
 constexpr uint32_t kBounceBytes = 2 << 20;
 // What one ring may have unread in the bounce buffer.
 constexpr uint32_t kBounceWindow = 256 << 10;
+
+// Where a large payload waits for its reader; copy_chooser.h chooses.
+enum class Staging : uint32_t {
+  // The pair's own ring.
+  ring,
+  // The writer's bounce buffer, which is long enough to have left the reader's core when it comes
+  // round.
+  bounce,
+  // The same, written past the caches.
+  streamed,
+};
+#ifdef __x86_64__
+constexpr uint32_t kStagings = 3;
+#else
+constexpr uint32_t kStagings = 2;
+#endif
 
 constexpr uint32_t whole_lines(uint32_t size) { return (size + kLine - 1) & ~uint32_t{kLine - 1}; }
 
@@ -66,7 +81,7 @@ struct BulkNote {
   uint32_t write_time = 0;
 };
 
-// Admits the ring's reader to one write into its writer's memory; see cma.h.
+// Admits the ring's reader to one write into its writer's memory; see write_guard.h.
 struct alignas(kLine) WriteGuard {
   std::atomic<uint64_t> state;
   std::atomic<uint64_t> address;
@@ -221,6 +236,7 @@ class RingReader {
       return false;
     } else if (note.staging == Staging::ring) {
       packet.payload = segment_->data + cursor_.offset_for(size);
+      cursor_before_ = cursor_;
       cursor_.advance(size);
     } else {
       packet.payload = bounce_ + note.bounce_offset;
@@ -228,6 +244,16 @@ class RingReader {
     }
     ++read_;
     return true;
+  }
+
+  // Undoes the last `take`.
+  void put_back(size_t size, Staging staging) {
+    --read_;
+    if (staging != Staging::ring) {
+      bounce_read_ -= static_cast<uint32_t>(size);
+    } else if (size > kSlotPayload) {
+      cursor_ = cursor_before_;
+    }
   }
 
   void release() {
@@ -255,6 +281,7 @@ class RingReader {
   uint32_t read_ = 0;
   DataCursor cursor_;
   uint32_t bounce_read_ = 0;
+  DataCursor cursor_before_;
 };
 
 struct Doorbell {
@@ -262,6 +289,8 @@ struct Doorbell {
   alignas(2 * kLine) std::atomic<uint64_t> bits;
   // Set while the owner may be asleep. Whoever clears it wakes the owner.
   std::atomic<uint32_t> sleeping;
+  // Set when the owner closes in good order, before it drops its links or its sockets.
+  std::atomic<uint32_t> has_closed;
 };
 
 // One per endpoint, mapped by all its peers. The bounce buffer takes no memory until it is used.

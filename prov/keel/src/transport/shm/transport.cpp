@@ -1,4 +1,4 @@
-// Polling, sleeping and the end of links. connect.cpp has their beginning.
+// Polling, sleeping and the end of links. connect.cpp and accept.cpp have their beginning.
 #include "transport/shm/transport.h"
 
 #include <bit>
@@ -7,74 +7,75 @@
 #include "transport/shm/memfd.h"
 
 namespace keel::shm {
-namespace {
-
-constexpr Nanos kProbeInterval = 500 * kMillisecond;
-
-}  // namespace
 
 Transport::Transport(const TransportContext& context)
     : context_(context),
       segment_file_(create_memory("keel-segment", sizeof(SharedSegment))),
       segment_memory_(Mapping::shared(segment_file_.get(), sizeof(SharedSegment))),
       bounce_(segment_memory_.as<SharedSegment>()->bounce),
+      chooser_(context.clock),
       facts_(ProcessFacts::of_self(context.settings.single_copy != SingleCopy::off)),
       token_(random_id()) {
   doorbell_ = &segment_memory_.as<SharedSegment>()->doorbell;
-  if (context.settings.use_shm)
-    bootstrap_.emplace(context.self.id, context.settings.shm_dir, context.auth_key.present(),
-                       context.events);
+  if (!context.settings.use_shm) return;
+  bootstrap_.emplace(context.self.id, context.settings.shm_dir, context.auth_key.present(),
+                     context.events);
+  if (context.self.has(Address::kNamed)) bootstrap_->listen_as_service(context.self.port);
+  context.self.flags |= Address::kShm;
 }
 
 Transport::~Transport() {
   // From here on, peers reject what they read from our memory.
   token_.store(0);
+  // Before the links, since a peer that finds its link dropped looks for our socket's file.
+  bootstrap_.reset();
   for (auto& links : links_)
     while (!links.empty()) destroy(links.front());
 }
 
 Link& Transport::new_link(const Address& peer) {
+  if (polled_.capacity() == link_count_) polled_.reserve(2 * link_count_ + 1);
   // One core is both ends of a link to self, so the ring is always the best there.
-  BounceBuffer* bounce = peer.id != context_.self.id ? &bounce_ : nullptr;
-  auto* link = new Link(*this, peer, bounce, context_.settings, context_.stats);
+  auto* link = new Link(*this, peer, peer.id != context_.self.id ? &bounce_ : nullptr, context_);
   link->doorbell_bit_ = next_bit_++ % kDoorbellBits;
-  link->next_probe_ = coarse_now() + kProbeInterval;
   links_[link->doorbell_bit_].push_back(*link);
+  ++link_count_;
   return *link;
 }
 
-void Transport::stop_reading(Link& link) {
-  if (link.examined()) link.in_.segment()->attention.store(RingSegment::kReaderGone);
-}
-
-void Transport::destroy(Link& link) {
-  stop_reading(link);
+void Transport::destroy(Link& link) noexcept {
+  if (link.is_receiving) link.in_.segment()->attention.store(RingSegment::kReaderGone);
   hang_up(link);
-  bounce_.forget(link.out_);
+  bounce_.forget(link.out_, link.presence_ == Presence::dead || link.fate == Fate::closed);
   std::erase(polled_, &link);
+  --link_count_;
   delete &link;
 }
 
-void Transport::close(Link& link, Error cause) {
+void Transport::close(Link& link, Error cause) noexcept {
   if (link.state == Link::State::closing) return;
   link.state = Link::State::closing;
   link.failure = std::move(cause);
-  link.unsettled_.unlink();
-  closing_.push_back(link);
+  if (link.out_.segment() != nullptr) link.guards_.revoke_all(*link.out_.segment());
+  move_to(closing_, link);
 }
 
-unsigned Transport::reap() {
+unsigned Transport::reap() noexcept {
   // A peer's hello, and with it a ring of messages, may have outlived the peer.
-  while (answer_calls()) {
-  }
+  const bool has_waiting_calls = static_cast<bool>(answer_calls());
   unsigned reaped = 0;
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
-    if (link.examined() && !link.aborted_ && link.in_.has_packet()) {
+    if (!link.aborted_ && !link.is_receiving && has_waiting_calls) continue;
+    if (!link.aborted_ && link.is_receiving && link.in_.has_packet()) {
       start_polling(link);
       continue;
     }
-    stop_reading(link);
+    if (!link.is_halted()) continue;
+    if (link.has_peer_left_) link.explain_departure();
+    // Before the application hears that its buffers are free, since the peer checks this after
+    // it has read one.
+    if (link.is_receiving) link.in_.segment()->attention.store(RingSegment::kReaderGone);
     context_.owner.link_down(link);
     destroy(link);
     ++reaped;
@@ -82,46 +83,52 @@ unsigned Transport::reap() {
   return reaped;
 }
 
-void Transport::probe(Link& link, Nanos time) {
-  if (time < link.next_probe_ || link.state != Link::State::ready) return;
-  link.next_probe_ = time + kProbeInterval;
-  if (link.examined() && link.in_.has_packet()) start_polling(link);
-  if (link.remote.id == context_.self.id) return;
-  if (link.attention() == RingSegment::kReaderGone) return link.peer_closed();
-  if (bootstrap_->is_present(link.remote.id, link.route_)) return;
-  link.peer_is_dead_ = true;
-  close(link, {FI_ECONNRESET, "the peer's process has ended"});
+unsigned Transport::poll() noexcept {
+  return poll(
+      [this](Link& link, const Packet& packet) { return context_.owner.deliver(link, packet); },
+      false);
 }
 
-void Transport::start_polling(Link& link) {
+void Transport::start_polling(Link& link) noexcept {
   if (link.watch_ == Link::Attention::parked) polled_.push_back(&link);
   if (link.watch_ >= Link::Attention::asked) link.in_.segment()->attention.store(0);
   link.watch_ = Link::Attention::busy;
 }
 
-void Transport::ask_for_attention(Link& link) {
+void Transport::ask_for_attention(Link& link) noexcept {
   link.in_.segment()->attention.store(1U + link.doorbell_bit_);
   link.watch_ = Link::Attention::asked;
 }
 
-void Transport::answer_doorbell() {
+void Transport::answer_doorbell() noexcept {
   for (uint64_t bits = doorbell_->bits.exchange(0); bits != 0; bits &= bits - 1)
     for (Link& link : links_[std::countr_zero(bits)])
-      if (link.examined() && link.in_.has_packet()) start_polling(link);
+      if (link.is_receiving && link.in_.has_packet()) start_polling(link);
 }
 
-void Transport::announce_space(Link& link) {
+void Transport::announce_space(Link& link) noexcept {
   link.in_.segment()->wants_space.store(0);
   link.wake_peer();
 }
 
-void Transport::wake(const Link& link) const {
-  if (bootstrap_) bootstrap_->wake(link.remote.id, link.route_);
+// We have cleared the peer's `sleeping`, so nobody else will wake it if this fails.
+void Transport::wake(Link& link) noexcept {
+  link.owes_wakeup_ = bootstrap_ && !bootstrap_->wake(link.remote.id, link.route_);
+  if (!link.owes_wakeup_) return;
+  owes_wakeups_ = true;
+  ++context_.stats.shortage_retries;
+  if (link.peer_doorbell_ != nullptr) link.peer_doorbell_->sleeping.store(1);
 }
 
-void Transport::tick() {
-  for (auto each = connecting_.begin(); each != connecting_.end();) retry_hello(*each++);
+void Transport::tick() noexcept {
+  skips_hellos_ = false;
+  for (auto each = connecting_.begin(); each != connecting_.end() && !skips_hellos_;)
+    retry_hello(*each++);
   if (!calls_.empty()) answer_calls();
+  if (std::exchange(owes_wakeups_, false))
+    each_link([](Link& link) {
+      if (std::exchange(link.owes_wakeup_, false)) link.wake_peer();
+    });
 
   std::erase_if(polled_, [](Link* link) {
     if (link->watch_ == Link::Attention::busy) {
@@ -135,26 +142,41 @@ void Transport::tick() {
   });
 }
 
-void Transport::request_wakeups() {
+void Transport::request_wakeups() noexcept {
   doorbell_->sleeping.store(1);
-  for (Link* link : polled_) ask_for_attention(*link);
-  for (auto& links : links_)
-    for (Link& link : links)
-      if (link.blocked_) link.out_.segment()->wants_space.store(1);
+  has_just_asked_ = false;
+  for (Link* link : polled_) {
+    if (link->watch_ == Link::Attention::asked) continue;
+    ask_for_attention(*link);
+    has_just_asked_ = true;
+  }
 }
 
-bool Transport::has_packets() const {
+bool Transport::has_packets() const noexcept {
   return doorbell_->bits.load() != 0 || !closing_.empty() ||
-         std::any_of(polled_.begin(), polled_.end(),
-                     [](const Link* link) { return link->in_.has_packet(); });
+         std::ranges::any_of(polled_, [](const Link* link) { return link->in_.has_packet(); });
 }
 
-bool Transport::can_sleep() {
-  bool idle = !has_packets();
-  for (auto& links : links_)
-    for (Link& link : links)
-      if (std::exchange(link.blocked_, false) && link.out_.refresh()) idle = false;
-  return idle;
+// Space is asked for here, because it may be the poll just before that found a ring full.
+bool Transport::can_sleep() noexcept {
+  bool is_idle = !has_packets();
+  each_link([&](Link& link) {
+    if (!std::exchange(link.blocked_, false)) return;
+    if (link.out_.segment()->wants_space.exchange(1) == 0) has_just_asked_ = true;
+    if (link.out_.refresh()) is_idle = false;
+  });
+  return is_idle;
+}
+
+bool Transport::describe_copy(size_t size, fi_keel_copy_choice& choice) const noexcept {
+  static_assert(FI_KEEL_COPY_METHODS == kCopyMethods);
+  choice.method = context_.settings.single_copy == SingleCopy::on
+                      ? FI_KEEL_COPY_SINGLE
+                      : static_cast<fi_keel_copy_method>(chooser_.best(size));
+  for (size_t method = 0; method < kCopyMethods; ++method)
+    choice.nanoseconds[method] =
+        chooser_.nanos_per_byte(size, static_cast<CopyMethod>(method)) * static_cast<double>(size);
+  return true;
 }
 
 }  // namespace keel::shm

@@ -1,6 +1,7 @@
 // An endpoint's links to the peers on its node.
 #pragma once
 
+#include <list>
 #include <optional>
 #include <vector>
 
@@ -8,46 +9,41 @@
 
 namespace keel::shm {
 
-class Transport {
+class Transport final : public keel::Transport {
  public:
-  // Without FI_KEEL_TRANSPORTS=shm it listens nowhere and serves only sends to self.
+  // Unless FI_KEEL_TRANSPORTS has shm, it listens nowhere and serves only sends to self.
   explicit Transport(const TransportContext& context);
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
-  ~Transport();
+  ~Transport() override;
 
-  void listen_as_service(uint16_t port) { bootstrap_->listen_as_service(port); }
-  // Throws if shared memory cannot reach the peer.
-  Link& connect(const Address& peer);
+  std::string_view obstacle(const Address& peer) const noexcept override;
+  keel::Link& connect(const Address& peer) override;
 
-  // Hands each packet that has arrived to `handler(link, packet)`, and returns how many. After
-  // a wait, the first packet is probably the awaited one, and looking for a second would delay
-  // it by a cache miss.
-  template <class Handler>
-  unsigned poll(Handler handler, bool has_waited) {
+  // For the worker to inline: `deliver(link, packet)` does what LinkOwner::deliver does. After a
+  // wait, the first packet is probably the awaited one, and looking for a second would delay it
+  // by a cache miss.
+  template <class Deliver>
+  unsigned poll(Deliver deliver, bool has_waited) noexcept {
     if (doorbell_->bits.load(std::memory_order_relaxed) != 0) [[unlikely]]
       answer_doorbell();
     unsigned packets = 0;
     for (Link* link : polled_)
-      if (link->in_.has_packet()) packets += drain(*link, handler, has_waited ? 1 : kDrainBudget);
+      if (link->in_.has_packet()) packets += drain(*link, deliver, has_waited ? 1 : kDrainBudget);
     if (!closing_.empty()) [[unlikely]]
       packets += reap();
     return packets;
   }
+  unsigned poll() noexcept override;
+  void service() noexcept override;
+  // Retries handshakes, and stops polling quiet rings.
+  void tick() noexcept override;
+  bool needs_ticks() const noexcept override {
+    return !connecting_.empty() || !calls_.empty() || owes_wakeups_ || has_just_asked_;
+  }
 
-  // Handles what the endpoint's descriptors have to say.
-  void service();
-  // Once per clock tick: retries handshakes, and stops polling quiet rings.
-  void tick();
-  // Notices, within about half a second, that the peer has gone.
-  void probe(Link& link, Nanos time);
-
-  // Asks peers to wake us; then `can_sleep` says whether one got in first.
-  void request_wakeups();
-  bool can_sleep();
-  bool has_packets() const;
-  // Whether `tick` has work that no descriptor will announce.
-  bool needs_ticks() const { return !connecting_.empty() || !calls_.empty(); }
+  void request_wakeups() noexcept override;
+  bool can_sleep() noexcept override;
+  bool has_packets() const noexcept override;
+  bool describe_copy(size_t size, fi_keel_copy_choice& choice) const noexcept override;
 
  private:
   friend class Link;
@@ -55,8 +51,9 @@ class Transport {
   // In packets, with each KiB counting as one more, so that a busy peer cannot starve the rest.
   static constexpr size_t kDrainBudget = 64;
 
-  template <class Handler>
-  [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Handler handler, size_t budget) {
+  template <class Deliver>
+  [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Deliver deliver,
+                                                 size_t budget) noexcept {
     unsigned packets = 0;
     for (size_t spent = 0; !link.aborted_;) {
       Packet packet;
@@ -66,12 +63,15 @@ class Transport {
         break;
       }
       if (note.write_time != 0) [[unlikely]]
-        link.timer_.time(link.in_, Packet(packet), BulkNote(note));
+        link.time_packet(packet, note);
       link.in_.prefetch();
+      if (!deliver(link, packet)) [[unlikely]] {
+        link.in_.put_back(packet.size, note.staging);
+        break;
+      }
+      link.in_.release();
       spent += 1 + packet.size / 1024;
       ++packets;
-      handler(link, packet);
-      link.in_.release();
       if (spent >= budget || !link.in_.has_packet()) break;
     }
     if (link.watch_ != Link::Attention::busy) [[unlikely]]
@@ -82,30 +82,39 @@ class Transport {
   }
 
   Link& new_link(const Address& peer);
-  static void stop_reading(Link& link);
-  void destroy(Link& link);
-  void close(Link& link, Error cause);
-  unsigned reap();
+  void destroy(Link& link) noexcept;
+  void close(Link& link, Error cause) noexcept;
+  unsigned reap() noexcept;
+  template <class Visitor>
+  void each_link(Visitor visit) {
+    for (auto& links : links_)
+      for (Link& link : links) visit(link);
+  }
 
-  void start_polling(Link& link);
-  static void ask_for_attention(Link& link);
-  void answer_doorbell();
-  static void announce_space(Link& link);
-  void wake(const Link& link) const;
+  void start_polling(Link& link) noexcept;
+  static void ask_for_attention(Link& link) noexcept;
+  void answer_doorbell() noexcept;
+  static void announce_space(Link& link) noexcept;
+  void wake(Link& link) noexcept;
 
   Hello own_hello(uint64_t to) const;
   Link& connect_to_self();
   void send_own_hello(Link& link);
-  void retry_hello(Link& link);
-  void await_answer(Link& link);
-  void hang_up(Link& link);
-  // Returns whether there were new calls.
-  bool answer_calls();
-  bool take_call(Call& call);
-  void admit(const Call& call, const Greeting& greeting);
-  void attach_inbound(Link& link, const Hello& hello, pid_t pid);
+  void try_hello(Link& link);
+  void retry_hello(Link& link) noexcept;
+  Error hello_shortage() const noexcept;
+  void await_answer(Link& link) noexcept;
+  void hang_up(Link& link) noexcept;
+
+  // Returns the shortage that keeps a call waiting, if any.
+  Error answer_calls() noexcept;
+  bool take_call(const Call& call);
+  bool admit(const Call& call, const Greeting& greeting);
+  Link* link_for(const Call& call, const Hello& hello);
+  void attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept;
 
   Doorbell* doorbell_ = nullptr;
+  // It has room for every link.
   std::vector<Link*> polled_;
   List<Link, &Link::unsettled_> closing_;
   List<Link, &Link::unsettled_> connecting_;
@@ -113,14 +122,25 @@ class Transport {
   const TransportContext context_;
   // Owns every link.
   List<Link, &Link::by_bit_> links_[kDoorbellBits];
+  size_t link_count_ = 0;
   uint8_t next_bit_ = 0;
+  bool owes_wakeups_ = false;
+  // The last preparation for sleep asked a peer for something new, which it may have missed.
+  bool has_just_asked_ = false;
   UniqueFd segment_file_;
   Mapping segment_memory_;
   BounceBuffer bounce_;
+  CopyChooser chooser_;
+
   std::optional<Bootstrap> bootstrap_;
-  // Answered, but their hello has not been read.
-  std::vector<Call> calls_;
+  // Accepted, but their hello has not been taken.
+  std::list<Call> calls_;
   size_t awaited_answers_ = 0;
+  // What has kept every hello from going since that time. After it strikes, no other is tried
+  // before the next tick.
+  Error hello_shortage_;
+  Nanos short_since_ = 0;
+  bool skips_hellos_ = false;
   const ProcessFacts facts_;
   // Peers read it through the kernel, which the compiler cannot see.
   std::atomic<uint64_t> token_;

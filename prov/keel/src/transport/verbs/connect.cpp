@@ -4,6 +4,7 @@
 // the kernel gives up on it. So an attempt that has lasted too long is dropped and made anew, for
 // as long as the peer's kernel answers.
 #include "base/log.h"
+#include "base/shortage.h"
 #include "transport/verbs/transport.h"
 
 namespace keel::verbs {
@@ -66,12 +67,20 @@ Error explain(Refusal refusal) {
       return {FI_EKEYREJECTED, "the peer refused us: the auth_key differs"};
     case Refusal::wrong_endpoint:
       return {FI_ECONNREFUSED, "the peer has closed, and another endpoint has its port"};
-    case Refusal::no_resources:
+    case Refusal::no_descriptors:
+      return {FI_EMFILE, "the peer has no file descriptor for a connection"};
+    case Refusal::no_memory:
       return {FI_ENOMEM,
               "the peer cannot set up a connection; check its memlock limit (ulimit -l)"};
     default:
       return {FI_ECONNABORTED, "the peer refused us; its log says why"};
   }
+}
+
+Refusal refusal_for(const Error& error) {
+  if (error.code() == FI_EKEYREJECTED) return Refusal::wrong_key;
+  if (error.code() == EMFILE || error.code() == ENFILE) return Refusal::no_descriptors;
+  return is_shortage(error) ? Refusal::no_memory : Refusal::malformed;
 }
 
 }  // namespace
@@ -106,11 +115,11 @@ rdma_conn_param Transport::parameters(const Link& link, const Hello& hello) cons
   return wanted;
 }
 
-Link& Transport::connect(const Address& peer) {
+keel::Link& Transport::connect(const Address& peer) {
   Link& link = new_link(peer);
   try {
     resolve(link);
-  } catch (const Error&) {
+  } catch (...) {
     destroy(link);
     throw;
   }
@@ -143,8 +152,8 @@ void Transport::read_connection_events() {
     if (link == nullptr || link->state == Link::State::closing) continue;
     try {
       on_connection_event(*link, copy.event);
-    } catch (const Error& error) {
-      close(*link, error);
+    } catch (...) {
+      close(*link, current_error());
     }
   }
 }
@@ -239,8 +248,8 @@ void Transport::check_deadlines() {
     link.unsettled_.unlink();
     try {
       on_deadline(link);
-    } catch (const Error& error) {
-      close(link, error);
+    } catch (...) {
+      close(link, current_error());
     }
   }
 }
@@ -274,6 +283,7 @@ void Transport::on_rejected(Link& link, const rdma_cm_event& event) {
     throw Error(FI_ECONNREFUSED, format("nothing listens at %s port %u: the peer has closed",
                                         link.remote.ip.text().c_str(), link.remote.port));
   const Refusal refusal = hello_in(event).refusal;
+  if (refusal == Refusal::busy) return postpone(link, kRetryDelay);
   if (refusal != Refusal::crossed) throw explain(refusal);
   // The peer's own request is on its way. If it never comes, ask again.
   postpone(link, kCrossedPatience);
@@ -284,11 +294,14 @@ void Transport::on_request(const rdma_cm_event& event) {
   Refusal refusal = Refusal::malformed;
   try {
     refusal = admit(id, event);
-  } catch (const Error& error) {
-    log::warn(format("refused a connection from %s: %s",
-                     Ip::of(*rdma_get_peer_addr(event.id)).text().c_str(), error.what()));
-    if (error.code() == FI_EKEYREJECTED) refusal = Refusal::wrong_key;
-    if (error.code() == FI_ENOMEM) refusal = Refusal::no_resources;
+  } catch (...) {
+    const Error error = current_error();
+    refusal = refusal_for(error);
+    // The caller of a shortage keeps trying, and is the one to report it if it lasts.
+    log::write(is_shortage(error) ? log::Level::info : log::Level::warn, [&] {
+      const std::string caller = id ? Ip::of(*rdma_get_peer_addr(id.get())).text() : "a peer";
+      return "refused a connection from " + caller + ": " + error.what();
+    });
   }
   if (!id) return;
   const Hello hello = own_hello(0, refusal);
@@ -306,10 +319,9 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
 
   const Address peer = hello.sender(Ip::of(*rdma_get_peer_addr(id.get())));
   keel::Link* known = context_.owner.link_to(peer);
-  if (known != nullptr &&
-      (known->kind != Link::Kind::verbs || known->state == Link::State::closing))
-    throw Error(FI_EISCONN, "it is connected already");
-  auto* link = static_cast<Link*>(known);
+  auto* link = dynamic_cast<Link*>(known);
+  if (known != nullptr && known->state == Link::State::closing) return Refusal::busy;
+  if (known != link) throw Error(FI_EISCONN, "it is connected already");
   // When both sides ask at once, the request of the higher id stands. A peer whose request we
   // have accepted asks again only after dropping that one.
   const bool asks_too = link != nullptr && link->phase_ <= Link::Phase::requested && !link->knocks_;
@@ -318,7 +330,7 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
     return Refusal::crossed;
   if (link == nullptr) {
     link = &new_link(peer);
-    if (!context_.owner.adopt(*link)) {
+    if (!context_.owner.adopt(*this, *link)) {
       destroy(*link);
       throw Error(FI_ECONNABORTED, "it has been given up");
     }
@@ -342,14 +354,22 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
     link->deadline_ = coarse_now() + (kAttemptTime << std::min(hello.restarts, kMostDoublings)) +
                       kAcceptanceMargin;
     timed_.push_back(*link);
-  } catch (const Error& error) {
-    // This is how the kernel says that the request has been dropped since it came.
-    if (error.code() == FI_EINVAL) return start_over(*link), Refusal::none;
-    const Hello refusal = own_hello(0, Refusal::no_resources);
-    rdma_reject(link->id_.get(), &refusal, sizeof refusal);
-    close(*link, error);
+  } catch (...) {
+    abandon_acceptance(*link, current_error());
   }
   return Refusal::none;
+}
+
+void Transport::abandon_acceptance(Link& link, const Error& cause) {
+  try {
+    // This is how the kernel says that the request has been dropped since it came.
+    if (cause.code() == FI_EINVAL) return start_over(link);
+  } catch (...) {
+    return close(link, current_error());
+  }
+  const Hello refusal = own_hello(0, refusal_for(cause));
+  rdma_reject(link.id_.get(), &refusal, sizeof refusal);
+  close(link, cause);
 }
 
 void Transport::greeted(Link& link, const Hello& hello) {
@@ -357,8 +377,8 @@ void Transport::greeted(Link& link, const Hello& hello) {
   if (hello.refusal != Refusal::none) throw explain(hello.refusal);
   link.remote = hello.sender(Ip::of(*rdma_get_peer_addr(link.id_.get())));
   context_.owner.identified(link);
-  link.packet_limit = link.chunk_size = std::min(hello.packet_limit, queues_->packet_limit());
-  link.eager_limit = static_cast<uint32_t>(eager_limit_);
+  link.caps.packet_limit = std::min(hello.packet_limit, queues_->packet_limit());
+  link.caps.eager_limit = static_cast<uint32_t>(eager_limit_);
   link.enable_queue_pair();
   link.phase_ = Link::Phase::accepted;
 }
@@ -370,8 +390,9 @@ void Transport::established(Link& link) {
   link.deadline_ = 0;
   link.phase_ = Link::Phase::established;
   link.state = Link::State::ready;
+  link.is_receiving = true;
   ++context_.stats.peers_connected;
-  log::info(format("peer %s: verbs: %s", link.remote.text().c_str(), link.reason().c_str()));
+  log::info([&] { return "peer " + link.remote.text() + ": verbs: " + link.reason(); });
 }
 
 }  // namespace keel::verbs

@@ -16,29 +16,45 @@ Handle<ibv_context> open_device(const std::string& name) {
   throw Error(FI_ENODEV, format("the RDMA device %s has gone", name.c_str()));
 }
 
-void* target_of(const ibv_async_event& event) {
+void forward(const ibv_async_event& event) {
+  const auto mailbox = [](void* context) { return static_cast<EventMailbox*>(context); };
   switch (event.event_type) {
     case IBV_EVENT_CQ_ERR:
-      return event.element.cq->cq_context;
+      return mailbox(event.element.cq->cq_context)->post({event.event_type, {}});
     case IBV_EVENT_SRQ_ERR:
-      return event.element.srq->srq_context;
+      return mailbox(event.element.srq->srq_context)->post({event.event_type, {}});
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-      return event.element.qp->qp_context;
+      return mailbox(event.element.qp->qp_context)
+          ->post({event.event_type, event.element.qp->qp_num});
     default:
-      return nullptr;
+      return;
   }
 }
 
 }  // namespace
 
-Device::Device(Port port, const Settings& settings, Stats& stats)
+void EventMailbox::post(const Event& event) noexcept {
+  const std::lock_guard guard(mutex_);
+  try {
+    events_.push_back(event);
+  } catch (const std::bad_alloc&) {
+    // Failed completions tell the same, only later.
+  }
+}
+
+std::vector<EventMailbox::Event> EventMailbox::take() noexcept {
+  const std::lock_guard guard(mutex_);
+  return std::exchange(events_, {});
+}
+
+Device::Device(Port port, const Settings& settings)
     : port_(std::move(port)),
       context_(open_device(port_.device)),
       domain_(own(ibv_alloc_pd(context_.get()), "allocate a protection domain")),
-      cache_(*this, settings, stats) {
+      cache_(*this, settings) {
   ibv_port_attr port_limits{};
   require_success(ibv_query_device(context(), &limits_), "query the device");
   require_success(ibv_query_port(context(), static_cast<uint8_t>(port_.number), &port_limits),
@@ -52,14 +68,14 @@ Device::Device(Port port, const Settings& settings, Stats& stats)
                  Handle<ibv_mw>(ibv_alloc_mw(domain_.get(), IBV_MW_TYPE_2)) != nullptr;
 }
 
-void Device::dispatch_events() {
+void Device::dispatch_events() noexcept {
   for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
-    void* target = target_of(event);
+    // Destroying a queue waits for the acknowledgement, so until then its mailbox is there.
+    forward(event);
     ibv_ack_async_event(&event);
     if (event.event_type == IBV_EVENT_DEVICE_FATAL) failed_ = true;
     if (event.event_type == IBV_EVENT_DEVICE_FATAL || event.event_type == IBV_EVENT_PORT_ERR)
-      log::warn(format("%s: %s", port_.device.c_str(), ibv_event_type_str(event.event_type)));
-    if (target != nullptr) static_cast<EventTarget*>(target)->on_device_event(event.event_type);
+      log::warn([&] { return port_.device + ": " + ibv_event_type_str(event.event_type); });
   }
 }
 

@@ -1,24 +1,35 @@
 // An open RDMA device: what all endpoints of a domain share.
 #pragma once
 
+#include <optional>
+
 #include "memory/cache.h"
 #include "transport/verbs/handles.h"
 #include "transport/verbs/ports.h"
 
 namespace keel::verbs {
 
-// The context of each of our queue pairs, shared receive queues and completion queues.
-class EventTarget {
+// The context of an endpoint's queue pairs, shared receive queue and completion queues. Any worker
+// of the domain may be the one that reads the device's events, so it only leaves them here.
+class EventMailbox {
  public:
-  virtual void on_device_event(ibv_event_type event) = 0;
+  struct Event {
+    ibv_event_type type;
+    // Absent if it concerns all.
+    std::optional<uint32_t> queue_pair;
+  };
 
- protected:
-  ~EventTarget() = default;
+  void post(const Event& event) noexcept;
+  std::vector<Event> take() noexcept;
+
+ private:
+  std::mutex mutex_;
+  std::vector<Event> events_;
 };
 
 class Device final : public memory::Registrar {
  public:
-  Device(Port port, const Settings& settings, Stats& stats);
+  Device(Port port, const Settings& settings);
 
   const Port& port() const { return port_; }
   ibv_context* context() const { return context_.get(); }
@@ -37,8 +48,8 @@ class Device final : public memory::Registrar {
     return has_windows_ && (registration.rights() & memory::kLocalWrite) != 0;
   }
 
-  // Passes asynchronous events to their targets.
-  void dispatch_events();
+  // Passes asynchronous events to their mailboxes.
+  void dispatch_events() noexcept;
   bool has_failed() const { return failed_; }
 
   Pinned pin(Range range, unsigned rights) override;
@@ -55,7 +66,7 @@ class Device final : public memory::Registrar {
   ibv_device_attr limits_{};
   size_t largest_transfer_ = 0;
   bool has_windows_ = false;
-  bool failed_ = false;
+  std::atomic<bool> failed_{false};
   memory::Cache cache_;
 };
 

@@ -4,13 +4,24 @@
 #include <cstring>
 
 #include "base/address.h"
-#include "base/link.h"
+#include "transport/transport.h"
 
 namespace keel::verbs {
 
 constexpr uint32_t kLargestPacketLimit = 64 << 10;
 
-enum class Refusal : uint8_t { none, crossed, wrong_key, wrong_endpoint, no_resources, malformed };
+enum class Refusal : uint8_t {
+  none,
+  crossed,
+  wrong_key,
+  wrong_endpoint,
+  // The next three will pass.
+  no_memory,
+  no_descriptors,
+  // An earlier link to the caller is still draining.
+  busy,
+  malformed,
+};
 
 // InfiniBand gives a request 56 bytes, so the IP address is taken from the connection.
 struct Hello {

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/assert.h"
 #include "transport/verbs/transport.h"
 
 namespace keel::verbs {
@@ -11,6 +12,7 @@ namespace {
 constexpr uint64_t kSignalInterval = 24;
 // 0.64 ms between tries at a receiver with no buffer; the connection manager's choice is 655 ms.
 constexpr uint8_t kReceiverNotReadyTimer = 12;
+constexpr Nanos kProbeInterval = kSecond;
 
 ibv_mr& region_of(const memory::Registration& registration) {
   return *static_cast<ibv_mr*>(registration.handle());
@@ -18,16 +20,21 @@ ibv_mr& region_of(const memory::Registration& registration) {
 
 }  // namespace
 
-Link::Link(Transport& transport, const Address& peer)
-    : keel::Link(Kind::verbs, peer), transport_(transport) {}
+Link::Link(Transport& transport, const Address& peer, Stats& stats)
+    : keel::Link(peer, stats.verbs_eager_bytes, stats.verbs_pipelined_bytes),
+      transport_(transport) {
+  caps.direct_read = true;
+}
 
 // The queue pair has stopped by now, so nothing touches the memory that is released here.
 Link::~Link() {
   retire_through(posted_, false);
-  for (const Request& request : waiting_)
+  for (const WorkRequest& request : waiting_)
     if (request.aftermath.registration != nullptr)
       transport_.device_.cache().release(*request.aftermath.registration);
-  while (!keyed_.empty()) end_keyed(keyed_.front(), false);
+  while (!grants_.empty()) end_grant(grants_.front(), false);
+  for (; !undelivered_.empty(); undelivered_.pop_front())
+    transport_.queues_->recycle(undelivered_.front().id);
   queue_pair_.reset();
   if (completion_queue_ != nullptr) transport_.queues_->release_completion_queue(completion_queue_);
 }
@@ -56,7 +63,7 @@ void Link::create_queue_pair() {
   // No query gives the inline limit, so ask for less until the device agrees.
   for (const uint32_t wanted : {uint32_t{Transport::kLargestInline}, 128U, 64U, 32U, 0U}) {
     ibv_qp_init_attr shape{};
-    shape.qp_context = static_cast<EventTarget*>(this);
+    shape.qp_context = &transport_.mailbox_;
     shape.send_cq = shape.recv_cq = completion_queue_;
     shape.srq = queues.receive_queue();
     shape.cap = {kSendQueueDepth, 0, 1, 0, wanted};
@@ -66,7 +73,12 @@ void Link::create_queue_pair() {
     if (queue_pair_) break;
   }
   if (!queue_pair_) throw system_error("create a queue pair");
-  transport_.by_number_[queue_pair_->qp_num] = this;
+  try {
+    transport_.by_number_[queue_pair_->qp_num] = this;
+  } catch (const std::bad_alloc&) {
+    queue_pair_.reset();
+    throw;
+  }
 }
 
 // The connection manager supplies the path, MTU, GID and sequence numbers.
@@ -88,20 +100,19 @@ void Link::enable_queue_pair() {
   }
 }
 
-std::byte* Link::reserve(size_t size) {
+std::byte* Link::reserve(size_t size) noexcept {
   if (state != State::ready || !has_room() || !waiting_.empty()) return nullptr;
   std::byte* staging = transport_.stage_for(*this);
   if (sizeof(PacketHeader) + size <= inline_limit_) {
     reserved_ = {staging, 0};
   } else {
-    reserved_ = transport_.queues_->take_send_buffer(buffers_held_);
+    reserved_ = transport_.queues_->next_send_buffer(buffers_held_);
     if (reserved_.data == nullptr) return nullptr;
-    ++buffers_held_;
   }
   return reserved_.data + sizeof(PacketHeader);
 }
 
-void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) {
+void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept {
   const auto length = static_cast<uint32_t>(sizeof header + size);
   const bool is_inline = length <= inline_limit_;
   // An unsignalled send would keep its buffer until the connection's next traffic.
@@ -109,11 +120,14 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) {
       !is_inline || urgency == Urgency::confirm || posted_ - last_signalled_ + 1 >= kSignalInterval;
   std::memcpy(reserved_.data, &header, sizeof header);
 
-  Request request;
+  WorkRequest request;
   request.work.opcode = IBV_WR_SEND;
   request.work.send_flags = (is_inline ? IBV_SEND_INLINE : 0) | (signalled ? IBV_SEND_SIGNALED : 0);
   request.piece = {reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key};
-  if (!is_inline) request.aftermath.buffer = reserved_;
+  if (!is_inline) {
+    request.aftermath.buffer = transport_.queues_->take_send_buffer();
+    ++buffers_held_;
+  }
   post(request);
   if (urgency != Urgency::more) transport_.flush_batch();
 
@@ -123,7 +137,7 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) {
   stats.verbs_signalled_sends += signalled ? 1 : 0;
 }
 
-void Link::post(const Request& request) {
+void Link::post(const WorkRequest& request) {
   transport_.stage_for(*this);
   aftermaths_[++posted_ % std::size(aftermaths_)] = request.aftermath;
   ibv_send_wr& work = transport_.add_to_batch(request.work, request.piece);
@@ -132,19 +146,32 @@ void Link::post(const Request& request) {
   if ((work.send_flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
 }
 
-bool Link::may_post(const Request& request) const {
+// Each grant has a place kept for the invalidation of its window, which cannot be declined.
+bool Link::make_waiting_room(size_t requests) noexcept {
+  const size_t needed = waiting_.size() + grant_count_ + requests;
+  try {
+    if (waiting_.capacity() < needed) waiting_.set_capacity(2 * needed);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+bool Link::may_post(const WorkRequest& request) const {
   const bool must_lead =
       request.work.opcode == IBV_WR_BIND_MW && transport_.device_.repeats_binds();
   return must_lead ? posted_ == completed_ : has_room();
 }
 
 // Unsignalled requests stay in the batch: a packet always follows them.
-void Link::submit(const Request& request, bool signalled) {
-  Request marked = request;
+void Link::submit(const WorkRequest& request, bool signalled) {
+  WorkRequest marked = request;
   if (signalled) marked.work.send_flags |= IBV_SEND_SIGNALED;
   if (!waiting_.empty() || !may_post(marked)) {
+    KEEL_ASSERT(!waiting_.full());
     waiting_.push_back(marked);
-    return void(settle());
+    settle();
+    return;
   }
   post(marked);
   if (signalled) transport_.flush_batch();
@@ -154,14 +181,14 @@ void Link::submit(const Request& request, bool signalled) {
 // completion covers everything before it. One slot of the queue is kept for it.
 void Link::post_marker() {
   if (posted_ - completed_ == kSendQueueDepth) return;
-  Request request;
+  WorkRequest request;
   request.work.opcode = IBV_WR_RDMA_WRITE;
   request.work.send_flags = IBV_SEND_SIGNALED;
   post(request);
   transport_.flush_batch();
 }
 
-bool Link::settle() {
+bool Link::settle() noexcept {
   if (state != State::ready || posted_ == completed_) return true;
   if (last_signalled_ != posted_) post_marker();
   return false;
@@ -176,9 +203,9 @@ void Link::retire_through(uint64_t id, bool succeeded) {
     }
     if (aftermath.registration != nullptr)
       transport_.device_.cache().release(*aftermath.registration);
-    if (aftermath.keyed != nullptr) end_keyed(*aftermath.keyed, succeeded);
-    if (aftermath.transfer != nullptr && succeeded && !aborted_)
-      transport_.context_.owner.direct_finished(aftermath.transfer);
+    if (aftermath.grant != nullptr) end_grant(*aftermath.grant, succeeded);
+    if (aftermath.finished != nullptr && succeeded && !aborted_)
+      transport_.context_.owner.direct_finished(aftermath.finished);
   }
   for (; state == State::ready && !waiting_.empty() && may_post(waiting_.front());
        waiting_.pop_front())
@@ -186,85 +213,95 @@ void Link::retire_through(uint64_t id, bool succeeded) {
   if (!waiting_.empty()) settle();
 }
 
-RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) {
+RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept {
   Device& device = transport_.device_;
-  if (state != State::ready || size > device.largest_rkey()) return {};
+  if (state != State::ready || size > device.largest_rkey() || !make_waiting_room(2)) return {};
   const bool writes = access == Access::write;
   memory::Registration* registration = device.cache().acquire(
       Range::of(data, size),
       writes ? memory::kLocalWrite | memory::kRemoteWrite : memory::kRemoteRead);
   if (registration == nullptr) return {};
-  auto* keyed = new KeyedRegistration{registration, nullptr, 0, {}};
-  keyed_.push_back(*keyed);
+  auto* grant = new (std::nothrow) KeyGrant{registration, nullptr, 0, {}};
+  if (grant == nullptr) {
+    device.cache().release(*registration);
+    return {};
+  }
+  grants_.push_back(*grant);
+  ++grant_count_;
   const auto address = reinterpret_cast<uintptr_t>(data);
-  if (!device.uses_windows(*registration)) return {{address, region_of(*registration).rkey}, keyed};
+  if (!device.uses_windows(*registration)) return {{address, region_of(*registration).rkey}, grant};
 
   // The window gives this peer these bytes for this transfer, whatever else the registration
   // covers and however long the cache keeps it.
-  keyed->window = transport_.take_window();
-  if (!keyed->window) return end_keyed(*keyed, false), RemoteKey{};
+  grant->window = transport_.take_window();
+  if (!grant->window) {
+    end_grant(*grant, false);
+    return {};
+  }
   // The window keeps its old key meanwhile: drivers read that when the request is posted.
-  keyed->key = ibv_inc_rkey(keyed->window->rkey);
-  Request request;
+  grant->key = ibv_inc_rkey(grant->window->rkey);
+  WorkRequest request;
   request.work.opcode = IBV_WR_BIND_MW;
   request.work.bind_mw = {
-      keyed->window.get(),
-      keyed->key,
+      grant->window.get(),
+      grant->key,
       {&region_of(*registration), address, size,
        static_cast<unsigned>(writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ)}};
   submit(request, false);
   ++transport_.context_.stats.verbs_window_binds;
-  return {{address, keyed->key}, keyed};
+  return {{address, grant->key}, grant};
 }
 
-void Link::release_rkey(const RemoteKey& rkey) {
-  auto& keyed = *static_cast<KeyedRegistration*>(rkey.handle);
-  if (!keyed.window) return end_keyed(keyed, false);
+void Link::release_rkey(const RemoteKey& rkey) noexcept {
+  auto& grant = *static_cast<KeyGrant*>(rkey.handle);
+  if (!grant.window) return end_grant(grant, false);
   if (state != State::ready) return;
-  Request request;
+  WorkRequest request;
   request.work.opcode = IBV_WR_LOCAL_INV;
-  request.work.invalidate_rkey = keyed.key;
-  request.aftermath.keyed = &keyed;
+  request.work.invalidate_rkey = grant.key;
+  request.aftermath.grant = &grant;
   submit(request, true);
 }
 
-void Link::end_keyed(KeyedRegistration& keyed, bool window_is_free) {
-  if (keyed.window && window_is_free) {
-    keyed.window->rkey = keyed.key;
-    transport_.free_windows_.push_back(std::move(keyed.window));
+void Link::end_grant(KeyGrant& grant, bool window_is_free) {
+  if (grant.window && window_is_free) {
+    grant.window->rkey = grant.key;
+    transport_.keep_window(grant.window);
   }
   // A registration cannot end while a window is bound to it.
-  keyed.window.reset();
-  transport_.device_.cache().release(*keyed.registration);
-  delete &keyed;
+  grant.window.reset();
+  transport_.device_.cache().release(*grant.registration);
+  --grant_count_;
+  delete &grant;
 }
 
-Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* transfer) {
-  return start_transfer(IBV_WR_RDMA_READ, Range::of(to, size), from, transfer);
+Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept {
+  return start_transfer(IBV_WR_RDMA_READ, Range::of(to, size), from, request);
 }
 
-Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to, void* transfer) {
-  return start_transfer(IBV_WR_RDMA_WRITE, Range::of(from, size), to, transfer);
+Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to, void* request) noexcept {
+  return start_transfer(IBV_WR_RDMA_WRITE, Range::of(from, size), to, request);
 }
 
 Direct Link::start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remote_buffer,
-                            void* transfer) {
-  if (state != State::ready) return Direct::refused;
+                            void* finished) {
   const bool reads = opcode == IBV_WR_RDMA_READ;
   Device& device = transport_.device_;
+  if (state != State::ready || !make_waiting_room(local.size() / device.largest_transfer() + 1))
+    return Direct::refused;
   memory::Registration* registration =
       device.cache().acquire(local, reads ? memory::kLocalWrite : memory::kLocalRead);
   if (registration == nullptr) return Direct::refused;
 
   for (size_t done = 0; done < local.size();) {
     const size_t size = std::min(local.size() - done, device.largest_transfer());
-    Request request;
+    WorkRequest request;
     request.work.opcode = opcode;
     request.work.wr.rdma = {remote_buffer.address + done, static_cast<uint32_t>(remote_buffer.key)};
     request.piece = {local.start + done, static_cast<uint32_t>(size),
                      region_of(*registration).lkey};
     done += size;
-    if (done == local.size()) request.aftermath = {{}, registration, transfer, nullptr};
+    if (done == local.size()) request.aftermath = {{}, registration, finished, nullptr};
     submit(request, true);
   }
   Stats& stats = transport_.context_.stats;
@@ -272,23 +309,45 @@ Direct Link::start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remo
   return Direct::started;
 }
 
-void Link::abort(Error cause) {
+// For a peer that we are waiting for: if it is silent, makes its device answer.
+void Link::check_liveness(Nanos time, bool awaited) noexcept {
+  if (!awaited || state != State::ready || time < deadline_) return;
+  deadline_ = time + kProbeInterval;
+  // A request in flight is already being retried by the device.
+  if (!std::exchange(heard_from_, false) && last_signalled_ <= completed_) post_marker();
+}
+
+// The goodbye is an empty send, which no packet can be.
+bool Link::say_goodbye() noexcept {
+  if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
+  if (!has_room() || !waiting_.empty()) {
+    settle();
+    return false;
+  }
+  WorkRequest request;
+  request.work.opcode = IBV_WR_SEND;
+  submit(request, true);
+  return has_said_goodbye_ = true;
+}
+
+void Link::abort(Error cause) noexcept {
   aborted_ = true;
   transport_.close(*this, std::move(cause));
 }
 
-void Link::on_device_event(ibv_event_type event) {
+void Link::on_device_event(ibv_event_type event) noexcept {
   // This one follows any error, and a completion will give the cause.
   if (event == IBV_EVENT_QP_LAST_WQE_REACHED) {
     receives_ended_ = true;
     if (state == State::ready) post_marker();
     return;
   }
-  transport_.close(*this, {FI_EIO, format("the device reported: %s", ibv_event_type_str(event))});
+  transport_.close(*this,
+                   Error::formatted(FI_EIO, "the device reported: %s", ibv_event_type_str(event)));
 }
 
 std::string Link::reason() const {
-  return why_not_local + "; through " + transport_.device_.port().text();
+  return why_chosen + "; through " + transport_.device_.port().text();
 }
 
 }  // namespace keel::verbs

@@ -1,48 +1,47 @@
 // A reliable connection to one peer, and its send queue.
 #pragma once
 
-#include <list>
+#include <boost/circular_buffer.hpp>
 
-#include "base/link.h"
 #include "base/list.h"
+#include "transport/transport.h"
 #include "transport/verbs/queues.h"
 
 namespace keel::verbs {
 
 class Transport;
 
-class Link final : public keel::Link, public EventTarget {
+class Link final : public keel::Link {
  public:
-  Link(Transport& transport, const Address& peer);
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
+  Link(Transport& transport, const Address& peer, Stats& stats);
   ~Link();
 
-  std::byte* reserve(size_t size);
-  void commit(const PacketHeader& header, size_t size, Urgency urgency);
+  std::byte* reserve(size_t size) noexcept override;
+  void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
   // Counts of work requests: those handed over, and those that the peer's device has confirmed.
-  uint64_t sent() const { return posted_; }
-  uint64_t arrived() const { return confirmed_; }
-  // Whether everything has arrived; if not, makes sure that we will hear when it has.
-  bool settle();
+  uint64_t sent() const noexcept override { return posted_; }
+  uint64_t arrived() const noexcept override { return confirmed_; }
+  bool settle() noexcept override;
 
-  RemoteKey make_rkey(std::byte* data, size_t size, Access access);
-  void release_rkey(const RemoteKey& rkey);
-  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* transfer);
-  Direct write(const std::byte* from, size_t size, RemoteBuffer to, void* transfer);
+  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
+  void release_rkey(const RemoteKey& rkey) noexcept override;
+  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
+  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
+               void* request) noexcept override;
 
-  // Goes down without delivering what is still on its way.
-  void abort(Error cause);
-  std::string reason() const;
-
-  void on_device_event(ibv_event_type event) override;
+  void check_liveness(Nanos time, bool awaited) noexcept override;
+  bool say_goodbye() noexcept override;
+  void abort(Error cause) noexcept override;
+  PathReport describe() const override {
+    return {FI_KEEL_PATH_VERBS, FI_KEEL_STAGING_RING, reason()};
+  }
 
  private:
   friend class Transport;
   enum class Phase : uint8_t { resolving, requested, postponed, accepted, established };
 
-  // A buffer that is open to the peer.
-  struct KeyedRegistration {
+  // What stands behind a RemoteKey.
+  struct KeyGrant {
     memory::Registration* registration;
     // Null if the peer has the registration's own key.
     Handle<ibv_mw> window;
@@ -54,30 +53,34 @@ class Link final : public keel::Link, public EventTarget {
   struct Aftermath {
     Buffer buffer;
     memory::Registration* registration = nullptr;
-    void* transfer = nullptr;
-    KeyedRegistration* keyed = nullptr;
+    // For LinkOwner::direct_finished.
+    void* finished = nullptr;
+    KeyGrant* grant = nullptr;
   };
 
-  struct Request {
+  struct WorkRequest {
     ibv_send_wr work{};
     ibv_sge piece{};
     Aftermath aftermath;
   };
 
+  std::string reason() const;
+  void on_device_event(ibv_event_type event) noexcept;
   void open_queue_pair();
   void create_queue_pair();
   void replace_queue_pair();
   void enable_queue_pair();
 
   bool has_room() const { return posted_ - completed_ < kSendQueueDepth - 1; }
-  bool may_post(const Request& request) const;
-  void submit(const Request& request, bool signalled);
-  void post(const Request& request);
+  bool make_waiting_room(size_t requests) noexcept;
+  bool may_post(const WorkRequest& request) const;
+  void submit(const WorkRequest& request, bool signalled);
+  void post(const WorkRequest& request);
   void post_marker();
   Direct start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remote_buffer,
-                        void* transfer);
+                        void* finished);
   void retire_through(uint64_t id, bool succeeded);
-  void end_keyed(KeyedRegistration& keyed, bool window_is_free);
+  void end_grant(KeyGrant& grant, bool window_is_free);
 
   Transport& transport_;
   uint64_t posted_ = 0;
@@ -88,9 +91,12 @@ class Link final : public keel::Link, public EventTarget {
   uint32_t buffers_held_ = 0;
   Buffer reserved_;
   // Requests that could not be posted yet. Packets wait until it is empty, which keeps order.
-  std::list<Request> waiting_;
+  boost::circular_buffer<WorkRequest> waiting_;
   Aftermath aftermaths_[kSendQueueDepth + 1];
-  List<KeyedRegistration> keyed_;
+  List<KeyGrant> grants_;
+  size_t grant_count_ = 0;
+  // Packets that have come. They wait here only while there is no memory for them.
+  List<Received> undelivered_;
 
   Phase phase_ = Phase::resolving;
   // Failures in a row, and attempts that were abandoned because one side was away.
@@ -103,6 +109,7 @@ class Link final : public keel::Link, public EventTarget {
   bool receives_ended_ = false;
   bool drained_ = false;
   bool heard_from_ = false;
+  bool has_said_goodbye_ = false;
   // When a request is repeated or abandoned, or a ready link is probed.
   Nanos deadline_ = 0;
   Nanos closed_at_ = 0;

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "base/files.h"
+#include "base/shortage.h"
 #include "transport/verbs/handles.h"
 
 namespace keel::verbs {
@@ -90,6 +91,7 @@ std::vector<Port> find_ports() {
   try {
     found = addressed_ports(ports);
   } catch (const Error& error) {
+    if (is_shortage(error)) throw;
     missing = error.text();
   }
   for (Port& port : ports) {

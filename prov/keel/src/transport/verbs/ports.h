@@ -23,9 +23,8 @@ struct Port {
   std::string text() const;
 };
 
-#if KEEL_HAVE_VERBS
+// Throws FI_ENODEV in a build without verbs.
 std::vector<Port> find_ports();
-#endif
 
 // The port that FI_KEEL_IFACE names, else the one with the source address, else the fastest.
 // Throws FI_ENODEV if there is none, and FI_EINVAL if `iface` matches none.

@@ -1,7 +1,7 @@
 #include "transport/verbs/queues.h"
 
-#include "base/link.h"
 #include "memory/memlock.h"
+#include "transport/transport.h"
 
 namespace keel::verbs {
 namespace {
@@ -13,13 +13,15 @@ constexpr size_t kBuffersPerSendSlab = 32;
 constexpr size_t kFewestSendBuffers = 2;
 constexpr size_t kFirstQueueConnections = 64;
 constexpr size_t kRefillBatch = 16;
+// Far longer than a peer that has a receive buffer takes to confirm a send.
+constexpr Nanos kStarvationPatience = 10 * kMillisecond;
 
 }  // namespace
 
-Queues::Queues(Device& device, size_t packet_limit, EventSet& events, EventTarget& target)
+Queues::Queues(Device& device, size_t packet_limit, EventSet& events, EventMailbox& mailbox)
     : device_(device),
       events_(events),
-      target_(target),
+      mailbox_(mailbox),
       packet_limit_(static_cast<uint32_t>(packet_limit)),
       stride_((sizeof(PacketHeader) + packet_limit + 63) / 64 * 64),
       // For each direction. MPIs open several endpoints, and the cache takes half.
@@ -27,9 +29,11 @@ Queues::Queues(Device& device, size_t packet_limit, EventSet& events, EventTarge
   const size_t wanted = std::min({std::min(kReceiveBytes, budget_) / stride_, kMostReceiveBuffers,
                                   static_cast<size_t>(device.limits().max_srq_wr) - 1});
   receive_slab_ = make_slab(wanted, kFewestReceiveBuffers);
-  add_send_slab(kFewestSendBuffers);
+  records_.resize(receive_slab_.count);
+  spent_.reserve(receive_slab_.count);
+  add_send_slab(buffers_per_slab(), kFewestSendBuffers);
 
-  ibv_srq_init_attr shape{&target, {static_cast<uint32_t>(receive_slab_.count), 1, 0}};
+  ibv_srq_init_attr shape{&mailbox, {static_cast<uint32_t>(receive_slab_.count), 1, 0}};
   receive_queue_ =
       own(ibv_create_srq(device.protection_domain(), &shape), "create a shared receive queue");
   for (size_t index = 0; index < receive_slab_.count; ++index) recycle(index | kReceiveFlag);
@@ -59,27 +63,44 @@ Queues::Slab Queues::make_slab(size_t count, size_t fewest) const {
   }
 }
 
-void Queues::add_send_slab(size_t fewest) {
-  const Slab& slab =
-      send_slabs_.emplace_back(make_slab(std::min(kBuffersPerSendSlab, budget_ / stride_), fewest));
+size_t Queues::buffers_per_slab() const { return std::min(kBuffersPerSendSlab, budget_ / stride_); }
+
+void Queues::add_send_slab(size_t count, size_t fewest) {
+  free_.reserve(send_buffers_ + std::max(count, fewest));
+  const Slab& slab = send_slabs_.emplace_back(make_slab(count, fewest));
   for (size_t index = 0; index < slab.count; ++index)
     give_back({slab.at(index), slab.region->lkey});
-  can_grow_ = (send_slabs_.size() + 1) * slab.count * stride_ <= budget_;
+  send_buffers_ += slab.count;
 }
 
-// No link gets more buffers than it leaves, so stalled peers cannot hold them all.
-Buffer Queues::take_send_buffer(size_t held) {
-  if (free_.size() <= held && can_grow_) {
+// No link gets more buffers than it leaves, so one stalled peer holds half of them at most.
+Buffer Queues::next_send_buffer(size_t held) noexcept {
+  if (free_.size() <= held &&
+      (send_buffers_ + std::max<size_t>(buffers_per_slab(), 1)) * stride_ <= budget_ &&
+      coarse_now() >= next_growth_) {
     try {
-      add_send_slab(1);
-    } catch (const Error&) {
-      can_grow_ = false;
+      add_send_slab(buffers_per_slab(), 1);
+    } catch (const std::exception&) {
+      next_growth_ = coarse_now() + kSecond;
     }
   }
-  if (free_.size() <= held) return {};
-  const Buffer buffer = free_.back();
-  free_.pop_back();
-  return buffer;
+  if (free_.size() <= held) {
+    if (held == 0 && !starved_since_) starved_since_ = coarse_now();
+    return {};
+  }
+  return free_.back();
+}
+
+// Only a link that holds none can take the new one, so this exceeds the budget by at most one
+// buffer for each stalled peer.
+void Queues::relieve_starvation() noexcept {
+  if (!starved_since_ || coarse_now() - *starved_since_ < kStarvationPatience) return;
+  try {
+    add_send_slab(1, 1);
+  } catch (const std::exception&) {
+    device_.cache().evict_idle();
+    starved_since_ = coarse_now();
+  }
 }
 
 void Queues::refill() {
@@ -112,7 +133,7 @@ ibv_cq* Queues::claim_completion_queue() {
       std::min(kFirstQueueConnections << std::min<size_t>(2 * completion_queues_.size(), 16),
                room / kSendQueueDepth);
   const auto entries = static_cast<int>(connections * kSendQueueDepth + receive_slab_.count);
-  auto queue = own(ibv_create_cq(device_.context(), entries, &target_, channel_.get(), 0),
+  auto queue = own(ibv_create_cq(device_.context(), entries, &mailbox_, channel_.get(), 0),
                    "create a completion queue");
   completion_queues_.push_back({std::move(queue), connections - 1});
   return completion_queues_.back().queue.get();

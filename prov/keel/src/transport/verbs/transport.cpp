@@ -9,7 +9,6 @@ constexpr size_t kCachedEagerLimit = 16 << 10;
 constexpr size_t kUncachedEagerLimit = 256 << 10;
 // Room for the fields that precede the data of an RMA packet.
 constexpr size_t kPacketSlack = 128;
-constexpr Nanos kProbeInterval = kSecond;
 // Not every device says when the last receive of a stopped queue pair has completed.
 constexpr Nanos kReceiveGrace = 20 * kMillisecond;
 constexpr Nanos kClosePatience = kSecond;
@@ -17,7 +16,7 @@ constexpr Nanos kClosePatience = kSecond;
 Error completion_error(ibv_wc_status status) {
   if (status == IBV_WC_RETRY_EXC_ERR)
     return {FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down"};
-  return {FI_EIO, format("the connection failed: %s", ibv_wc_status_str(status))};
+  return Error::formatted(FI_EIO, "the connection failed: %s", ibv_wc_status_str(status));
 }
 
 void stop(ibv_qp* queue_pair) {
@@ -28,11 +27,12 @@ void stop(ibv_qp* queue_pair) {
 
 }  // namespace
 
-Transport::Transport(const TransportContext& context, Device& device, uint16_t port)
+Transport::Transport(const TransportContext& context, Device& device)
     : context_(context),
       device_(device),
       channel_(open_channel()),
       listener_(create_id(*channel_, nullptr)) {
+  const uint16_t port = context.self.port;
   sockaddr_storage address = device.port().ip.with_port(port);
   checked(rdma_bind_addr(listener_.get(), reinterpret_cast<sockaddr*>(&address)),
           format("bind to %s port %u", device.port().ip.text().c_str(), port).c_str());
@@ -40,21 +40,18 @@ Transport::Transport(const TransportContext& context, Device& device, uint16_t p
   set_nonblocking(channel_->fd);
   context.events.add(channel_->fd);
   context.events.add(device.context()->async_fd);
+  context.self.flags |= Address::kVerbs;
+  context.self.port = ntohs(rdma_get_src_port(listener_.get()));
+  context.self.ip = device.port().ip;
 }
 
 Transport::~Transport() {
-  halt();
+  batch_size_ = 0;
+  for (Link& link : links_) link.abort(Error(FI_ECANCELED));
   while (!links_.empty()) destroy(links_.front());
   context_.events.remove(channel_->fd);
   context_.events.remove(device_.context()->async_fd);
 }
-
-void Transport::halt() {
-  batch_size_ = 0;
-  for (Link& link : links_) link.abort({FI_ECANCELED, "the endpoint is closing"});
-}
-
-uint16_t Transport::port() const { return ntohs(rdma_get_src_port(listener_.get())); }
 
 Queues& Transport::open_queues() {
   if (!queues_) {
@@ -63,7 +60,7 @@ Queues& Transport::open_queues() {
     queues_.emplace(
         device_,
         std::clamp<size_t>(eager_limit_ + kPacketSlack, kSmallestPacketLimit, kLargestPacketLimit),
-        context_.events, *this);
+        context_.events, mailbox_);
   }
   return *queues_;
 }
@@ -74,6 +71,14 @@ Handle<ibv_mw> Transport::take_window() {
   Handle<ibv_mw> window = std::move(free_windows_.back());
   free_windows_.pop_back();
   return window;
+}
+
+void Transport::keep_window(Handle<ibv_mw>& window) noexcept {
+  try {
+    free_windows_.push_back(std::move(window));
+  } catch (const std::bad_alloc&) {
+    // Its holder frees it.
+  }
 }
 
 std::byte* Transport::stage_for(Link& link) {
@@ -99,42 +104,83 @@ void Transport::post_batch() {
     close(*batch_link_, system_error("post to the send queue", std::abs(failure)));
 }
 
-Link* Transport::digest(const ibv_wc& completion, Packet& packet) {
+unsigned Transport::poll() noexcept {
+  if (links_.empty()) return 0;
+  flush_batch();
+  unsigned seen = 0;
+  if (std::exchange(has_undelivered_, false)) [[unlikely]]
+    for (Link& link : links_) seen += deliver(link);
+  for (size_t index = 0; queues_ && index < queues_->completion_queue_count(); ++index) {
+    ibv_wc completions[kPollBatch];
+    const int count = ibv_poll_cq(queues_->completion_queue(index), kPollBatch, completions);
+    if (count < 0) fail_all("the completion queue cannot be polled");
+    for (int i = 0; i < count; ++i, ++seen) digest(completions[i]);
+  }
+  if (seen == 0 && !closing_.empty()) seen = reap();
+  if (seen != 0) {
+    flush_batch();
+    if (queues_) queues_->refill();
+  }
+  return seen;
+}
+
+void Transport::digest(const ibv_wc& completion) {
   const bool is_receive = (completion.wr_id & Queues::kReceiveFlag) != 0;
-  // The buffer is posted again only after the handler has run.
-  if (is_receive) queues_->recycle(completion.wr_id);
+  const bool succeeded = completion.status == IBV_WC_SUCCESS;
   const auto found = by_number_.find(completion.qp_num);
-  if (found == by_number_.end()) return nullptr;
+  if (is_receive && (found == by_number_.end() || !succeeded)) queues_->recycle(completion.wr_id);
+  if (found == by_number_.end()) return;
   Link& link = *found->second;
 
-  if (completion.status != IBV_WC_SUCCESS) {
+  if (!succeeded) {
     close(link, completion_error(completion.status));
     if (!is_receive) link.retire_through(completion.wr_id, false);
-    return nullptr;
+    return;
   }
   link.heard_from_ = true;
   if (!is_receive) {
     link.retire_through(completion.wr_id, true);
     link.confirmed_ = completion.wr_id;
-    return nullptr;
+    return;
   }
   // A packet can overtake the last message of the handshake.
   if (link.state == Link::State::connecting) {
     rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
     established(link);
   }
-  if (completion.opcode != IBV_WC_RECV || completion.byte_len < sizeof packet.header)
+  link.is_receiving = true;
+  if (completion.opcode != IBV_WC_RECV ||
+      (completion.byte_len != 0 && completion.byte_len < sizeof(PacketHeader)))
     link.abort({FI_EIO, "the peer sent a packet without a header"});
-  if (link.aborted_) return nullptr;
-  const std::byte* data = queues_->received(completion.wr_id);
-  std::memcpy(&packet.header, data, sizeof packet.header);
-  packet.payload = data + sizeof packet.header;
-  packet.size = completion.byte_len - sizeof packet.header;
-  return &link;
+  Received& record = queues_->record_of(completion.wr_id);
+  record.id = completion.wr_id;
+  record.length = completion.byte_len;
+  link.undelivered_.push_back(record);
+  deliver(link);
+}
+
+unsigned Transport::deliver(Link& link) {
+  unsigned packets = 0;
+  for (; !link.undelivered_.empty(); link.undelivered_.pop_front(), ++packets) {
+    const Received& record = link.undelivered_.front();
+    if (!link.aborted_ && record.length == 0) {
+      link.fate = Fate::closed;
+    } else if (!link.aborted_) {
+      const std::byte* data = queues_->received(record.id);
+      Packet packet{{}, data + sizeof packet.header, record.length - sizeof packet.header};
+      std::memcpy(&packet.header, data, sizeof packet.header);
+      if (!context_.owner.deliver(link, packet)) {
+        has_undelivered_ = true;
+        break;
+      }
+    }
+    queues_->recycle(record.id);
+  }
+  return packets;
 }
 
 Link& Transport::new_link(const Address& peer) {
-  auto* link = new Link(*this, peer);
+  auto* link = new Link(*this, peer, context_.stats);
   links_.push_back(*link);
   return *link;
 }
@@ -168,7 +214,15 @@ void Transport::fail_all(const char* cause) {
   for (Link& link : links_) close(link, {FI_EIO, cause});
 }
 
-void Transport::on_device_event(ibv_event_type event) { fail_all(ibv_event_type_str(event)); }
+void Transport::read_mailbox() {
+  for (const EventMailbox::Event& event : mailbox_.take()) {
+    if (!event.queue_pair) {
+      fail_all(ibv_event_type_str(event.type));
+    } else if (const auto found = by_number_.find(*event.queue_pair); found != by_number_.end()) {
+      found->second->on_device_event(event.type);
+    }
+  }
+}
 
 // Runs only when the completion queues are empty.
 unsigned Transport::reap() {
@@ -181,6 +235,12 @@ unsigned Transport::reap() {
         link.posted_ == link.completed_ && (link.receives_ended_ || waited > kReceiveGrace);
     // One more empty poll must follow the moment at which the last completion was written.
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
+    if (!link.undelivered_.empty()) continue;
+    if (link.fate == Fate::closed) link.failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
+    // Before a connection stands, a peer that has closed and one that has died look the same.
+    const int code = link.failure.code();
+    if (!link.is_receiving && (code == FI_ECONNREFUSED || code == FI_ECONNRESET))
+      link.fate = Fate::unknown;
     context_.owner.link_down(link);
     destroy(link);
     ++reaped;
@@ -188,33 +248,28 @@ unsigned Transport::reap() {
   return reaped;
 }
 
-void Transport::service() {
+void Transport::service() noexcept {
   if (queues_) queues_->acknowledge_wakeups();
   read_connection_events();
   device_.dispatch_events();
+  read_mailbox();
 }
 
-void Transport::tick() {
+void Transport::tick() noexcept {
+  read_mailbox();
+  if (queues_) queues_->relieve_starvation();
   device_.cache().collect();
   if (device_.has_failed()) fail_all("the RDMA device has failed");
   check_deadlines();
 }
 
-bool Transport::needs_ticks() const {
-  return !closing_.empty() || std::any_of(timed_.begin(), timed_.end(), [](const Link& link) {
-    return link.phase_ == Link::Phase::postponed;
-  });
+bool Transport::needs_ticks() const noexcept {
+  return !closing_.empty() || (queues_ && queues_->is_starved()) ||
+         std::any_of(timed_.begin(), timed_.end(),
+                     [](const Link& link) { return link.phase_ == Link::Phase::postponed; });
 }
 
-void Transport::probe(Link& link, Nanos time) {
-  if (link.state != Link::State::ready || time < link.deadline_) return;
-  link.deadline_ = time + kProbeInterval;
-  // A request in flight is already being retried by the device.
-  if (!std::exchange(link.heard_from_, false) && link.last_signalled_ <= link.completed_)
-    link.post_marker();
-}
-
-void Transport::request_wakeups() {
+void Transport::request_wakeups() noexcept {
   if (queues_) queues_->request_wakeups();
 }
 

@@ -10,59 +10,21 @@
 
 namespace keel::verbs {
 
-class Transport final : public EventTarget {
+class Transport final : public keel::Transport {
  public:
-  // Listens on `port`, or on any if it is 0. Throws FI_EADDRINUSE if it is taken.
-  Transport(const TransportContext& context, Device& device, uint16_t port);
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
-  ~Transport();
+  Transport(const TransportContext& context, Device& device);
+  ~Transport() override;
 
-  uint16_t port() const;
-  Link& connect(const Address& peer);
-
-  // Hands each packet that has arrived to `handler(link, packet)`. Returns the completions seen.
-  template <class Handler>
-  unsigned poll(Handler handler) {
-    if (links_.empty()) return 0;
-    flush_batch();
-    unsigned seen = 0;
-    for (size_t index = 0; queues_ && index < queues_->completion_queue_count(); ++index) {
-      ibv_wc completions[kPollBatch];
-      const int count = ibv_poll_cq(queues_->completion_queue(index), kPollBatch, completions);
-      if (count < 0) fail_all("the completion queue cannot be polled");
-      for (int i = 0; i < count; ++i, ++seen) {
-        Packet packet;
-        if (Link* link = digest(completions[i], packet)) handler(*link, packet);
-      }
-    }
-    if (seen != 0) {
-      flush_batch();
-      queues_->refill();
-    } else if (!closing_.empty()) {
-      seen = reap();
-    }
-    return seen;
+  std::string_view obstacle(const Address& peer) const noexcept override {
+    return peer.has(Address::kVerbs) ? "" : "the peer has no RDMA device";
   }
+  keel::Link& connect(const Address& peer) override;
 
-  // Posts the requests that were held back for more.
-  void flush_batch() {
-    if (batch_size_ != 0) post_batch();
-  }
-
-  // Handles what the endpoint's descriptors have to say.
-  void service();
-  void tick();
-  // For a peer that we are waiting for: if it is silent, makes its device answer.
-  static void probe(Link& link, Nanos time);
-  // Stops all traffic at once, so that no peer touches our memory afterwards.
-  void halt();
-
-  // After this, one more poll decides whether the endpoint may sleep.
-  void request_wakeups();
-  bool needs_ticks() const;
-
-  void on_device_event(ibv_event_type event) override;
+  unsigned poll() noexcept override;
+  void service() noexcept override;
+  void tick() noexcept override;
+  bool needs_ticks() const noexcept override;
+  void request_wakeups() noexcept override;
 
  private:
   friend class Link;
@@ -76,12 +38,19 @@ class Transport final : public EventTarget {
 
   Queues& open_queues();
   Handle<ibv_mw> take_window();
+  // Takes it for later use, if there is memory for that.
+  void keep_window(Handle<ibv_mw>& window) noexcept;
   // Starts or continues a batch for this link, and returns room for its next inline payload.
   std::byte* stage_for(Link& link);
   ibv_send_wr& add_to_batch(const ibv_send_wr& work, const ibv_sge& piece);
+  // Posts the requests that were held back for more.
+  void flush_batch() {
+    if (batch_size_ != 0) post_batch();
+  }
   void post_batch();
-  // Returns the link if the completion brought a packet.
-  Link* digest(const ibv_wc& completion, Packet& packet);
+  void digest(const ibv_wc& completion);
+  unsigned deliver(Link& link);
+  void read_mailbox();
 
   Link& new_link(const Address& peer);
   void destroy(Link& link);
@@ -104,11 +73,13 @@ class Transport final : public EventTarget {
   void on_rejected(Link& link, const rdma_cm_event& event);
   void on_request(const rdma_cm_event& event);
   Refusal admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event);
+  void abandon_acceptance(Link& link, const Error& cause);
   void greeted(Link& link, const Hello& hello);
   void established(Link& link);
 
   const TransportContext context_;
   Device& device_;
+  EventMailbox mailbox_;
   Handle<rdma_event_channel> channel_;
   Handle<rdma_cm_id> listener_;
   size_t eager_limit_ = 0;
@@ -120,6 +91,8 @@ class Transport final : public EventTarget {
   List<Link, &Link::unsettled_> timed_;
   List<Link, &Link::unsettled_> closing_;
   std::unordered_map<uint32_t, Link*> by_number_;
+
+  bool has_undelivered_ = false;
 
   Link* batch_link_ = nullptr;
   size_t batch_size_ = 0;

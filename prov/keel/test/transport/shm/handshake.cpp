@@ -22,12 +22,12 @@ TEST(memory_that_could_shrink_is_not_mapped) {
 
 TEST(a_local_hello_of_another_version_is_refused_by_name) {
   Hello hello;
-  hello.from = Address::from_text("fi_keel://1/1/1/1/0/::");
+  hello.from = Address::from_text("fi_keel://2/1/1/1/0/::");
   const auto bytes = std::as_bytes(std::span(&hello, 1));
   CHECK_EQ(parse_hello(bytes).from.id, 1);
   CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "malformed");
   ++hello.from.version;
-  CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "has version 2");
+  CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "has version 3");
 }
 
 TEST(single_copy_needs_the_token_and_an_open_guard) {
@@ -51,7 +51,7 @@ TEST(single_copy_needs_the_token_and_an_open_guard) {
                       reinterpret_cast<uintptr_t>(&to), 1);
   };
   const uint64_t old = guards.open(segment);
-  guards.shut(segment, old, false);
+  guards.release(segment, old);
   const uint64_t ticket = guards.open(segment);
   CHECK(!write(old) && to == std::byte{0});
   CHECK(write(ticket) && to == from && !write(ticket) && !WriteGuards::recall(segment, ticket));

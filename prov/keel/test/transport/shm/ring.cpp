@@ -40,6 +40,10 @@ struct Pipe {
       Packet packet;
       BulkNote note;
       CHECK(reader.has_packet() && reader.take(packet, note));
+      if (serial % 3 == 0) {
+        reader.put_back(packet.size, std::exchange(note, {}).staging);
+        CHECK(reader.has_packet() && reader.take(packet, note));
+      }
       CHECK(packet.header.tag == serial && packet.size == size &&
             client::has_pattern(packet.payload, size, serial));
       reader.release();
@@ -83,7 +87,9 @@ TEST(rings_deliver_packets_of_any_size_in_order_whatever_their_staging) {
 }
 
 TEST(what_a_reader_that_was_given_up_has_not_read_stays_in_the_bounce_buffer) {
-  for (const bool reader_has_gone : {false, true}) {
+  // A reader that leaves says so in the ring, and one that is killed cannot.
+  for (const auto& [reader_has_gone, has_ended] :
+       {std::pair{false, false}, {true, false}, {false, true}}) {
     BounceInMemory shared;
     Pipe given_up(shared.bounce);
     Pipe other(shared.bounce);
@@ -93,10 +99,11 @@ TEST(what_a_reader_that_was_given_up_has_not_read_stays_in_the_bounce_buffer) {
     }
     CHECK_EQ(given_up.stats.shm_lane_bytes, kBounceWindow);
     if (reader_has_gone) given_up.writer.segment()->attention = RingSegment::kReaderGone;
-    shared.bounce.forget(given_up.writer);
+    shared.bounce.forget(given_up.writer, has_ended);
     for (size_t packet = 0; packet < 2 * kBounceBytes / kPacketLimit; ++packet, other.read(1))
       CHECK(other.write(kPacketLimit, ++serial));
-    CHECK_EQ(test::thrown_by([&] { given_up.read(SIZE_MAX); }).empty(), !reader_has_gone);
+    CHECK_EQ(test::thrown_by([&] { given_up.read(SIZE_MAX); }).empty(),
+             !reader_has_gone && !has_ended);
   }
 }
 

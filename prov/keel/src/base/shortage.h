@@ -1,0 +1,40 @@
+// A lack of memory or descriptors is a reason to wait. Only one that lasts becomes an error.
+#pragma once
+
+#include <optional>
+
+#include "base/clock.h"
+#include "base/error.h"
+
+namespace keel {
+
+constexpr Nanos kShortagePatience = 10 * kSecond;
+
+// Whether the same attempt may succeed later.
+bool is_shortage(const Error& error);
+// The error for a shortage that has lasted, which names the resource.
+Error lasting_shortage(const Error& cause) noexcept;
+
+// Times a run of failed attempts.
+class ShortageTimer {
+ public:
+  // Returns whether they have now failed for kShortagePatience.
+  bool note_failure(Nanos time) {
+    if (!last_ || time - *last_ > kLongestGap) first_ = time;
+    last_ = time;
+    return has_lasted(time);
+  }
+  bool has_lasted(Nanos time) const {
+    return last_ && time - *last_ <= kLongestGap && *last_ - first_ >= kShortagePatience;
+  }
+  void reset() { last_.reset(); }
+
+ private:
+  // Nothing is known of the time in which the application made no call.
+  static constexpr Nanos kLongestGap = 3 * kSecond;
+
+  Nanos first_ = 0;
+  std::optional<Nanos> last_;
+};
+
+}  // namespace keel

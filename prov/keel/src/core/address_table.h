@@ -1,0 +1,37 @@
+// An address vector's contents.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <deque>
+#include <mutex>
+#include <queue>
+#include <unordered_map>
+
+#include "base/address.h"
+
+namespace keel::core {
+
+// Several workers may share it. Each call takes its lock, and no other lock is taken inside.
+class AddressTable {
+ public:
+  // Takes the lowest free index, as FI_AV_TABLE requires.
+  fi_addr_t insert(const Address& address);
+  // Both throw an Error unless the index is in use. The first returns what was there.
+  Address remove(fi_addr_t index);
+  Address at(fi_addr_t index) const;
+  // The lowest index that leads to this endpoint, or FI_ADDR_NOTAVAIL.
+  fi_addr_t find(const Address& address) const noexcept;
+
+ private:
+  const Address& entry(fi_addr_t index) const;
+  fi_addr_t find(uint64_t key, bool by_service) const;
+
+  mutable std::mutex mutex_;
+  // A deque does not keep spare room for as many entries again.
+  std::deque<Address> entries_;
+  std::unordered_multimap<uint64_t, fi_addr_t> by_key_;
+  std::priority_queue<fi_addr_t, std::vector<fi_addr_t>, std::greater<>> free_;
+};
+
+}  // namespace keel::core

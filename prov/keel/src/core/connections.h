@@ -1,0 +1,61 @@
+// Which transport leads to each peer, whether it still does, and what happens when it ends.
+#pragma once
+
+#include "core/peer_table.h"
+#include "proto/protocols.h"
+
+namespace keel::core {
+
+// A driver, and its transport for this endpoint if it has one.
+struct TransportSlot {
+  const Driver* driver;
+  std::unique_ptr<Transport> transport;
+
+  // Why it cannot lead to this peer, or nothing.
+  std::string obstacle(const Address& peer) const {
+    return transport ? std::string(transport->obstacle(peer)) : driver->absence();
+  }
+};
+
+class Connections {
+ public:
+  // Each peer is checked this often.
+  static constexpr Nanos kCheckInterval = 200 * kMillisecond;
+
+  Connections(PeerTable& peers, proto::Protocols& protocols,
+              const std::vector<TransportSlot>& transports, const Address& self)
+      : peers_(peers), protocols_(protocols), transports_(transports), self_(self) {}
+
+  // Its links get PeerEntry::is_inlined.
+  const Transport* inlined_transport = nullptr;
+
+  // Gives the peer a link or a failure, unless it has to be tried again later.
+  void connect(PeerEntry& peer) noexcept;
+  bool adopt(Transport& transport, Link& link) noexcept;
+  void link_down(Link& link) noexcept;
+  // The application has tried to send to a peer that was given up.
+  void sent_in_vain(PeerEntry& peer) noexcept;
+  // The error for an operation that cannot be queued, if a shortage has lasted.
+  Error take_lasting_shortage(PeerEntry& peer) noexcept;
+
+  // Checks a few of the peers that are due, so that the checks of many are spread over time.
+  void check_some(Nanos time) noexcept;
+  // How long a sleeper may leave that undone.
+  Nanos time_between_checks() const noexcept;
+
+ private:
+  size_t checks_per_turn() const noexcept;
+  void open_link(PeerEntry& peer);
+  void attach(PeerEntry& peer, const Transport& transport, Link& link) noexcept;
+  void connect_failed(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
+  void note_shortage(PeerEntry& peer, const Error& cause) noexcept;
+  void give_up(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
+  void check(PeerEntry& peer, Nanos time) noexcept;
+
+  PeerTable& peers_;
+  proto::Protocols& protocols_;
+  const std::vector<TransportSlot>& transports_;
+  const Address& self_;
+};
+
+}  // namespace keel::core

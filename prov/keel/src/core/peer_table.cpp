@@ -1,0 +1,83 @@
+#include "core/peer_table.h"
+
+#include <cinttypes>
+
+namespace keel::core {
+
+PeerTable::~PeerTable() { peers_.clear_and_dispose(std::default_delete<PeerEntry>()); }
+
+PeerEntry& PeerTable::resolve(fi_addr_t index) {
+  if (addresses_ == nullptr) throw Error(FI_EINVAL, "the endpoint has no address vector");
+  const Address address = addresses_->at(index);
+  if (index >= slots_.size()) slots_.resize(index + 1);
+  PeerEntry& peer = of(address);
+  slots_[index] = &peer;
+  ++peer.holds;
+  return peer;
+}
+
+// A peer known only by its service becomes the first endpoint seen to have that service.
+PeerEntry* PeerTable::find(const Address& address) noexcept {
+  if (const auto found = by_id_.find(address.id); found != by_id_.end()) return &*found;
+  if (!address.has(Address::kNamed)) return nullptr;
+  const auto found = by_service_.find(address.service_key());
+  if (found == by_service_.end()) return nullptr;
+  return address.id == 0 || found->address.id == 0 ? &*found : nullptr;
+}
+
+PeerEntry& PeerTable::of(const Address& address) {
+  PeerEntry* peer = find(address);
+  if (peer == nullptr) {
+    peer = new PeerEntry;
+    peers_.push_back(*peer);
+    ++count_;
+    peer->address = address;
+    peer->service_key = address.service_key();
+    if (address.has(Address::kNamed)) {
+      by_service_.erase(peer->service_key);
+      by_service_.insert(*peer);
+    }
+  }
+  identify(*peer, address);
+  return *peer;
+}
+
+void PeerTable::identify(PeerEntry& peer, const Address& address) noexcept {
+  if (address.id == 0 || peer.by_id.is_linked() || by_id_.count(address.id) != 0) return;
+  peer.address = address;
+  by_id_.insert(peer);
+}
+
+void PeerTable::forget(fi_addr_t index, const Address& address) noexcept {
+  PeerEntry* holder = index < slots_.size() ? std::exchange(slots_[index], nullptr) : nullptr;
+  if (holder != nullptr) --holder->holds;
+  for (PeerEntry* peer : {holder, find(address)}) {
+    if (peer == nullptr) continue;
+    peer->was_removed = true;
+    if (peer->index == index) peer->index = FI_ADDR_NOTAVAIL;
+  }
+}
+
+fi_addr_t PeerTable::index_of(proto::Peer& peer) const noexcept {
+  fi_addr_t& index = entry_of(peer).index;
+  if (index == FI_ADDR_NOTAVAIL && addresses_ != nullptr) index = addresses_->find(peer.address);
+  return index;
+}
+
+std::string PeerTable::describe(proto::Peer& peer) const {
+  const fi_addr_t index = index_of(peer);
+  return index != FI_ADDR_NOTAVAIL ? format("peer %" PRIu64, index) : "peer " + peer.address.text();
+}
+
+void PeerTable::retire(PeerEntry& peer) noexcept {
+  index_of(peer);
+  peer.by_service.unlink();
+}
+
+void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
+  if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited()) return;
+  --count_;
+  delete &peer;
+}
+
+}  // namespace keel::core

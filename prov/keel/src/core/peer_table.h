@@ -1,0 +1,103 @@
+// An endpoint's peers. One is made when it is first used, so an unused address costs nothing here.
+#pragma once
+
+#include <boost/intrusive/set.hpp>
+#include <vector>
+
+#include "base/shortage.h"
+#include "core/address_table.h"
+#include "proto/completions.h"
+#include "proto/peer.h"
+
+namespace keel::core {
+
+// A peer, with what the worker keeps about finding and watching it.
+struct PeerEntry : proto::Peer {
+  using SetHook =
+      boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+
+  // Its link belongs to the transport that the worker inlines.
+  bool is_inlined = false;
+  // Its place in the address vector, if known; and whether it has been taken out of there.
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  bool was_removed = false;
+
+  // A connection that failed for a passing reason is not tried again before `next_try`.
+  Nanos next_try = 0;
+  ShortageTimer shortage;
+  Error shortage_cause;
+  // A service that is not there yet is waited for until then.
+  std::optional<Nanos> service_deadline;
+  // What the transports that could not reach it have learnt.
+  std::optional<Fate> evidence;
+
+  Nanos next_check = 0;
+  bool was_awaited = false;
+
+  ListHook in_table;
+  SetHook by_id;
+  SetHook by_service;
+  uint64_t service_key = 0;
+};
+
+inline PeerEntry& entry_of(proto::Peer& peer) { return static_cast<PeerEntry&>(peer); }
+
+class PeerTable final : public proto::PeerNames {
+ public:
+  PeerTable() = default;
+  PeerTable(const PeerTable&) = delete;
+  PeerTable& operator=(const PeerTable&) = delete;
+  ~PeerTable();
+
+  void bind(const AddressTable& addresses) { addresses_ = &addresses; }
+
+  // Throws if the index is not in the address vector.
+  PeerEntry& at(fi_addr_t index) {
+    return index < slots_.size() && slots_[index] != nullptr ? *slots_[index] : resolve(index);
+  }
+  // Throws std::bad_alloc.
+  PeerEntry& of(const Address& address);
+  PeerEntry* find(const Address& address) noexcept;
+  // For a peer that was known only by its service.
+  void identify(PeerEntry& peer, const Address& address) noexcept;
+  // Called after the index has left the address vector.
+  void forget(fi_addr_t index, const Address& address) noexcept;
+
+  fi_addr_t index_of(proto::Peer& peer) const noexcept override;
+  std::string describe(proto::Peer& peer) const override;
+
+  // Frees its service for a successor.
+  void retire(PeerEntry& peer) noexcept;
+  void destroy_if_unused(PeerEntry& peer) noexcept;
+  // The worker turns this list as it checks on them.
+  List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }
+  size_t size() const { return count_; }
+
+ private:
+  struct IdOf {
+    using type = uint64_t;
+    uint64_t operator()(const PeerEntry& peer) const { return peer.address.id; }
+  };
+  struct ServiceOf {
+    using type = uint64_t;
+    uint64_t operator()(const PeerEntry& peer) const { return peer.service_key; }
+  };
+  // Intrusive, so that a peer can be identified when there is no memory.
+  template <class Key, PeerEntry::SetHook PeerEntry::*Hook>
+  using Set =
+      boost::intrusive::set<PeerEntry, boost::intrusive::key_of_value<Key>,
+                            boost::intrusive::member_hook<PeerEntry, PeerEntry::SetHook, Hook>,
+                            boost::intrusive::constant_time_size<false>>;
+
+  [[gnu::cold]] PeerEntry& resolve(fi_addr_t index);
+
+  std::vector<PeerEntry*> slots_;
+  const AddressTable* addresses_ = nullptr;
+  // Owns every peer.
+  List<PeerEntry, &PeerEntry::in_table> peers_;
+  size_t count_ = 0;
+  Set<IdOf, &PeerEntry::by_id> by_id_;
+  Set<ServiceOf, &PeerEntry::by_service> by_service_;
+};
+
+}  // namespace keel::core

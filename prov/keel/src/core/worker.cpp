@@ -1,0 +1,248 @@
+// Sending, progress and sleep. worker_close.cpp has the end.
+#include "core/worker.h"
+
+#include "base/hash.h"
+
+namespace keel::core {
+namespace {
+
+// In polls. Descriptors cost a system call, so they are read once per clock tick, or sooner
+// while nothing else is happening.
+constexpr unsigned kBusyPollsPerClockRead = 128;
+constexpr unsigned kIdlePollsPerStallCheck = 64;
+constexpr unsigned kIdlePollsPerService = 1024;
+// Enough to take a first hello and then drain a full ring.
+constexpr unsigned kPollsForCredit = 4;
+
+constexpr Nanos kSleeperTick = 2 * kMillisecond;
+constexpr Nanos kTrimInterval = kSecond;
+constexpr uint16_t kFirstDynamicPort = 49152;
+constexpr int kPortTries = 64;
+
+}  // namespace
+
+memory::Cache* Resources::cache() const {
+  for (const auto& driver : drivers)
+    if (memory::Cache* found = driver->cache()) return found;
+  return nullptr;
+}
+
+Worker::Worker(Resources& resources, const Options& options)
+    : lock(resources.threaded),
+      auth_key_(options.auth_key),
+      self_(options.address),
+      protocols_(options.protocols, resources.regions, peers_, resources.clock, stats_) {
+  open_transports(resources, options.service);
+  for (const TransportSlot& slot : transports_) {
+    if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
+      connections_.inlined_transport = shm_ = shm;
+    } else if (slot.transport) {
+      others_.push_back(slot.transport.get());
+    }
+  }
+}
+
+void Worker::open_transports(Resources& resources, std::optional<uint16_t> service) {
+  const TransportContext context{
+      resources.settings, self_, auth_key_, resources.clock, stats_, events_, *this};
+  for (int tries = 1;; ++tries) {
+    self_.flags = (service ? Address::kNamed : 0) | (auth_key_.present() ? Address::kKeyed : 0);
+    self_.port =
+        service == 0 ? static_cast<uint16_t>(random_id() | kFirstDynamicPort) : service.value_or(0);
+    try {
+      for (const auto& driver : resources.drivers)
+        transports_.push_back({driver.get(), driver->open(context)});
+      return;
+    } catch (const Error& error) {
+      if (error.code() != FI_EADDRINUSE || service != 0 || tries == kPortTries) throw;
+      transports_.clear();
+    }
+  }
+}
+
+[[gnu::flatten]] int Worker::send_any(PeerEntry& peer, const proto::SendCall& call) {
+  if (peer.detours != 0 ||
+      !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)
+                        : protocols_.send_at_once(peer, *peer.link, call)))
+    return submit(protocols_.tx.prepare(peer, call));
+  rouse_if_needed();
+  return 0;
+}
+
+[[gnu::noinline]] int Worker::submit(proto::Request& request) {
+  PeerEntry& peer = entry_of(*request.peer);
+  if (peer.link == nullptr) [[unlikely]] {
+    connections_.connect(peer);
+    if (peer.failure) connections_.sent_in_vain(peer);
+  }
+  // A sender that only injects never reads a queue, so it would never see its credit come back.
+  if (request.kind() == proto::Kind::message && (request.flags & FI_INJECT) != 0) {
+    const auto cost = proto::CreditCost::of_eager(request.data.size());
+    for (unsigned polls = 0;
+         polls < kPollsForCredit && peer.is_ready() && !peer.flow.is_waiting() &&
+         !(peer.flow.has_envelopes(cost) && peer.flow.has_payload(cost));
+         ++polls)
+      progress();
+  }
+  int result = protocols_.tx.submit(request);
+  if (result == -FI_EAGAIN) [[unlikely]] {
+    if (const Error error = connections_.take_lasting_shortage(peer)) result = -error.code();
+    // Some callers retry without reading a completion queue.
+    progress();
+  }
+  rouse_if_needed();
+  return result;
+}
+
+int Worker::call_lacked_memory() noexcept {
+  ++stats_.shortage_retries;
+  if (!call_shortage_.note_failure(protocols_.clock.coarse_now())) return -FI_EAGAIN;
+  call_shortage_.reset();
+  log::tell_user(lasting_shortage(Error(FI_ENOMEM)).what());
+  return -FI_ENOMEM;
+}
+
+void Worker::lacked_memory() noexcept { shortage_ = Error(FI_ENOMEM); }
+
+unsigned Worker::poll_others() noexcept {
+  unsigned work = 0;
+  for (Transport* transport : others_) work += transport->poll();
+  return work;
+}
+
+unsigned Worker::flush() noexcept {
+  unsigned work = 0;
+  if (!protocols_.flush(work, has_sleepers_)) lacked_memory();
+  return work;
+}
+
+bool Worker::progress() noexcept {
+  unsigned work = 0;
+  if (shm_ != nullptr) [[likely]]
+    work = shm_->poll([this](Link& link, const Packet& packet) { return deliver(link, packet); },
+                      idle_polls_ != 0);
+  if (!others_.empty()) work += poll_others();
+  if (protocols_.has_busy_peers()) work += flush();
+  if (work != 0) {
+    idle_polls_ = 0;
+    if (++busy_polls_ % kBusyPollsPerClockRead == 0) attend();
+    rouse_if_needed();
+    return true;
+  }
+  if (++idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_tick_)
+      [[unlikely]]
+    attend();
+  return false;
+}
+
+void Worker::attend() noexcept {
+  if (protocols_.rendezvous.may_steal()) protocols_.rendezvous.steal_stalled();
+  protocols_.completions.retry();
+  const Nanos time = protocols_.clock.coarse_now();
+  const bool ticked = std::exchange(last_tick_, time) != time;
+  if (ticked || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0)) service();
+  if (!ticked) return;
+  for (const TransportSlot& slot : transports_)
+    if (slot.transport) slot.transport->tick();
+  if (phase_ != Phase::halting) connections_.check_some(time);
+  check_shortage(time);
+  if (time < next_trim_) return;
+  next_trim_ = time + kTrimInterval;
+  protocols_.rx.trim();
+  protocols_.completions.trim();
+}
+
+void Worker::service() noexcept {
+  if (!events_.wait(0)) return;
+  if (timer_) timer_->set(0);
+  for (const TransportSlot& slot : transports_)
+    if (slot.transport) slot.transport->service();
+  // We may have taken the wake-up that was meant for another thread.
+  rouse();
+}
+
+// No message is lost by a shortage that lasts, but the operations that it holds up are failed,
+// since they would otherwise wait without a word.
+void Worker::check_shortage(Nanos time) noexcept {
+  if (protocols_.completions.has_backlog()) lacked_memory();
+  const Error cause = std::exchange(shortage_, {});
+  was_short_ = static_cast<bool>(cause);
+  if (!was_short_) return progress_shortage_.reset();
+  ++stats_.shortage_retries;
+  if (!progress_shortage_.note_failure(time)) return;
+  progress_shortage_.reset();
+
+  const Error error = lasting_shortage(cause);
+  log::tell_user(error.what());
+  // Without memory any peer's packets may be held up, and otherwise only a new peer's.
+  using Filter = bool (*)(const proto::Peer*);
+  const Filter any = [](const proto::Peer*) { return true; };
+  const Filter unheard = [](const proto::Peer* source) {
+    return source == nullptr || (!source->failure && !(source->link && source->link->is_receiving));
+  };
+  protocols_.rx.fail_receives_if(cause.code() == FI_ENOMEM ? any : unheard, error);
+}
+
+bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
+  protocols_.rma.forget(region);
+  bool is_clear = true;
+  for (PeerEntry& peer : peers_.all()) {
+    if (protocols_.rendezvous.revoke(peer, region)) continue;
+    is_clear = false;
+    if (insists) peer.link->abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
+  }
+  rouse_if_needed();
+  return is_clear;
+}
+
+int Worker::wait_fd() {
+  if (!timer_) {
+    Timer timer;
+    events_.add(timer.fd());
+    timer_ = std::move(timer);
+  }
+  return events_.fd();
+}
+
+bool Worker::prepare_to_sleep() noexcept {
+  service();
+  // From here on, whatever consumes a wake-up or finds work clears this again.
+  has_sleepers_ = true;
+  for (const TransportSlot& slot : transports_)
+    if (slot.transport) slot.transport->request_wakeups();
+  const bool may_steal = protocols_.rendezvous.may_steal();
+  if (may_steal) protocols_.rendezvous.steal_stalled();
+  bool is_idle = !progress() && !may_steal;
+  for (const TransportSlot& slot : transports_)
+    if (slot.transport && !slot.transport->can_sleep()) is_idle = false;
+  if (!is_idle || !has_sleepers_) return false;
+  // Even with no peers, since another thread may add one.
+  timer_->set(needs_ticks() ? kSleeperTick : connections_.time_between_checks());
+  return true;
+}
+
+bool Worker::needs_ticks() const noexcept {
+  return shortage_ || was_short_ || protocols_.completions.has_backlog() ||
+         protocols_.flow.needs_ticks() ||
+         std::ranges::any_of(transports_, [](const TransportSlot& slot) {
+           return slot.transport && slot.transport->needs_ticks();
+         });
+}
+
+void Worker::rouse() noexcept {
+  if (!std::exchange(has_sleepers_, false)) return;
+  for (proto::Alarm* alarm : alarms) {
+    const std::lock_guard guard(alarm->lock);
+    alarm->ring();
+  }
+}
+
+void Worker::rouse_for_backlog() noexcept {
+  if (protocols_.has_busy_peers() || protocols_.rendezvous.may_steal() || needs_ticks() ||
+      std::ranges::any_of(transports_, [](const TransportSlot& slot) {
+        return slot.transport && slot.transport->has_packets();
+      }))
+    rouse();
+}
+
+}  // namespace keel::core

@@ -1,0 +1,170 @@
+// An endpoint without its libfabric face: protocols over transports, and the progress of both.
+#pragma once
+
+#include "core/connections.h"
+#include "proto/fast_path.h"
+#include "transport/shm/transport.h"
+
+namespace keel::core {
+
+// What the workers of a domain share.
+struct Resources {
+  // Whether the application, or a thread of ours, may make calls side by side.
+  explicit Resources(bool is_threaded) : threaded(is_threaded), regions(is_threaded) {}
+
+  // The registration cache of the first driver that has one, or null.
+  memory::Cache* cache() const;
+
+  const bool threaded;
+  Settings settings;
+  Clock clock;
+  memory::RegionTable regions;
+  std::vector<std::unique_ptr<Driver>> drivers;
+};
+
+class Worker final : public LinkOwner {
+ public:
+  struct Options {
+    Address address;
+    AuthKey auth_key;
+    // If set, the endpoint also answers to this service number, or to a free one for 0.
+    std::optional<uint16_t> service;
+    proto::ProtocolOptions protocols;
+  };
+
+  Worker(Resources& resources, const Options& options);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  // Every call below needs it. It is taken after the domain's and a WorkerSet's, and before
+  // those of queues, counters, the address table, the regions and the cache.
+  OptionalLock lock;
+
+  const Address& address() const { return self_; }
+  const Stats& stats() const { return stats_; }
+  PeerTable& peers() { return peers_; }
+  proto::Protocols& protocols() { return protocols_; }
+  const std::vector<TransportSlot>& transports() const { return transports_; }
+
+  // Small messages within the node get a copy of the code in which most conditions are known.
+  int send(fi_addr_t to, const proto::SendCall& call) {
+    PeerEntry& peer = peers_.at(to);
+    if (call.data.size() > shm::kSlotPayload || peer.detours != 0 || !peer.is_inlined ||
+        !protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call))
+      return send_any(peer, proto::SendCall(call));
+    rouse_if_needed();
+    return 0;
+  }
+  // Takes what proto::Tx has prepared.
+  int submit(proto::Request& request);
+  void connect(PeerEntry& peer) { connections_.connect(peer); }
+  Error take_lasting_shortage(PeerEntry& peer) { return connections_.take_lasting_shortage(peer); }
+  // For a call that has thrown std::bad_alloc: -FI_EAGAIN, or -FI_ENOMEM once that has lasted.
+  [[gnu::cold]] int call_lacked_memory() noexcept;
+
+  // Returns whether anything happened.
+  bool progress() noexcept;
+  // Ends peers' access to a region that has left the table. Until it returns true, the caller
+  // must drive progress and call it again. `insists` aborts the links that are in the way.
+  bool revoke(const memory::Region& region, bool insists) noexcept;
+
+  // Readable when a sleeper should call `progress`.
+  int wait_fd();
+  // Returns false if there is work to do first.
+  bool prepare_to_sleep() noexcept;
+  // Each is rung when a sleeper's preparation may no longer hold.
+  std::vector<proto::Alarm*> alarms;
+  // Work that one thread leaves behind must not wait for another that is asleep.
+  void rouse_if_needed() noexcept {
+    if (has_sleepers_) [[unlikely]]
+      rouse_for_backlog();
+  }
+
+  // Closing takes many steps, between which the lock is free. First what has been reported as sent
+  // gets a limited time to leave. Then the worker waits until no peer can write to our memory.
+  // Returns true when that is over.
+  bool close_step() noexcept;
+  bool is_open() const { return phase_ == Phase::open; }
+  // Whether something that has been reported as sent would be lost if the process ended now.
+  bool has_unsent() noexcept;
+  // The first part of closing, but with no goodbye, for a process that ends without fi_close.
+  bool exit_step() noexcept;
+
+  Link* link_to(const Address& remote) override { return peers_.of(remote).link; }
+  bool adopt(Transport& transport, Link& link) noexcept override {
+    return connections_.adopt(transport, link);
+  }
+  void identified(Link& link) noexcept override {
+    peers_.identify(*static_cast<PeerEntry*>(link.owner), link.remote);
+  }
+  bool deliver(Link& link, const Packet& packet) noexcept override;
+  void direct_finished(void* request) noexcept override {
+    protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));
+  }
+  void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
+  void link_down(Link& link) noexcept override { connections_.link_down(link); }
+
+ private:
+  enum class Phase : uint8_t { open, flushing, halting, closed };
+
+  void open_transports(Resources& resources, std::optional<uint16_t> service);
+  int send_any(PeerEntry& peer, const proto::SendCall& call);
+
+  [[gnu::noinline]] unsigned poll_others() noexcept;
+  [[gnu::noinline]] unsigned flush() noexcept;
+  [[gnu::cold, gnu::noinline]] void lacked_memory() noexcept;
+  [[gnu::noinline]] void attend() noexcept;
+  void service() noexcept;
+  void check_shortage(Nanos time) noexcept;
+  bool needs_ticks() const noexcept;
+  void rouse() noexcept;
+  [[gnu::noinline]] void rouse_for_backlog() noexcept;
+
+  void enter(Phase phase) noexcept;
+  bool flush_step(bool says_goodbye) noexcept;
+  bool halt_step() noexcept;
+  void explain_wait(PeerEntry& peer, const char* what) noexcept;
+
+  bool has_sleepers_ = false;
+  unsigned idle_polls_ = 0;
+  unsigned busy_polls_ = 0;
+  Nanos last_tick_ = 0;
+  // The one transport whose calls are inlined, and all the others.
+  shm::Transport* shm_ = nullptr;
+  std::vector<Transport*> others_;
+
+  const AuthKey auth_key_;
+  Address self_;
+  Stats stats_;
+  EventSet events_;
+  std::optional<Timer> timer_;
+  PeerTable peers_;
+  proto::Protocols protocols_;
+  std::vector<TransportSlot> transports_;
+  Connections connections_{peers_, protocols_, transports_, self_};
+
+  // What has held up arrivals or completions since the last tick; and calls that were refused.
+  Error shortage_;
+  bool was_short_ = false;
+  ShortageTimer progress_shortage_;
+  ShortageTimer call_shortage_;
+  Nanos next_trim_ = 0;
+
+  Phase phase_ = Phase::open;
+  // When the phase began, or a peer last took something; and whether the user has been told.
+  Nanos waiting_since_ = 0;
+  bool has_explained_wait_ = false;
+};
+
+inline bool Worker::deliver(Link& link, const Packet& packet) noexcept {
+  try {
+    protocols_.dispatch(*static_cast<PeerEntry*>(link.owner), packet);
+    return true;
+  } catch (const std::bad_alloc&) {
+    lacked_memory();
+    return false;
+  }
+}
+
+}  // namespace keel::core

@@ -1,0 +1,105 @@
+// The end of an endpoint: what it still owes its peers, and what they may still do to it.
+#include "core/worker.h"
+
+namespace keel::core {
+namespace {
+
+// The peer may be computing, but it may also be waiting for us to finish closing.
+constexpr Nanos kLingerPatience = 60 * kSecond;
+constexpr Nanos kSilentWait = 3 * kSecond;
+
+bool is_up(const PeerEntry& peer) {
+  return peer.link != nullptr && peer.link->state != Link::State::closing;
+}
+
+}  // namespace
+
+Worker::~Worker() {
+  KEEL_ASSERT(phase_ == Phase::closed || peers_.size() == 0);
+  // The links go first, since they point at their peers.
+  transports_.clear();
+}
+
+void Worker::enter(Phase phase) noexcept {
+  static constexpr const char* kNames[] = {"open", "flushing", "halting", "closed"};
+  log::debug([&] { return self_.text() + ": " + kNames[static_cast<size_t>(phase)]; });
+  phase_ = phase;
+  waiting_since_ = protocols_.clock.coarse_now();
+  has_explained_wait_ = false;
+}
+
+void Worker::explain_wait(PeerEntry& peer, const char* what) noexcept {
+  if (protocols_.clock.coarse_now() - waiting_since_ < kSilentWait ||
+      std::exchange(has_explained_wait_, true))
+    return;
+  try {
+    log::tell_user(format("closing an endpoint, and waiting for %s (%s), which %s",
+                          peers_.describe(peer).c_str(), peer.address.text().c_str(), what));
+  } catch (const std::bad_alloc&) {
+    has_explained_wait_ = false;
+  }
+}
+
+bool Worker::has_unsent() noexcept {
+  return std::ranges::any_of(peers_.all(), [](PeerEntry& peer) {
+    return is_up(peer) &&
+           (peer.rendezvous.has_parked() || proto::Protocols::owes(peer) || !peer.link->settle());
+  });
+}
+
+bool Worker::flush_step(bool says_goodbye) noexcept {
+  if (phase_ == Phase::open) {
+    enter(Phase::flushing);
+    alarms.clear();
+    protocols_.begin_close();
+    for (PeerEntry& peer : peers_.all()) protocols_.begin_close(peer);
+  }
+  PeerEntry* awaited = nullptr;
+  for (PeerEntry& peer : peers_.all())
+    if (is_up(peer) && (proto::Protocols::owes(peer) ||
+                        (says_goodbye && !peer.link->say_goodbye()) || !peer.link->settle()))
+      awaited = &peer;
+  if (awaited == nullptr) return true;
+
+  const Nanos time = protocols_.clock.coarse_now();
+  if (time - waiting_since_ > kLingerPatience) {
+    log::tell_user("closing an endpoint, and dropping what a peer has not taken in 60 s");
+    return true;
+  }
+  explain_wait(*awaited, "has not taken all that was sent to it");
+  // Only our own packets count, or a peer that sends and never reads would keep us for ever.
+  if (flush() != 0) waiting_since_ = time;
+  progress();
+  return false;
+}
+
+bool Worker::halt_step() noexcept {
+  const Error cause(FI_ECANCELED, "the endpoint is closing");
+  bool is_halted = true;
+  for (PeerEntry& peer : peers_.all()) {
+    if (peer.link == nullptr) continue;
+    peer.link->abort(cause);
+    if (peer.link->is_halted()) continue;
+    is_halted = false;
+    explain_wait(peer, "is in the middle of a write to our memory");
+  }
+  if (!is_halted) return false;
+  for (PeerEntry& peer : peers_.all()) protocols_.give_up(peer, cause, Fate::failed);
+  return true;
+}
+
+bool Worker::close_step() noexcept {
+  if (phase_ <= Phase::flushing && flush_step(true)) enter(Phase::halting);
+  if (phase_ == Phase::halting && halt_step()) enter(Phase::closed);
+  return phase_ == Phase::closed;
+}
+
+bool Worker::exit_step() noexcept {
+  if (phase_ > Phase::flushing) return true;
+  if (!flush_step(false)) return false;
+  // Another worker of this process may still be sending to this one.
+  progress();
+  return true;
+}
+
+}  // namespace keel::core

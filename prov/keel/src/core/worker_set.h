@@ -1,0 +1,50 @@
+// The workers that one queue, counter or progress thread drives, and sleeps on.
+#pragma once
+
+#include "core/worker.h"
+
+namespace keel::core {
+
+// It takes the locks that it needs, so the caller must hold no worker's.
+class WorkerSet {
+ public:
+  // `alarm` is rung for whatever a sleeper waits for.
+  WorkerSet(proto::Alarm& alarm, bool can_sleep);
+  WorkerSet(const WorkerSet&) = delete;
+  WorkerSet& operator=(const WorkerSet&) = delete;
+  ~WorkerSet();
+
+  void attach(Worker& worker);
+  void detach(Worker& worker) noexcept;
+  void detach_all() noexcept;
+
+  // Returns whether anything happened.
+  bool progress() noexcept {
+    const std::lock_guard guard(lock_);
+    bool worked = false;
+    for (Worker* worker : workers_) {
+      const std::lock_guard worker_guard(worker->lock);
+      worked |= worker->progress();
+    }
+    return worked;
+  }
+
+  // If it may sleep, the caller gets the alarm's lock. It must then check once more that it has
+  // nothing to return, and may pass the lock to `sleep`.
+  std::unique_lock<OptionalLock> prepare_to_sleep() noexcept;
+  // A negative timeout waits for ever.
+  void sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept;
+
+  void also_wake_for(int fd) { events_->add(fd); }
+  // Negative if it cannot sleep.
+  int wait_fd() const { return events_ ? events_->fd() : -1; }
+
+ private:
+  // Guards the list, so that a worker cannot close while it is being driven.
+  OptionalLock lock_;
+  std::vector<Worker*> workers_;
+  proto::Alarm& alarm_;
+  std::optional<EventSet> events_;
+};
+
+}  // namespace keel::core

@@ -1,0 +1,110 @@
+// Credit: slows a sender whose messages pile up unmatched, and never deadlocks it.
+//
+// There are two accounts. Eager payload has a hard window, and without that credit a message goes
+// by rendezvous. Envelopes cannot have one, because a receiver may want the last message first.
+// Without that credit a message waits, and its sender asks for more. The receiver grants more than
+// it has freed, an overdraft, only once it has polled for a while and taken nothing from that peer.
+#pragma once
+
+#include "base/clock.h"
+#include "proto/wire.h"
+
+namespace keel::proto {
+
+struct Peer;
+class Protocols;
+
+// What a message takes from each account.
+struct CreditCost {
+  uint32_t envelopes;
+  uint32_t payload;
+
+  static CreditCost of_eager(size_t size) {
+    return {1, size > kFreePayload ? static_cast<uint32_t>(size) : 0};
+  }
+  // The copy of a parked inject is its sender's memory, which needs a bound too.
+  static CreditCost of_rts(size_t size, bool is_parked) {
+    return {1 + (is_parked ? static_cast<uint32_t>(size / kEnvelopeBytes) : 0), 0};
+  }
+};
+
+class FlowControl {
+ public:
+  class PeerState {
+   public:
+    // The sender's side.
+    bool has_envelopes(CreditCost cost) const { return credit_.envelopes >= cost.envelopes; }
+    bool has_payload(CreditCost cost) const { return credit_.payload >= cost.payload; }
+    bool is_waiting() const { return has_asked_; }
+    void spend(CreditCost cost) { subtract(credit_, cost); }
+
+    // The receiver's side.
+    bool admits(CreditCost cost) const {
+      return granted_.envelopes >= cost.envelopes && granted_.payload >= cost.payload;
+    }
+    void charge(CreditCost cost) { subtract(granted_, cost); }
+    // Tells the messages that came before the latest overdraft from those that came after.
+    uint8_t epoch() const { return epoch_; }
+    bool is_busy() const { return must_ask_ || is_starved_ || owes_credit(); }
+
+   private:
+    friend class FlowControl;
+
+    static void subtract(CreditCost& account, CreditCost cost) {
+      account.envelopes -= cost.envelopes;
+      if (cost.payload != 0) account.payload -= cost.payload;
+    }
+    bool owes_credit() const { return (owed_.envelopes | owed_.payload) != 0; }
+
+    // What we may still send, and what the peer may, as far as we know.
+    CreditCost credit_{};
+    CreditCost granted_{};
+    // What has been consumed here and not yet repaid, and what has been granted and not yet sent.
+    CreditCost freed_{};
+    CreditCost owed_{};
+    bool must_ask_ = false;
+    bool has_asked_ = false;
+
+    // The peer has asked for credit. We have polled for `stalled_for_` since `freed_` last grew.
+    bool is_starved_ = false;
+    uint32_t freed_when_polled_ = 0;
+    Nanos last_poll_ = 0;
+    Nanos stalled_for_ = 0;
+    // The patience is doubled this often, after overdrafts that proved needless.
+    uint8_t doublings_ = 0;
+    uint8_t epoch_ = 0;
+    bool is_overdraft_unjudged_ = false;
+  };
+
+  FlowControl(Protocols& protocols, const Windows& windows)
+      : batch_{windows.envelopes / 4, windows.payload / 4}, protocols_(protocols) {}
+
+  // A new link starts with full windows.
+  void reset(Peer& peer) noexcept;
+  // A message of ours lacks envelope credit.
+  void ask(Peer& peer) noexcept;
+  // A message of the peer's has left our memory. Defined in fast_path.h.
+  inline void repay(Peer& peer, CreditCost cost) noexcept;
+  // The same for one that was unexpected.
+  void repay_unexpected(Peer& peer, CreditCost cost, uint8_t epoch) noexcept;
+
+  void on_credit(Peer& peer, const Packet& packet) noexcept;
+  void on_request(Peer& peer, const Packet& packet) noexcept;
+  // Returns how many packets went. `was_asleep` says that a sleep counts as polling.
+  unsigned flush(Peer& peer, bool was_asleep) noexcept;
+  // Only time can decide whether a starved peer gets an overdraft.
+  bool needs_ticks() const { return starved_peers_ != 0; }
+
+ private:
+  [[gnu::noinline]] void repay_batch(Peer& peer) noexcept;
+  void grant(Peer& peer, CreditCost amount) noexcept;
+  void set_starved(PeerState& state, bool is_starved) noexcept;
+  bool has_stalled(Peer& peer, bool was_asleep) noexcept;
+
+  // Credit goes back in these amounts.
+  const CreditCost batch_;
+  Protocols& protocols_;
+  size_t starved_peers_ = 0;
+};
+
+}  // namespace keel::proto

@@ -1,0 +1,207 @@
+// What both ends share: beginning, control packets and ending.
+#include "proto/protocols.h"
+
+namespace keel::proto {
+namespace {
+
+// Below this, a system call or a registration costs more than any copy.
+constexpr size_t kSmallestDirect = 4096;
+
+}  // namespace
+
+bool Rendezvous::suits_direct(const IoList& data, size_t size) {
+  return data.contiguous() && size >= kSmallestDirect;
+}
+
+RendezvousEnd& Rendezvous::begin(Request& request, End::Role role, End::Purpose purpose) noexcept {
+  Peer& peer = *request.peer;
+  request.unlink();
+  End& end = request.detail.emplace<End>(request, role, purpose);
+  end.id = ids_.add(end);
+  peer.rendezvous.ends_.push_back(end);
+  ++peer.rendezvous.counts_[static_cast<size_t>(purpose)];
+  if (purpose == End::Purpose::own_rma && protocols_.tx.orders_rma())
+    peer.detours |= Peer::kOrderedRma;
+  return end;
+}
+
+RendezvousEnd* Rendezvous::find(const Peer& peer, RequestId id, End::Role role) const noexcept {
+  End* end = ids_.find(id);
+  const bool fits =
+      end != nullptr && end->request.peer == &peer && end->role == role && !end->outcome;
+  return fits ? end : nullptr;
+}
+
+// The buffer is the application's again. The partner may have yet to hear of that.
+void Rendezvous::conclude(End& end, Status status) noexcept {
+  KEEL_ASSERT(!end.outcome && !end.is_in_flight);
+  Request& request = end.request;
+  end.outcome = status;
+  end.in_stealable.unlink();
+  if (end.rkey) request.peer->link->release_rkey(std::exchange(end.rkey, {}));
+  if (end.purpose != End::Purpose::peer_rma) {
+    if (status != Status::ok) request.failure = status_error(status);
+  } else if (status != Status::ok) {
+    // A failed RMA is its initiator's news, not the target's.
+    request.entry.flags = 0;
+  } else if (end.role == End::Role::sink) {
+    Rma::count_writes(end.regions);
+  }
+  end.regions = {};
+}
+
+void Rendezvous::finish(End& end) noexcept {
+  KEEL_ASSERT(!end.rkey);
+  Request& request = end.request;
+  Peer& peer = *request.peer;
+  --peer.rendezvous.counts_[static_cast<size_t>(end.purpose)];
+  if (!peer.rendezvous.has_own_rma()) peer.detours &= ~Peer::kOrderedRma;
+  ids_.remove(end.id);
+  request.detail.emplace<std::monostate>();
+  protocols_.completions.complete(request);
+}
+
+// Sends the packet that the state calls for, now or when the link has room.
+void Rendezvous::send_soon(End& end, State state) noexcept {
+  Request& request = end.request;
+  Peer& peer = *request.peer;
+  request.unlink();
+  request.enter(state);
+  if (!peer.rendezvous.has_pending() && send_control(end)) return;
+  peer.rendezvous.pending_.push_back(request);
+  protocols_.mark_busy(peer);
+  // The application need not wait for a peer that is not reading.
+  if (end.outcome) protocols_.completions.report_early(request);
+}
+
+// If the packet goes, the request leaves the pending queue, and may be gone.
+bool Rendezvous::send_control(End& end) noexcept {
+  Request& request = end.request;
+  Peer& peer = *request.peer;
+  const Status status = end.outcome.value_or(Status::ok);
+  switch (request.state) {
+    case State::must_send_rts:
+      return send_rts(end);
+    case State::must_send_cts:
+      return send_cts(end);
+    case State::must_send_written:
+      if (!peer.try_send(with_status(make_header(Kind::written, *end.partner), status)))
+        return false;
+      sent_everything(end);
+      return true;
+    case State::must_send_fin:
+      if (!peer.try_send(with_status(make_header(Kind::fin, *end.partner), status))) return false;
+      break;
+    default:
+      KEEL_ASSERT(request.state == State::must_send_payload);
+      if (!peer.try_send(make_header(Kind::parked_payload, end.id), request.data,
+                         {0, request.data.size()}))
+        return false;
+  }
+  finish(end);
+  return true;
+}
+
+unsigned Rendezvous::flush_pending(Peer& peer) noexcept {
+  RequestQueue& pending = peer.rendezvous.pending_;
+  unsigned packets = 0;
+  while (!pending.empty() && send_control(pending.front().rendezvous())) ++packets;
+  return packets;
+}
+
+// The first packet of an operation of ours. An RMA's ranges follow `head`.
+bool Rendezvous::send_opening(End& end, Kind kind, const void* head, size_t size) noexcept {
+  Link& link = *end.request.peer->link;
+  PacketHeader header = end.request.header;
+  header.kind = static_cast<uint8_t>(kind);
+  if (kind == Kind::rts) header.length = 0;
+  if (end.purpose == End::Purpose::parked_inject) header.flags |= kParked;
+  const size_t ranges = header.length * sizeof(TargetRange);
+  std::byte* payload = link.reserve(size + ranges);
+  if (payload == nullptr) return false;
+  std::memcpy(payload, head, size);
+  std::memcpy(payload + size, end.ranges, ranges);
+  link.commit(header, size + ranges, Urgency::normal);
+  return true;
+}
+
+Attempt Rendezvous::start_rma(Request& request) {
+  if (request.peer->rendezvous.how_many(End::Purpose::own_rma) == protocols_.windows.requests)
+    return Attempt::no_room;
+  reserve();
+  const bool writes = request.kind() == Kind::write;
+  if (!writes) request.data = request.rma().result;
+  // The end takes the place of the arguments.
+  TargetRange ranges[kMostRanges];
+  std::copy_n(request.rma().ranges, request.header.length, ranges);
+  End& end = begin(request, writes ? End::Role::source : End::Role::sink, End::Purpose::own_rma);
+  std::copy_n(ranges, request.header.length, end.ranges);
+  writes ? announce(end) : begin_read(end);
+  return Attempt::started;
+}
+
+bool Rendezvous::admits_rma(const Peer& peer) const noexcept {
+  // Twice the window, since our device may still hold some that are over for the peer.
+  return peer.rendezvous.how_many(End::Purpose::peer_rma) < 2 * protocols_.windows.requests;
+}
+
+void Rendezvous::direct_finished(Request& request) noexcept {
+  End& end = request.rendezvous();
+  KEEL_ASSERT(end.is_in_flight);
+  end.is_in_flight = false;
+  if (end.role == End::Role::sink) {
+    end.to_read = {};
+    advance(end);
+  } else if (request.state == State::awaiting_device) {
+    sent_everything(end);
+  }
+}
+
+bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
+  bool is_clear = true;
+  auto& ends = peer.rendezvous.ends_;
+  for (auto each = ends.begin(); each != ends.end();) {
+    End& end = *each++;
+    if (std::ranges::find(end.regions, &region) == end.regions.end()) continue;
+    if (end.is_in_flight ||
+        (end.rkey && !peer.link->recall(end.rkey) && !peer.link->was_written(end.rkey))) {
+      is_clear = false;
+      continue;
+    }
+    conclude(end, Status::region_closed);
+    send_soon(end, end.role == End::Role::sink ? State::must_send_fin : State::must_send_written);
+  }
+  return is_clear;
+}
+
+void Rendezvous::begin_close(Peer& peer) noexcept {
+  auto& ends = peer.rendezvous.ends_;
+  for (auto each = ends.begin(); each != ends.end();) {
+    End& end = *each++;
+    end.in_stealable.unlink();
+    // Those that owe the peer nothing wait for `fail_all`, since the peer may hold their keys.
+    if (end.outcome || end.request.state == State::must_send_written) continue;
+    end.request.unlink();
+    if (end.purpose != End::Purpose::parked_inject) continue;
+    conclude(end, Status::ok);
+    send_soon(end, State::must_send_payload);
+  }
+}
+
+void Rendezvous::fail_all(Peer& peer, const Error& cause) noexcept {
+  PeerState& state = peer.rendezvous;
+  while (state.is_active()) {
+    End& end = state.ends_.front();
+    end.is_in_flight = false;
+    if (!end.outcome) {
+      conclude(end, Status::region_closed);
+      end.request.failure = cause;
+    }
+    finish(end);
+  }
+  state.early_sink_.reset();
+  state.takes_early_ = false;
+  state.in_watched_.unlink();
+}
+
+}  // namespace keel::proto

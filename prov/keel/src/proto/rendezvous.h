@@ -1,0 +1,128 @@
+// Moves large payloads, for messages and RMA alike: directly where a link can, else in fragments.
+//
+// The source announces them with an RTS, and the sink decides. It may read the bytes, ask for them
+// with a CTS, or do half of each, and it ends with a FIN. When direct access fails at any point,
+// the same range is sent in fragments. rendezvous_source.cpp and rendezvous_sink.cpp have the two
+// ends.
+#pragma once
+
+#include "base/id_table.h"
+#include "proto/tx.h"
+
+namespace keel::proto {
+
+class Rendezvous {
+  using End = RendezvousEnd;
+
+ public:
+  class PeerState {
+   public:
+    bool is_active() const { return !ends_.empty(); }
+    bool has_pending() const { return !pending_.empty(); }
+    bool is_busy() const { return has_pending() || !streams_.empty(); }
+    bool has_own_rma() const { return how_many(End::Purpose::own_rma) != 0; }
+    // A parked inject was complete when it was accepted, so a fence does not wait for it.
+    bool delays_fence() const { return has_own_rma() || how_many(End::Purpose::send) != 0; }
+    bool has_parked() const { return how_many(End::Purpose::parked_inject) != 0; }
+
+   private:
+    friend class Rendezvous;
+
+    size_t how_many(End::Purpose purpose) const { return counts_[static_cast<size_t>(purpose)]; }
+
+    // Requests whose control packet found no room, and sources with fragments to send.
+    RequestQueue pending_;
+    RequestQueue streams_;
+    List<End, &End::in_peer> ends_;
+    std::array<uint32_t, 5> counts_{};
+
+    // The sink that keeps early fragments, which belong to the latest RTS.
+    std::optional<RequestId> early_sink_;
+    // Whether the peer had a use for them with our last RTS.
+    bool takes_early_ = false;
+
+    // Sinks that wait for the source, but could read the bytes themselves.
+    List<End, &End::in_stealable> stealable_;
+    ListHook in_watched_;
+    bool has_data_come_ = false;
+    Nanos last_data_ = 0;
+  };
+
+  explicit Rendezvous(Protocols& protocols) : protocols_(protocols) {}
+
+  // Must come before any noexcept call that begins a rendezvous. Throws std::bad_alloc.
+  void reserve() { ids_.reserve(); }
+
+  // These start an operation of ours. They throw std::bad_alloc, having changed nothing.
+  Attempt start_send(Request& request);
+  Attempt start_rma(Request& request);
+
+  // Throws std::bad_alloc, having taken nothing.
+  void on_rts(Peer& peer, const Packet& packet);
+  // Begins the sink of a matched receive. `is_latest` says that no packet has followed the RTS.
+  void receive(Request& request, const Rts& rts, bool is_latest) noexcept;
+
+  // A peer's large RMA. With a status other than ok, these only send the refusal.
+  bool admits_rma(const Peer& peer) const noexcept;
+  void serve_write(Request& request, const Rts& rts, const RegionSet& regions,
+                   Status status) noexcept;
+  void serve_read(Request& request, const Cts& cts, const RegionSet& regions,
+                  Status status) noexcept;
+
+  void on_cts(Peer& peer, const Packet& packet) noexcept;
+  void on_fragment(Peer& peer, const Packet& packet) noexcept;
+  void on_written(Peer& peer, const Packet& packet) noexcept;
+  void on_fin(Peer& peer, const Packet& packet) noexcept;
+  // Throws std::bad_alloc, having taken nothing.
+  void on_parked_payload(Peer& peer, const Packet& packet);
+  void direct_finished(Request& request) noexcept;
+
+  // Both return how many packets went.
+  unsigned flush_pending(Peer& peer) noexcept;
+  unsigned stream(Peer& peer) noexcept;
+  // Reads what a source has stopped sending, as one that is computing does.
+  void steal_stalled() noexcept;
+  bool may_steal() const { return !watched_.empty(); }
+
+  // Ends the transfers that use a region. Returns false while a device or the peer works on one.
+  bool revoke(Peer& peer, const memory::Region& region) noexcept;
+  // The endpoint closes. Parked payloads are sent, and the application's buffers are left alone.
+  void begin_close(Peer& peer) noexcept;
+  // Needs a halted link.
+  void fail_all(Peer& peer, const Error& cause) noexcept;
+
+ private:
+  using State = RequestState;
+
+  End& begin(Request& request, End::Role role, End::Purpose purpose) noexcept;
+  End* find(const Peer& peer, RequestId id, End::Role role) const noexcept;
+  void conclude(End& end, Status status) noexcept;
+  void finish(End& end) noexcept;
+  void send_soon(End& end, State state) noexcept;
+  bool send_control(End& end) noexcept;
+  static bool send_opening(End& end, Kind kind, const void* head, size_t size) noexcept;
+  static bool suits_direct(const IoList& data, size_t size);
+
+  void announce(End& source) noexcept;
+  static bool send_rts(End& source) noexcept;
+  static void send_early(End& source) noexcept;
+  void push(End& source, const Cts& cts) noexcept;
+  void sent_everything(End& source) noexcept;
+
+  void begin_read(End& sink) noexcept;
+  void begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept;
+  void collect_written(Peer& peer) noexcept;
+  void ask_for(End& sink, Range range) noexcept;
+  bool send_cts(End& sink) noexcept;
+  void has_been_pushed(End& sink) noexcept;
+  void advance(End& sink) noexcept;
+  static Direct read(End& sink, Range range) noexcept;
+  static bool steal(End& sink) noexcept;
+
+  Protocols& protocols_;
+  IdTable<End, RequestId> ids_;
+  // The peers that have stealable sinks.
+  List<PeerState, &PeerState::in_watched_> watched_;
+};
+
+}  // namespace keel::proto

@@ -1,0 +1,248 @@
+// The end of a rendezvous that wants the bytes.
+#include "proto/fast_path.h"
+
+namespace keel::proto {
+namespace {
+
+// Many times the gap between the packets of a source that is attending to us.
+constexpr Nanos kStallPatience = 50 * kMicrosecond;
+// A link has few keys that admit a write, so only the latest sinks can have one.
+constexpr size_t kSinksToCollect = 8;
+
+}  // namespace
+
+void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
+  Rts rts;
+  const bool is_parked = (packet.header.flags & kParked) != 0;
+  if (!PayloadReader(packet).take(rts) || peer.eager.is_assembling() ||
+      (is_parked && rts.size > kInjectLimit))
+    return peer.reject("a malformed RTS");
+  const CreditCost cost = CreditCost::of_rts(rts.size, is_parked);
+  if (!peer.flow.admits(cost)) return peer.reject("an RTS beyond its credit");
+  if (is_parked) rts.buffer = {};
+
+  reserve();
+  Rx& rx = protocols_.rx;
+  Request* request =
+      rx.take_receive(peer, packet.header, rts.size, rx.find_receive(peer, packet.header));
+  if (request == nullptr) rx.keep_rts(peer, packet.header, rts);
+  peer.rendezvous.early_sink_.reset();
+  peer.flow.charge(cost);
+  ++protocols_.stats.messages_received;
+  if (request == nullptr) return;
+  receive(*request, rts, true);
+  protocols_.flow.repay(peer, cost);
+}
+
+void Rendezvous::receive(Request& request, const Rts& rts, bool is_latest) noexcept {
+  begin_sink(begin(request, End::Role::sink, End::Purpose::receive), rts, is_latest);
+}
+
+void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& regions,
+                             Status status) noexcept {
+  request.peer->rendezvous.early_sink_.reset();
+  End& sink = begin(request, End::Role::sink, End::Purpose::peer_rma);
+  sink.regions = regions;
+  if (status == Status::ok) return begin_sink(sink, rts, true);
+  sink.partner = rts.source;
+  conclude(sink, status);
+  send_soon(sink, State::must_send_fin);
+}
+
+void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept {
+  Peer& peer = *sink.request.peer;
+  Link& link = *peer.link;
+  const IoList& into = sink.request.data;
+  const size_t size = std::min(rts.size, into.size());
+  collect_written(peer);
+  sink.partner = rts.source;
+  sink.size = size;
+  sink.to_read = {0, size};
+  if (rts.buffer && link.caps.direct_read && suits_direct(into, size)) {
+    sink.remote = rts.buffer;
+    sink.plan = link.plan_copy(size, Copier::sink);
+  }
+  if (sink.plan.method == CopyMethod::split) {
+    KEEL_ASSERT(link.caps.direct_needs_cpu);
+    const size_t half = size / 2;
+    sink.rkey = link.make_rkey(into.front() + half, size - half, Access::write);
+    if (sink.rkey) {
+      sink.to_read.end = half;
+      ask_for(sink, {half, size});
+    } else {
+      sink.plan.method = CopyMethod::direct;
+    }
+  } else if (sink.plan.method == CopyMethod::pipelined && size != 0) {
+    sink.takes_early = is_latest && size == rts.size;
+    if (sink.takes_early) peer.rendezvous.early_sink_ = sink.id;
+    ask_for(sink, std::exchange(sink.to_read, {}));
+  }
+  advance(sink);
+}
+
+void Rendezvous::begin_read(End& sink) noexcept {
+  Link& link = *sink.request.peer->link;
+  const IoList& into = sink.request.data;
+  sink.size = into.size();
+  if (suits_direct(into, sink.size)) sink.plan = link.plan_copy(sink.size, Copier::source);
+  if (sink.plan.method == CopyMethod::direct)
+    sink.rkey = link.make_rkey(into.front(), sink.size, Access::write);
+  if (!sink.rkey) sink.plan.method = CopyMethod::pipelined;
+  ask_for(sink, {0, sink.size});
+}
+
+// In a window of messages, word of these writes lies behind all the RTS packets, and waiting for
+// it would leave no key for splitting those.
+void Rendezvous::collect_written(Peer& peer) noexcept {
+  auto& sinks = peer.rendezvous.stealable_;
+  auto each = sinks.end();
+  for (size_t seen = 0; seen < kSinksToCollect && each != sinks.begin(); ++seen) {
+    End& sink = *std::prev(each);
+    if (sink.rkey && peer.link->was_written(sink.rkey)) {
+      has_been_pushed(sink);
+    } else {
+      --each;
+    }
+  }
+}
+
+void Rendezvous::ask_for(End& sink, Range range) noexcept {
+  Peer& peer = *sink.request.peer;
+  PeerState& state = peer.rendezvous;
+  sink.pushed = range;
+  send_soon(sink, State::must_send_cts);
+  if (!sink.remote || !peer.link->caps.direct_needs_cpu) return;
+  if (state.stealable_.empty()) state.has_data_come_ = true;
+  state.stealable_.push_back(sink);
+  if (!state.in_watched_.is_linked()) watched_.push_back(state);
+}
+
+bool Rendezvous::send_cts(End& sink) noexcept {
+  Request& request = sink.request;
+  const Cts cts{sink.id, sink.pushed.start, sink.pushed.end, sink.rkey.buffer};
+  if (sink.partner) {
+    PacketHeader header = make_header(Kind::cts, *sink.partner);
+    if (sink.takes_early) header.flags = kTakesEarly;
+    if (!request.peer->try_send(header, {&cts, sizeof cts}, {0, sizeof cts})) return false;
+  } else if (!send_opening(sink, Kind::read_cts, &cts, sizeof cts)) {
+    return false;
+  }
+  request.unlink();
+  request.enter(State::awaiting_data);
+  return true;
+}
+
+Direct Rendezvous::read(End& sink, Range range) noexcept {
+  if (!sink.remote) return Direct::refused;
+  Request& request = sink.request;
+  const Direct outcome = request.peer->link->read(request.data.front() + range.start, range.size(),
+                                                  sink.remote + range.start, &request);
+  if (outcome == Direct::refused) {
+    sink.remote = {};
+    sink.plan.started.reset();
+    sink.in_stealable.unlink();
+  }
+  return outcome;
+}
+
+void Rendezvous::has_been_pushed(End& sink) noexcept {
+  sink.pushed = {};
+  sink.in_stealable.unlink();
+  advance(sink);
+}
+
+void Rendezvous::advance(End& sink) noexcept {
+  Link& link = *sink.request.peer->link;
+  if (!sink.to_read.empty()) {
+    const Direct outcome = read(sink, sink.to_read);
+    if (outcome == Direct::started) {
+      sink.is_in_flight = true;
+      sink.request.enter(State::awaiting_device);
+    } else if (outcome == Direct::finished) {
+      sink.to_read = {};
+      // A source that has not begun its half by now is busy elsewhere.
+      if (!sink.pushed.empty() && steal(sink)) sink.pushed = {};
+      if (!sink.pushed.empty() && sink.plan.started) sink.plan.half_read = protocols_.clock.now();
+    } else if (sink.pushed.empty()) {
+      if (sink.rkey) link.release_rkey(std::exchange(sink.rkey, {}));
+      ask_for(sink, std::exchange(sink.to_read, {}));
+    }
+  }
+  if (!sink.to_read.empty() || !sink.pushed.empty()) return;
+
+  if (sink.plan.started) link.copy_finished(sink.plan, sink.size);
+  conclude(sink, Status::ok);
+  sink.partner ? send_soon(sink, State::must_send_fin) : finish(sink);
+}
+
+// Fragments that the source sends all the same find no sink, and are dropped.
+bool Rendezvous::steal(End& sink) noexcept {
+  Link& link = *sink.request.peer->link;
+  if (sink.rkey && !link.recall(sink.rkey)) return link.was_written(sink.rkey);
+  return read(sink, sink.pushed) == Direct::finished;
+}
+
+void Rendezvous::steal_stalled() noexcept {
+  const Nanos time = protocols_.clock.now();
+  for (auto each = watched_.begin(); each != watched_.end();) {
+    PeerState& state = *each++;
+    if (state.stealable_.empty()) {
+      state.in_watched_.unlink();
+    } else if (std::exchange(state.has_data_come_, false)) {
+      state.last_data_ = time;
+    } else if (time - state.last_data_ > kStallPatience) {
+      End& sink = state.stealable_.front();
+      // If this fails the source is at work on it, or it can only come in packets.
+      sink.in_stealable.unlink();
+      if (steal(sink)) has_been_pushed(sink);
+    }
+  }
+}
+
+void Rendezvous::on_fragment(Peer& peer, const Packet& packet) noexcept {
+  PeerState& state = peer.rendezvous;
+  state.has_data_come_ = true;
+  const std::optional<RequestId> id = kind_of(packet.header) == Kind::early_fragment
+                                          ? state.early_sink_
+                                          : RequestId{packet.header.tag};
+  End* sink = id ? find(peer, *id, End::Role::sink) : nullptr;
+  if (sink == nullptr) return;
+  if (sink->pushed.empty() || packet.header.data != sink->pushed.start ||
+      packet.size > sink->pushed.size())
+    return peer.reject("data that was not asked for");
+  sink->request.data.copy_in(sink->pushed.start, packet.payload, packet.size);
+  peer.link->pipelined_bytes += packet.size;
+  sink->pushed.start += packet.size;
+  if (sink->pushed.empty()) has_been_pushed(*sink);
+}
+
+void Rendezvous::on_written(Peer& peer, const Packet& packet) noexcept {
+  peer.rendezvous.has_data_come_ = true;
+  End* sink = find(peer, RequestId{packet.header.tag}, End::Role::sink);
+  if (sink == nullptr) return;
+  const Status status = status_of(packet.header);
+  if (status != Status::ok && !sink->partner) {
+    conclude(*sink, status);
+    return finish(*sink);
+  }
+  if (status != Status::ok || !sink->rkey)
+    return peer.reject("word of a write that was not allowed");
+  has_been_pushed(*sink);
+}
+
+// Its RTS is either unexpected still, or has a sink. They come in order, so the search is short.
+void Rendezvous::on_parked_payload(Peer& peer, const Packet& packet) {
+  if (protocols_.rx.unpark(peer, packet)) return;
+  for (End& sink : peer.rendezvous.ends_) {
+    if (sink.purpose != End::Purpose::receive || sink.outcome ||
+        sink.partner != RequestId{packet.header.tag})
+      continue;
+    if (sink.is_in_flight || sink.rkey || packet.size < sink.size)
+      return peer.reject("a parked payload that does not fit");
+    sink.request.data.copy_in(0, packet.payload, sink.size);
+    conclude(sink, Status::ok);
+    return finish(sink);
+  }
+}
+
+}  // namespace keel::proto

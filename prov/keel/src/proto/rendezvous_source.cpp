@@ -1,0 +1,146 @@
+// The end of a rendezvous that has the bytes.
+#include "proto/protocols.h"
+
+namespace keel::proto {
+namespace {
+
+// Then the endpoint polls again, so that traffic in both directions overlaps.
+constexpr unsigned kPacketsPerTurn = 8;
+constexpr size_t kEarlyFragments = 2;
+
+}  // namespace
+
+Attempt Rendezvous::start_send(Request& request) {
+  Peer& peer = *request.peer;
+  const bool is_parked = request.is_silent() && (request.flags & Eager::kNeedsRequest) == 0;
+  const CreditCost cost = CreditCost::of_rts(request.data.size(), is_parked);
+  if (!peer.flow.has_envelopes(cost)) {
+    protocols_.flow.ask(peer);
+    return Attempt::no_credit;
+  }
+  // An inject's RTS must leave within its call, and nothing may wait to report it.
+  if (request.is_silent() &&
+      (protocols_.completions.has_backlog() || peer.link->reserve(sizeof(Rts)) == nullptr))
+    return Attempt::no_room;
+  reserve();
+  request.keep_operands();
+  peer.flow.spend(cost);
+  if (is_parked) protocols_.completions.report_early(request);
+  announce(begin(request, End::Role::source,
+                 is_parked ? End::Purpose::parked_inject : End::Purpose::send));
+  return Attempt::started;
+}
+
+void Rendezvous::announce(End& source) noexcept {
+  const Request& request = source.request;
+  const size_t size = request.data.size();
+  if (!request.copy && suits_direct(request.data, size))
+    source.rkey = request.peer->link->make_rkey(request.data.front(), size, Access::read);
+  send_soon(source, State::must_send_rts);
+}
+
+bool Rendezvous::send_rts(End& source) noexcept {
+  Request& request = source.request;
+  const Rts rts{source.id, request.data.size(), source.rkey.buffer};
+  const Kind kind = source.purpose == End::Purpose::own_rma ? Kind::write_rts : Kind::rts;
+  if (!send_opening(source, kind, &rts, sizeof rts)) return false;
+  request.unlink();
+  request.enter(State::awaiting_cts);
+  if (request.peer->link->caps.direct_needs_cpu && request.peer->rendezvous.takes_early_)
+    send_early(source);
+  return true;
+}
+
+// Keeps the pipeline busy until the CTS comes. A sink that is not ready drops these packets.
+void Rendezvous::send_early(End& source) noexcept {
+  Peer& peer = *source.request.peer;
+  const IoList& data = source.request.data;
+  const size_t size = peer.link->caps.packet_limit;
+  size_t& sent = source.sent_early;
+  while (sent < kEarlyFragments * size && sent + size < data.size() &&
+         peer.try_send(make_header(Kind::early_fragment, 0, sent), data, {sent, sent + size}))
+    sent += size;
+}
+
+void Rendezvous::serve_read(Request& request, const Cts& cts, const RegionSet& regions,
+                            Status status) noexcept {
+  End& source = begin(request, End::Role::source, End::Purpose::peer_rma);
+  source.regions = regions;
+  if (status == Status::ok) return push(source, cts);
+  source.partner = cts.sink;
+  conclude(source, status);
+  send_soon(source, State::must_send_written);
+}
+
+void Rendezvous::on_cts(Peer& peer, const Packet& packet) noexcept {
+  End* source = find(peer, RequestId{packet.header.tag}, End::Role::source);
+  if (source == nullptr) return;
+  Cts cts;
+  if (!PayloadReader(packet).take(cts) || source->purpose == End::Purpose::peer_rma ||
+      source->is_in_flight || source->request.state == State::must_send_rts ||
+      cts.start >= cts.end || cts.end > source->request.data.size())
+    return peer.reject("a CTS for bytes that were not announced");
+  peer.rendezvous.takes_early_ = (packet.header.flags & kTakesEarly) != 0;
+  if (peer.rendezvous.takes_early_) {
+    cts.start = std::min<uint64_t>(source->sent_early, cts.end - 1);
+    peer.link->pipelined_bytes += cts.start;
+  }
+  push(*source, cts);
+}
+
+void Rendezvous::push(End& source, const Cts& cts) noexcept {
+  Request& request = source.request;
+  Peer& peer = *request.peer;
+  source.partner = cts.sink;
+  source.pushed = {cts.start, cts.end};
+  const Direct outcome = cts.buffer && request.data.contiguous()
+                             ? peer.link->write(request.data.front() + cts.start,
+                                                source.pushed.size(), cts.buffer, &request)
+                             : Direct::refused;
+  if (outcome == Direct::refused) {
+    enqueue(peer.rendezvous.streams_, request, State::sending_data);
+    return protocols_.mark_busy(peer);
+  }
+  source.is_in_flight = outcome == Direct::started;
+  send_soon(source, State::must_send_written);
+}
+
+unsigned Rendezvous::stream(Peer& peer) noexcept {
+  RequestQueue& streams = peer.rendezvous.streams_;
+  unsigned packets = 0;
+  for (; packets < kPacketsPerTurn && !streams.empty(); ++packets) {
+    End& source = streams.front().rendezvous();
+    const size_t start = source.pushed.start;
+    const Range part{start,
+                     std::min<size_t>(source.pushed.end, start + peer.link->caps.packet_limit)};
+    if (!peer.try_send(make_header(Kind::data_fragment, *source.partner, start),
+                       source.request.data, part))
+      break;
+    peer.link->pipelined_bytes += part.size();
+    source.pushed.start = part.end;
+    if (source.pushed.empty()) sent_everything(source);
+  }
+  return packets;
+}
+
+// The initiator of an RMA read sends no FIN, since its target has nothing left to wait for.
+void Rendezvous::sent_everything(End& source) noexcept {
+  Request& request = source.request;
+  request.unlink();
+  if (source.purpose != End::Purpose::peer_rma) return request.enter(State::awaiting_fin);
+  if (source.is_in_flight) return request.enter(State::awaiting_device);
+  if (!source.outcome) conclude(source, Status::ok);
+  finish(source);
+}
+
+void Rendezvous::on_fin(Peer& peer, const Packet& packet) noexcept {
+  End* source = find(peer, RequestId{packet.header.tag}, End::Role::source);
+  if (source == nullptr) return;
+  if (source->purpose == End::Purpose::peer_rma || source->is_in_flight)
+    return peer.reject("a FIN for a transfer that is not over");
+  if (!source->partner) peer.rendezvous.takes_early_ = false;
+  conclude(*source, status_of(packet.header));
+  finish(*source);
+}
+
+}  // namespace keel::proto

@@ -1,0 +1,67 @@
+// Answers to small RMA, atomics and messages that ask for delivery. They come in the order of
+// their requests, so they carry no id.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "proto/request.h"
+
+namespace keel::proto {
+
+class Protocols;
+
+class Replies {
+  struct HeldReply {
+    PacketHeader header;
+    std::vector<std::byte> payload;
+  };
+
+ public:
+  class PeerState {
+   public:
+    bool awaits_any() const { return awaited_count_ != 0; }
+    bool holds_any() const { return !held_.empty(); }
+    bool is_busy() const { return acks_owed_ != 0 || holds_any(); }
+
+   private:
+    friend class Replies;
+
+    RequestQueue awaited_;
+    size_t awaited_count_ = 0;
+    size_t awaited_bytes_ = 0;
+    // Plain successes are counted and sent together.
+    uint64_t acks_owed_ = 0;
+    // Replies that found no room. A fetching atomic cannot be repeated, so its result must be kept.
+    std::list<HeldReply> held_;
+    size_t held_bytes_ = 0;
+  };
+
+  explicit Replies(Protocols& protocols) : protocols_(protocols) {}
+
+  // The initiator's side. The window bounds what a target may have to hold for us.
+  bool has_room(const Peer& peer, size_t reply_size) const noexcept;
+  static void await(Request& request) noexcept;
+  void on_answer(Peer& peer, const Packet& packet) noexcept;
+
+  // The target's side. Defined in fast_path.h.
+  inline void acknowledge(Peer& peer) noexcept;
+  // `fill` writes the payload at once, even if the reply has to wait. Returns false if the peer
+  // has overstepped its window. Throws std::bad_alloc before `fill`.
+  template <class Fill>
+  bool reply(Peer& peer, Status status, size_t size, Fill fill);
+
+  // Returns how many packets went.
+  static unsigned flush(Peer& peer) noexcept;
+  void fail_awaited(Peer& peer, const Error& cause) noexcept;
+  static void drop_owed(Peer& peer) noexcept;
+
+ private:
+  // Null if the peer has overstepped its window.
+  HeldReply* hold(Peer& peer, const PacketHeader& header, size_t size);
+  static Request& pop(Peer& peer) noexcept;
+
+  Protocols& protocols_;
+};
+
+}  // namespace keel::proto

@@ -1,0 +1,176 @@
+// One record for each operation, from the call to the completion. A peer's large RMA has one at
+// its target, too.
+#pragma once
+
+#include <rdma/fi_eq.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "base/assert.h"
+#include "base/log.h"
+#include "base/range.h"
+#include "match/posted.h"
+#include "memory/regions.h"
+#include "proto/wire.h"
+
+namespace keel::proto {
+
+struct Peer;
+
+// The state also says which list holds the request's hook.
+enum class RequestState : uint8_t {
+  created,
+  // In Tx's lists: behind earlier operations or a full link; a message that lacks credit; and
+  // sent, until the transport says that it has arrived.
+  queued,
+  awaiting_credit,
+  awaiting_confirmation,
+  // In the list of Replies.
+  awaiting_reply,
+
+  // In a PostedQueue.
+  posted,
+  // Matched to an eager message whose fragments are still coming.
+  assembling,
+  // An FI_MULTI_RECV buffer that takes no more messages, and still has some on their way.
+  released,
+
+  // The source of a rendezvous. The sink may read the buffer at any time after the RTS.
+  awaiting_cts,
+  sending_data,
+  awaiting_fin,
+  // The sink.
+  awaiting_data,
+  // Either end, while a device does its read or write.
+  awaiting_device,
+  // Either end, in the pending queue until the link has room for that packet.
+  must_send_rts,
+  must_send_cts,
+  must_send_written,
+  must_send_fin,
+  must_send_payload,
+
+  // Over, and in the list of Completions until there is memory to say so.
+  unreported,
+  done,
+};
+
+// The arguments of an RMA or atomic, until it has been sent. `header.length` counts the ranges.
+struct RmaArguments {
+  // User-provided, so that making one does not clear the ranges.
+  RmaArguments() {}  // NOLINT(modernize-use-equals-default)
+
+  IoList compare;
+  IoList result;
+  TargetRange ranges[kMostRanges];
+};
+
+using RegionSet = std::array<memory::Region*, kMostRanges>;
+
+struct Request;
+
+// One end of a rendezvous.
+struct RendezvousEnd {
+  // The end that has the bytes is the source.
+  enum class Role : uint8_t { source, sink };
+  // What it was started for, which decides what waits for it.
+  enum class Purpose : uint8_t { send, parked_inject, own_rma, receive, peer_rma };
+
+  RendezvousEnd(Request& owner, Role own_role, Purpose own_purpose)
+      : request(owner), role(own_role), purpose(own_purpose) {}
+
+  Request& request;
+  const Role role;
+  const Purpose purpose;
+  RequestId id{};
+  // The other end. A source learns it from the CTS, and the source of an RMA read has none.
+  std::optional<RequestId> partner;
+  ListHook in_peer;
+  RemoteKey rkey;
+  // A device is at work on the buffer.
+  bool is_in_flight = false;
+  // The outcome has been decided, and only the partner remains to be told.
+  std::optional<Status> outcome;
+  // For a peer's RMA: our regions that it uses.
+  RegionSet regions{};
+  // For an RMA of ours: the ranges, until its first packet has gone.
+  TargetRange ranges[kMostRanges];
+
+  // What the source is to send or write. At the source, the part that it has not sent yet.
+  Range pushed;
+  // The source: the bytes that followed the RTS unasked. The sink: whether it keeps those.
+  size_t sent_early = 0;
+  bool takes_early = false;
+
+  // The rest is the sink's: where it can read, and what it has yet to read from there.
+  RemoteBuffer remote;
+  Range to_read;
+  size_t size = 0;
+  CopyPlan plan;
+  ListHook in_stealable;
+};
+
+struct Request : match::Posted {
+  RequestState state = RequestState::created;
+  // The FI_* flags of the call, with FI_TAGGED or FI_MSG for a message.
+  uint64_t flags;
+  // The bytes to send, or the room to receive them.
+  IoList data;
+  // Its flags also choose the queue and the counter. With none, nothing is reported.
+  fi_cq_tagged_entry entry;
+  // For a part of an FI_MULTI_RECV buffer: the buffer's request.
+  Request* buffer = nullptr;
+  // Holds the operands of an FI_INJECT call that had to wait.
+  std::unique_ptr<std::byte[]> copy;
+  std::optional<Error> failure;
+
+  // Null for a receive that is not matched yet.
+  Peer* peer;
+  // The first packet, for an operation that was started here.
+  PacketHeader header;
+  // One member for each thing that a request of some kind must count.
+  union {
+    // Of an eager message: the bytes sent, and then the link's count after its last packet.
+    size_t sent;
+    uint64_t ticket;
+    // Of a matched receive: the bytes that it cannot hold.
+    size_t overflow;
+    // Of an FI_MULTI_RECV buffer: its parts that are not reported yet.
+    size_t parts;
+  };
+  std::variant<std::monostate, RmaArguments, RendezvousEnd> detail;
+
+  Kind kind() const { return kind_of(header); }
+  RmaArguments& rma() { return *std::get_if<RmaArguments>(&detail); }
+  RendezvousEnd& rendezvous() { return *std::get_if<RendezvousEnd>(&detail); }
+  // The bytes that its reply will bring.
+  size_t reply_size() { return kind() != Kind::message ? rma().result.size() : 0; }
+  // An inject has no completion, so its caller may never poll again.
+  bool is_silent() const { return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT; }
+
+  void enter(RequestState next) noexcept {
+    if (kDebugBuild || log::debugging) [[unlikely]]
+      note_transition(next);
+    state = next;
+  }
+  // Copies the operands of an FI_INJECT call, whose buffers are the caller's again when it
+  // returns. Throws std::bad_alloc, having changed nothing.
+  void keep_operands();
+
+ private:
+  // Logs it, and in a debug build asserts that it is one of those allowed.
+  [[gnu::cold]] void note_transition(RequestState next) const noexcept;
+};
+
+using RequestQueue = Queue<Request>;
+
+// Moves the request to the end of the list that goes with its new state.
+inline void enqueue(RequestQueue& queue, Request& request, RequestState state) noexcept {
+  request.enter(state);
+  move_to(queue, request);
+}
+
+}  // namespace keel::proto

@@ -1,0 +1,206 @@
+#include <rdma/fi_domain.h>
+
+#include <cinttypes>
+
+#include "proto/atomics.h"
+#include "proto/fast_path.h"
+
+namespace keel::proto {
+
+static_assert(static_cast<int>(memory::Verdict::not_permitted) ==
+              static_cast<int>(Status::not_permitted));
+
+namespace {
+
+// The initiator gets the error, but some MPIs abort without printing its text.
+[[gnu::cold]] void log_refusal(const TargetRange& range, Status status) {
+  log::warn([&] {
+    return format("refused access to %" PRIu64 " bytes at 0x%" PRIx64 " with key 0x%" PRIx64 ": %s",
+                  range.size, range.address, range.key, status_error(status).what());
+  });
+}
+
+fi_cq_tagged_entry access_entry(uint64_t flags, const PacketHeader& header, size_t size) {
+  const bool has_data = (header.flags & kHasData) != 0;
+  return {nullptr, flags | (has_data ? FI_REMOTE_CQ_DATA : 0), size, nullptr, header.data, 0};
+}
+
+}  // namespace
+
+Attempt Rma::send(Request& request) {
+  Peer& peer = *request.peer;
+  Link& link = *peer.link;
+  const RmaArguments& rma = request.rma();
+  const size_t ranges = request.header.length * sizeof(TargetRange);
+  const size_t operands = request.data.size() + rma.compare.size();
+  if (operands > link.caps.packet_limit - ranges || rma.result.size() > link.caps.packet_limit)
+    return protocols_.rendezvous.start_rma(request);
+
+  std::byte* payload = protocols_.replies.has_room(peer, rma.result.size())
+                           ? link.reserve(ranges + operands)
+                           : nullptr;
+  if (payload == nullptr) return Attempt::no_room;
+  for (size_t i = 0; i < request.header.length; ++i)
+    std::memcpy(payload + i * sizeof(TargetRange), &rma.ranges[i], sizeof(TargetRange));
+  if (request.data.size() != 0) link.fill(payload + ranges, request.data, 0, request.data.size());
+  rma.compare.copy_out(0, payload + ranges + request.data.size(), rma.compare.size());
+  link.commit(request.header, ranges + operands, urgency_of(request.flags));
+  link.eager_bytes += operands;
+  Replies::await(request);
+  return Attempt::started;
+}
+
+inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint64_t access,
+                         Target& target, size_t unit) {
+  if (header.length == 0 || header.length > kMostRanges) return false;
+  for (size_t i = 0; i < header.length; ++i) {
+    TargetRange range;
+    if (!reader.take(range) || (range.size & (unit - 1)) != 0 ||
+        __builtin_add_overflow(target.size, range.size, &target.size))
+      return false;
+    if (target.status != Status::ok) continue;
+    if (last_region_ == nullptr || last_region_->key != range.key)
+      last_region_ = regions_.find(range.key);
+    target.status =
+        last_region_ != nullptr
+            ? static_cast<Status>(last_region_->check(range.address, range.size, access))
+            : Status::unknown_key;
+    if (target.status != Status::ok) [[unlikely]] {
+      log_refusal(range, target.status);
+      continue;
+    }
+    target.regions[i] = last_region_;
+    target.memory.append(last_region_->at(range.address), range.size);
+  }
+  return true;
+}
+
+void Rma::refuse(Peer& peer, Status status) {
+  protocols_.replies.reply(peer, status, 0, [](std::byte*) {});
+}
+
+inline void Rma::require_room_to_report(const PacketHeader& header) const {
+  if ((header.flags & kHasData) != 0 && protocols_.completions.has_backlog())
+    throw std::bad_alloc();
+}
+
+void Rma::count_writes(const RegionSet& regions) noexcept {
+  for (auto region = regions.begin(); region != regions.end() && *region != nullptr; ++region) {
+    auto* counter = static_cast<Counter*>((*region)->write_counter.load(std::memory_order_acquire));
+    if (counter != nullptr && std::find(regions.begin(), region, *region) == region)
+      counter->count(true);
+  }
+}
+
+void Rma::on_write(Peer& peer, const Packet& packet) {
+  PayloadReader reader(packet);
+  Target target;
+  if (!resolve(packet.header, reader, FI_REMOTE_WRITE, target) || target.size != reader.left())
+    return peer.reject("a malformed write");
+  if (target.status != Status::ok) return refuse(peer, target.status);
+  require_room_to_report(packet.header);
+  target.memory.copy_in(0, reader.rest(), target.size);
+  protocols_.replies.acknowledge(peer);
+  peer.link->eager_bytes += target.size;
+  count_writes(target.regions);
+  protocols_.completions.report_access(
+      access_entry(FI_RMA | FI_REMOTE_WRITE, packet.header, target.size), peer);
+}
+
+void Rma::on_read(Peer& peer, const Packet& packet) {
+  PayloadReader reader(packet);
+  Target target;
+  if (!resolve(packet.header, reader, FI_REMOTE_READ, target) ||
+      target.size > peer.link->caps.packet_limit)
+    return peer.reject("a malformed read");
+  if (target.status != Status::ok) return refuse(peer, target.status);
+  require_room_to_report(packet.header);
+  if (!protocols_.replies.reply(peer, Status::ok, target.size, [&](std::byte* payload) {
+        peer.link->fill(payload, target.memory, 0, target.size);
+      }))
+    return;
+  peer.link->eager_bytes += target.size;
+  protocols_.completions.report_access(
+      access_entry(FI_RMA | FI_REMOTE_READ, packet.header, target.size), peer);
+}
+
+void Rma::on_atomic(Peer& peer, const Packet& packet) {
+  const unsigned datatype = packet.header.detail[0];
+  const unsigned operation = packet.header.detail[1];
+  const bool fetches = (packet.header.flags & kFetches) != 0;
+  const bool compares = is_comparison(operation);
+  const bool modifies = operation != FI_ATOMIC_READ;
+  const AtomicForm form = !fetches   ? AtomicForm::plain
+                          : compares ? AtomicForm::comparing
+                                     : AtomicForm::fetching;
+  const uint64_t access = (fetches ? FI_REMOTE_READ : 0) | (modifies ? FI_REMOTE_WRITE : 0);
+  const size_t operands = (modifies ? 1 : 0) + (compares ? 1 : 0);
+
+  PayloadReader reader(packet);
+  Target target;
+  if (!is_valid_atomic(datatype, operation, form) ||
+      !resolve(packet.header, reader, access, target, datatype_size(datatype)) ||
+      target.size > kAtomicLimit || reader.left() != target.size * operands)
+    return peer.reject("a malformed atomic");
+  if (target.status != Status::ok) return refuse(peer, target.status);
+  require_room_to_report(packet.header);
+
+  const auto apply = [&](std::byte* result) {
+    target.memory.visit(0, target.size, [&](std::byte* piece, size_t done, size_t size) {
+      const std::byte* operand = reader.rest() + done;
+      apply_atomic(datatype, operation,
+                   {piece, modifies ? operand : nullptr, compares ? operand + target.size : nullptr,
+                    result != nullptr ? result + done : nullptr, size});
+    });
+  };
+  if (!fetches) {
+    apply(nullptr);
+    protocols_.replies.acknowledge(peer);
+  } else if (!protocols_.replies.reply(peer, Status::ok, target.size, apply)) {
+    return;
+  }
+  peer.link->eager_bytes += reader.left() + (fetches ? target.size : 0);
+  if (modifies) count_writes(target.regions);
+  protocols_.completions.report_access(
+      access_entry(FI_ATOMIC | (fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE), packet.header,
+                   target.size),
+      peer);
+}
+
+Request& Rma::make_served(Peer& peer, const PacketHeader& header, uint64_t flags,
+                          const Target& target) {
+  protocols_.rendezvous.reserve();
+  Request& request = protocols_.completions.make_request(
+      nullptr, (header.flags & kHasData) != 0 ? FI_COMPLETION : 0);
+  request.peer = &peer;
+  request.data = target.memory;
+  request.entry = access_entry(flags, header, target.size);
+  return request;
+}
+
+void Rma::on_write_rts(Peer& peer, const Packet& packet) {
+  PayloadReader reader(packet);
+  Rts rts;
+  Target target;
+  if (!reader.take(rts) || !resolve(packet.header, reader, FI_REMOTE_WRITE, target) ||
+      target.size != rts.size || !protocols_.rendezvous.admits_rma(peer))
+    return peer.reject("a malformed write, or too many");
+  protocols_.rendezvous.serve_write(
+      make_served(peer, packet.header, FI_RMA | FI_REMOTE_WRITE, target), rts, target.regions,
+      target.status);
+}
+
+void Rma::on_read_cts(Peer& peer, const Packet& packet) {
+  PayloadReader reader(packet);
+  Cts cts;
+  Target target;
+  if (!reader.take(cts) || !resolve(packet.header, reader, FI_REMOTE_READ, target) ||
+      cts.start != 0 || cts.end == 0 || cts.end != target.size ||
+      !protocols_.rendezvous.admits_rma(peer))
+    return peer.reject("a malformed read, or too many");
+  protocols_.rendezvous.serve_read(
+      make_served(peer, packet.header, FI_RMA | FI_REMOTE_READ, target), cts, target.regions,
+      target.status);
+}
+
+}  // namespace keel::proto

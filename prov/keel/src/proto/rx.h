@@ -1,0 +1,125 @@
+// Pairs receives with messages, in the order of each, whichever link and protocol brings them.
+#pragma once
+
+#include <map>
+
+#include "proto/request.h"
+#include "proto/unexpected_message.h"
+
+namespace keel::proto {
+
+class Protocols;
+
+struct ReceiveCall {
+  IoList into;
+  uint64_t tag;
+  uint64_t ignore;
+  // Null for any.
+  Peer* source;
+  void* context;
+  // The FI_* flags of the call, with FI_TAGGED or FI_MSG.
+  uint64_t flags;
+};
+
+// Copies the part of a packet that the buffer has room for.
+inline void place(const IoList& into, size_t offset, const std::byte* data, size_t size) {
+  if (offset < into.size()) into.copy_in(offset, data, std::min(size, into.size() - offset));
+}
+
+// A call that is not noexcept may throw std::bad_alloc, and has then taken no message or receive.
+class Rx {
+ public:
+  class PeerState {
+   public:
+    bool is_named() const { return directed_receives_ != 0; }
+    bool has_unmatched_rts() const { return unmatched_rts_ != 0; }
+
+   private:
+    friend class Rx;
+
+    size_t directed_receives_ = 0;
+    size_t unmatched_rts_ = 0;
+  };
+
+  // Tagged and untagged messages never meet.
+  struct Queues {
+    match::PostedQueue posted;
+    match::UnexpectedQueue unexpected;
+  };
+
+  Rx(Protocols& protocols, Stats& stats) : protocols_(protocols), store_(stats) {}
+  Rx(const Rx&) = delete;
+  Rx& operator=(const Rx&) = delete;
+  ~Rx();
+
+  // Those that are inline are defined in fast_path.h.
+  inline void post(const ReceiveCall& call);
+  void peek(const ReceiveCall& call);
+  // Throws an Error unless a peek has claimed a message for this context.
+  void receive_claimed(const ReceiveCall& call);
+  bool cancel(void* context) noexcept;
+
+  // The first posted receive that matches. It stays posted.
+  Request* find_receive(Peer& peer, const PacketHeader& header) noexcept {
+    return static_cast<Request*>(queues_for(header.flags).posted.find(header.tag, &peer));
+  }
+  static inline void unpost(Request& receive) noexcept;
+  // Gives the message that receive, or a part of it if it is an FI_MULTI_RECV buffer, and fills in
+  // its completion. Null if the message is unexpected; one of the next two must then keep it.
+  Request* take_receive(Peer& peer, const PacketHeader& header, size_t size, Request* found);
+  UnexpectedMessage& keep_eager(Peer& peer, const PacketHeader& header);
+  void keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts);
+  // Returns false if no unexpected message has that RTS.
+  bool unpark(Peer& peer, const Packet& packet);
+
+  static uint64_t completion_flags(uint64_t call_flags, uint8_t packet_flags) {
+    return FI_RECV | (call_flags & (FI_TAGGED | FI_MSG)) |
+           ((packet_flags & kHasData) != 0 ? FI_REMOTE_CQ_DATA : 0);
+  }
+
+  // Whether the application has a receive or a peek that nothing has matched.
+  bool is_waiting() noexcept;
+  void fail_receives_from(Peer& peer, const Error& cause) noexcept;
+  // Fails each posted receive for whose source, which may be null, `is_lost` holds.
+  void fail_receives_if(bool (*is_lost)(const Peer*), const Error& cause) noexcept;
+  void trim() noexcept;
+
+  Queues& queues(bool tagged) { return queues_[tagged ? 1 : 0]; }
+  // An FI_MULTI_RECV buffer is released when less than this is left.
+  size_t min_multi_recv = 64;
+
+ private:
+  Queues& queues_for(uint8_t packet_flags) { return queues((packet_flags & kTagged) != 0); }
+  Queues& queues_for(const ReceiveCall& call) { return queues((call.flags & FI_TAGGED) != 0); }
+  static Peer* source_of(const match::Posted& receive) {
+    return static_cast<Peer*>(const_cast<void*>(receive.pattern.source));
+  }
+
+  inline Request& make_receive(const ReceiveCall& call);
+  inline void enlist(const ReceiveCall& call);
+  void post_any(const ReceiveCall& call);
+  void fail(Request& receive, const Error& cause) noexcept;
+  static void describe_match(Request& receive, Peer& peer, const PacketHeader& header,
+                             size_t size) noexcept;
+
+  void post_multi(const ReceiveCall& call);
+  Request* carve(Request& buffer, size_t size);
+  void release(Request& buffer) noexcept;
+
+  UnexpectedMessage* find_message(const ReceiveCall& call) noexcept;
+  UnexpectedMessage& keep(Peer& peer, const PacketHeader& header, size_t size,
+                          UnexpectedMessage::Form form);
+  Request& receive_for(const ReceiveCall& call, const UnexpectedMessage& message);
+  void deliver(UnexpectedMessage& message, Request& receive) noexcept;
+  void destroy(UnexpectedMessage& message) noexcept;
+
+  Protocols& protocols_;
+  Queues queues_[2];
+  UnexpectedStore store_;
+  bool has_missed_peek_ = false;
+  std::multimap<void*, UnexpectedMessage*> claimed_;
+  // The messages whose payload will come unasked if their sender closes.
+  std::map<std::pair<const Peer*, RequestId>, UnexpectedMessage*> parked_;
+};
+
+}  // namespace keel::proto

@@ -1,0 +1,200 @@
+// Messages that come before their receives, and the calls that find them.
+#include "proto/fast_path.h"
+
+namespace keel::proto {
+namespace {
+
+using Form = UnexpectedMessage::Form;
+
+PacketHeader first_header_of(const UnexpectedMessage& message) {
+  return {static_cast<uint8_t>(Kind::message), message.flags, {}, 0, message.tag, message.cq_data};
+}
+
+}  // namespace
+
+Rx::~Rx() {
+  for (const auto& [context, message] : claimed_) store_.destroy(*message);
+  for (Queues& queues : queues_) {
+    KEEL_ASSERT(queues.posted.all().empty());
+    queues.unexpected.each(
+        [this](match::Unexpected& each) { store_.destroy(static_cast<UnexpectedMessage&>(each)); });
+  }
+}
+
+UnexpectedMessage& Rx::keep(Peer& peer, const PacketHeader& header, size_t size, Form form) {
+  UnexpectedMessage& message = store_.make(size);
+  message.tag = header.tag;
+  message.source = &peer;
+  message.flags = header.flags;
+  message.epoch = peer.flow.epoch();
+  message.cq_data = header.data;
+  try {
+    if (form != Form::rts) store_.make_room(message, form);
+    queues_for(header.flags).unexpected.add(message);
+  } catch (const std::bad_alloc&) {
+    store_.destroy(message);
+    throw;
+  }
+  ++peer.holds;
+  ++protocols_.stats.messages_unexpected;
+  return message;
+}
+
+UnexpectedMessage& Rx::keep_eager(Peer& peer, const PacketHeader& header) {
+  return keep(peer, header, header.length, Form::partial);
+}
+
+void Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts) {
+  // The entry is made apart, since nothing may fail once the message is kept.
+  decltype(parked_) entry;
+  if ((header.flags & kParked) != 0) entry[{&peer, rts.source}] = nullptr;
+  UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
+  message.rts = rts;
+  ++peer.rx.unmatched_rts_;
+  if (entry.empty()) return;
+  entry.begin()->second = &message;
+  parked_.merge(entry);
+}
+
+bool Rx::unpark(Peer& peer, const Packet& packet) {
+  const auto found = parked_.find({&peer, RequestId{packet.header.tag}});
+  if (found == parked_.end()) return false;
+  UnexpectedMessage& message = *found->second;
+  if (packet.size != message.size) {
+    peer.reject("a parked payload of the wrong size");
+    return true;
+  }
+  store_.make_room(message, Form::unparked);
+  place({message.payload(), message.size}, 0, packet.payload, packet.size);
+  parked_.erase(found);
+  --peer.rx.unmatched_rts_;
+  return true;
+}
+
+UnexpectedMessage* Rx::find_message(const ReceiveCall& call) noexcept {
+  return static_cast<UnexpectedMessage*>(
+      queues_for(call).unexpected.find({call.tag, call.ignore, call.source}));
+}
+
+// Makes all that `deliver` will need.
+Request& Rx::receive_for(const ReceiveCall& call, const UnexpectedMessage& message) {
+  if (message.form == Form::rts) protocols_.rendezvous.reserve();
+  Request& receive = make_receive(call);
+  describe_match(receive, message.peer(), first_header_of(message), message.size);
+  return receive;
+}
+
+void Rx::post_any(const ReceiveCall& call) {
+  if ((call.flags & FI_MULTI_RECV) != 0) {
+    post_multi(call);
+  } else if (UnexpectedMessage* message = find_message(call)) {
+    Request& receive = receive_for(call, *message);
+    queues_for(call).unexpected.remove(*message);
+    return deliver(*message, receive);
+  } else {
+    enlist(call);
+  }
+  if (call.source != nullptr && call.source->fails_receives())
+    fail_receives_from(*call.source, call.source->failure);
+}
+
+// No earlier receive matches an unexpected message, so each goes to this buffer.
+void Rx::post_multi(const ReceiveCall& call) {
+  enlist(call);
+  auto& buffer = static_cast<Request&>(queues_for(call).posted.all().back());
+  buffer.parts = buffer.entry.len = 0;
+  try {
+    for (bool is_posted = true; is_posted;) {
+      UnexpectedMessage* message = find_message(call);
+      if (message == nullptr) return;
+      protocols_.rendezvous.reserve();
+      Request* part = carve(buffer, message->size);
+      if (part == nullptr) return;
+      is_posted = buffer.state == RequestState::posted;
+      describe_match(*part, message->peer(), first_header_of(*message), message->size);
+      queues_for(call).unexpected.remove(*message);
+      deliver(*message, *part);
+    }
+  } catch (const std::bad_alloc&) {
+    // It cannot stay posted, or later messages would overtake the one that it has not taken.
+    if (buffer.entry.len != 0) return release(buffer);
+    unpost(buffer);
+    protocols_.completions.discard(buffer);
+    throw;
+  }
+}
+
+void Rx::peek(const ReceiveCall& call) {
+  Completions& completions = protocols_.completions;
+  UnexpectedMessage* message = find_message(call);
+  has_missed_peek_ = message == nullptr;
+  if (message == nullptr) {
+    const fi_cq_tagged_entry entry{call.context, completion_flags(call.flags, 0), 0, nullptr, 0,
+                                   call.tag};
+    if (call.source != nullptr && call.source->fails_receives())
+      return completions.announce(entry, call.source, call.source->failure);
+    return completions.announce(entry, nullptr, Error(FI_ENOMSG));
+  }
+  if ((call.flags & FI_DISCARD) != 0) {
+    Request& receive = receive_for(call, *message);
+    queues_for(call).unexpected.remove(*message);
+    return deliver(*message, receive);
+  }
+  // The claim is made apart, since nothing may fail once the answer is out.
+  decltype(claimed_) claim;
+  if ((call.flags & FI_CLAIM) != 0) claim.emplace(call.context, message);
+  completions.announce({call.context, completion_flags(call.flags, message->flags), message->size,
+                        nullptr, message->cq_data, message->tag},
+                       &message->peer());
+  if (claim.empty()) return;
+  claimed_.merge(claim);
+  queues_for(call).unexpected.remove(*message);
+}
+
+void Rx::receive_claimed(const ReceiveCall& call) {
+  const auto claim = claimed_.lower_bound(call.context);
+  if (claim == claimed_.end() || claim->first != call.context)
+    throw Error(FI_EINVAL, "FI_CLAIM: no peek has claimed a message for this context");
+  UnexpectedMessage& message = *claim->second;
+  Request& receive = receive_for(call, message);
+  claimed_.erase(claim);
+  deliver(message, receive);
+}
+
+void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
+  Peer& peer = message.peer();
+  const bool needs_sender = message.form == Form::partial || message.form == Form::rts;
+  const bool was_eager = message.form == Form::partial || message.form == Form::whole;
+  if (needs_sender && peer.failure) {
+    protocols_.completions.fail(receive, peer.failure);
+  } else if (message.form == Form::partial) {
+    // Its credit goes back with its last fragment.
+    Eager::redirect(peer, receive, message.payload());
+    return destroy(message);
+  } else if (message.form == Form::rts) {
+    protocols_.rendezvous.receive(receive, message.rts, false);
+  } else {
+    place(receive.data, 0, message.payload(), message.size);
+    protocols_.completions.complete(receive);
+  }
+  protocols_.flow.repay_unexpected(
+      peer,
+      was_eager ? CreditCost::of_eager(message.size)
+                : CreditCost::of_rts(message.size, (message.flags & kParked) != 0),
+      message.epoch);
+  destroy(message);
+}
+
+void Rx::destroy(UnexpectedMessage& message) noexcept {
+  Peer& peer = message.peer();
+  if (message.form == Form::rts) {
+    --peer.rx.unmatched_rts_;
+    // A faulty peer may have used the id twice.
+    const auto parked = parked_.find({&peer, message.rts.source});
+    if (parked != parked_.end() && parked->second == &message) parked_.erase(parked);
+  }
+  --peer.holds;
+  store_.destroy(message);
+}
+
+}  // namespace keel::proto

@@ -1,0 +1,138 @@
+#include "proto/protocols.h"
+
+namespace keel::proto {
+
+Request& Tx::prepare(Peer& peer, const SendCall& call) {
+  Request& request = protocols_.completions.make_request(call.context, call.flags);
+  request.entry = {call.context, FI_SEND | (call.flags & (FI_TAGGED | FI_MSG)), 0, nullptr, 0, 0};
+  request.peer = &peer;
+  request.data = call.data;
+  request.sent = 0;
+  request.header = Eager::header_of(call);
+  if ((call.flags & FI_DELIVERY_COMPLETE) != 0) request.header.flags |= kWantsAck;
+  return request;
+}
+
+Request& Tx::prepare_rma(Peer& peer, Kind kind, void* context, uint64_t flags,
+                         uint64_t completion_flags, uint64_t cq_data) {
+  Request& request = protocols_.completions.make_request(context, flags);
+  request.entry = {context, completion_flags, 0, nullptr, 0, 0};
+  request.peer = &peer;
+  request.sent = 0;
+  request.header = make_header(kind, 0, cq_data);
+  if ((flags & FI_REMOTE_CQ_DATA) != 0) request.header.flags = kHasData;
+  request.detail.emplace<RmaArguments>();
+  return request;
+}
+
+int Tx::submit(Request& request) {
+  request.entry.len = std::max(request.data.size(), request.reply_size());
+  int result = 0;
+  try {
+    result = accept(request);
+  } catch (const std::bad_alloc&) {
+    protocols_.completions.discard(request);
+    throw;
+  }
+  if (result != 0) protocols_.completions.discard(request);
+  return result;
+}
+
+inline int Tx::accept(Request& request) {
+  Peer& peer = *request.peer;
+  PeerState& state = peer.tx;
+  if (peer.failure) [[unlikely]] {
+    if (request.is_silent()) return -peer.failure.code();
+    protocols_.completions.fail(request, peer.failure);
+    return 0;
+  }
+  Stats& stats = protocols_.stats;
+  uint64_t& accepted = request.kind() == Kind::message ? stats.messages_sent : stats.rma_operations;
+  if (!state.queued_.empty() || start(request) != Attempt::started) {
+    // An accepted inject must be on its way. It fits in one packet, so none of it has been sent.
+    if (request.is_silent() || state.unsent_count_ >= queue_limit_) {
+      KEEL_ASSERT(request.sent == 0);
+      return -FI_EAGAIN;
+    }
+    request.keep_operands();
+    enqueue(state.queued_, request, RequestState::queued);
+    ++state.unsent_count_;
+    protocols_.mark_busy(peer);
+  }
+  ++accepted;
+  return 0;
+}
+
+inline bool Tx::may_start(Request& request) noexcept {
+  Peer& peer = *request.peer;
+  // Packets that the peer waits for go first.
+  if (!peer.is_ready() || peer.replies.holds_any() || peer.rendezvous.has_pending()) return false;
+  if (request.sent != 0) return true;
+  if ((request.flags & FI_FENCE) != 0 &&
+      (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed()))
+    return false;
+  if (orders_rma_ && peer.rendezvous.has_own_rma()) return false;
+  return !peer.disconnect.holds_back() || Disconnect::try_resume(peer);
+}
+
+Attempt Tx::start(Request& request) {
+  const bool is_message = request.kind() == Kind::message;
+  const RequestQueue& older = request.peer->tx.awaiting_credit_;
+  if (!older.empty() && &older.front() != &request) [[unlikely]] {
+    if (orders_rma_ || (request.flags & FI_FENCE) != 0) return Attempt::no_room;
+    if (is_message) return Attempt::no_credit;
+  }
+  if (!may_start(request)) return Attempt::no_room;
+  return is_message ? protocols_.eager.send(request) : protocols_.rma.send(request);
+}
+
+void Tx::await_confirmation(Request& request) noexcept {
+  Peer& peer = *request.peer;
+  request.ticket = peer.link->sent();
+  if (peer.link->arrived() >= request.ticket) return protocols_.completions.complete(request);
+  enqueue(peer.tx.unconfirmed_, request, RequestState::awaiting_confirmation);
+  protocols_.mark_busy(peer);
+}
+
+unsigned Tx::confirm(Peer& peer) noexcept {
+  RequestQueue& unconfirmed = peer.tx.unconfirmed_;
+  unsigned count = 0;
+  for (; !unconfirmed.empty() && unconfirmed.front().ticket <= peer.link->arrived(); ++count)
+    protocols_.completions.complete(unconfirmed.front());
+  return count;
+}
+
+// A request that starts leaves its list, for another or for good.
+void Tx::flush(Peer& peer, unsigned& work) {
+  PeerState& state = peer.tx;
+  work += confirm(peer);
+  while (!state.awaiting_credit_.empty() &&
+         start(state.awaiting_credit_.front()) == Attempt::started) {
+    --state.unsent_count_;
+    ++work;
+  }
+  while (!state.queued_.empty()) {
+    Request& request = state.queued_.front();
+    const Attempt attempt = start(request);
+    if (attempt == Attempt::no_room) return;
+    if (attempt == Attempt::no_credit) {
+      enqueue(state.awaiting_credit_, request, RequestState::awaiting_credit);
+    } else {
+      --state.unsent_count_;
+      ++work;
+    }
+  }
+}
+
+void Tx::fail_unsent(Peer& peer, const Error& cause) noexcept {
+  for (RequestQueue* queue : {&peer.tx.awaiting_credit_, &peer.tx.queued_})
+    while (!queue->empty()) protocols_.completions.fail(queue->front(), cause);
+  peer.tx.unsent_count_ = 0;
+}
+
+void Tx::fail_unconfirmed(Peer& peer, const Error& cause) noexcept {
+  while (peer.tx.has_unconfirmed())
+    protocols_.completions.fail(peer.tx.unconfirmed_.front(), cause);
+}
+
+}  // namespace keel::proto

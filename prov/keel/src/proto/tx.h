@@ -1,0 +1,77 @@
+// Starts the application's sends, RMA and atomics, in order for each peer, and queues what has to
+// wait. RMA passes messages that wait for credit, unless a fence or a requested order forbids it.
+#pragma once
+
+#include "proto/request.h"
+
+namespace keel::proto {
+
+class Protocols;
+
+struct SendCall {
+  IoList data;
+  uint64_t tag;
+  uint64_t cq_data;
+  void* context;
+  // The FI_* flags of the call, with FI_TAGGED or FI_MSG.
+  uint64_t flags;
+};
+
+// What came of an attempt to start an operation. Once started, the request may be gone.
+enum class Attempt { started, no_room, no_credit };
+
+inline Urgency urgency_of(uint64_t flags) {
+  return (flags & FI_MORE) != 0 ? Urgency::more : Urgency::normal;
+}
+
+class Tx {
+ public:
+  class PeerState {
+   public:
+    bool has_unsent() const { return unsent_count_ != 0; }
+    bool has_unconfirmed() const { return !unconfirmed_.empty(); }
+    bool is_busy() const { return has_unsent() || has_unconfirmed(); }
+
+   private:
+    friend class Tx;
+
+    // All of the first list are older than all of the second.
+    RequestQueue awaiting_credit_;
+    RequestQueue queued_;
+    size_t unsent_count_ = 0;
+    RequestQueue unconfirmed_;
+  };
+
+  // `orders_rma` keeps RMA in order with everything, at the cost of one large RMA at a time.
+  Tx(Protocols& protocols, size_t queue_limit, bool orders_rma)
+      : protocols_(protocols), queue_limit_(queue_limit), orders_rma_(orders_rma) {}
+
+  // Whatever these return must be passed to `submit`. They throw std::bad_alloc.
+  Request& prepare(Peer& peer, const SendCall& call);
+  Request& prepare_rma(Peer& peer, Kind kind, void* context, uint64_t flags,
+                       uint64_t completion_flags, uint64_t cq_data);
+  // Returns 0, -FI_EAGAIN, or for an operation that has no completion, the peer's failure.
+  // Throws std::bad_alloc, having done nothing but discard the request.
+  int submit(Request& request);
+
+  // For a message that completes when the transport says that it has arrived.
+  void await_confirmation(Request& request) noexcept;
+  bool orders_rma() const { return orders_rma_; }
+
+  // Continues what had to wait, and adds what moved to `work`. Throws std::bad_alloc.
+  void flush(Peer& peer, unsigned& work);
+  unsigned confirm(Peer& peer) noexcept;
+  void fail_unsent(Peer& peer, const Error& cause) noexcept;
+  void fail_unconfirmed(Peer& peer, const Error& cause) noexcept;
+
+ private:
+  int accept(Request& request);
+  bool may_start(Request& request) noexcept;
+  Attempt start(Request& request);
+
+  Protocols& protocols_;
+  const size_t queue_limit_;
+  const bool orders_rma_;
+};
+
+}  // namespace keel::proto

@@ -1,0 +1,87 @@
+// A message that came before its receive, and the memory that it waits in.
+#pragma once
+
+#include <array>
+
+#include "base/pool.h"
+#include "match/unexpected.h"
+#include "proto/wire.h"
+
+namespace keel::proto {
+
+struct Peer;
+
+// There may be millions, so it is no Request, and has no member that it can do without.
+struct UnexpectedMessage : match::Unexpected {
+  enum class Form : uint8_t {
+    // An eager message, with some fragments missing or with all.
+    partial,
+    whole,
+    // The payload is still with the sender.
+    rts,
+    // It was the RTS of a parked inject, whose payload has followed.
+    unparked,
+  };
+  static constexpr size_t kInlinePayload = 32;
+
+  UnexpectedMessage() {}  // NOLINT(modernize-use-equals-default): the union needs it
+
+  Peer& peer() const { return *static_cast<Peer*>(const_cast<void*>(source)); }
+  std::byte* payload() { return size <= kInlinePayload ? small : outside; }
+
+  Form form;
+  // The PacketFlags of its first packet.
+  uint8_t flags;
+  // See FlowControl::PeerState::epoch.
+  uint8_t epoch;
+  uint64_t cq_data;
+  size_t size;
+  union {
+    std::byte small[kInlinePayload];
+    std::byte* outside;
+    Rts rts;
+  };
+};
+static_assert(sizeof(UnexpectedMessage) <= 72);
+
+class UnexpectedStore {
+ public:
+  explicit UnexpectedStore(Stats& stats) : stats_(stats) {}
+
+  // Both throw std::bad_alloc, having changed nothing. A new message has the form of an RTS.
+  UnexpectedMessage& make(size_t size) {
+    UnexpectedMessage& message = messages_.make();
+    message.form = UnexpectedMessage::Form::rts;
+    message.size = size;
+    return message;
+  }
+  void make_room(UnexpectedMessage& message, UnexpectedMessage::Form form) {
+    if (message.size > kFreePayload) {
+      message.outside = new std::byte[message.size];
+      stats_.unexpected_bytes += message.size;
+    } else if (message.size > UnexpectedMessage::kInlinePayload) {
+      message.outside = free_payloads_.make().data();
+    }
+    message.form = form;
+  }
+
+  void destroy(UnexpectedMessage& message) noexcept {
+    const size_t room = message.form != UnexpectedMessage::Form::rts ? message.size : 0;
+    if (room > kFreePayload) {
+      delete[] message.outside;
+      stats_.unexpected_bytes -= room;
+    } else if (room > UnexpectedMessage::kInlinePayload) {
+      free_payloads_.destroy(*reinterpret_cast<FreePayload*>(message.outside));
+    }
+    messages_.destroy(message);
+  }
+
+ private:
+  using FreePayload = std::array<std::byte, kFreePayload>;
+
+  Stats& stats_;
+  Pool<UnexpectedMessage> messages_;
+  Pool<FreePayload> free_payloads_;
+};
+
+}  // namespace keel::proto

@@ -1,0 +1,14 @@
+// The list of transports. A peer gets the first that reaches it.
+#include "transport/shm/driver.h"
+#include "transport/verbs/driver.h"
+
+namespace keel {
+
+std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) {
+  std::vector<std::unique_ptr<Driver>> drivers;
+  drivers.push_back(shm::open_driver(context));
+  drivers.push_back(verbs::open_driver(context));
+  return drivers;
+}
+
+}  // namespace keel

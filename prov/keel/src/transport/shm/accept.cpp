@@ -1,0 +1,128 @@
+// Answering calls. A caller may have filled its ring and ended before we look, so a hello stays in
+// its socket until its link is complete. A shortage of ours only makes it wait there.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/shortage.h"
+#include "transport/shm/memfd.h"
+#include "transport/shm/transport.h"
+
+namespace keel::shm {
+namespace {
+
+constexpr size_t kMostSilentCalls = 96;
+constexpr uid_t kUnmappedUser = 65534;
+
+// In a user namespace, all unmapped users look alike, but only its owner may change a file.
+bool is_same_user(const Call& call, const UniqueFd& peer_file) {
+  return call.uid == geteuid() && (call.uid != kUnmappedUser || fchmod(peer_file.get(), 0600) == 0);
+}
+
+}  // namespace
+
+// One call at a time, or those that wait would hold the descriptors that the first one needs.
+Error Transport::answer_calls() noexcept {
+  if (!bootstrap_) return {};
+  try {
+    for (auto call = calls_.begin(); call != calls_.end();)
+      call = take_call(*call) ? calls_.erase(call) : std::next(call);
+    for (std::list<Call> next(1); bootstrap_->accept(next.front()); next.resize(1)) {
+      calls_.splice(calls_.end(), next);
+      if (take_call(calls_.back())) calls_.pop_back();
+      if (calls_.size() <= kMostSilentCalls) continue;
+      // The oldest of too many silent callers can no longer speak, and a real one calls again.
+      shutdown(calls_.front().socket.get(), SHUT_RD);
+      if (take_call(calls_.front())) calls_.pop_front();
+    }
+    return {};
+  } catch (...) {
+    Error shortage = current_error();
+    context_.owner.cannot_accept(shortage);
+    return shortage;
+  }
+}
+
+// Returns whether the call is over. A wake-up is a call without a hello. Throws for a shortage.
+bool Transport::take_call(const Call& call) {
+  Answer answer{context_.self};
+  try {
+    Greeting greeting;
+    const Receipt receipt = peek_hello(call.socket.get(), greeting);
+    if (receipt != Receipt::arrived) return receipt == Receipt::hung_up;
+    if (!admit(call, greeting)) return false;
+  } catch (const Error& error) {
+    if (is_shortage(error)) throw;
+    log::warn([&] { return format("refused a caller with PID %d: %s", call.pid, error.what()); });
+    answer.refusal = error.code();
+  }
+  send_answer(call.socket.get(), answer);
+  return true;
+}
+
+// Returns false if the call must wait.
+bool Transport::admit(const Call& call, const Greeting& greeting) {
+  const Hello& hello = greeting.hello;
+  Mapping ring = map_peer_memory(greeting.ring.get(), sizeof(RingSegment));
+  Mapping segment;
+  Link* link = nullptr;
+  try {
+    if (!hello.auth_key.matches(context_.auth_key))
+      throw Error(FI_EKEYREJECTED, "the auth_key differs");
+    if (!context_.auth_key.present() && !is_same_user(call, greeting.ring))
+      throw Error(FI_EACCES, kOtherUser);
+    if (hello.to != 0 && hello.to != context_.self.id)
+      throw Error(FI_ECONNABORTED, "it called another endpoint");
+    segment = map_peer_memory(greeting.shared.get(), sizeof(SharedSegment));
+    link = link_for(call, hello);
+  } catch (const Error& error) {
+    // A caller that waits for no answer learns of the refusal from its ring.
+    if (!is_shortage(error) && !hello.auth_key.present() && hello.to != 0)
+      ring.as<RingSegment>()->attention.store(RingSegment::kReaderGone);
+    throw;
+  }
+  if (link == nullptr) return false;
+  link->remote = hello.from;
+  link->peer_doorbell_ = &segment.as<SharedSegment>()->doorbell;
+  link->in_ = RingReader(ring.as<RingSegment>(), segment.as<SharedSegment>()->bounce);
+  link->in_memory_ = std::move(ring);
+  link->segment_memory_ = std::move(segment);
+  attach_inbound(*link, hello, call.pid);
+  if (link->state == Link::State::connecting) retry_hello(*link);
+  return true;
+}
+
+// Null while a link that the caller has released is still here.
+Link* Transport::link_for(const Call& call, const Hello& hello) {
+  if (keel::Link* known = context_.owner.link_to(hello.from)) {
+    auto* link = dynamic_cast<Link*>(known);
+    if (link != nullptr && !link->is_receiving) return link;
+    if (link != nullptr && link->hello_sent_ && link->attention() == RingSegment::kReaderGone)
+      link->peer_left();
+    if (known->state == Link::State::closing) return nullptr;
+    throw Error(FI_EISCONN, "it is connected already");
+  }
+  Link& link = new_link(hello.from);
+  if (!context_.owner.adopt(*this, link)) {
+    destroy(link);
+    throw Error(FI_ECONNABORTED, "it has been given up");
+  }
+  link.route_ = call.route;
+  connecting_.push_back(link);
+  return &link;
+}
+
+void Transport::attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept {
+  link.is_receiving = true;
+  link.memory_.examine(facts_, hello, pid);
+  link.caps.direct_read = link.memory_.allowed();
+  if (RingSegment* out = link.out_.segment()) {
+    out->can_single_copy.store(link.memory_.allowed() ? 1 : 0);
+    out->knows_doorbell.store(1);
+  }
+  start_polling(link);
+  ++context_.stats.peers_connected;
+  log::info([&] { return "peer " + link.remote.text() + ": shared memory: " + link.reason(); });
+}
+
+}  // namespace keel::shm

@@ -1,0 +1,315 @@
+// What a transport is, by what it can do. The protocols ask a link for its abilities and never
+// for its kind.
+//
+// A Driver serves a domain, a Transport an endpoint, and a Link one peer of that endpoint. The
+// last two are used under their worker's lock. Calls marked noexcept cope with a lack of memory
+// themselves, by declining now or trying again later.
+#pragma once
+
+#include <rdma/fi_ext_keel.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/address.h"
+#include "base/error.h"
+#include "base/event_set.h"
+#include "base/io_list.h"
+#include "base/settings.h"
+#include "base/stats.h"
+
+namespace keel {
+
+namespace memory {
+class Cache;
+}
+
+// Transports carry it without reading it; proto/wire.h gives the fields their meaning.
+struct PacketHeader {
+  uint8_t kind;
+  uint8_t flags;
+  uint8_t detail[2];
+  uint32_t length;
+  uint64_t tag;
+  uint64_t data;
+};
+static_assert(sizeof(PacketHeader) == 24);
+
+// Every link carries packets with at least this much payload.
+constexpr size_t kSmallestPacketLimit = 4096 + 128;
+
+struct Packet {
+  PacketHeader header;
+  // Valid until the handler returns. A peer may still change these bytes, so copy, then check.
+  const std::byte* payload;
+  size_t size;
+};
+
+enum class Urgency {
+  normal,
+  // More packets follow at once, so this one may wait for them.
+  more,
+  // The sender will wait for the link's `arrived` count to cover this packet.
+  confirm,
+};
+
+// Where a peer may read or write directly, as it travels in packets.
+struct RemoteBuffer {
+  uint64_t address = 0;
+  uint64_t key = 0;
+
+  explicit operator bool() const { return address != 0; }
+  RemoteBuffer operator+(size_t offset) const { return {address + offset, key}; }
+};
+
+enum class Access { read, write };
+
+// Opens a local buffer to one peer until it is released.
+struct RemoteKey {
+  RemoteBuffer buffer;
+  void* handle = nullptr;
+
+  explicit operator bool() const { return static_cast<bool>(buffer); }
+};
+
+// How a direct read or write went. `started` is followed by LinkOwner::direct_finished, unless
+// the link goes down first. After `refused` the bytes must travel in packets.
+enum class Direct { finished, started, refused };
+
+// How a large payload reaches its sink: in packets, by direct access, or with the sink reading
+// one half while the source writes the other.
+enum class CopyMethod : uint8_t { pipelined, direct, split };
+
+// Who would make a direct copy: the sink of an RTS, or the source of an RMA read.
+enum class Copier : uint8_t { sink, source };
+
+struct CopyPlan {
+  CopyMethod method = CopyMethod::pipelined;
+  Copier copier = Copier::sink;
+  // The link sets `started` if it wants to hear how the plan went.
+  std::optional<Nanos> started;
+  // When the sink had read its half of a split.
+  std::optional<Nanos> half_read;
+};
+
+// What is known of a peer that cannot be reached.
+enum class Fate : uint8_t {
+  // It died, broke the protocol or is cut off.
+  failed,
+  // It closed its endpoint in good order.
+  closed,
+  // It is not there, and left no sign of how it went.
+  unknown,
+};
+
+// From Transport::connect: this transport does not lead to the peer, though the next one may.
+struct Unreachable : Error {
+  Unreachable(const Error& cause, Fate peer_fate) : Error(cause), fate(peer_fate) {}
+  Fate fate;
+};
+
+struct LinkCaps {
+  // The largest payload of a packet, and of a message that is sent before it is matched.
+  uint32_t packet_limit = 0;
+  uint32_t eager_limit = 0;
+  // Whether `read` may work. It can change.
+  bool direct_read = false;
+  // Direct access is a copy by this processor, and is over when the call returns. Packets then
+  // compete with it, and a sink can read what a busy source has not sent. Otherwise a device
+  // does it, and it always wins.
+  bool direct_needs_cpu = false;
+};
+
+// For fi_ext_keel.h.
+struct PathReport {
+  fi_keel_path path;
+  fi_keel_staging staging;
+  std::string reason;
+};
+
+// A reliable, ordered stream of packets to and from one peer. Its transport owns it.
+class Link {
+ public:
+  enum class State : uint8_t { connecting, ready, closing };
+
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+
+  // Room for the payload of the next packet, or null if there is none now. It is `commit` that
+  // takes the room, and until then the link must not be used otherwise.
+  virtual std::byte* reserve(size_t size) noexcept = 0;
+  // Copies part of `data` to somewhere in that room, in the way that suits it.
+  virtual void fill(std::byte* payload, const IoList& data, size_t offset,
+                    size_t size) const noexcept {
+    data.copy_out(offset, payload, size);
+  }
+  virtual void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept = 0;
+
+  // A packet has reached the peer once `arrived` has caught up with `sent` as it was after it.
+  // The defaults are for a link whose packets arrive as they are committed.
+  virtual uint64_t sent() const noexcept { return 0; }
+  virtual uint64_t arrived() const noexcept { return 0; }
+  // Whether all has arrived and will outlive this process. If not, the link will find out when.
+  virtual bool settle() noexcept { return true; }
+
+  // Direct access. The defaults are for a link that has none. A packet is delivered only after
+  // the writes that were started before it.
+  virtual RemoteKey make_rkey(std::byte* /*data*/, size_t /*size*/, Access /*access*/) noexcept {
+    return {};
+  }
+  virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
+  // For a key that admits a write: takes it back, unless the peer has begun to use it.
+  virtual bool recall(const RemoteKey& /*rkey*/) noexcept { return false; }
+  // Whether the peer has finished that write, if the link can tell without a packet.
+  virtual bool was_written(const RemoteKey& /*rkey*/) const noexcept { return false; }
+  virtual Direct read(std::byte* /*to*/, size_t /*size*/, RemoteBuffer /*from*/,
+                      void* /*request*/) noexcept {
+    return Direct::refused;
+  }
+  virtual Direct write(const std::byte* /*from*/, size_t /*size*/, RemoteBuffer /*to*/,
+                       void* /*request*/) noexcept {
+    return Direct::refused;
+  }
+  // Only a link whose direct access needs the CPU may choose to split.
+  virtual CopyPlan plan_copy(size_t /*size*/, Copier copier) noexcept {
+    return {CopyMethod::direct, copier, {}, {}};
+  }
+  virtual void copy_finished(const CopyPlan& /*plan*/, size_t /*size*/) noexcept {}
+
+  // Called a few times a second. `awaited` says that operations depend on the peer.
+  virtual void check_liveness(Nanos time, bool awaited) noexcept = 0;
+  // The shortage that keeps it connecting, if any.
+  virtual Error shortage() const noexcept { return {}; }
+  // Tells the peer that this endpoint closes in good order. Returns false if it has no room yet.
+  virtual bool say_goodbye() noexcept = 0;
+  // Goes down without delivering what is still on its way.
+  virtual void abort(Error cause) noexcept = 0;
+  // After `abort`: whether the peer can no longer write to our memory.
+  virtual bool is_halted() noexcept { return true; }
+  virtual PathReport describe() const = 0;
+
+  State state = State::connecting;
+  // Set once packets from the peer can arrive.
+  bool is_receiving = false;
+  // Set by the time the link is ready.
+  LinkCaps caps;
+  void* owner = nullptr;
+  // The transport's counters of payload in packets.
+  uint64_t& eager_bytes;
+  uint64_t& pipelined_bytes;
+  Address remote;
+  // Why no transport earlier in the list leads to the peer.
+  std::string why_chosen;
+  // Why it is closing.
+  Error failure;
+  Fate fate = Fate::failed;
+
+ protected:
+  Link(const Address& peer, uint64_t& eager_counter, uint64_t& pipelined_counter)
+      : eager_bytes(eager_counter), pipelined_bytes(pipelined_counter), remote(peer) {}
+  ~Link() = default;
+};
+
+class Transport;
+
+// The worker, as its transports see it. They call it from `connect`, `poll`, `service` and `tick`.
+class LinkOwner {
+ public:
+  // The link that already leads to this peer, if any. Throws std::bad_alloc.
+  virtual Link* link_to(const Address& remote) = 0;
+  // Offers a link that a peer opened, just after `link_to`. False if that peer has been given up.
+  virtual bool adopt(Transport& transport, Link& link) noexcept = 0;
+  // The link's `remote` is now the peer's full address, even if it began as a service.
+  virtual void identified(Link& link) noexcept = 0;
+  // Returns false if there is no memory for the packet. The link must offer it again later, and
+  // before any that follows it.
+  virtual bool deliver(Link& link, const Packet& packet) noexcept = 0;
+  virtual void direct_finished(void* request) noexcept = 0;
+  // A peer's call has to wait for a shortage of ours. Repeated at each tick while that is so.
+  virtual void cannot_accept(const Error& cause) noexcept = 0;
+  // All that arrived has been delivered, and the link is halted. It is destroyed when this
+  // returns. One that failed by a shortage before it was receiving is opened again later.
+  virtual void link_down(Link& link) noexcept = 0;
+
+ protected:
+  ~LinkOwner() = default;
+};
+
+struct TransportContext {
+  const Settings& settings;
+  // Each transport adds its flag as it opens, and its port and IP address if it has them. With
+  // Address::kNamed, the port is given: it is the service that the endpoint answers to.
+  Address& self;
+  const AuthKey& auth_key;
+  Clock clock;
+  Stats& stats;
+  // For the descriptors that call for `service`.
+  EventSet& events;
+  LinkOwner& owner;
+};
+
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  // Why the addresses alone rule out a link to this peer, or nothing.
+  virtual std::string_view obstacle(const Address& peer) const noexcept = 0;
+  // The link may still be connecting. Throws Unreachable, or an error that ends the search.
+  virtual Link& connect(const Address& peer) = 0;
+
+  // Delivers what has arrived. Returns how much happened.
+  virtual unsigned poll() noexcept = 0;
+  // Handles what the descriptors have to say.
+  virtual void service() noexcept = 0;
+  // Once per clock tick while the application polls.
+  virtual void tick() noexcept = 0;
+  // Whether `tick` has work that no descriptor will announce.
+  virtual bool needs_ticks() const noexcept = 0;
+
+  // Before sleeping, the worker asks for wake-ups, polls once more, and then asks `can_sleep`.
+  virtual void request_wakeups() noexcept = 0;
+  virtual bool can_sleep() noexcept { return true; }
+  // Whether a poll would find work of which no descriptor will tell a sleeping thread.
+  virtual bool has_packets() const noexcept { return false; }
+
+  // For fi_ext_keel.h. Returns false unless the transport measures copy methods.
+  virtual bool describe_copy(size_t /*size*/, fi_keel_copy_choice& /*choice*/) const noexcept {
+    return false;
+  }
+};
+
+// What the endpoints of a domain share of a transport, such as an open device.
+class Driver {
+ public:
+  Driver() = default;
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  virtual ~Driver() = default;
+
+  // For messages, as in "the peer could not use shared memory".
+  virtual const char* title() const = 0;
+  // Null if the domain cannot use this transport, and then `absence` says why. Throws
+  // FI_EADDRINUSE if the service is taken.
+  virtual std::unique_ptr<Transport> open(const TransportContext& context) = 0;
+  virtual std::string absence() const { return {}; }
+  // The registration cache, if the transport registers memory.
+  virtual memory::Cache* cache() { return nullptr; }
+};
+
+struct DriverContext {
+  const Settings& settings;
+  // The source address that the application asked for, if any.
+  Ip source;
+};
+
+// Every transport of this build, the fastest first. Throws if the settings cannot be met.
+std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context);
+
+}  // namespace keel
