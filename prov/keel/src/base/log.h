@@ -17,7 +17,7 @@ enum class Level { warn, info, debug };
 void attach(const fi_provider* provider);
 bool is_enabled(Level level) noexcept;
 // The same as is_enabled(Level::debug), but cheap enough for the data path.
-extern bool debugging;
+[[gnu::visibility("hidden")]] extern bool debugging;
 
 void write(Level level, std::string_view line) noexcept;
 

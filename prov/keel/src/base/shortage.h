@@ -18,21 +18,22 @@ Error lasting_shortage(const Error& cause) noexcept;
 // Times a run of failed attempts.
 class ShortageTimer {
  public:
+  // Failures further apart belong to different runs.
+  explicit ShortageTimer(Nanos longest_gap = 3 * kSecond) : longest_gap_(longest_gap) {}
+
   // Returns whether they have now failed for kShortagePatience.
   bool note_failure(Nanos time) {
-    if (!last_ || time - *last_ > kLongestGap) first_ = time;
+    if (!last_ || time - *last_ > longest_gap_) first_ = time;
     last_ = time;
     return has_lasted(time);
   }
   bool has_lasted(Nanos time) const {
-    return last_ && time - *last_ <= kLongestGap && *last_ - first_ >= kShortagePatience;
+    return last_ && time - *last_ <= longest_gap_ && *last_ - first_ >= kShortagePatience;
   }
   void reset() { last_.reset(); }
 
  private:
-  // Nothing is known of the time in which the application made no call.
-  static constexpr Nanos kLongestGap = 3 * kSecond;
-
+  const Nanos longest_gap_;
   Nanos first_ = 0;
   std::optional<Nanos> last_;
 };

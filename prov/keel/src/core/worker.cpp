@@ -9,6 +9,7 @@ namespace {
 // In polls. Descriptors cost a system call, so they are read once per clock tick, or sooner
 // while nothing else is happening.
 constexpr unsigned kBusyPollsPerClockRead = 128;
+constexpr unsigned kTightPollsPerClockRead = 4;
 constexpr unsigned kIdlePollsPerStallCheck = 64;
 constexpr unsigned kIdlePollsPerService = 1024;
 // Enough to take a first hello and then drain a full ring.
@@ -129,7 +130,8 @@ bool Worker::progress() noexcept {
     rouse_if_needed();
     return true;
   }
-  if (++idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_tick_)
+  if ((++idle_polls_ & clock_mask_) == 0 &&
+      (idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_tick_))
       [[unlikely]]
     attend();
   return false;
@@ -140,6 +142,8 @@ void Worker::attend() noexcept {
   protocols_.completions.retry();
   const Nanos time = protocols_.clock.coarse_now();
   const bool ticked = std::exchange(last_tick_, time) != time;
+  // Twice within a tick means a tight loop, in which a few polls more or less take no time.
+  clock_mask_ = ticked ? 0 : kTightPollsPerClockRead - 1;
   if (ticked || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0)) service();
   if (!ticked) return;
   for (const TransportSlot& slot : transports_)
@@ -208,6 +212,7 @@ bool Worker::prepare_to_sleep() noexcept {
   service();
   // From here on, whatever consumes a wake-up or finds work clears this again.
   has_sleepers_ = true;
+  clock_mask_ = 0;
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->request_wakeups();
   const bool may_steal = protocols_.rendezvous.may_steal();

@@ -129,6 +129,8 @@ class Worker final : public LinkOwner {
   bool has_sleepers_ = false;
   unsigned idle_polls_ = 0;
   unsigned busy_polls_ = 0;
+  // An idle poll reads the clock if its number has none of these bits.
+  unsigned clock_mask_ = 0;
   Nanos last_tick_ = 0;
   // The one transport whose calls are inlined, and all the others.
   shm::Transport* shm_ = nullptr;
@@ -148,7 +150,8 @@ class Worker final : public LinkOwner {
   Error shortage_;
   bool was_short_ = false;
   ShortageTimer progress_shortage_;
-  ShortageTimer call_shortage_;
+  // Calls that succeed do not reset this one, so it counts only prompt retries.
+  ShortageTimer call_shortage_{100 * kMillisecond};
   Nanos next_trim_ = 0;
 
   Phase phase_ = Phase::open;

@@ -10,42 +10,56 @@ void Completions::detach() noexcept {
   retry();
 }
 
-bool Completions::push(const fi_cq_tagged_entry& entry, Peer* peer, const Error* failure,
-                       size_t overflow) noexcept {
+inline bool Completions::push(const fi_cq_tagged_entry& entry, Peer* peer, const Error* failure,
+                              size_t overflow) noexcept {
   const bool transmits = (entry.flags & kTransmitSide) != 0;
   CompletionQueue* queue = transmits ? transmit_queue : receive_queue;
   if (queue == nullptr) return true;
   const fi_addr_t source =
       reports_source && !transmits && peer != nullptr ? names_.index_of(*peer) : FI_ADDR_NOTAVAIL;
-  if (failure == nullptr) [[likely]]
-    return queue->push(entry, source);
-  Error named = *failure;
+  return failure == nullptr
+             ? queue->push(entry, source)
+             : queue->push_failure(entry, source, {with_name(*failure, peer), overflow});
+}
+
+Error Completions::with_name(const Error& cause, Peer* peer) const noexcept {
   try {
-    if (peer != nullptr) named = {named.code(), names_.describe(*peer) + ": " + named.what()};
+    if (peer != nullptr) return {cause.code(), names_.describe(*peer) + ": " + cause.what()};
   } catch (const std::bad_alloc&) {
     // The cause matters more than the name.
   }
-  return queue->push_failure(entry, source, {std::move(named), overflow});
+  return cause;
 }
 
 // Returns false, having done nothing, if the queue has no room.
-bool Completions::report(Request& request) noexcept {
+inline bool Completions::report(Request& request) noexcept {
+  const uint64_t flags = request.entry.flags;
+  if (flags == 0) return true;
+  if (request.has_extras()) [[unlikely]]
+    return report_with_extras(request);
+  if ((request.flags & FI_COMPLETION) != 0 && !push(request.entry, request.peer, nullptr, 0))
+    return false;
+  if ((flags & kDirections) != 0) count(flags, true);
+  request.entry.flags = 0;
+  return true;
+}
+
+bool Completions::report_with_extras(Request& request) noexcept {
   fi_cq_tagged_entry entry = request.entry;
-  if (entry.flags == 0) return true;
+  const std::optional<Error>& failure = request.extras().failure;
   // The last message in a released FI_MULTI_RECV buffer gives it back to the application.
-  Request* buffer = request.buffer;
+  Request* buffer = request.extras().buffer;
   const bool frees_buffer =
       buffer != nullptr && buffer->state == RequestState::released && buffer->parts == 1;
   if (frees_buffer) entry.flags |= FI_MULTI_RECV;
 
-  const bool failed = request.failure.has_value();
-  if (failed) {
-    const size_t overflow = request.failure->code() == FI_ETRUNC ? request.overflow : 0;
-    if (!push(entry, request.peer, &*request.failure, overflow)) return false;
-  } else if ((request.flags & FI_COMPLETION) != 0 || (entry.flags & FI_MULTI_RECV) != 0) {
+  if (failure) {
+    const size_t overflow = failure->code() == FI_ETRUNC ? request.overflow : 0;
+    if (!push(entry, request.peer, &*failure, overflow)) return false;
+  } else if ((request.flags & FI_COMPLETION) != 0 || frees_buffer) {
     if (!push(entry, request.peer, nullptr, 0)) return false;
   }
-  if ((entry.flags & kDirections) != 0) count(entry.flags, !failed);
+  count(entry.flags, !failure);
   request.entry.flags = 0;
   if (buffer != nullptr) --buffer->parts;
   if (frees_buffer) discard(*buffer);
@@ -63,7 +77,7 @@ void Completions::complete(Request& request) noexcept {
 }
 
 void Completions::fail(Request& request, const Error& cause) noexcept {
-  request.failure = cause;
+  request.extras().failure = cause;
   complete(request);
 }
 
@@ -88,10 +102,8 @@ void Completions::hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept {
   postpone(request);
 }
 
-void Completions::report_access(const fi_cq_tagged_entry& entry, Peer& peer) noexcept {
-  if ((entry.flags & FI_REMOTE_CQ_DATA) != 0 && !push(entry, &peer, nullptr, 0))
-    return hold(entry, &peer);
-  count(entry.flags, true);
+void Completions::report_access_with_data(const fi_cq_tagged_entry& entry, Peer& peer) noexcept {
+  push(entry, &peer, nullptr, 0) ? count(entry.flags, true) : hold(entry, &peer);
 }
 
 void Completions::announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure) {

@@ -81,7 +81,10 @@ class Completions {
       return hold(fi_cq_tagged_entry(entry), nullptr);
     count(FI_SEND, true);
   }
-  void report_access(const fi_cq_tagged_entry& entry, Peer& peer) noexcept;
+  void report_access(const fi_cq_tagged_entry& entry, Peer& peer) noexcept {
+    (entry.flags & FI_REMOTE_CQ_DATA) != 0 ? report_access_with_data(entry, peer)
+                                           : count(entry.flags, true);
+  }
 
   // The answer to a peek, which no counter sees. Throws std::bad_alloc.
   void announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure = {});
@@ -100,7 +103,10 @@ class Completions {
                                                  Peer& peer) noexcept;
   bool push(const fi_cq_tagged_entry& entry, Peer* peer, const Error* failure,
             size_t overflow) noexcept;
+  Error with_name(const Error& cause, Peer* peer) const noexcept;
   bool report(Request& request) noexcept;
+  bool report_with_extras(Request& request) noexcept;
+  void report_access_with_data(const fi_cq_tagged_entry& entry, Peer& peer) noexcept;
   void postpone(Request& request) noexcept;
   [[gnu::cold]] void hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept;
 

@@ -16,7 +16,7 @@ bool Rendezvous::suits_direct(const IoList& data, size_t size) {
 RendezvousEnd& Rendezvous::begin(Request& request, End::Role role, End::Purpose purpose) noexcept {
   Peer& peer = *request.peer;
   request.unlink();
-  End& end = request.detail.emplace<End>(request, role, purpose);
+  End& end = request.begin_rendezvous(role, purpose);
   end.id = ids_.add(end);
   peer.rendezvous.ends_.push_back(end);
   ++peer.rendezvous.counts_[static_cast<size_t>(purpose)];
@@ -40,7 +40,7 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
   end.in_stealable.unlink();
   if (end.rkey) request.peer->link->release_rkey(std::exchange(end.rkey, {}));
   if (end.purpose != End::Purpose::peer_rma) {
-    if (status != Status::ok) request.failure = status_error(status);
+    if (status != Status::ok) request.extras().failure = status_error(status);
   } else if (status != Status::ok) {
     // A failed RMA is its initiator's news, not the target's.
     request.entry.flags = 0;
@@ -57,7 +57,7 @@ void Rendezvous::finish(End& end) noexcept {
   --peer.rendezvous.counts_[static_cast<size_t>(end.purpose)];
   if (!peer.rendezvous.has_own_rma()) peer.detours &= ~Peer::kOrderedRma;
   ids_.remove(end.id);
-  request.detail.emplace<std::monostate>();
+  request.end_rendezvous();
   protocols_.completions.complete(request);
 }
 
@@ -195,7 +195,7 @@ void Rendezvous::fail_all(Peer& peer, const Error& cause) noexcept {
     end.is_in_flight = false;
     if (!end.outcome) {
       conclude(end, Status::region_closed);
-      end.request.failure = cause;
+      end.request.extras().failure = cause;
     }
     finish(end);
   }

@@ -32,9 +32,10 @@ Attempt Rendezvous::start_send(Request& request) {
 }
 
 void Rendezvous::announce(End& source) noexcept {
-  const Request& request = source.request;
+  Request& request = source.request;
   const size_t size = request.data.size();
-  if (!request.copy && suits_direct(request.data, size))
+  // An inject's copy is too small to be worth a key.
+  if ((request.flags & FI_INJECT) == 0 && suits_direct(request.data, size))
     source.rkey = request.peer->link->make_rkey(request.data.front(), size, Access::read);
   send_soon(source, State::must_send_rts);
 }

@@ -65,7 +65,8 @@ void Request::note_transition(RequestState next) const noexcept {
 }
 
 void Request::keep_operands() {
-  if ((flags & FI_INJECT) == 0 || copy) return;
+  if ((flags & FI_INJECT) == 0 || extras().copy) return;
+  std::unique_ptr<std::byte[]>& copy = extras_.copy;
   IoList none;
   IoList& compare = kind() != Kind::message ? rma().compare : none;
   const size_t size = data.size();

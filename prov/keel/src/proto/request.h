@@ -7,7 +7,6 @@
 #include <array>
 #include <memory>
 #include <optional>
-#include <variant>
 
 #include "base/assert.h"
 #include "base/log.h"
@@ -113,21 +112,41 @@ struct RendezvousEnd {
   ListHook in_stealable;
 };
 
-struct Request : match::Posted {
+// A plain receive touches only the first three cache lines, and has nothing to destroy.
+struct alignas(64) Request : match::Posted {
+  // What few requests need. It is made when first asked for.
+  struct Extras {
+    // For a part of an FI_MULTI_RECV buffer: the buffer's request.
+    Request* buffer = nullptr;
+    // Holds the operands of an FI_INJECT call that had to wait.
+    std::unique_ptr<std::byte[]> copy;
+    std::optional<Error> failure;
+  };
+
+  Request() {}  // NOLINT(modernize-use-equals-default): the unions need it
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+  ~Request() {
+    KEEL_ASSERT(!has_rendezvous_);
+    if (has_extras_) [[unlikely]]
+      std::destroy_at(&extras_);
+  }
+
   RequestState state = RequestState::created;
+
+ private:
+  bool has_extras_ = false;
+  bool has_rendezvous_ = false;
+
+ public:
   // The FI_* flags of the call, with FI_TAGGED or FI_MSG for a message.
   uint64_t flags;
-  // The bytes to send, or the room to receive them.
-  IoList data;
   // Its flags also choose the queue and the counter. With none, nothing is reported.
   fi_cq_tagged_entry entry;
-  // For a part of an FI_MULTI_RECV buffer: the buffer's request.
-  Request* buffer = nullptr;
-  // Holds the operands of an FI_INJECT call that had to wait.
-  std::unique_ptr<std::byte[]> copy;
-  std::optional<Error> failure;
+  // The bytes to send, or the room to receive them.
+  IoList data;
 
-  // Null for a receive that is not matched yet.
+  // Unset for a receive that is not matched yet.
   Peer* peer;
   // The first packet, for an operation that was started here.
   PacketHeader header;
@@ -141,11 +160,34 @@ struct Request : match::Posted {
     // Of an FI_MULTI_RECV buffer: its parts that are not reported yet.
     size_t parts;
   };
-  std::variant<std::monostate, RmaArguments, RendezvousEnd> detail;
+
+  bool has_extras() const { return has_extras_; }
+  Extras& extras() {
+    if (!std::exchange(has_extras_, true)) std::construct_at(&extras_);
+    return extras_;
+  }
+
+  // A rendezvous takes the place of the RMA arguments, and must be ended.
+  RmaArguments& begin_rma() { return *std::construct_at(&rma_); }
+  RmaArguments& rma() {
+    KEEL_ASSERT(kind() != Kind::message && !has_rendezvous_);
+    return rma_;
+  }
+  RendezvousEnd& begin_rendezvous(RendezvousEnd::Role role, RendezvousEnd::Purpose purpose) {
+    KEEL_ASSERT(!has_rendezvous_);
+    has_rendezvous_ = true;
+    return *std::construct_at(&rendezvous_, *this, role, purpose);
+  }
+  RendezvousEnd& rendezvous() {
+    KEEL_ASSERT(has_rendezvous_);
+    return rendezvous_;
+  }
+  void end_rendezvous() {
+    std::destroy_at(&rendezvous());
+    has_rendezvous_ = false;
+  }
 
   Kind kind() const { return kind_of(header); }
-  RmaArguments& rma() { return *std::get_if<RmaArguments>(&detail); }
-  RendezvousEnd& rendezvous() { return *std::get_if<RendezvousEnd>(&detail); }
   // The bytes that its reply will bring.
   size_t reply_size() { return kind() != Kind::message ? rma().result.size() : 0; }
   // An inject has no completion, so its caller may never poll again.
@@ -163,6 +205,14 @@ struct Request : match::Posted {
  private:
   // Logs it, and in a debug build asserts that it is one of those allowed.
   [[gnu::cold]] void note_transition(RequestState next) const noexcept;
+
+  union {
+    Extras extras_;
+  };
+  union {
+    RmaArguments rma_;
+    RendezvousEnd rendezvous_;
+  };
 };
 
 using RequestQueue = Queue<Request>;

@@ -16,7 +16,7 @@ void Rx::describe_match(Request& receive, Peer& peer, const PacketHeader& header
                    header.tag};
   receive.overflow = size - held;
   if (held < size)
-    receive.failure =
+    receive.extras().failure =
         Error::formatted(FI_ETRUNC, "a message of %zu bytes met a receive of %zu", size, held);
 }
 
@@ -47,7 +47,7 @@ Request* Rx::carve(Request& buffer, size_t size) {
                                 nullptr,
                                 buffer.entry.op_context,
                                 buffer.flags & ~FI_MULTI_RECV});
-  part.buffer = &buffer;
+  part.extras().buffer = &buffer;
   ++buffer.parts;
   ++buffer.entry.len;
   buffer.data = {buffer.data.front() + taken, room - taken};
@@ -61,6 +61,7 @@ void Rx::release(Request& buffer) noexcept {
   if (buffer.parts != 0) return buffer.enter(RequestState::released);
   buffer.entry = {buffer.entry.op_context, FI_MULTI_RECV, 0, nullptr, 0, 0};
   buffer.peer = nullptr;
+  buffer.flags |= FI_COMPLETION;
   protocols_.completions.complete(buffer);
 }
 
@@ -75,7 +76,7 @@ void Rx::fail(Request& receive, const Error& cause) noexcept {
     } catch (const std::bad_alloc&) {
       return release(receive);
     }
-    reported->buffer = &receive;
+    reported->extras().buffer = &receive;
     ++receive.parts;
     flags &= ~FI_MULTI_RECV;
   }

@@ -21,7 +21,7 @@ Request& Tx::prepare_rma(Peer& peer, Kind kind, void* context, uint64_t flags,
   request.sent = 0;
   request.header = make_header(kind, 0, cq_data);
   if ((flags & FI_REMOTE_CQ_DATA) != 0) request.header.flags = kHasData;
-  request.detail.emplace<RmaArguments>();
+  request.begin_rma();
   return request;
 }
 

@@ -1,0 +1,206 @@
+#include "prov/keel/test/sim/model.h"
+
+#include "client/pattern.h"
+#include "fabtests/harness/runner.h"
+
+namespace keel::sim {
+namespace {
+
+using Type = Operation::Type;
+// What the application writes over a buffer that is its own again.
+constexpr auto kScribble = std::byte{0xdd};
+
+bool takes(const Operation& receive, const Operation& message) {
+  return (receive.flags & FI_TAGGED) == (message.flags & FI_TAGGED) &&
+         (receive.tag | receive.ignore) == (message.tag | receive.ignore) &&
+         (receive.peer == 0 || receive.peer == message.node);
+}
+
+bool is_scribbled(const std::byte* data, size_t size) {
+  return size == 0 || (data[0] == kScribble && std::memcmp(data, data + 1, size - 1) == 0);
+}
+
+}  // namespace
+
+Operation& Model::draft(Type type, uint64_t node, uint64_t peer, uint64_t flags, size_t size) {
+  Operation& operation =
+      operations_.emplace_back(Operation{type, node, peer, flags, operations_.size()});
+  operation.size = size;
+  operation.buffer.assign(size, kScribble);
+  if (type == Type::send || type == Type::write)
+    client::fill_pattern(operation.buffer.data(), size, operation.number);
+  return operation;
+}
+
+void Model::take_back(Operation& operation) { std::ranges::fill(operation.buffer, kScribble); }
+
+bool Model::is_broken(uint64_t one, uint64_t other) const {
+  return cut_.contains(std::minmax(one, other)) || killed_.contains(one) || killed_.contains(other);
+}
+
+bool Model::may_fail(uint64_t one, uint64_t other) const {
+  return is_broken(one, other) || closing_.contains(one) || closing_.contains(other);
+}
+
+void Model::called(Operation& operation, int result) {
+  if (result != 0) {
+    CHECK(result == -FI_EAGAIN ||
+          (operation.is_silent() && may_fail(operation.node, operation.peer)));
+    operation.is_over = true;
+    return take_back(operation);
+  }
+  accepted_.push_back(&operation);
+  if ((operation.flags & FI_INJECT) != 0) take_back(operation);
+  if (operation.is_silent()) operation.is_over = operation.has_succeeded = true;
+  if (operation.type == Type::send)
+    on_their_way_[{operation.node, operation.peer}].push_back(&operation);
+  // A claimed receive has its message already.
+  if ((operation.type != Type::receive && operation.type != Type::peek) ||
+      operation.match != nullptr)
+    return;
+
+  auto& messages = unexpected_[operation.node];
+  const auto found =
+      std::ranges::find_if(messages, [&](Operation* each) { return takes(operation, *each); });
+  if (found != messages.end()) {
+    operation.match = *found;
+    if (operation.type == Type::receive || (operation.flags & FI_CLAIM) != 0) messages.erase(found);
+    if (operation.type == Type::receive) operation.match->match = &operation;
+  } else if (operation.type == Type::receive) {
+    posted_[operation.node].push_back(&operation);
+  }
+}
+
+void Model::arrived(uint64_t from, uint64_t to, uint64_t number) {
+  if (closing_.contains(to)) return;
+  Operation& message = operations_.at(number);
+  auto& earlier = on_their_way_[{from, to}];
+  // Only a broken link loses messages, and none reorders them.
+  while (!earlier.empty() && earlier.front() != &message && is_broken(from, to))
+    earlier.pop_front();
+  CHECK(!earlier.empty() && earlier.front() == &message);
+  earlier.pop_front();
+  message.has_arrived = true;
+
+  if ((message.flags & FI_FENCE) != 0 && !is_broken(from, to))
+    for (const Operation* each : accepted_)
+      if (each->number < number && each->type == Type::write && each->node == from &&
+          each->peer == to && !each->may_be_refused)
+        CHECK(client::has_pattern(each->remote, each->size, each->number));
+
+  auto& receives = posted_[to];
+  const auto found =
+      std::ranges::find_if(receives, [&](Operation* each) { return takes(*each, message); });
+  if (found == receives.end()) return unexpected_[to].push_back(&message);
+  message.match = *found;
+  message.match->match = &message;
+  receives.erase(found);
+}
+
+void Model::check_receive(Operation& receive, const Event& event) {
+  const int code = event.error.code();
+  if (receive.match == nullptr) {
+    posted_[receive.node].remove(&receive);
+    // A peer that has closed in good order is no reason.
+    const bool has_lost_source = receive.peer != 0 && is_broken(receive.node, receive.peer);
+    CHECK(code != 0 &&
+          (code == (receive.type == Type::peek ? FI_ENOMSG : FI_ECANCELED) || has_lost_source));
+    CHECK(code != FI_ECANCELED || receive.is_cancelled || has_lost_source);
+    return;
+  }
+  const Operation& message = *receive.match;
+  CHECK(event.entry.data == message.number && event.entry.tag == message.tag);
+  if (receive.type == Type::peek) return CHECK(code == 0 && event.entry.len == message.size);
+  if (code != 0 && code != FI_ETRUNC) {
+    // What was reported as sent outlives a sender that closes.
+    return CHECK(is_broken(receive.node, message.node) ||
+                 (closing_.contains(message.node) && !message.has_succeeded));
+  }
+  const size_t held = std::min(message.size, receive.size);
+  CHECK_EQ(event.entry.len, held);
+  CHECK_EQ(event.overflow, message.size - held);
+  CHECK_EQ(code, held < message.size ? FI_ETRUNC : 0);
+  CHECK(client::has_pattern(receive.buffer.data(), held, message.number));
+  CHECK(is_scribbled(receive.buffer.data() + held, receive.size - held));
+}
+
+void Model::check_transmit(Operation& operation, const Event& event) {
+  if (event.error && (operation.may_be_refused || may_fail(operation.node, operation.peer))) return;
+  CHECK_EQ(event.error.text(), "");
+  CHECK(!operation.must_be_refused);
+  if (operation.type == Type::send) {
+    if ((operation.flags & FI_DELIVERY_COMPLETE) != 0) CHECK(operation.has_arrived);
+    if ((operation.flags & FI_MATCH_COMPLETE) != 0) CHECK(operation.match != nullptr);
+  } else if (operation.type == Type::atomic) {
+    uint64_t before = 0;
+    std::memcpy(&before, &operation.buffer[sizeof before], sizeof before);
+    CHECK(fetched_[operation.peer].insert(before).second);
+  } else if (operation.type == Type::read) {
+    CHECK(client::has_pattern(operation.buffer.data(), operation.size, operation.peer));
+  } else if (!operation.may_be_refused) {
+    CHECK(client::has_pattern(operation.remote, operation.size, operation.number));
+  }
+}
+
+void Model::ended(const Event& event) {
+  // The target's notice of a write has no context.
+  if (event.entry.op_context == nullptr)
+    return CHECK((event.entry.flags & FI_REMOTE_WRITE) != 0 && !event.error);
+  Operation& operation = *static_cast<Operation*>(event.entry.op_context);
+  CHECK(!operation.is_over);
+  operation.is_over = true;
+  operation.has_succeeded = !event.error;
+  const bool receives = operation.type == Type::receive || operation.type == Type::peek;
+  receives ? check_receive(operation, event) : check_transmit(operation, event);
+  take_back(operation);
+}
+
+void Model::began_closing(uint64_t node) {
+  closing_.insert(node);
+  posted_[node].clear();
+  unexpected_[node].clear();
+}
+
+void Model::closed(uint64_t node) {
+  for (Operation* operation : accepted_) {
+    if (operation->node != node) continue;
+    operation->is_over = true;
+    take_back(*operation);
+  }
+}
+
+const Operation* Model::unfinished() const {
+  for (const Operation* operation : accepted_) {
+    const bool is_owed = operation->type == Type::send && operation->has_succeeded &&
+                         !is_broken(operation->node, operation->peer) &&
+                         !closing_.contains(operation->peer);
+    if (is_owed && !operation->has_arrived) return operation;
+    // A receive may wait for ever for a message that nobody sends.
+    if (!operation->is_over && (operation->type != Type::receive || operation->match != nullptr))
+      return operation;
+  }
+  return nullptr;
+}
+
+void Model::check_buffers() const {
+  for (const Operation& operation : operations_)
+    CHECK(operation.is_over && is_scribbled(operation.buffer.data(), operation.size));
+}
+
+std::pair<uint64_t, uint64_t> Model::sum_of_atomics(uint64_t node) const {
+  std::pair<uint64_t, uint64_t> sums;
+  for (const Operation* operation : accepted_) {
+    if (operation->type != Type::atomic || operation->peer != node) continue;
+    sums.first += operation->has_succeeded ? 1 : 0;
+    ++sums.second;
+  }
+  return sums;
+}
+
+size_t Model::sends_of(uint64_t node) const {
+  return static_cast<size_t>(std::ranges::count_if(accepted_, [&](const Operation* each) {
+    return each->type == Type::send && each->node == node;
+  }));
+}
+
+}  // namespace keel::sim

@@ -1,0 +1,367 @@
+#include "prov/keel/test/sim/network.h"
+
+#include <list>
+
+#include "prov/keel/test/sim/heap.h"
+
+namespace keel::sim {
+
+// One direction of a connection. Its writer makes it, and hands it to its reader as a hello.
+struct Pipe {
+  struct Item {
+    PacketHeader header{};
+    std::vector<std::byte> payload;
+    // For a device's read or write, which is ordered with the packets.
+    void* request = nullptr;
+    Access access = Access::read;
+    std::byte* local = nullptr;
+    size_t size = 0;
+    RemoteBuffer remote;
+  };
+
+  Address from;
+  uint64_t to = 0;
+  std::deque<Item> travelling;
+  std::deque<Item> arrived;
+  std::vector<void*> finished;
+  uint64_t sent = 0;
+  uint64_t confirmed = 0;
+  // Nothing more will travel.
+  bool is_broken = false;
+  bool has_reader_gone = false;
+};
+
+class SimLink final : public Link {
+ public:
+  SimLink(Network& network, const TransportContext& context, const Address& peer)
+      : Link(peer, context.stats.shm_eager_bytes, context.stats.shm_pipelined_bytes),
+        network_(network),
+        self_(context.self.id) {
+    caps = {kSmallestPacketLimit, network.shape.eager_limit,
+            network.shape.direct != DirectAccess::none,
+            network.shape.direct == DirectAccess::by_cpu};
+  }
+
+  std::byte* reserve(size_t size) noexcept override {
+    const InTest test;
+    network_.expect(size <= caps.packet_limit, "a packet is too large");
+    if (state != State::ready) return nullptr;
+    is_reserved_ = out->travelling.size() + out->arrived.size() < network_.shape.capacity;
+    if (!is_reserved_) ++network_.full_links;
+    return is_reserved_ ? room_ : nullptr;
+  }
+  void commit(const PacketHeader& header, size_t size, Urgency /*urgency*/) noexcept override {
+    const InTest test;
+    network_.expect(std::exchange(is_reserved_, false), "a commit has no reservation");
+    Pipe::Item& item = post();
+    item.header = header;
+    item.payload.assign(room_, room_ + size);
+  }
+  uint64_t sent() const noexcept override { return out->sent; }
+  uint64_t arrived() const noexcept override { return out ? out->confirmed : 0; }
+  bool settle() noexcept override { return !out || out->confirmed == out->sent; }
+
+  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override {
+    const InTest test;
+    is_reserved_ = false;
+    if (!caps.direct_read || network_.one_in(network_.direct_refusal_odds)) return {};
+    network_.keys_.emplace(++network_.keys_made_, Network::Key{data, size, access});
+    keys_.push_back(network_.keys_made_);
+    return {{reinterpret_cast<uintptr_t>(data), network_.keys_made_}};
+  }
+  void release_rkey(const RemoteKey& rkey) noexcept override {
+    network_.expect(network_.keys_.erase(rkey.buffer.key) == 1, "a key is released twice");
+    std::erase(keys_, rkey.buffer.key);
+  }
+  bool recall(const RemoteKey& rkey) noexcept override {
+    if (!caps.direct_needs_cpu || was_written(rkey)) return false;
+    network_.keys_.at(rkey.buffer.key).use = Network::Key::Use::recalled;
+    return true;
+  }
+  bool was_written(const RemoteKey& rkey) const noexcept override {
+    return caps.direct_needs_cpu &&
+           network_.keys_.find(rkey.buffer.key)->second.use == Network::Key::Use::written;
+  }
+  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override {
+    return copy(Access::read, to, size, from, request);
+  }
+  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
+               void* request) noexcept override {
+    return copy(Access::write, const_cast<std::byte*>(from), size, to, request);
+  }
+  CopyPlan plan_copy(size_t /*size*/, Copier copier) noexcept override {
+    const size_t methods = caps.direct_needs_cpu && copier == Copier::sink ? 3 : 2;
+    return {static_cast<CopyMethod>(network_.below(methods)), copier, network_.time, {}};
+  }
+
+  void check_liveness(Nanos /*time*/, bool /*awaited*/) noexcept override {
+    ++network_.liveness_checks;
+    const auto departure = network_.departed_.find(remote.id);
+    if (departure != network_.departed_.end())
+      return close(Error(FI_ECONNRESET), departure->second);
+    if (out && (out->is_broken || out->has_reader_gone)) close(Error(FI_ECONNRESET), Fate::failed);
+  }
+  bool say_goodbye() noexcept override { return true; }
+  void abort(Error cause) noexcept override {
+    is_aborted = true;
+    close(std::move(cause), Fate::failed);
+    for (const uint64_t key : keys_) network_.keys_.at(key).use = Network::Key::Use::recalled;
+  }
+  bool is_halted() noexcept override {
+    const InTest test;
+    return !network_.is_being_written[self_];
+  }
+  PathReport describe() const override { return {FI_KEEL_PATH_PENDING, {}, "simulated"}; }
+
+  void close(Error cause, Fate peer_fate) {
+    if (state == State::closing) return;
+    state = State::closing;
+    failure = std::move(cause);
+    fate = peer_fate;
+    if (!out) return;
+    out->is_broken = true;
+    out->travelling.clear();
+  }
+
+  std::shared_ptr<Pipe> out;
+  std::shared_ptr<Pipe> in;
+  bool is_aborted = false;
+
+ private:
+  Pipe::Item& post() {
+    ++out->sent;
+    return out->travelling.emplace_back();
+  }
+
+  Direct copy(Access access, std::byte* local, size_t size, RemoteBuffer far, void* request) {
+    const InTest test;
+    is_reserved_ = false;
+    if (!caps.direct_read || state != State::ready || network_.one_in(network_.direct_refusal_odds))
+      return Direct::refused;
+    if (!caps.direct_needs_cpu) {
+      post() = {{}, {}, request, access, local, size, far};
+      return Direct::started;
+    }
+    std::byte* memory = network_.resolve(far, size, access);
+    if (memory == nullptr) return Direct::refused;
+    access == Access::read ? std::memcpy(local, memory, size) : std::memcpy(memory, local, size);
+    return Direct::finished;
+  }
+
+  Network& network_;
+  const uint64_t self_;
+  bool is_reserved_ = false;
+  std::vector<uint64_t> keys_;
+  std::byte room_[kSmallestPacketLimit];
+};
+
+class SimTransport final : public Transport {
+ public:
+  SimTransport(Network& network, const TransportContext& context)
+      : network_(network), context_(context) {
+    network.transports_[context.self.id] = this;
+  }
+  ~SimTransport() override {
+    for (SimLink& link : links_) drop(link);
+    network_.transports_.erase(context_.self.id);
+    network_.departed_.emplace(context_.self.id, Fate::closed);
+  }
+
+  std::string_view obstacle(const Address& /*peer*/) const noexcept override { return {}; }
+  Link& connect(const Address& peer) override {
+    const InTest test;
+    if (network_.connect_shortage) throw Error(network_.connect_shortage);
+    if (network_.one_in(network_.connect_refusal_odds)) throw Error(FI_EMFILE);
+    if (const auto departure = network_.departed_.find(peer.id);
+        departure != network_.departed_.end()) {
+      if (!accept_all()) throw Error(FI_ENOMEM);
+      throw Unreachable(Error(FI_ECONNREFUSED), departure->second);
+    }
+    SimLink& link = links_.emplace_back(network_, context_, peer);
+    // This attempt will be found to have failed, as when the peer's side is short of something.
+    network_.one_in(network_.connect_refusal_odds) ? link.close(Error(FI_ENOMEM), Fate::failed)
+                                                   : send_hello(link);
+    return link;
+  }
+
+  unsigned poll() noexcept override {
+    const InTest test;
+    const bool has_no_calls = accept_all();
+    unsigned work = 0;
+    // Each poll begins with another link.
+    if (!links_.empty()) links_.splice(links_.end(), links_, links_.begin());
+    for (auto link = links_.begin(); link != links_.end();) {
+      work += drain(*link);
+      const bool is_drained = link->in ? link->in->arrived.empty() : has_no_calls;
+      if (link->state != Link::State::closing || !(link->is_aborted || is_drained) ||
+          !link->is_halted()) {
+        ++link;
+        continue;
+      }
+      in_keel([&] { context_.owner.link_down(*link); });
+      drop(*link);
+      link = links_.erase(link);
+    }
+    return work;
+  }
+  void service() noexcept override {}
+  void tick() noexcept override {}
+  bool needs_ticks() const noexcept override { return false; }
+  void request_wakeups() noexcept override {}
+
+  void abort_all() {
+    for (SimLink& link : links_) link.abort(Error(FI_ECANCELED));
+  }
+
+ private:
+  template <class Call>
+  static auto in_keel(Call call) -> decltype(call()) {
+    const InKeel keel;
+    return call();
+  }
+
+  static void drop(SimLink& link) {
+    link.close({}, Fate::failed);
+    if (link.in) link.in->has_reader_gone = true;
+  }
+
+  void send_hello(SimLink& link) {
+    link.out = network_.pipes_.emplace_back(std::make_shared<Pipe>());
+    link.out->from = context_.self;
+    link.out->to = link.remote.id;
+    if (const auto peer = network_.transports_.find(link.remote.id);
+        peer != network_.transports_.end())
+      peer->second->calls_.push_back(link.out);
+    if (network_.shape.is_optimistic || link.in) link.state = Link::State::ready;
+  }
+
+  // Returns false if some call has to wait for memory.
+  bool accept_all() {
+    try {
+      for (auto call = calls_.begin(); call != calls_.end();)
+        call = accept(*call) ? calls_.erase(call) : std::next(call);
+      return true;
+    } catch (const std::bad_alloc&) {
+      context_.owner.cannot_accept(Error(FI_ENOMEM));
+      return false;
+    }
+  }
+
+  bool accept(const std::shared_ptr<Pipe>& pipe) {
+    auto* link = static_cast<SimLink*>(in_keel([&] { return context_.owner.link_to(pipe->from); }));
+    if (link != nullptr && (link->in || !link->out)) {
+      // The caller has dropped the link that is here, so that one must go first.
+      link->close(Error(FI_ECONNRESET), Fate::failed);
+      return false;
+    }
+    if (link == nullptr) {
+      link = &links_.emplace_back(network_, context_, pipe->from);
+      if (!in_keel([&] { return context_.owner.adopt(*this, *link); })) {
+        links_.pop_back();
+        pipe->has_reader_gone = true;
+        return true;
+      }
+    }
+    link->in = pipe;
+    link->is_receiving = true;
+    if (!link->out) send_hello(*link);
+    if (link->state == Link::State::connecting) link->state = Link::State::ready;
+    return true;
+  }
+
+  unsigned drain(SimLink& link) {
+    unsigned work = 0;
+    if (link.out && !link.is_aborted)
+      for (void* request : std::exchange(link.out->finished, {}))
+        in_keel([&] { context_.owner.direct_finished(request); }), ++work;
+    for (size_t left = 1 + network_.below(8); left != 0; --left, ++work) {
+      if (!link.in || link.in->arrived.empty() || link.is_aborted) break;
+      const Pipe::Item& item = link.in->arrived.front();
+      const Packet packet{item.header, item.payload.data(), item.payload.size()};
+      if (!in_keel([&] { return context_.owner.deliver(link, packet); })) {
+        ++network_.redeliveries;
+        break;
+      }
+      if (network_.on_delivery) network_.on_delivery(link.remote.id, context_.self.id, packet);
+      link.in->arrived.pop_front();
+    }
+    return work;
+  }
+
+  Network& network_;
+  const TransportContext context_;
+  std::list<SimLink> links_;
+  std::list<std::shared_ptr<Pipe>> calls_;
+};
+
+std::unique_ptr<Driver> Network::make_driver() {
+  struct SimDriver final : Driver {
+    explicit SimDriver(Network& own_network) : network(own_network) {}
+    const char* title() const override { return "the simulation"; }
+    std::unique_ptr<Transport> open(const TransportContext& context) override {
+      return std::make_unique<SimTransport>(network, context);
+    }
+    Network& network;
+  };
+  return std::make_unique<SimDriver>(*this);
+}
+
+void Network::expect(bool condition, const char* what) {
+  const InTest test;
+  if (!condition && fault.empty()) fault = what;
+}
+
+std::byte* Network::resolve(RemoteBuffer buffer, size_t size, Access access) {
+  const auto found = keys_.find(buffer.key);
+  if (found == keys_.end() || found->second.use != Key::Use::open) return nullptr;
+  Key& key = found->second;
+  auto* memory = reinterpret_cast<std::byte*>(buffer.address);
+  const bool is_covered =
+      key.access == access && memory >= key.data && memory + size <= key.data + key.size;
+  expect(is_covered, "a direct copy leaves what its key covers");
+  if (access == Access::write) key.use = Key::Use::written;
+  ++direct_copies;
+  return is_covered ? memory : nullptr;
+}
+
+void Network::carry(Pipe& pipe) {
+  Pipe::Item item = std::move(pipe.travelling.front());
+  pipe.travelling.pop_front();
+  if (item.request == nullptr) {
+    pipe.arrived.push_back(std::move(item));
+  } else if (std::byte* memory = resolve(item.remote, item.size, item.access)) {
+    item.access == Access::read ? std::memcpy(item.local, memory, item.size)
+                                : std::memcpy(memory, item.local, item.size);
+    pipe.finished.push_back(item.request);
+  } else {
+    // As on a NIC, a bad key ends the connection.
+    pipe.is_broken = true;
+    return;
+  }
+  ++pipe.confirmed;
+}
+
+void Network::carry_some() {
+  std::erase_if(pipes_, [](const auto& pipe) { return pipe->is_broken; });
+  if (pipes_.empty()) return;
+  Pipe& pipe = *pipes_[below(pipes_.size())];
+  for (size_t left = 1 + below(8); left != 0 && !pipe.is_broken && !pipe.travelling.empty(); --left)
+    carry(pipe);
+}
+
+void Network::carry_all() {
+  for (const auto& pipe : pipes_)
+    while (!pipe->is_broken && !pipe->travelling.empty()) carry(*pipe);
+}
+
+void Network::cut(uint64_t one, uint64_t other) {
+  for (const auto& pipe : pipes_)
+    if (std::minmax(pipe->from.id, pipe->to) == std::minmax(one, other)) pipe->is_broken = true;
+}
+
+void Network::kill(uint64_t id) {
+  departed_.emplace(id, Fate::failed);
+  transports_.at(id)->abort_all();
+}
+
+}  // namespace keel::sim

@@ -1,0 +1,440 @@
+// Random calls, delays and faults among a few endpoints, checked against the model. KEEL_SEEDS=N or
+// KEEL_SEEDS=FIRST-LAST runs other schedules than the usual ones.
+#include <unistd.h>
+
+#include <cinttypes>
+#include <csignal>
+
+#include "client/pattern.h"
+#include "fabtests/harness/runner.h"
+#include "prov/keel/test/sim/model.h"
+
+using namespace keel;
+using namespace keel::sim;
+
+namespace {
+
+using Type = Operation::Type;
+
+constexpr size_t kLargest = 20000;
+constexpr size_t kRegionBytes = 256 << 10;
+// Each node has a region that lasts, and one that it may close. Both begin with a word for
+// atomics, then bytes to read, then room in which each write gets a place of its own.
+enum Key : uint64_t { kLasting, kClosable, kUnknownKey };
+constexpr size_t kReadable = 8;
+
+// That the schedules reach what they are meant to.
+struct Coverage {
+  Stats stats;
+  size_t redeliveries = 0;
+  size_t full_links = 0;
+  size_t direct_copies = 0;
+  size_t parked_payloads = 0;
+  size_t resumes = 0;
+};
+
+struct Player {
+  Player(Network& network, uint64_t id, const proto::ProtocolOptions& options)
+      : node(network, id, options) {
+    for (const Key key : {kLasting, kClosable}) {
+      memory[key] = std::make_unique_for_overwrite<std::byte[]>(kRegionBytes);
+      std::memset(memory[key].get(), 0, kReadable);
+      client::fill_pattern(&memory[key][kReadable], kLargest, id);
+      regions[key].key = key;
+      regions[key].start = reinterpret_cast<uintptr_t>(memory[key].get());
+      regions[key].size = kRegionBytes;
+      regions[key].access = FI_REMOTE_READ | FI_REMOTE_WRITE;
+      node.resources.regions.add(regions[key]);
+    }
+  }
+
+  std::unique_ptr<std::byte[]> memory[2];
+  memory::Region regions[2];
+  size_t written = kReadable + kLargest;
+  enum class Region { open, closing, closed } closable = Region::open;
+  bool is_closing = false;
+  std::vector<Operation*> claims;
+  Node node;
+};
+
+class Schedule {
+ public:
+  Schedule(uint64_t seed, Coverage& coverage)
+      : network_(seed, shape_for(seed)), coverage_(coverage) {
+    const proto::ProtocolOptions options{
+        size_t{2} << below(6), one_in(4), {40, 16384, 4, 2 * kSmallestPacketLimit}};
+    for (uint64_t id = 1, count = 2 + below(3); id <= count; ++id)
+      players_.emplace_back(network_, id, options);
+    network_.connect_refusal_odds = one_in(3) ? 2 : 0;
+    network_.direct_refusal_odds = one_in(2) ? 4 : 0;
+    network_.on_delivery = [this](uint64_t from, uint64_t to, const Packet& packet) {
+      const proto::Kind kind = proto::kind_of(packet.header);
+      coverage_.parked_payloads += kind == proto::Kind::parked_payload ? 1 : 0;
+      coverage_.resumes += kind == proto::Kind::resume ? 1 : 0;
+      if (kind == proto::Kind::message || kind == proto::Kind::rts)
+        arrivals_.push_back({from, to, packet.header.data});
+    };
+  }
+
+  void run() {
+    // Each schedule has its own mix, so that some flood, some idle and some lack memory.
+    using Action = void (Schedule::*)(Player&);
+    const std::pair<Action, size_t> weights[] = {{&Schedule::send, 10 + below(60)},
+                                                 {&Schedule::receive, below(40)},
+                                                 {&Schedule::peek, below(6)},
+                                                 {&Schedule::cancel, below(3)},
+                                                 {&Schedule::access, below(20)},
+                                                 {&Schedule::poll, 20 + below(80)},
+                                                 {&Schedule::carry, 20 + below(80)},
+                                                 {&Schedule::read_events, 1 + below(30)},
+                                                 {&Schedule::pass_time, 1 + below(20)},
+                                                 {&Schedule::starve, one_in(2) ? 15 : 0},
+                                                 {&Schedule::flood, one_in(3) ? 2 : 0},
+                                                 {&Schedule::wait_for_checks, one_in(4) ? 10 : 0},
+                                                 {&Schedule::forget, one_in(3) ? 8 : 0},
+                                                 {&Schedule::disrupt, one_in(2) ? 1 : 0}};
+    std::vector<Action> actions;
+    for (const auto& [action, weight] : weights) actions.insert(actions.end(), weight, action);
+    for (int round = 0; round < 2; ++round) {
+      for (size_t steps = 50 + below(400); steps != 0; --steps) {
+        Player& player = players_[below(players_.size())];
+        (this->*(player.is_closing ? &Schedule::poll : actions[below(actions.size())]))(player);
+        catch_up();
+      }
+      // Quiet times let links be released, so that the next round finds some half closed.
+      if (round == 0 && one_in(2)) settle();
+      for (size_t checks = below(5); round == 0 && checks != 0; --checks)
+        turn(core::Connections::kCheckInterval);
+    }
+    settle();
+    finish();
+  }
+
+ private:
+  struct Arrival {
+    uint64_t from;
+    uint64_t to;
+    uint64_t number;
+  };
+
+  static NetworkShape shape_for(uint64_t seed) {
+    constexpr uint32_t kEagerLimits[] = {0, 100, kSmallestPacketLimit, 10000};
+    return {static_cast<DirectAccess>(seed % 3), size_t{1} << seed / 3 % 7,
+            kEagerLimits[seed / 21 % 4], seed / 84 % 2 == 0};
+  }
+
+  size_t below(size_t bound) { return network_.below(bound); }
+  bool one_in(size_t odds) { return network_.one_in(odds); }
+  Player& anyone() { return players_[below(players_.size())]; }
+  size_t any_size() {
+    constexpr size_t kBounds[] = {9, 33, 70, 4097, 4097, 9000, kLargest};
+    return below(kBounds[below(std::size(kBounds))]);
+  }
+  IoList pieces_of(Operation& operation) {
+    const size_t cut = one_in(5) ? below(operation.size + 1) : operation.size;
+    IoList list;
+    list.append(operation.buffer.data(), cut);
+    list.append(operation.buffer.data() + cut, operation.size - cut);
+    return list;
+  }
+
+  // A call may drive progress, and the model hears of the call before what that brought.
+  void catch_up() {
+    // Refusals end in time to be a passing shortage.
+    if (network_.time >= kShortagePatience) network_.connect_refusal_odds = 0;
+    for (const Arrival& arrival : std::exchange(arrivals_, {}))
+      model_.arrived(arrival.from, arrival.to, arrival.number);
+    CHECK_EQ(network_.fault, "");
+  }
+
+  uint64_t transmit_flags(size_t size) {
+    constexpr uint64_t kLevels[] = {
+        0, 0, 0, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE, FI_MATCH_COMPLETE, FI_FENCE};
+    if (size <= proto::kInjectLimit && one_in(2))
+      return FI_INJECT | (one_in(4) ? FI_COMPLETION : 0);
+    return FI_COMPLETION | kLevels[below(std::size(kLevels))];
+  }
+
+  void send(Player& player) {
+    const size_t size = any_size();
+    // Most go to one peer, so that its credit runs out.
+    send_one(player, (one_in(3) ? anyone() : players_[0]).node.id, size, transmit_flags(size));
+  }
+
+  // Enough injects to be parked, after which their sender may close.
+  void flood(Player& player) {
+    const uint64_t to = anyone().node.id;
+    for (size_t count = below(12); count != 0; --count) {
+      send_one(player, to, proto::kInjectLimit >> below(2), FI_INJECT);
+      turn(0);
+    }
+    if (one_in(8)) begin_closing(player);
+  }
+
+  void send_one(Player& player, uint64_t to, size_t size, uint64_t flags) {
+    const bool is_tagged = !one_in(8);
+    flags |= FI_REMOTE_CQ_DATA | (is_tagged ? FI_TAGGED : FI_MSG);
+    Operation& message = model_.draft(Type::send, player.node.id, to, flags, size);
+    message.tag = is_tagged ? below(8) : 0;
+    model_.called(message, player.node.send(to, {pieces_of(message), message.tag, message.number,
+                                                 &message, flags}));
+  }
+
+  Operation& draft_receive(Player& player, Type type, uint64_t flags) {
+    const bool is_tagged = type == Type::peek || !one_in(8);
+    Operation& wanted = model_.draft(type, player.node.id, one_in(2) ? anyone().node.id : 0,
+                                     flags | FI_COMPLETION | (is_tagged ? FI_TAGGED : FI_MSG),
+                                     type == Type::peek ? 0
+                                     : one_in(6)        ? any_size()
+                                                        : kLargest);
+    wanted.tag = is_tagged ? below(8) : 0;
+    wanted.ignore = is_tagged && one_in(2) ? below(8) : 0;
+    return wanted;
+  }
+  int post(Player& player, Operation& wanted) {
+    const int result = player.node.receive(
+        wanted.peer,
+        {pieces_of(wanted), wanted.tag, wanted.ignore, nullptr, &wanted, wanted.flags});
+    model_.called(wanted, result);
+    return result;
+  }
+
+  void receive(Player& player) {
+    if (player.claims.empty() || one_in(2))
+      return void(post(player, draft_receive(player, Type::receive, 0)));
+    // A claimed receive must have its peek's context, so it takes over that operation.
+    Operation& claim = *player.claims.back();
+    read_events(player);
+    if (!claim.is_over) return;
+    claim.buffer.assign(claim.size = kLargest, std::byte{0xdd});
+    const uint64_t flags = FI_CLAIM | FI_TAGGED | FI_COMPLETION;
+    if (player.node.receive(0, {pieces_of(claim), 0, 0, nullptr, &claim, flags}) != 0) return;
+    claim.type = Type::receive;
+    claim.is_over = false;
+    claim.match->match = &claim;
+    player.claims.pop_back();
+  }
+
+  void peek(Player& player) {
+    Operation& wanted = draft_receive(player, Type::peek, FI_PEEK | (one_in(2) ? FI_CLAIM : 0));
+    if (post(player, wanted) == 0 && wanted.match != nullptr && (wanted.flags & FI_CLAIM) != 0)
+      player.claims.push_back(&wanted);
+  }
+
+  void cancel(Player& player) {
+    auto& posted = model_.posted(player.node.id);
+    if (posted.empty()) return;
+    Operation& receive = **std::next(posted.begin(), static_cast<long>(below(posted.size())));
+    posted.remove(&receive);
+    receive.is_cancelled = true;
+    player.node.call([&] { return player.node.worker->protocols().rx.cancel(&receive) ? 0 : 1; });
+  }
+
+  void access(Player& player) {
+    Player& target = anyone();
+    const size_t choice = below(3);
+    const Type type = choice == 0 ? Type::write : choice == 1 ? Type::read : Type::atomic;
+    const size_t size = type == Type::atomic ? 16 : any_size();
+    const Key key = type == Type::atomic ? kLasting
+                    : one_in(10)         ? kUnknownKey
+                    : one_in(3)          ? kClosable
+                                         : kLasting;
+    if (target.written + size > kRegionBytes) return;
+    const uint64_t flags = type == Type::write
+                               ? transmit_flags(size) | (one_in(3) ? FI_REMOTE_CQ_DATA : 0)
+                               : FI_COMPLETION | (one_in(8) ? FI_FENCE : 0);
+    // Never silent, since the model has no way to tell when such a write has landed.
+    Operation& rma =
+        model_.draft(type, player.node.id, target.node.id, flags | FI_COMPLETION, size);
+    const size_t offset = type == Type::write ? std::exchange(target.written, target.written + size)
+                          : type == Type::read ? kReadable
+                                               : 0;
+    rma.remote = &target.memory[key % 2][offset];
+    rma.may_be_refused = key != kLasting;
+    rma.must_be_refused =
+        key == kUnknownKey || (key == kClosable && target.closable != Player::Region::open);
+    const uint64_t one = 1;
+    if (type == Type::atomic) std::memcpy(rma.buffer.data(), &one, sizeof one);
+    const auto kind = static_cast<proto::Kind>(static_cast<size_t>(proto::Kind::write) + choice);
+    const IoList buffer = type == Type::atomic ? IoList(rma.buffer.data(), size) : pieces_of(rma);
+    model_.called(rma,
+                  player.node.access(target.node.id, {kind, buffer, offset, key, &rma, rma.flags}));
+  }
+
+  void poll(Player& player) {
+    Node& node = player.node;
+    if (!node.worker) return;
+    if (player.is_closing) {
+      const Stats stats = node.stats();
+      if (!node.close_step()) return;
+      coverage_.stats += stats;
+      return model_.closed(node.id);
+    }
+    node.progress();
+    if (player.closable != Player::Region::closing || node.call([&] {
+          return node.worker->revoke(player.regions[kClosable], false) ? 0 : 1;
+        }) != 0)
+      return;
+    // A peer that still read or wrote it would now get wrong bytes, or leave some.
+    std::memset(player.memory[kClosable].get(), 0, player.written);
+    player.closable = Player::Region::closed;
+    closed_bytes_[node.id] = player.written;
+  }
+
+  void carry(Player& /*player*/) { network_.carry_some(); }
+  void read_events(Player& player) {
+    catch_up();
+    while (const std::optional<Event> event = player.node.next_event()) model_.ended(*event);
+  }
+  void pass_time(Player& /*player*/) {
+    network_.time += one_in(20) ? 70 * kMillisecond : 30 * kMicrosecond;
+  }
+  void wait_for_checks(Player& /*player*/) { network_.time += core::Connections::kCheckInterval; }
+  void starve(Player& /*player*/) {
+    heap.skipped = below(6);
+    heap.failing = one_in(2) ? 1 : 1 + below(20);
+  }
+  void forget(Player& player) { player.node.remove_address(anyone().node.id); }
+
+  void disrupt(Player& player) {
+    const size_t choice = below(5);
+    if (choice == 0) {
+      const uint64_t other = anyone().node.id;
+      network_.cut(player.node.id, other);
+      model_.cut(player.node.id, other);
+    } else if (choice == 1 && player.closable == Player::Region::open) {
+      player.node.resources.regions.remove(player.regions[kClosable]);
+      player.node.worker->protocols().rma.forget(player.regions[kClosable]);
+      player.closable = Player::Region::closing;
+    } else if (choice >= 2) {
+      if (choice == 2) network_.kill(player.node.id), model_.killed(player.node.id);
+      begin_closing(player);
+    }
+  }
+
+  void begin_closing(Player& player) {
+    read_events(player);
+    model_.began_closing(player.node.id);
+    player.is_closing = true;
+    poll(player);
+  }
+
+  // Everything moves once.
+  void turn(Nanos time) {
+    network_.time += time;
+    network_.carry_all();
+    for (Player& player : players_) {
+      poll(player);
+      read_events(player);
+    }
+  }
+
+  // With faults at an end and every message wanted, all must finish.
+  void settle() {
+    heap.failing = 0;
+    for (int turns = 0;; ++turns) {
+      bool is_settled = true;
+      for (Player& player : players_) {
+        if (player.is_closing) is_settled &= !player.node.worker;
+        if (player.is_closing) continue;
+        for (auto& messages = model_.unexpected(player.node.id); !messages.empty();) {
+          Operation& wanted = model_.draft(
+              Type::receive, player.node.id, 0,
+              FI_COMPLETION | (messages.front()->flags & (FI_TAGGED | FI_MSG)), kLargest);
+          wanted.ignore = UINT64_MAX;
+          CHECK_EQ(post(player, wanted), 0);
+        }
+        if (!player.claims.empty()) receive(player);
+        is_settled &= player.claims.empty() && player.closable != Player::Region::closing;
+      }
+      const Operation* late = model_.unfinished();
+      if (is_settled && late == nullptr) return;
+      if (turns == 5000)
+        test::fail(__FILE__, __LINE__,
+                   late == nullptr ? "a node does not close"
+                                   : format("operation %" PRIu64 " of type %d, from %" PRIu64
+                                            " to %" PRIu64 ", never ends",
+                                            late->number, static_cast<int>(late->type), late->node,
+                                            late->peer));
+      turn(turns % 8 == 7 ? 30 * kMillisecond : 10 * kMicrosecond);
+    }
+  }
+
+  void finish() {
+    for (Player& player : players_) {
+      if (player.is_closing) continue;
+      while (!model_.posted(player.node.id).empty()) cancel(player);
+      turn(kMillisecond);
+      CHECK_THAT(player.node.sends.successes + player.node.sends.errors, ==,
+                 model_.sends_of(player.node.id));
+      // A peer that was cut off may have had a last message on its way.
+      if (model_.unexpected(player.node.id).empty())
+        CHECK_EQ(player.node.stats().unexpected_bytes, 0);
+    }
+    for (Player& player : players_)
+      if (!player.is_closing) begin_closing(player);
+    settle();
+    model_.check_buffers();
+    for (Player& player : players_) {
+      uint64_t sum = 0;
+      std::memcpy(&sum, player.memory[kLasting].get(), sizeof sum);
+      const auto [least, most] = model_.sum_of_atomics(player.node.id);
+      CHECK(sum >= least && sum <= most);
+      const std::byte* closed = player.memory[kClosable].get();
+      const size_t size = closed_bytes_[player.node.id];
+      CHECK(size == 0 || std::memcmp(closed, closed + 1, size - 1) == 0);
+    }
+    CHECK_EQ(network_.open_keys(), 0);
+    coverage_.redeliveries += network_.redeliveries;
+    coverage_.full_links += network_.full_links;
+    coverage_.direct_copies += network_.direct_copies;
+  }
+
+  Network network_;
+  Coverage& coverage_;
+  Model model_;
+  std::vector<Arrival> arrivals_;
+  std::map<uint64_t, size_t> closed_bytes_;
+  std::deque<Player> players_;
+};
+
+char seed_line[64];
+
+// An assertion or a crash ends the process, and must name its seed too.
+void name_seed(int signal_number) {
+  [[maybe_unused]] const ssize_t size = write(STDERR_FILENO, seed_line, std::strlen(seed_line));
+  std::signal(signal_number, SIG_DFL);
+  std::raise(signal_number);
+}
+
+}  // namespace
+
+TEST(seeded_schedules_agree_with_the_model) {
+  uint64_t first = 0;
+  uint64_t last = 3999;
+  const char* chosen = std::getenv("KEEL_SEEDS");
+  if (chosen != nullptr && std::sscanf(chosen, "%" SCNu64 "-%" SCNu64, &first, &last) == 1)
+    last = first;
+  std::signal(SIGABRT, name_seed);
+  std::signal(SIGSEGV, name_seed);
+
+  Coverage coverage;
+  for (uint64_t seed = first; seed <= last; ++seed) {
+    std::snprintf(seed_line, sizeof seed_line, "repeat it with KEEL_SEEDS=%" PRIu64 "\n", seed);
+    const size_t live = heap.live;
+    const std::string problem = test::thrown_by([&] {
+      Schedule(seed, coverage).run();
+      CHECK_EQ(heap.live, live);
+    });
+    heap.failing = 0;
+    if (!problem.empty()) throw std::runtime_error(problem + "; " + seed_line);
+  }
+  seed_line[0] = '\0';
+  if (last - first < 999) return;
+  for (const size_t count :
+       {heap.failures, coverage.redeliveries, coverage.full_links, coverage.direct_copies,
+        coverage.parked_payloads, coverage.resumes, coverage.stats.credit_waits,
+        coverage.stats.credit_overdrafts, coverage.stats.links_released, coverage.stats.peers_lost,
+        coverage.stats.shortage_retries})
+    CHECK_THAT(count, >=, 10);
+}
