@@ -90,11 +90,11 @@ mpi_launcher() {
   if [[ $1 == debian ]]; then echo /usr/bin/mpirun.openmpi; else echo "$mpis/$1/bin/mpiexec"; fi
 }
 
-# build_features NAME: compiles features.c with that MPI, as features-NAME.
-build_features() {
+# build_mpi_program NAME PROGRAM: compiles PROGRAM.c with that MPI, as PROGRAM-NAME.
+build_mpi_program() {
   local compiler
   compiler=$(mpi_bin "$1")/mpicc
   [[ $1 != debian ]] || compiler+=.openmpi
   OMPI_CC=cc MPICH_CC=cc MVP_CC=cc "$compiler" -O1 -Wall -Wextra -Werror -pthread \
-    -Wl,-rpath,"$(mpi_bin "$1")/../lib" "$top/fabtests/mpi/features.c" -o "$build/features-$1"
+    -Wl,-rpath,"$(mpi_bin "$1")/../lib" "$top/fabtests/mpi/$2.c" -o "$build/$2-$1"
 }

@@ -77,3 +77,20 @@ TEST_IN(kBoth, atomics_of_each_form_keep_their_order) {
           limits.size == 2);
   });
 }
+
+TEST_IN(kShm, an_atomic_count_that_overflows_is_refused) {
+  run(1, {}, [](Rank& rank, Endpoint& endpoint) {
+    const Shared shared(rank, endpoint, 16, 1);
+    const Window window = shared.at(0);
+    uint64_t operands[] = {1, 1};
+    // Times 8, these wrap round to 8 and to 0.
+    for (const size_t count : {(size_t{1} << 61) + 1, size_t{1} << 61}) {
+      CHECK_EQ(fi_atomic(endpoint.get(), operands, count, nullptr, 0, window.address, window.key,
+                         FI_UINT64, FI_SUM, nullptr),
+               -FI_EMSGSIZE);
+    }
+    Request request;
+    endpoint.fetch_add(0, operands[0], operands[1], {UINT64_MAX - 3, window.key}, request);
+    CHECK(endpoint.outcome(request) == FI_EACCES && shared.bytes.has(1));
+  });
+}

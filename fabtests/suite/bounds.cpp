@@ -2,7 +2,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <deque>
 
 #include "fabtests/suite/suite.h"
@@ -41,19 +41,24 @@ TEST_IN(kBoth, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
   });
 }
 
-TEST_IN(kLong, all_to_all_among_300_endpoints_needs_few_descriptors) {
-  constexpr size_t kRanks = 20;
-  constexpr size_t kEach = 15;
+// The limit also bounds the descriptors in flight between all of a user's processes, but not
+// root's.
+TEST_IN(kLong, all_to_all_among_576_endpoints_needs_few_descriptors) {
+  constexpr size_t kRanks = 24;
+  constexpr size_t kEach = 24;
   run(kRanks, [](Rank& rank) {
     const rlimit limit{1024, 1024};
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    become_user(12345);
     std::deque<Endpoint> endpoints(1);
     while (endpoints.size() < kEach) endpoints.emplace_back(endpoints[0], Options());
-    std::array<Name, kEach> own;
-    for (size_t i = 0; i < kEach; ++i) own[i] = endpoints[i].name();
-    for (const auto& names : rank.gather(own))
-      for (const Name& name : names)
-        for (const Endpoint& endpoint : endpoints) endpoint.insert(name);
+    std::vector<Name> names(kRanks * kEach);
+    for (size_t i = 0; i < kEach; ++i) {
+      const std::vector<Name> each = rank.gather(endpoints[i].name());
+      for (size_t other = 0; other < kRanks; ++other) names[other * kEach + i] = each[other];
+    }
+    for (const Name& name : names)
+      for (const Endpoint& endpoint : endpoints) endpoint.insert(name);
     rank.while_waiting = [&] {
       for (Endpoint& endpoint : endpoints) endpoint.poll();
     };
@@ -71,11 +76,18 @@ TEST_IN(kLong, all_to_all_among_300_endpoints_needs_few_descriptors) {
       }
       rank.while_waiting();
     }
+    // The order in which they end is chance, so each wait is for any message.
+    for (uint64_t count = 0; count < kEach * kAll;
+         count = endpoints[0].counter("messages_received"))
+      rank.wait_until("a message",
+                      [&] { return endpoints[0].counter("messages_received") > count; });
     for (const Request& request : requests) {
       rank.wait_until("all to all", [&] { return request.done; });
       CHECK_EQ(request.error_text, "");
     }
     for (size_t i = 0; i < received.size(); ++i) CHECK_EQ(received[i], i % kAll);
+    const std::vector<uint64_t> retries = rank.gather(endpoints[0].counter("shortage_retries"));
+    CHECK_THAT(*std::ranges::max_element(retries), >, 0);
     CHECK_THAT(count_entries("/proc/self/fd"), <, 8 * kEach);
     rank.barrier();
   });
@@ -192,8 +204,9 @@ TEST_IN(kLong, memory_and_descriptors_level_off_over_5000_restarts) {
       endpoint.send_now(peer, &name, 1);
       check(fi_av_remove(endpoint.vector(), &peer, 1, 0), "fi_av_remove");
       if (life % 500 != 0) continue;
-      rank.wait_until("the peers to be noticed gone",
-                      [&] { return endpoint.counter("peers_lost") >= life; });
+      rank.wait_until("the peers to be noticed gone", [&] {
+        return endpoint.counter("peers_lost") + endpoint.counter("links_released") >= life;
+      });
       if (life == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
     }
     if (rank.index == 0)

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <deque>
+
 #include "fabtests/suite/suite.h"
 
 using namespace keel::test;
@@ -240,28 +242,40 @@ TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
   });
 }
 
-TEST_IN(kVerbs, a_stalled_peer_does_not_take_every_send_buffer) {
+// Each takes half of what the others have left, which is nothing after the sixth.
+TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
+  constexpr size_t kStalled = 7;
   run(3, [](Rank& rank) {
-    limit_memlock(8 * kMiB);
+    limit_memlock(rank.index == 1 ? 4 * kMiB : 8 * kMiB);
     Endpoint endpoint;
     join(rank, endpoint);
     Bytes bytes(2 * kKiB, 1);
-    std::vector<Request> requests(300);
+    std::deque<Endpoint> stalled;
+    std::vector<fi_addr_t> peers;
+    for (size_t i = 0; i < kStalled; ++i) {
+      Endpoint& own = rank.index == 1 ? stalled.emplace_back(endpoint, Options()) : endpoint;
+      const std::vector<Name> names = rank.gather(own.name());
+      if (rank.index != 2) greet(own, peers.emplace_back(own.insert(names[1 - rank.index])));
+    }
     if (rank.index == 0) {
-      greet(endpoint, 1);
       rank.await(1, 1);
-      for (Request& request : requests) endpoint.send(1, bytes.data(), bytes.size(), 0, request);
-      poll_for(endpoint, std::chrono::milliseconds(300));
+      std::vector<std::vector<Request>> requests(kStalled, std::vector<Request>(100));
+      for (size_t i = 0; i < kStalled; ++i) {
+        for (Request& request : requests[i])
+          endpoint.send(peers[i], bytes.data(), bytes.size(), 0, request);
+        poll_for(endpoint, std::chrono::milliseconds(300));
+      }
       endpoint.send_now(2, bytes.data(), bytes.size());
-      CHECK(!requests.back().done);
+      for (const auto& some : requests) CHECK(!some.back().done);
       rank.reach(1);
-      for (Request& request : requests) endpoint.wait(request);
+      for (auto& some : requests)
+        for (Request& request : some) endpoint.wait(request);
     } else if (rank.index == 1) {
-      greet(endpoint, 0);
-      const auto polling = std::exchange(rank.while_waiting, nullptr);
       rank.reach(1);
       rank.await(0, 1);
-      rank.while_waiting = polling;
+      rank.while_waiting = [&] {
+        for (Endpoint& each : stalled) each.poll();
+      };
     } else {
       endpoint.receive_now(0, bytes.data(), bytes.size());
     }

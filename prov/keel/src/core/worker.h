@@ -98,6 +98,9 @@ class Worker final : public LinkOwner {
   void identified(Link& link) noexcept override {
     peers_.identify(*static_cast<PeerEntry*>(link.owner), link.remote);
   }
+  void link_ready(Link& link) noexcept override {
+    if (link.owner != nullptr) protocols_.link_ready(*static_cast<PeerEntry*>(link.owner));
+  }
   bool deliver(Link& link, const Packet& packet) noexcept override;
   void direct_finished(void* request) noexcept override {
     protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));

@@ -11,9 +11,9 @@ namespace keel::proto {
 
 struct Peer {
   // Reasons why a send cannot take the fast path, which tests them all at once.
-  enum Detours : unsigned { kNoLink = 1, kBusy = 2, kDisconnecting = 4, kOrderedRma = 8 };
+  enum Detours : unsigned { kNotReady = 1, kBusy = 2, kDisconnecting = 4, kOrderedRma = 8 };
 
-  unsigned detours = kNoLink;
+  unsigned detours = kNotReady;
   Link* link = nullptr;
   FlowControl::PeerState flow;
   Rx::PeerState rx;

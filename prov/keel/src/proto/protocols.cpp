@@ -1,6 +1,14 @@
 #include "proto/protocols.h"
 
 namespace keel::proto {
+namespace {
+
+bool is_busy(const Peer& peer) {
+  return peer.replies.is_busy() || peer.rendezvous.is_busy() || peer.tx.is_busy() ||
+         peer.flow.is_busy();
+}
+
+}  // namespace
 
 Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
                      const PeerNames& peer_names, Clock own_clock, Stats& own_stats)
@@ -74,9 +82,7 @@ inline void Protocols::flush(Peer& peer, unsigned& work, bool was_asleep) {
   if (peer.flow.is_busy()) work += flow.flush(peer, was_asleep);
   if (peer.rendezvous.is_busy() && !peer.rendezvous.has_pending() && !peer.replies.holds_any())
     work += rendezvous.stream(peer);
-  if (!peer.replies.is_busy() && !peer.rendezvous.is_busy() && !peer.tx.is_busy() &&
-      !peer.flow.is_busy())
-    mark_idle(peer);
+  if (!is_busy(peer)) mark_idle(peer);
 }
 
 bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
@@ -84,9 +90,11 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
   for (auto each = busy_.begin(); each != busy_.end();) {
     Peer& peer = *each++;
     try {
-      if (peer.link != nullptr) {
+      if (peer.is_ready()) {
         flush(peer, work, was_asleep);
-      } else if (!peer.tx.is_busy()) {
+      } else {
+        // `link_ready` brings it back, so that no poll pays for the peers that are connecting.
+        peer.detours |= Peer::kNotReady;
         mark_idle(peer);
       }
     } catch (const std::bad_alloc&) {
@@ -99,13 +107,19 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
 void Protocols::attach(Peer& peer, Link& link) noexcept {
   KEEL_ASSERT(peer.link == nullptr && !peer.failure && peer.is_quiet());
   peer.link = &link;
-  peer.detours &= ~Peer::kNoLink;
   flow.reset(peer);
+  if (peer.is_ready()) link_ready(peer);
+}
+
+void Protocols::link_ready(Peer& peer) noexcept {
+  KEEL_ASSERT(peer.is_ready());
+  peer.detours &= ~Peer::kNotReady;
+  if (is_busy(peer)) mark_busy(peer);
 }
 
 void Protocols::detach(Peer& peer) noexcept {
   peer.link = nullptr;
-  peer.detours |= Peer::kNoLink;
+  peer.detours |= Peer::kNotReady;
   flow.reset(peer);
   Disconnect::reset(peer);
 }

@@ -39,6 +39,7 @@ class Protocols {
   bool flush(unsigned& work, bool was_asleep) noexcept;
 
   void attach(Peer& peer, Link& link) noexcept;
+  void link_ready(Peer& peer) noexcept;
   // For a link whose end leaves no exchange unfinished. Unsent operations wait for the next one.
   void detach(Peer& peer) noexcept;
   // Fails everything that depends on the peer, and detaches its link, which must be halted.

@@ -225,6 +225,8 @@ class LinkOwner {
   virtual bool adopt(Transport& transport, Link& link) noexcept = 0;
   // The link's `remote` is now the peer's full address, even if it began as a service.
   virtual void identified(Link& link) noexcept = 0;
+  // It can now take packets. Not needed before `connect` has returned it, but allowed.
+  virtual void link_ready(Link& link) noexcept = 0;
   // Returns false if there is no memory for the packet. The link must offer it again later, and
   // before any that follows it.
   virtual bool deliver(Link& link, const Packet& packet) noexcept = 0;

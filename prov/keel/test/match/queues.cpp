@@ -107,3 +107,23 @@ TEST(the_queues_agree_with_a_plain_list_model) {
     CHECK_THAT(trial.matched, >, 200);
   }
 }
+
+// The decoys change their tags behind the queue's back, which only a search from the front or a
+// rebuilt index would see.
+TEST(eight_masks_find_unexpected_messages_without_looking_at_others) {
+  constexpr uint64_t kCount = 2000;
+  constexpr size_t kMasks = 8;
+  const char source = 0;
+  std::vector<Unexpected> messages(kCount);
+  UnexpectedQueue queue;
+  for (uint64_t i = 0; i < kCount; ++i) queue.add(messages[i] = {i << 16, &source});
+  const auto pattern_for = [&](uint64_t i) {
+    return Pattern{i << 16, (uint64_t{1} << i % kMasks) - 1,
+                   i / kMasks % 2 == 0 ? &source : nullptr};
+  };
+  for (uint64_t i = kCount; i-- > kCount - 400;) {
+    if (i < kCount - 2 * kMasks) messages[100].tag = i << 16;
+    CHECK(queue.find(pattern_for(i)) == &messages[i]);
+    queue.remove(messages[i]);
+  }
+}

@@ -232,7 +232,12 @@ class SimTransport final : public Transport {
     if (const auto peer = network_.transports_.find(link.remote.id);
         peer != network_.transports_.end())
       peer->second->calls_.push_back(link.out);
-    if (network_.shape.is_optimistic || link.in) link.state = Link::State::ready;
+    if (network_.shape.is_optimistic || link.in) make_ready(link);
+  }
+
+  void make_ready(SimLink& link) const {
+    link.state = Link::State::ready;
+    in_keel([&] { context_.owner.link_ready(link); });
   }
 
   // Returns false if some call has to wait for memory.
@@ -265,7 +270,7 @@ class SimTransport final : public Transport {
     link->in = pipe;
     link->is_receiving = true;
     if (!link->out) send_hello(*link);
-    if (link->state == Link::State::connecting) link->state = Link::State::ready;
+    if (link->state == Link::State::connecting) make_ready(*link);
     return true;
   }
 

@@ -108,9 +108,14 @@ void Transport::send_own_hello(Link& link) {
     link.call_ = std::move(call.socket);
     ++awaited_answers_;
   } else {
-    link.state = Link::State::ready;
-    link.unsettled_.unlink();
+    make_ready(link);
   }
+}
+
+void Transport::make_ready(Link& link) const noexcept {
+  link.state = Link::State::ready;
+  link.unsettled_.unlink();
+  context_.owner.link_ready(link);
 }
 
 // Throws only for a cause that will not pass.
@@ -166,8 +171,7 @@ void Transport::await_answer(Link& link) noexcept {
     } else {
       link.remote = answer.from;
       context_.owner.identified(link);
-      link.state = Link::State::ready;
-      link.unsettled_.unlink();
+      make_ready(link);
     }
   } catch (...) {
     close(link, {FI_EINVAL, current_error().what()});

@@ -9,6 +9,8 @@ namespace {
 // An empty ring holds a message of this size whole, so its sender is free to compute.
 constexpr size_t kDefaultEagerLimit = 32 << 10;
 constexpr Nanos kProbeInterval = 500 * kMillisecond;
+// A probe takes three system calls, so only this many idle peers get one in each interval.
+constexpr size_t kIdleProbesPerInterval = 32;
 
 }  // namespace
 
@@ -18,7 +20,7 @@ Link::Link(Transport& transport, const Address& peer, BounceBuffer* bounce,
       transport_(transport),
       stats_(context.stats),
       bulk_(bounce),
-      next_probe_(context.clock.coarse_now() + kProbeInterval) {
+      last_probe_(context.clock.coarse_now()) {
   caps.packet_limit = kPacketLimit;
   caps.eager_limit =
       static_cast<uint32_t>(context.settings.eager_limit.value_or(kDefaultEagerLimit));
@@ -41,12 +43,15 @@ void Link::wake_peer() noexcept {
     transport_.wake(*this);
 }
 
-void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
+void Link::check_liveness(Nanos time, bool awaited) noexcept {
   if (state != State::ready || is_to_self()) return;
   if (attention() == RingSegment::kReaderGone) return peer_left();
-  if (time < next_probe_) return;
-  next_probe_ = time + kProbeInterval;
-  if (is_receiving && in_.has_packet()) transport_.start_polling(*this);
+  if (is_receiving && watch_ == Attention::parked && in_.has_packet())
+    transport_.start_polling(*this);
+  const size_t intervals =
+      awaited || blocked_ ? 1 : 1 + transport_.link_count_ / kIdleProbesPerInterval;
+  if (time - last_probe_ < kProbeInterval * static_cast<Nanos>(intervals)) return;
+  last_probe_ = time;
   presence_ = transport_.bootstrap_->presence(remote.id, route_);
   if (presence_ != Presence::listening) peer_left();
 }

@@ -109,7 +109,7 @@ class Link final : public keel::Link {
   Mapping segment_memory_;
   // Open while we wait for the answer to our hello.
   UniqueFd call_;
-  Nanos next_probe_ = 0;
+  Nanos last_probe_;
   ListHook by_bit_;
   // In the list of links that are still connecting, or in that of closing links.
   ListHook unsettled_;

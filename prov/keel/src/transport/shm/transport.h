@@ -100,6 +100,7 @@ class Transport final : public keel::Transport {
   Hello own_hello(uint64_t to) const;
   Link& connect_to_self();
   void send_own_hello(Link& link);
+  void make_ready(Link& link) const noexcept;
   void try_hello(Link& link);
   void retry_hello(Link& link) noexcept;
   Error hello_shortage() const noexcept;

@@ -391,6 +391,7 @@ void Transport::established(Link& link) {
   link.phase_ = Link::Phase::established;
   link.state = Link::State::ready;
   link.is_receiving = true;
+  context_.owner.link_ready(link);
   ++context_.stats.peers_connected;
   log::info([&] { return "peer " + link.remote.text() + ": verbs: " + link.reason(); });
 }

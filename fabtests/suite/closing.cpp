@@ -1,0 +1,217 @@
+// Endpoints that close or exit, and addresses that are removed.
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+using std::chrono::milliseconds;
+
+namespace {
+
+// More than the receiver's credit, so that some stay with their sender.
+constexpr size_t kInjects = 400;
+
+void inject_beyond_credit(Endpoint& endpoint, fi_addr_t to) {
+  for (size_t i = 0; i < kInjects; ++i) endpoint.inject(to, Bytes(4 * kKiB, i).data(), 4 * kKiB, i);
+}
+
+void receive_injects(Endpoint& endpoint, fi_addr_t from) {
+  Bytes bytes(4 * kKiB, 0);
+  for (size_t i = 0; i < kInjects; ++i) {
+    endpoint.receive_now(from, bytes.data(), bytes.size(), i);
+    CHECK(bytes.has(i));
+  }
+}
+
+int peek(Endpoint& endpoint, fi_addr_t from) {
+  Request request;
+  const fi_msg_tagged message{nullptr, nullptr, 0, from, 7, 0, &request, 0};
+  endpoint.start("fi_trecvmsg", request,
+                 [&] { return fi_trecvmsg(endpoint.get(), &message, FI_PEEK); });
+  return endpoint.outcome(request);
+}
+
+}  // namespace
+
+TEST_IN(kBoth, a_peer_that_has_closed_fails_sends_but_no_receive) {
+  enum Contact { kBothWays, kUnanswered, kNone };
+  for (const Contact contact : {kBothWays, kUnanswered, kNone}) {
+    run(2, [&](Rank& rank) {
+      Endpoint endpoint;
+      join(rank, endpoint);
+      rank.while_waiting = nullptr;
+      rank.barrier();
+      if (contact == kBothWays) greet(endpoint, 1 - rank.index);
+      if (rank.index == 1) return rank.await(0, 1);
+      if (contact == kUnanswered) {
+        fi_keel_peer peer{sizeof peer, {}, {}, {}};
+        check(endpoint.extension().peer(endpoint.get(), 1, &peer), "peer");
+      }
+      Request early;
+      endpoint.receive(1, nullptr, 0, 0, early);
+      rank.reach(1);
+      rank.await_end(1);
+      rank.while_waiting = [&] { endpoint.poll(); };
+      rank.wait_until("the peer to be missed", [&] { return endpoint.counter("peers_lost") == 1; });
+      Request late;
+      endpoint.receive(1, nullptr, 0, 0, late);
+      CHECK(peek(endpoint, 1) == FI_ENOMSG && !early.done && !late.done);
+
+      Request sent;
+      endpoint.send(1, nullptr, 0, 0, sent);
+      CHECK(endpoint.outcome(sent) != 0);
+      CHECK_HAS(sent.error_text, "closed");
+      // Over verbs, a peer that left before the first connection looks like one that died.
+      if (on_verbs() && contact != kBothWays) return CHECK(endpoint.outcome(early) != 0);
+      CHECK(peek(endpoint, 1) == FI_ENOMSG && !early.done && !late.done);
+      check(fi_cancel(&endpoint.get()->fid, &early), "fi_cancel");
+      CHECK_EQ(endpoint.outcome(early), FI_ECANCELED);
+    });
+  }
+}
+
+TEST_IN(kShm, a_peer_that_died_before_any_contact_is_not_taken_for_closed) {
+  run(3, [](Rank& rank) {
+    if (rank.index == 2) {
+      rank.gather(Name());
+      rank.await_end(1);
+      // Opening an endpoint sweeps up the files of dead ones.
+      const Endpoint newcomer;
+      return;
+    }
+    Endpoint endpoint;
+    const Name victim = rank.gather(endpoint.name())[1];
+    if (rank.index == 1) rank.kill(1);
+    rank.await_end(2);
+    Request request;
+    endpoint.receive(endpoint.insert(victim), nullptr, 0, 0, request);
+    CHECK_EQ(endpoint.outcome(request), FI_ECONNREFUSED);
+  });
+}
+
+TEST_IN(kBoth, injects_arrive_though_their_sender_exits_without_closing) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    if (rank.index == 0) {
+      inject_beyond_credit(endpoint, 1);
+      std::exit(0);
+    }
+    rank.await_end(0);
+    CHECK_THAT(endpoint.counter("unexpected_bytes"), ==, kInjects * 4 * kKiB);
+    receive_injects(endpoint, 0);
+  });
+}
+
+TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
+  const TemporaryDirectory directory;
+  Options options;
+  options.adjust_hints = [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_SAFE; };
+  run(3, options, [&](Rank& rank, Endpoint& endpoint) {
+    if (rank.index != 0) {
+      const fi_addr_t closer = endpoint.insert(rank.gather(Name())[0]);
+      if (rank.index == 2) return greet(endpoint, 0);
+      rank.await(0, 1);
+      const auto polling = std::exchange(rank.while_waiting, nullptr);
+      rank.reach(1);
+      rank.await(0, 2);
+      rank.while_waiting = polling;
+      return receive_injects(endpoint, closer);
+    }
+    const std::string log = directory.path + "/stderr";
+    CHECK(std::freopen(log.c_str(), "w", stderr) != nullptr &&
+          std::setvbuf(stderr, nullptr, _IONBF, 0) == 0);
+    Endpoint closer(endpoint, {});
+    rank.gather(closer.name());
+    char name[128];
+    size_t size = sizeof name;
+    Name stalled{};
+    check(fi_av_lookup(endpoint.vector(), 1, &stalled, &size), "fi_av_lookup");
+    inject_beyond_credit(closer, closer.insert(stalled));
+    rank.reach(1);
+    rank.await(1, 1);
+
+    std::atomic<bool> has_closed = false;
+    const std::jthread closing([&] { closer.close(), has_closed = true; });
+    rank.wait_until("the explanation", [&] { return read_file(log).ends_with("\n"); });
+    CHECK_HAS(read_file(log),
+              std::string("waiting for peer 0 (") +
+                  fi_av_straddr(endpoint.vector(), &stalled, name, &(size = sizeof name)));
+    greet(endpoint, 2);
+    const Endpoint another(endpoint, {});
+    CHECK(!has_closed);
+    rank.reach(2);
+  });
+}
+
+// The target of a read writes into the initiator. Here its own memory makes it stall in the kernel,
+// which has pinned the initiator's pages by then.
+TEST_IN(kContainers, closing_waits_for_a_peer_that_is_stalled_inside_a_write) {
+  run(2, [](Rank& rank) {
+    setenv("FI_KEEL_SINGLE_COPY", "on", 1);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
+    const HugeBuffer buffer(256 * kKiB);
+    Window own{};
+    const auto region = endpoint.open_region(buffer.data, buffer.size, FI_REMOTE_READ, own);
+    const auto fd = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC));
+    uffdio_api api{UFFD_API, 0, 0};
+    uffdio_register watch{
+        {reinterpret_cast<uintptr_t>(buffer.data), buffer.size}, UFFDIO_REGISTER_MODE_MISSING, 0};
+    CHECK(rank.index == 0 ||
+          (ioctl(fd, UFFDIO_API, &api) == 0 && ioctl(fd, UFFDIO_REGISTER, &watch) == 0));
+    const Window theirs = rank.gather(own)[1];
+
+    if (rank.index == 1) {
+      const std::jthread pager([&] {
+        uffd_msg fault{};
+        if (read(fd, &fault, sizeof fault) == sizeof fault) rank.reach(1);
+        std::this_thread::sleep_for(milliseconds(2500));
+        close(fd);
+      });
+      rank.await(0, 1);
+      return rank.reach(2);
+    }
+    Request request;
+    endpoint.read(1, buffer.data, buffer.size, theirs, request);
+    rank.await(1, 1);
+    rank.while_waiting = nullptr;
+    endpoint.close();
+    fill_pattern(buffer.data, buffer.size, 7);
+    rank.reach(1);
+    rank.await(1, 2);
+    CHECK(has_pattern(buffer.data, buffer.size, 7));
+  });
+}
+
+TEST_IN(kBoth, removing_an_address_releases_its_link_and_either_side_can_open_another) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const Name theirs = rank.gather(endpoint.name())[1 - rank.index];
+    fi_addr_t peer = 1 - rank.index;
+    greet(endpoint, peer);
+    // First one side removes the other, and then both do.
+    for (uint64_t round = 1; round <= 3; ++round) {
+      const bool removes = rank.index == 0 || round == 3;
+      if (removes) check(fi_av_remove(endpoint.vector(), &peer, 1, 0), "fi_av_remove");
+      rank.wait_until("the release", [&] { return endpoint.counter("links_released") == round; });
+      CHECK(read_file("/proc/self/maps").find("keel-ring") == std::string::npos);
+      rank.barrier();
+      uint64_t value = round;
+      if (round == 1)
+        rank.index == 1 ? endpoint.send_now(peer, &value, sizeof value)
+                        : endpoint.receive_now(FI_ADDR_UNSPEC, &(value = 0), sizeof value);
+      if (removes) peer = endpoint.insert(theirs);
+      exercise(endpoint, peer, 100 * kKiB);
+      CHECK(value == round && endpoint.counter("peers_connected") == round + 1 &&
+            endpoint.counter("peers_lost") == 0);
+      rank.barrier();
+    }
+  });
+}
