@@ -91,7 +91,7 @@ Domain::~Domain() {
   const std::lock_guard guard(registry.mutex);
   std::erase(registry.domains, this);
   guarded([&] {
-    print_stats(stats());
+    print_stats(true);
     return 0;
   });
 }
@@ -214,7 +214,7 @@ void Domain::at_exit() noexcept {
       workers.insert(workers.end(), domain->workers_.begin(), domain->workers_.end());
     }
     const bool is_undisturbed = core::flush_at_exit(workers);
-    for (Domain* domain : domains) domain->print_stats(domain->sum_stats(is_undisturbed));
+    for (Domain* domain : domains) domain->print_stats(is_undisturbed);
     return 0;
   });
 }
@@ -237,8 +237,9 @@ Stats Domain::sum_stats(bool may_lock) {
   return sum;
 }
 
-void Domain::print_stats(const Stats& stats) {
+void Domain::print_stats(bool may_lock) {
   if (!resources.settings.print_stats || std::exchange(printed_stats_, true)) return;
+  const Stats stats = sum_stats(may_lock);
   std::string line = "keel:";
   for (const StatField& field : kStatFields)
     line += format(" %s=%" PRIu64, field.name, stats.*field.value);

@@ -56,7 +56,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
  private:
   void drive_others(const core::Worker& closing) noexcept;
   Stats sum_stats(bool may_lock);
-  void print_stats(const Stats& stats);
+  void print_stats(bool may_lock);
 
   Use<Fabric> fabric_;
   std::optional<Use<EventQueue>> event_queue_;
