@@ -6,8 +6,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <deque>
-
 #include "fabtests/suite/suite.h"
 
 using namespace keel::test;
@@ -245,39 +243,33 @@ TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
 // Each takes half of what the others have left, which is nothing after the sixth.
 TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
   constexpr size_t kStalled = 7;
-  run(3, [](Rank& rank) {
-    limit_memlock(rank.index == 1 ? 4 * kMiB : 8 * kMiB);
+  constexpr size_t kHealthy = kStalled + 1;
+  run(kStalled + 2, [](Rank& rank) {
+    limit_memlock(8 * kMiB);
     Endpoint endpoint;
     join(rank, endpoint);
     Bytes bytes(2 * kKiB, 1);
-    std::deque<Endpoint> stalled;
-    std::vector<fi_addr_t> peers;
-    for (size_t i = 0; i < kStalled; ++i) {
-      Endpoint& own = rank.index == 1 ? stalled.emplace_back(endpoint, Options()) : endpoint;
-      const std::vector<Name> names = rank.gather(own.name());
-      if (rank.index != 2) greet(own, peers.emplace_back(own.insert(names[1 - rank.index])));
-    }
     if (rank.index == 0) {
-      rank.await(1, 1);
-      std::vector<std::vector<Request>> requests(kStalled, std::vector<Request>(100));
-      for (size_t i = 0; i < kStalled; ++i) {
-        for (Request& request : requests[i])
-          endpoint.send(peers[i], bytes.data(), bytes.size(), 0, request);
+      std::vector<std::vector<Request>> requests(kStalled, std::vector<Request>(150));
+      for (size_t peer = 1; peer <= kStalled; ++peer) {
+        greet(endpoint, peer);
+        rank.await(peer, 1);
+        for (Request& request : requests[peer - 1]) endpoint.send(peer, bytes.data(), bytes.size(), 0, request);
         poll_for(endpoint, std::chrono::milliseconds(300));
       }
-      endpoint.send_now(2, bytes.data(), bytes.size());
+      endpoint.send_now(kHealthy, bytes.data(), bytes.size());
       for (const auto& some : requests) CHECK(!some.back().done);
       rank.reach(1);
       for (auto& some : requests)
         for (Request& request : some) endpoint.wait(request);
-    } else if (rank.index == 1) {
+    } else if (rank.index == kHealthy) {
+      endpoint.receive_now(0, bytes.data(), bytes.size());
+    } else {
+      greet(endpoint, 0);
+      const auto polling = std::exchange(rank.while_waiting, nullptr);
       rank.reach(1);
       rank.await(0, 1);
-      rank.while_waiting = [&] {
-        for (Endpoint& each : stalled) each.poll();
-      };
-    } else {
-      endpoint.receive_now(0, bytes.data(), bytes.size());
+      rank.while_waiting = polling;
     }
     rank.barrier();
   });

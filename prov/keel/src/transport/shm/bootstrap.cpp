@@ -218,7 +218,7 @@ Presence Bootstrap::presence(uint64_t id, Route route) const noexcept {
     // An abstract name is free exactly when its socket has gone.
     const SocketName name(name_of(id, route));
     return name.bind(open_socket()) == 0 ? Presence::dead : Presence::listening;
-  } catch (const std::bad_alloc&) {
+  } catch (...) {
     return Presence::listening;
   }
 }

@@ -152,7 +152,7 @@ bool Link::make_waiting_room(size_t requests) noexcept {
   try {
     if (waiting_.capacity() < needed) waiting_.set_capacity(2 * needed);
     return true;
-  } catch (const std::bad_alloc&) {
+  } catch (...) {
     return false;
   }
 }
