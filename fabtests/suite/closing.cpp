@@ -215,3 +215,63 @@ TEST_IN(kBoth, removing_an_address_releases_its_link_and_either_side_can_open_an
     }
   });
 }
+
+TEST_IN(kShm, messages_on_a_reopened_link_outlive_a_sender_that_closes) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const Name theirs = rank.gather(endpoint.name())[1 - rank.index];
+    greet(endpoint, 1 - rank.index);
+    rank.while_waiting = nullptr;
+    uint64_t value = 42;
+    if (rank.index == 0) {
+      fi_addr_t peer = 1;
+      check(fi_av_remove(endpoint.vector(), &peer, 1, 0), "fi_av_remove");
+      // The two poll in turns, so that rank 1 is not there when the link ends.
+      for (uint64_t turn = 1; endpoint.counter("links_released") == 0; ++turn) {
+        CHECK_THAT(turn, <, 50);
+        rank.reach(turn);
+        rank.await(1, turn);
+        poll_for(endpoint, milliseconds(250));
+      }
+      endpoint.inject(endpoint.insert(theirs), &value, sizeof value, 0);
+      return rank.reach(UINT64_MAX);
+    }
+    for (uint64_t turn = 1; rank.await(0, turn), rank.step_of(0) != UINT64_MAX; ++turn) {
+      poll_for(endpoint, milliseconds(250));
+      rank.reach(turn);
+    }
+    rank.await_end(0);
+    endpoint.receive_now(0, &(value = 0), sizeof value);
+    CHECK(value == 42 && endpoint.counter("links_released") == 1);
+  });
+}
+
+TEST_IN(kVerbs, a_peer_that_closes_just_after_accepting_is_not_taken_for_dead) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    rank.while_waiting = nullptr;
+    rank.barrier();
+    // The two poll in turns, so that rank 1 closes without having heard that the link is up.
+    if (rank.index == 1) {
+      for (uint64_t turn = 1; rank.await(0, turn), rank.step_of(0) != UINT64_MAX; ++turn) {
+        poll_for(endpoint, milliseconds(200));
+        rank.reach(turn);
+      }
+      return CHECK_EQ(endpoint.counter("peers_connected"), 0);
+    }
+    Request request;
+    endpoint.receive(1, nullptr, 0, 0, request);
+    for (uint64_t turn = 1;
+         poll_for(endpoint, milliseconds(200)), endpoint.counter("peers_connected") == 0; ++turn) {
+      CHECK_THAT(turn, <, 100);
+      rank.reach(turn);
+      rank.await(1, turn);
+    }
+    rank.reach(UINT64_MAX);
+    rank.while_waiting = [&] { endpoint.poll(); };
+    rank.wait_until("the peer to be missed", [&] { return endpoint.counter("peers_lost") == 1; });
+    CHECK(peek(endpoint, 1) == FI_ENOMSG && !request.done);
+  });
+}

@@ -156,6 +156,29 @@ TEST_IN(kShm, a_message_outlives_its_sender_while_its_receiver_is_short) {
   }
 }
 
+// With a key, a caller keeps its socket until it is answered.
+TEST_IN(kShm, callers_that_await_answers_leave_descriptors_for_answering) {
+  Options options;
+  options.adjust_hints = [](fi_info& hints) {
+    hints.ep_attr->auth_key = reinterpret_cast<uint8_t*>(strdup("key"));
+    hints.ep_attr->auth_key_size = 3;
+  };
+  run(7, options, [](Rank& rank, Endpoint& endpoint) {
+    const auto polling = std::exchange(rank.while_waiting, nullptr);
+    std::vector<Request> requests(rank.size);
+    const Shortage shortage(RLIMIT_NOFILE, 6);
+    rank.barrier();
+    for (size_t peer = 0; peer < rank.size; ++peer)
+      endpoint.send(peer, nullptr, 0, 0, requests[peer]);
+    rank.barrier();
+    rank.while_waiting = polling;
+    for (size_t peer = 0; peer < rank.size; ++peer) endpoint.receive_now(peer, nullptr, 0);
+    for (Request& request : requests) endpoint.wait(request);
+    CHECK_THAT(endpoint.counter("shortage_retries"), >, 0);
+    rank.barrier();
+  });
+}
+
 TEST_IN(kShm, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
   Options options;
   options.wait_object = FI_WAIT_FD;

@@ -254,7 +254,8 @@ TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
       for (size_t peer = 1; peer <= kStalled; ++peer) {
         greet(endpoint, peer);
         rank.await(peer, 1);
-        for (Request& request : requests[peer - 1]) endpoint.send(peer, bytes.data(), bytes.size(), 0, request);
+        for (Request& request : requests[peer - 1])
+          endpoint.send(peer, bytes.data(), bytes.size(), 0, request);
         poll_for(endpoint, std::chrono::milliseconds(300));
       }
       endpoint.send_now(kHealthy, bytes.data(), bytes.size());

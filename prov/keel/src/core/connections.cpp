@@ -120,7 +120,8 @@ Error Connections::take_lasting_shortage(PeerEntry& peer) noexcept {
 void Connections::link_down(Link& link) noexcept {
   PeerEntry& peer = *static_cast<PeerEntry*>(link.owner);
   KEEL_ASSERT(peer.link == &link);
-  if (peer.disconnect.is_agreed() && peer.is_quiet() && link.fate != Fate::closed) {
+  // Even if the peer has closed since, because it may have sent on a new link before that.
+  if (peer.disconnect.is_agreed() && peer.is_quiet()) {
     log::info([&] { return peers_.describe(peer) + ": the link was released"; });
     ++protocols_.stats.links_released;
     protocols_.detach(peer);

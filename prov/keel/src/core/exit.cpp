@@ -3,27 +3,13 @@
 #include <chrono>
 
 namespace keel::core {
-namespace {
-
-constexpr Nanos kLockPatience = 100 * kMillisecond;
-
-bool can_be_locked(Worker& worker) {
-  const Nanos deadline = now() + kLockPatience;
-  for (Backoff backoff; !worker.lock.try_lock(); backoff.pause())
-    if (now() > deadline) return false;
-  worker.lock.unlock();
-  return true;
-}
-
-}  // namespace
-
 bool flush_at_exit(std::vector<Worker*> workers) {
   if (workers.empty()) return true;
   // The threading model says nothing about which thread calls exit.
   for (Worker* worker : workers) worker->lock.enable();
   std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const bool has_all =
-      std::erase_if(workers, [](Worker* each) { return !can_be_locked(*each); }) == 0;
+      std::erase_if(workers, [](Worker* each) { return !lock_at_exit(each->lock); }) == 0;
 
   const auto count = [&](bool (Worker::*step)()) {
     return static_cast<size_t>(std::ranges::count_if(workers, [&](Worker* worker) {

@@ -5,8 +5,18 @@
 
 namespace keel::core {
 
-// Returns false if some worker had to be left out, because a thread is stuck inside it. That may
-// be this thread, if it exits from a signal handler.
+// The exit may come from a signal handler, in a thread that holds the lock. So it is not waited
+// for without limit, and the result may not own it.
+template <class Lock>
+std::unique_lock<Lock> lock_at_exit(Lock& lock) {
+  std::unique_lock guard(lock, std::defer_lock);
+  const Nanos deadline = now() + kSecond;
+  for (Backoff backoff; !guard.try_lock() && now() < deadline;) backoff.pause();
+  if (!guard) log::warn("exiting while a call is under way; what it has yet to send is lost");
+  return guard;
+}
+
+// Returns false if some worker had to be left out, because a thread is stuck inside it.
 bool flush_at_exit(std::vector<Worker*> workers);
 
 }  // namespace keel::core

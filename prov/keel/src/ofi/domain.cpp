@@ -199,17 +199,16 @@ void Domain::visit_all(const std::function<void(Domain&)>& visit) {
   for (Domain* domain : registry.domains) visit(*domain);
 }
 
-// The exit may come from inside a call, or beside one, so no lock is waited for without limit.
 void Domain::at_exit() noexcept {
   guarded([] {
     auto& registry = per_process<Registry>();
-    const std::unique_lock registry_guard(registry.mutex, std::try_to_lock);
+    const std::unique_lock registry_guard = core::lock_at_exit(registry.mutex);
     if (!registry_guard) return 0;
     std::vector<std::unique_lock<std::mutex>> guards;
     std::vector<Domain*> domains;
     std::vector<core::Worker*> workers;
     for (Domain* domain : registry.domains) {
-      if (!guards.emplace_back(domain->mutex, std::try_to_lock)) continue;
+      if (!guards.emplace_back(core::lock_at_exit(domain->mutex))) continue;
       domains.push_back(domain);
       workers.insert(workers.end(), domain->workers_.begin(), domain->workers_.end());
     }

@@ -12,7 +12,9 @@ constexpr size_t kEarlyFragments = 2;
 
 Attempt Rendezvous::start_send(Request& request) {
   Peer& peer = *request.peer;
-  const bool is_parked = request.is_silent() && (request.flags & Eager::kNeedsRequest) == 0;
+  // A fence has been satisfied by now, and unlike the others says nothing about completion.
+  const bool is_parked =
+      request.is_silent() && (request.flags & Eager::kNeedsRequest & ~FI_FENCE) == 0;
   const CreditCost cost = CreditCost::of_rts(request.data.size(), is_parked);
   if (!peer.flow.has_envelopes(cost)) {
     protocols_.flow.ask(peer);

@@ -116,6 +116,8 @@ void Tx::flush(Peer& peer, unsigned& work) {
     const Attempt attempt = start(request);
     if (attempt == Attempt::no_room) return;
     if (attempt == Attempt::no_credit) {
+      // Any fence has been satisfied, and must not now wait for the RMA that passes it.
+      request.flags &= ~FI_FENCE;
       enqueue(state.awaiting_credit_, request, RequestState::awaiting_credit);
     } else {
       --state.unsent_count_;

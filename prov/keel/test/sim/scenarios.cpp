@@ -122,6 +122,19 @@ TEST(rma_passes_messages_that_wait_for_credit_unless_it_is_fenced_or_ordered) {
   }
 }
 
+TEST(a_fenced_message_does_not_wait_for_the_rma_that_passes_it) {
+  Duo duo;
+  duo.open_region();
+  duo.inject_until_refused();
+  CHECK_EQ(duo.a.send(2, {{}, 2, 0, nullptr, kTaggedCall | FI_FENCE}), 0);
+  duo.post(2);
+  // There is always a read on its way.
+  for (int turns = 0; !duo.b.next_event(); ++turns, duo.turn()) {
+    CHECK_THAT(turns, <, 200);
+    CHECK_EQ(duo.a.access(2, {proto::Kind::read, {duo.bytes, 8}, 0, 0, nullptr, FI_COMPLETION}), 0);
+  }
+}
+
 TEST(replies_for_a_peer_that_does_not_read_are_bounded) {
   // The second initiator ignores the window, as only a faulty one can.
   for (const bool keeps_window : {true, false}) {

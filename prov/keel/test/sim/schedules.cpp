@@ -165,7 +165,7 @@ class Schedule {
   void flood(Player& player) {
     const uint64_t to = anyone().node.id;
     for (size_t count = below(12); count != 0; --count) {
-      send_one(player, to, proto::kInjectLimit >> below(2), FI_INJECT);
+      send_one(player, to, proto::kInjectLimit >> below(2), FI_INJECT | (one_in(4) ? FI_FENCE : 0));
       turn(0);
     }
     if (one_in(8)) begin_closing(player);

@@ -22,8 +22,9 @@ bool is_same_user(const Call& call, const UniqueFd& peer_file) {
 }  // namespace
 
 // One call at a time, or those that wait would hold the descriptors that the first one needs.
-Error Transport::answer_calls() noexcept {
-  if (!bootstrap_) return {};
+void Transport::answer_calls() noexcept {
+  accept_shortage_ = {};
+  if (!bootstrap_) return;
   try {
     for (auto call = calls_.begin(); call != calls_.end();)
       call = take_call(*call) ? calls_.erase(call) : std::next(call);
@@ -35,28 +36,28 @@ Error Transport::answer_calls() noexcept {
       shutdown(calls_.front().socket.get(), SHUT_RD);
       if (take_call(calls_.front())) calls_.pop_front();
     }
-    return {};
   } catch (...) {
-    Error shortage = current_error();
-    context_.owner.cannot_accept(shortage);
-    return shortage;
+    accept_shortage_ = current_error();
+    context_.owner.cannot_accept(accept_shortage_);
   }
 }
 
 // Returns whether the call is over. A wake-up is a call without a hello. Throws for a shortage.
-bool Transport::take_call(const Call& call) {
-  Answer answer{context_.self};
+bool Transport::take_call(Call& call) {
   try {
-    Greeting greeting;
-    const Receipt receipt = peek_hello(call.socket.get(), greeting);
-    if (receipt != Receipt::arrived) return receipt == Receipt::hung_up;
-    if (!admit(call, greeting)) return false;
+    if (!call.verdict) {
+      Greeting greeting;
+      const Receipt receipt = peek_hello(call.socket.get(), greeting);
+      if (receipt != Receipt::arrived) return receipt == Receipt::hung_up;
+      if (!admit(call, greeting)) return false;
+      call.verdict = 0;
+    }
   } catch (const Error& error) {
     if (is_shortage(error)) throw;
     log::warn([&] { return format("refused a caller with PID %d: %s", call.pid, error.what()); });
-    answer.refusal = error.code();
+    call.verdict = error.code();
   }
-  send_answer(call.socket.get(), answer);
+  send_answer(call.socket.get(), {context_.self, *call.verdict});
   return true;
 }
 

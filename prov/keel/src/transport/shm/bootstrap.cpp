@@ -223,6 +223,10 @@ Presence Bootstrap::presence(uint64_t id, Route route) const noexcept {
   }
 }
 
+bool Bootstrap::has_file(uint64_t id) const {
+  return in_directory_ && access(name_of(id, Route::directory).c_str(), F_OK) == 0;
+}
+
 Fate Bootstrap::fate_of(uint64_t id) const noexcept {
   if (!in_directory_) return Fate::unknown;
   const int failure = knock(id, Route::directory, kProbeType);

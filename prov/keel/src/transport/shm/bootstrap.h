@@ -23,6 +23,8 @@ struct Call {
   // As our namespaces see the other end. The PID is 0 if it has none here.
   pid_t pid = 0;
   uid_t uid = 0;
+  // Once its hello has been dealt with: 0, or the code of the refusal.
+  std::optional<int> verdict{};
 };
 
 class Bootstrap {
@@ -44,6 +46,7 @@ class Bootstrap {
   bool wake(uint64_t id, Route route) const noexcept;
   // Does not disturb the peer. One that is stopped is listening, as is one that a shortage hides.
   Presence presence(uint64_t id, Route route) const noexcept;
+  bool has_file(uint64_t id) const;
   // For a peer that does not answer: one that closes removes its file, and one that dies cannot.
   Fate fate_of(uint64_t id) const noexcept;
   // Whether some keel endpoint in this network namespace has a call that it has not accepted.

@@ -1,5 +1,6 @@
 // Calling a peer. Each side makes the ring that it writes and sends it in a hello, so two peers
 // that call each other at the same moment have nothing to settle.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "base/shortage.h"
@@ -61,7 +62,8 @@ keel::Link& Transport::connect(const Address& peer) {
     // For any other cause the peer would still choose shared memory, and we must agree.
     if (!is_out_of_reach(error)) throw;
     // A peer that has gone may have left us messages, so every waiting call must be taken first.
-    if (const Error shortage = answer_calls()) throw Error(shortage);
+    answer_calls();
+    if (accept_shortage_) throw Error(accept_shortage_);
     const bool has_gone = error.code() == FI_ECONNREFUSED && peer.id != 0;
     throw Unreachable(error, has_gone ? bootstrap_->fate_of(peer.id) : Fate::failed);
   }
@@ -89,6 +91,8 @@ void Transport::send_own_hello(Link& link) {
   if (needs_answer && awaited_answers_ == kMostAwaitedAnswers) throw Error(EAGAIN);
   if (hello_shortage_.code() == ETOOMANYREFS) require_room_in_flight(segment_file_.get());
 
+  // Before the call, since the file is the first thing that a closing peer removes.
+  link.has_file_ = !link.is_receiving && bootstrap_->has_file(link.remote.id);
   Call call = bootstrap_->call(link.remote);
   if (call.uid != geteuid() && !context_.auth_key.present()) throw Error(FI_EACCES, kOtherUser);
   const UniqueFd ring = create_memory("keel-ring", sizeof(RingSegment));
@@ -96,8 +100,16 @@ void Transport::send_own_hello(Link& link) {
   RingSegment& segment = *memory.as<RingSegment>();
   segment.knows_doorbell.store(link.peer_doorbell_ != nullptr ? 1 : 0);
   segment.can_single_copy.store(link.memory_.allowed() ? 1 : 0);
-  // If the hello fails, closing the socket takes it out of the set.
-  if (needs_answer) context_.events.add(call.socket.get());
+  if (needs_answer) {
+    // Answering a call takes three descriptors. If every process kept its last ones while it
+    // waited, none could answer. The ring's will be the third.
+    const UniqueFd spare(
+        checked(fcntl(ring.get(), F_DUPFD_CLOEXEC, 0), "keep descriptors for answering"));
+    const UniqueFd another(
+        checked(fcntl(ring.get(), F_DUPFD_CLOEXEC, 0), "keep descriptors for answering"));
+    // If the hello fails, closing the socket takes it out of the set.
+    context_.events.add(call.socket.get());
+  }
   send_hello(call.socket.get(), own_hello(link.remote.id), ring.get(), segment_file_.get());
 
   link.out_ = RingWriter(&segment);

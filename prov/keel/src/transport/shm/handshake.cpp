@@ -96,7 +96,10 @@ Receipt peek_hello(int socket, Greeting& greeting) {
 void send_answer(int socket, const Answer& answer) {
   // Closing a socket with the hello unread would reset it, and hide the answer.
   recv(socket, nullptr, 0, 0);
-  send(socket, &answer, sizeof answer, MSG_NOSIGNAL);
+  // Most callers have hung up already.
+  if (send(socket, &answer, sizeof answer, MSG_NOSIGNAL) < 0 &&
+      (errno == ENOMEM || errno == ENOBUFS))
+    throw system_error("answer a call");
 }
 
 Receipt receive_answer(int socket, Answer& answer) {

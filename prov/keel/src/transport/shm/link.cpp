@@ -72,7 +72,8 @@ void Link::explain_departure() noexcept {
   const bool has_said_goodbye = is_receiving && peer_doorbell_->has_closed.load() != 0;
   fate = has_said_goodbye                 ? Fate::closed
          : is_receiving || remote.id == 0 ? Fate::failed
-                                          : transport_.bootstrap_->fate_of(remote.id);
+         : has_file_                      ? transport_.bootstrap_->fate_of(remote.id)
+                                          : Fate::unknown;
   if (fate == Fate::closed) {
     failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
   } else if (hello_sent_ && attention() == RingSegment::kReaderGone) {
@@ -83,7 +84,9 @@ void Link::explain_departure() noexcept {
 }
 
 Error Link::shortage() const noexcept {
-  return state == State::connecting && !hello_sent_ ? transport_.hello_shortage() : Error();
+  if (state != State::connecting) return {};
+  // The peer may be unable to answer until we do.
+  return hello_sent_ ? transport_.accept_shortage_ : transport_.hello_shortage();
 }
 
 bool Link::say_goodbye() noexcept {

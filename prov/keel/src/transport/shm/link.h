@@ -90,6 +90,8 @@ class Link final : public keel::Link {
   bool hello_sent_ = false;
   // The peer no longer reads this link; and what its socket last showed.
   bool has_peer_left_ = false;
+  // It had a file in our directory when we called, so that file can tell how it went.
+  bool has_file_ = false;
   Presence presence_ = Presence::listening;
   // A shortage kept us from waking it.
   bool owes_wakeup_ = false;

@@ -7,6 +7,12 @@
 #include "transport/shm/memfd.h"
 
 namespace keel::shm {
+namespace {
+
+// Far longer than a store takes to become visible to another core.
+constexpr Nanos kStoreLatency = kMillisecond;
+
+}  // namespace
 
 Transport::Transport(const TransportContext& context)
     : context_(context),
@@ -62,11 +68,11 @@ void Transport::close(Link& link, Error cause) noexcept {
 
 unsigned Transport::reap() noexcept {
   // A peer's hello, and with it a ring of messages, may have outlived the peer.
-  const bool has_waiting_calls = static_cast<bool>(answer_calls());
+  answer_calls();
   unsigned reaped = 0;
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
-    if (!link.aborted_ && !link.is_receiving && has_waiting_calls) continue;
+    if (!link.aborted_ && !link.is_receiving && accept_shortage_) continue;
     if (!link.aborted_ && link.is_receiving && link.in_.has_packet()) {
       start_polling(link);
       continue;
@@ -124,7 +130,7 @@ void Transport::tick() noexcept {
   skips_hellos_ = false;
   for (auto each = connecting_.begin(); each != connecting_.end() && !skips_hellos_;)
     retry_hello(*each++);
-  if (!calls_.empty()) answer_calls();
+  if (!calls_.empty() || accept_shortage_) answer_calls();
   if (std::exchange(owes_wakeups_, false))
     each_link([](Link& link) {
       if (std::exchange(link.owes_wakeup_, false)) link.wake_peer();
@@ -144,11 +150,11 @@ void Transport::tick() noexcept {
 
 void Transport::request_wakeups() noexcept {
   doorbell_->sleeping.store(1);
-  has_just_asked_ = false;
+  if (asked_at_ && context_.clock.now() - *asked_at_ > kStoreLatency) asked_at_.reset();
   for (Link* link : polled_) {
     if (link->watch_ == Link::Attention::asked) continue;
     ask_for_attention(*link);
-    has_just_asked_ = true;
+    asked_at_ = context_.clock.now();
   }
 }
 
@@ -159,10 +165,13 @@ bool Transport::has_packets() const noexcept {
 
 // Space is asked for here, because it may be the poll just before that found a ring full.
 bool Transport::can_sleep() noexcept {
-  bool is_idle = !has_packets();
+  // That poll may also have admitted a peer, which has not been asked to wake us.
+  bool is_idle = !has_packets() && std::ranges::all_of(polled_, [](const Link* link) {
+    return link->watch_ == Link::Attention::asked;
+  });
   each_link([&](Link& link) {
     if (!std::exchange(link.blocked_, false)) return;
-    if (link.out_.segment()->wants_space.exchange(1) == 0) has_just_asked_ = true;
+    if (link.out_.segment()->wants_space.exchange(1) == 0) asked_at_ = context_.clock.now();
     if (link.out_.refresh()) is_idle = false;
   });
   return is_idle;

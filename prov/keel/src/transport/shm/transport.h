@@ -37,7 +37,7 @@ class Transport final : public keel::Transport {
   // Retries handshakes, and stops polling quiet rings.
   void tick() noexcept override;
   bool needs_ticks() const noexcept override {
-    return !connecting_.empty() || !calls_.empty() || owes_wakeups_ || has_just_asked_;
+    return !connecting_.empty() || !calls_.empty() || owes_wakeups_ || asked_at_;
   }
 
   void request_wakeups() noexcept override;
@@ -107,9 +107,8 @@ class Transport final : public keel::Transport {
   void await_answer(Link& link) noexcept;
   void hang_up(Link& link) noexcept;
 
-  // Returns the shortage that keeps a call waiting, if any.
-  Error answer_calls() noexcept;
-  bool take_call(const Call& call);
+  void answer_calls() noexcept;
+  bool take_call(Call& call);
   bool admit(const Call& call, const Greeting& greeting);
   Link* link_for(const Call& call, const Hello& hello);
   void attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept;
@@ -126,8 +125,8 @@ class Transport final : public keel::Transport {
   size_t link_count_ = 0;
   uint8_t next_bit_ = 0;
   bool owes_wakeups_ = false;
-  // The last preparation for sleep asked a peer for something new, which it may have missed.
-  bool has_just_asked_ = false;
+  // When we last asked a peer for a wake-up, which it may have missed, until we have looked again.
+  std::optional<Nanos> asked_at_;
   UniqueFd segment_file_;
   Mapping segment_memory_;
   BounceBuffer bounce_;
@@ -136,6 +135,8 @@ class Transport final : public keel::Transport {
   std::optional<Bootstrap> bootstrap_;
   // Accepted, but their hello has not been taken.
   std::list<Call> calls_;
+  // What keeps a call waiting, if anything.
+  Error accept_shortage_;
   size_t awaited_answers_ = 0;
   // What has kept every hello from going since that time. After it strikes, no other is tried
   // before the next tick.

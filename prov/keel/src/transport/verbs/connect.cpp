@@ -257,11 +257,13 @@ void Transport::check_deadlines() {
 // After the deadline the peer may withdraw, and the first packets would then be lost.
 void Transport::on_accepted(Link& link, const rdma_cm_event& event) {
   if (coarse_now() > link.deadline_) return start_over(link);
+  const Hello hello = hello_in(event);
   try {
-    greeted(link, hello_in(event));
+    greeted(link, hello);
     checked(rdma_establish(link.id_.get()), "establish the connection");
-  } catch (const Error&) {
-    if (coarse_now() > link.deadline_) return start_over(link);
+  } catch (const Error& error) {
+    // EINVAL is how the kernel says that the peer has withdrawn since it accepted.
+    if (error.code() == FI_EINVAL || coarse_now() > link.deadline_) return start_over(link);
     throw;
   }
   established(link);

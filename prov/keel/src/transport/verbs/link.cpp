@@ -319,6 +319,8 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
 
 // The goodbye is an empty send, which no packet can be.
 bool Link::say_goodbye() noexcept {
+  // The requester may hold the link to be up already, and would take its end for our death.
+  if (state == State::connecting && phase_ == Phase::accepted) return false;
   if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
   if (!has_room() || !waiting_.empty()) {
     settle();
