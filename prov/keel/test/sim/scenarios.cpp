@@ -239,11 +239,13 @@ TEST(multi_receive_buffers_keep_order_whichever_allocation_fails) {
        ++nth) {
     Duo duo({DirectAccess::none, 64, 8192, true});
     std::byte out[kMessages][kSize];
-    for (uint64_t number = 0; number < kMessages; ++number) {
-      client::fill_pattern(out[number], kSize, number);
-      const uint64_t flags = FI_MSG | FI_REMOTE_CQ_DATA | (number % 2 == 0 ? FI_MATCH_COMPLETE : 0);
-      CHECK_EQ(duo.a.send(2, {{out[number], kSize}, 0, number, nullptr, flags}), 0);
-    }
+    uint64_t sent = 0;
+    const auto send_next = [&] {
+      client::fill_pattern(out[sent], kSize, sent);
+      const uint64_t flags = FI_MSG | FI_REMOTE_CQ_DATA | (sent % 2 == 0 ? FI_MATCH_COMPLETE : 0);
+      sent += duo.a.send(2, {{out[sent], kSize}, 0, sent, nullptr, flags}) == 0 ? 1 : 0;
+    };
+    while (sent < kMessages - 2) send_next();
     duo.run_for(100 * kMillisecond);
     heap.skipped = nth;
     heap.failing = 1;
@@ -257,6 +259,8 @@ TEST(multi_receive_buffers_keep_order_whichever_allocation_fails) {
                             buffer,
                             FI_MSG | FI_MULTI_RECV | FI_COMPLETION}) != 0)
         continue;
+      // This one must not overtake those that the buffer could not take.
+      if (sent < kMessages) send_next();
       duo.run_for(10 * kMillisecond, kMillisecond);
       duo.b.worker->protocols().rx.cancel(buffer);
       size_t releases = 0;

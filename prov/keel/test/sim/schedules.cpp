@@ -91,6 +91,7 @@ class Schedule {
                                                  {&Schedule::starve, one_in(2) ? 15 : 0},
                                                  {&Schedule::flood, one_in(3) ? 2 : 0},
                                                  {&Schedule::wait_for_checks, one_in(4) ? 10 : 0},
+                                                 {&Schedule::close_region, below(4)},
                                                  {&Schedule::forget, one_in(3) ? 8 : 0},
                                                  {&Schedule::disrupt, one_in(2) ? 1 : 0}};
     std::vector<Action> actions;
@@ -271,6 +272,11 @@ class Schedule {
       return model_.closed(node.id);
     }
     node.progress();
+    revoke(player);
+  }
+
+  void revoke(Player& player) {
+    Node& node = player.node;
     if (player.closable != Player::Region::closing || node.call([&] {
           return node.worker->revoke(player.regions[kClosable], false) ? 0 : 1;
         }) != 0)
@@ -296,17 +302,20 @@ class Schedule {
   }
   void forget(Player& player) { player.node.remove_address(anyone().node.id); }
 
+  void close_region(Player& player) {
+    if (player.closable != Player::Region::open) return;
+    player.node.resources.regions.remove(player.regions[kClosable]);
+    player.closable = Player::Region::closing;
+    revoke(player);
+  }
+
   void disrupt(Player& player) {
-    const size_t choice = below(5);
+    const size_t choice = below(4);
     if (choice == 0) {
       const uint64_t other = anyone().node.id;
       network_.cut(player.node.id, other);
       model_.cut(player.node.id, other);
-    } else if (choice == 1 && player.closable == Player::Region::open) {
-      player.node.resources.regions.remove(player.regions[kClosable]);
-      player.node.worker->protocols().rma.forget(player.regions[kClosable]);
-      player.closable = Player::Region::closing;
-    } else if (choice >= 2) {
+    } else {
       if (choice == 2) network_.kill(player.node.id), model_.killed(player.node.id);
       begin_closing(player);
     }
