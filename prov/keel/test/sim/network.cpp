@@ -229,6 +229,7 @@ class SimTransport final : public Transport {
     link.out = network_.pipes_.emplace_back(std::make_shared<Pipe>());
     link.out->from = context_.self;
     link.out->to = link.remote.id;
+    link.out->is_broken = network_.cut_.contains(std::minmax(context_.self.id, link.remote.id));
     if (const auto peer = network_.transports_.find(link.remote.id);
         peer != network_.transports_.end())
       peer->second->calls_.push_back(link.out);
@@ -360,6 +361,7 @@ void Network::carry_all() {
 }
 
 void Network::cut(uint64_t one, uint64_t other) {
+  cut_.insert(std::minmax(one, other));
   for (const auto& pipe : pipes_)
     if (std::minmax(pipe->from.id, pipe->to) == std::minmax(one, other)) pipe->is_broken = true;
 }

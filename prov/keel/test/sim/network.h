@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <random>
+#include <set>
 
 #include "transport/transport.h"
 
@@ -40,7 +41,7 @@ class Network {
   // Moves a few packets of one link nearer to their reader, or all of all.
   void carry_some();
   void carry_all();
-  // Breaks the links between two endpoints. What is on its way is lost.
+  // Breaks the links between two endpoints, for good. What is on its way is lost.
   void cut(uint64_t one, uint64_t other);
   // The endpoint's process dies: its peers can no longer reach it or its memory.
   void kill(uint64_t id);
@@ -84,6 +85,7 @@ class Network {
   std::mt19937_64 random_;
   std::map<uint64_t, SimTransport*> transports_;
   std::map<uint64_t, Fate> departed_;
+  std::set<std::pair<uint64_t, uint64_t>> cut_;
   std::vector<std::shared_ptr<Pipe>> pipes_;
   std::map<uint64_t, Key> keys_;
   uint64_t keys_made_ = 0;
