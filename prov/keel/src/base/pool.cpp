@@ -54,11 +54,9 @@ void CellPool::refill() {
   slab.taken = slab.cut;
 }
 
-void CellPool::give_back_to_slab(Cell& cell) noexcept {
-  Slab& slab = *slab_of(&cell);
-  cell.next = std::exchange(slab.free, &cell);
-  if (--slab.taken != 0) {
-    if (cell.next == nullptr) partly_used_.push_back(slab);
+void CellPool::refile(Slab& slab) noexcept {
+  if (slab.taken != 0) {
+    partly_used_.push_back(slab);
   } else if (unused_count_ < kUnusedSlabsKept) {
     slab.hook.unlink();
     unused_.push_front(slab);

@@ -29,9 +29,14 @@ class CellPool {
 
   void give_back(void* memory) noexcept {
     auto* cell = static_cast<Cell*>(memory);
-    if (slab_of(cell) != current_) [[unlikely]]
-      return give_back_to_slab(*cell);
-    cell->next = std::exchange(free_, cell);
+    Slab& slab = *slab_of(cell);
+    if (&slab == current_) [[likely]] {
+      cell->next = std::exchange(free_, cell);
+      return;
+    }
+    cell->next = std::exchange(slab.free, cell);
+    if (--slab.taken == 0 || cell->next == nullptr) [[unlikely]]
+      refile(slab);
   }
 
  private:
@@ -56,7 +61,8 @@ class CellPool {
   size_t capacity() const { return (kSlabBytes - sizeof(Slab)) / cell_size_; }
   void refill();
   Slab& next_slab();
-  void give_back_to_slab(Cell& cell) noexcept;
+  // For a slab that is no longer full, or no longer used.
+  void refile(Slab& slab) noexcept;
   static void unmap(Slab& slab) noexcept;
 
   Cell* free_ = nullptr;

@@ -11,8 +11,10 @@ namespace keel::match {
 
 struct QueueNode {
   MatchKey key;
-  // The next queue in the bucket; kept only in the first node of a queue.
+  // The next queue in the bucket, and the pointer that leads here. Only the first node of a queue
+  // has them; in the others `place` is null.
   QueueNode* chain;
+  QueueNode** place;
   // A queue is a circle.
   QueueNode* next;
   QueueNode* previous;
@@ -29,29 +31,27 @@ class KeyedQueues {
   void push_back(QueueNode& node) {
     if (queue_count_ == buckets_.size()) [[unlikely]]
       grow();
-    QueueNode*& first = *place_of(node.key);
-    if (first == nullptr) {
-      node.chain = nullptr;
-      first = node.next = node.previous = &node;
-      ++queue_count_;
-    } else {
+    QueueNode** place = place_of(node.key);
+    if (QueueNode* first = *place) {
+      node.place = nullptr;
       node.next = first;
       node.previous = first->previous;
       first->previous = node.previous->next = &node;
+    } else {
+      node.next = node.previous = &node;
+      link(node, place, nullptr);
+      ++queue_count_;
     }
   }
 
-  [[gnu::noinline]] void remove(QueueNode& node) {
-    QueueNode*& first = *place_of(node.key);
+  void remove(QueueNode& node) {
     if (node.next == &node) {
-      first = node.chain;
+      *node.place = node.chain;
+      if (node.chain != nullptr) node.chain->place = node.place;
       --queue_count_;
       return;
     }
-    if (first == &node) {
-      node.next->chain = node.chain;
-      first = node.next;
-    }
+    if (node.place != nullptr) link(*node.next, node.place, node.chain);
     node.previous->next = node.next;
     node.next->previous = node.previous;
   }
@@ -60,6 +60,13 @@ class KeyedQueues {
 
  private:
   static constexpr size_t kFirstSize = 64;
+
+  static void link(QueueNode& first, QueueNode** place, QueueNode* following) {
+    *place = &first;
+    first.place = place;
+    first.chain = following;
+    if (following != nullptr) following->place = &first.chain;
+  }
 
   size_t bucket_of(MatchKey key) const {
     const auto source = reinterpret_cast<uintptr_t>(key.source);
@@ -82,8 +89,7 @@ class KeyedQueues {
       while (first != nullptr) {
         QueueNode*& bucket = buckets_[bucket_of(first->key)];
         QueueNode* following = first->chain;
-        first->chain = bucket;
-        bucket = first;
+        link(*first, &bucket, bucket);
         first = following;
       }
     }

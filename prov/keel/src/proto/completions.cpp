@@ -91,6 +91,7 @@ void Completions::complete_receive_slowly(Request& receive, fi_cq_tagged_entry e
 void Completions::postpone(Request& request) noexcept {
   if (request.peer != nullptr) ++request.peer->holds;
   enqueue(unreported_, request, RequestState::unreported);
+  has_backlog_ = true;
 }
 
 void Completions::hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept {
@@ -115,6 +116,7 @@ void Completions::retry() noexcept {
     Request& request = unreported_.front();
     if (request.peer != nullptr) --request.peer->holds;
     spare_&&& request == &*spare_ ? spare_.reset() : discard(request);
+    has_backlog_ = !unreported_.empty();
   }
 }
 

@@ -74,7 +74,7 @@ class Completions {
 
   // The rest is for what ends within one call and so has no request. There is room to hold one
   // such completion, so the caller must have seen that there is no backlog.
-  bool has_backlog() const { return !unreported_.empty(); }
+  bool has_backlog() const { return has_backlog_; }
   void report_send(const fi_cq_tagged_entry& entry, bool to_queue) noexcept {
     if (to_queue && transmit_queue != nullptr && !transmit_queue->push(entry, FI_ADDR_NOTAVAIL))
         [[unlikely]]
@@ -110,6 +110,8 @@ class Completions {
   void postpone(Request& request) noexcept;
   [[gnu::cold]] void hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept;
 
+  // Whether the list has anything, which this tells in fewer instructions.
+  bool has_backlog_ = false;
   RequestQueue unreported_;
   Counter* counters_[6] = {};
   Pool<Request> requests_;

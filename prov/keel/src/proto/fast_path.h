@@ -87,10 +87,9 @@ bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& cal
 }
 
 // Takes a whole message to a plain receive that has room for it, and leaves the rest to Eager.
-inline void Protocols::on_message(Peer& peer, const Packet& packet) {
+inline void Protocols::on_message(Peer& peer, const Packet& packet, CreditCost cost) {
   const PacketHeader& header = packet.header;
   const size_t size = header.length;
-  const CreditCost cost = CreditCost::of_eager(size);
   if (peer.eager.is_assembling() || !peer.flow.admits(cost)) [[unlikely]] {
     if (!is_closing_) peer.reject("a message that is out of turn or beyond its credit");
     return;
@@ -118,7 +117,10 @@ inline void Protocols::on_message(Peer& peer, const Packet& packet) {
 
 inline void Protocols::dispatch(Peer& peer, const Packet& packet) {
   if (kind_of(packet.header) == Kind::message) [[likely]] {
-    on_message(peer, packet);
+    // Two copies, so that small messages get one that knows nothing of payload credit.
+    packet.header.length <= kFreePayload
+        ? on_message(peer, packet, CreditCost::of_eager(0))
+        : on_message(peer, packet, CreditCost::of_eager(packet.header.length));
   } else {
     dispatch_other(peer, Packet(packet));
   }

@@ -68,7 +68,7 @@ class Protocols {
   Rma rma;
 
  private:
-  inline void on_message(Peer& peer, const Packet& packet);
+  inline void on_message(Peer& peer, const Packet& packet, CreditCost cost);
   void dispatch_other(Peer& peer, const Packet& packet);
   void flush(Peer& peer, unsigned& work, bool was_asleep);
   static void mark_idle(Peer& peer) noexcept;

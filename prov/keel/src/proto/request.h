@@ -112,7 +112,7 @@ struct RendezvousEnd {
   ListHook in_stealable;
 };
 
-// A plain receive touches only the first three cache lines, and has nothing to destroy.
+// A plain receive touches only the first few cache lines, and has nothing to destroy.
 struct alignas(64) Request : match::Posted {
   // What few requests need. It is made when first asked for.
   struct Extras {

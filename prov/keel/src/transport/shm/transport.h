@@ -69,11 +69,13 @@ class Transport final : public keel::Transport {
         link.in_.put_back(packet.size, note.staging);
         break;
       }
-      link.in_.release();
+      // The writer may be waiting for these bytes, whereas slots can go back together.
+      if (packet.size > kSlotPayload) link.in_.release();
       spent += 1 + packet.size / 1024;
       ++packets;
       if (spent >= budget || !link.in_.has_packet()) break;
     }
+    if (packets != 0) link.in_.release();
     if (link.watch_ != Link::Attention::busy) [[unlikely]]
       start_polling(link);
     if (link.in_.segment()->wants_space.load(std::memory_order_relaxed) != 0) [[unlikely]]
