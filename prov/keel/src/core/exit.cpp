@@ -3,6 +3,7 @@
 #include <chrono>
 
 namespace keel::core {
+
 bool flush_at_exit(std::vector<Worker*> workers) {
   if (workers.empty()) return true;
   // The threading model says nothing about which thread calls exit.

@@ -146,7 +146,12 @@ fi_ops_mem_monitor Monitor::hook_table = {
           return without_throwing(-FI_ENOMEM, [&] { return of(hooks)->start(); });
         },
     .stop =
-        [](fid_mem_monitor* hooks) { without_throwing(0, [&] { return of(hooks)->stop(), 0; }); },
+        [](fid_mem_monitor* hooks) {
+          without_throwing(0, [&] {
+            of(hooks)->stop();
+            return 0;
+          });
+        },
     .subscribe =
         [](fid_mem_monitor* hooks, const void* data, size_t size) {
           Monitor& monitor = *of(hooks);
@@ -160,8 +165,10 @@ fi_ops_mem_monitor Monitor::hook_table = {
         [](fid_mem_monitor* hooks, const void* data, size_t size) {
           Monitor& monitor = *of(hooks);
           if (monitor.service_ == nullptr) return;
-          without_throwing(
-              0, [&] { return monitor.service_->unsubscribe(monitor, Range::of(data, size)), 0; });
+          without_throwing(0, [&] {
+            monitor.service_->unsubscribe(monitor, Range::of(data, size));
+            return 0;
+          });
         },
     .valid =
         [](fid_mem_monitor* hooks, const void* data, size_t size) {

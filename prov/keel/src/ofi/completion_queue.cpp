@@ -50,7 +50,11 @@ fi_ops_cq queue_table = {
                                                             timeout_ms);
           });
         },
-    .signal = [](fid_cq* queue) { return CompletionQueue::of(queue).signal(), 0; },
+    .signal =
+        [](fid_cq* queue) {
+          CompletionQueue::of(queue).signal();
+          return 0;
+        },
     .strerror =
         [](fid_cq* queue, int number, const void* data, char* text, size_t size) {
           return CompletionQueue::of(queue).explain(number, data, text, size);
