@@ -114,6 +114,8 @@ unsigned Worker::poll_others() noexcept {
 unsigned Worker::flush() noexcept {
   unsigned work = 0;
   if (!protocols_.flush(work, has_sleepers_)) lacked_memory();
+  // Only our own packets extend a close, or a peer that sends and never reads would keep us.
+  if (phase_ == Phase::flushing && work != 0) waiting_since_ = protocols_.clock.coarse_now();
   return work;
 }
 
@@ -148,7 +150,7 @@ void Worker::attend() noexcept {
   if (!ticked) return;
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
-  if (phase_ != Phase::halting) connections_.check_some(time);
+  connections_.check_some(time);
   check_shortage(time);
   if (time < next_trim_) return;
   next_trim_ = time + kTrimInterval;

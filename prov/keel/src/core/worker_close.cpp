@@ -61,14 +61,11 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
       awaited = &peer;
   if (awaited == nullptr) return true;
 
-  const Nanos time = protocols_.clock.coarse_now();
-  if (time - waiting_since_ > kLingerPatience) {
+  if (protocols_.clock.coarse_now() - waiting_since_ > kLingerPatience) {
     log::tell_user("closing an endpoint, and dropping what a peer has not taken in 60 s");
     return true;
   }
   explain_wait(*awaited, "has not taken all that was sent to it");
-  // Only our own packets count, or a peer that sends and never reads would keep us for ever.
-  if (flush() != 0) waiting_since_ = time;
   progress();
   return false;
 }

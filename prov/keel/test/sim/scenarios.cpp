@@ -288,6 +288,24 @@ TEST(closing_waits_a_minute_for_a_peer_that_takes_nothing) {
   CHECK_EQ((duo.network.time - start) / kSecond, 60);
 }
 
+TEST(closing_goes_on_while_a_slow_peer_takes_something) {
+  Duo duo({DirectAccess::none, 4, 8192, true});
+  const size_t accepted = duo.inject_until_refused(proto::kInjectLimit);
+  const Nanos start = duo.network.time;
+  for (int steps = 1; !duo.a.close_step(); ++steps) {
+    CHECK_THAT(steps, <, 100000);
+    duo.network.time += kSecond;
+    if (steps % 10 != 0) continue;
+    duo.network.carry_all();
+    duo.b.progress();
+    // The room may appear at any moment, such as just before the poll inside a step.
+    duo.a.progress();
+  }
+  CHECK_THAT(duo.network.time - start, >, 120 * kSecond);
+  duo.run_for(kSecond);
+  CHECK_EQ(duo.b.stats().unexpected_bytes, accepted * proto::kInjectLimit);
+}
+
 TEST(closing_waits_without_limit_for_a_peer_that_is_writing) {
   Duo duo;
   CHECK_EQ(duo.inject(1), 0);
