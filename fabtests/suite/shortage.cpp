@@ -115,7 +115,7 @@ size_t sockets_named_like(const Endpoint& endpoint, const Name& name) {
 
 }  // namespace
 
-TEST_IN(kBoth, a_passing_lack_of_descriptors_loses_nothing) {
+TEST_IN(kLong | kVerbs, a_passing_lack_of_descriptors_loses_nothing) {
   on_verbs() ? at_every_step(RLIMIT_NOFILE, {0}) : at_every_step(RLIMIT_NOFILE, {0, 1, 2, 3, 4});
 }
 
@@ -126,7 +126,7 @@ TEST_IN(kLong | kVerbs, a_passing_lack_of_address_space_loses_nothing) {
       : at_every_step(RLIMIT_AS, {0, 64 * kKiB, 128 * kKiB, 192 * kKiB, 2200 * kKiB, 2300 * kKiB});
 }
 
-TEST_IN(kShm, a_message_outlives_its_sender_while_its_receiver_is_short) {
+TEST_IN(kLong, a_message_outlives_its_sender_while_its_receiver_is_short) {
   for (const bool has_called_too : {false, true}) {
     run(2, [&](Rank& rank) {
       Endpoint endpoint;
@@ -157,7 +157,7 @@ TEST_IN(kShm, a_message_outlives_its_sender_while_its_receiver_is_short) {
 }
 
 // With a key, a caller keeps its socket until it is answered.
-TEST_IN(kShm, callers_that_await_answers_leave_descriptors_for_answering) {
+TEST_IN(kLong, callers_that_await_answers_leave_descriptors_for_answering) {
   Options options;
   options.adjust_hints = [](fi_info& hints) {
     hints.ep_attr->auth_key = reinterpret_cast<uint8_t*>(strdup("key"));
@@ -179,7 +179,7 @@ TEST_IN(kShm, callers_that_await_answers_leave_descriptors_for_answering) {
   });
 }
 
-TEST_IN(kShm, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
+TEST_IN(kLong, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
   Options options;
   options.wait_object = FI_WAIT_FD;
   run(2, options, [](Rank& rank, Endpoint& endpoint) {
