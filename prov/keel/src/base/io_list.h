@@ -9,6 +9,28 @@
 
 namespace keel {
 
+template <size_t Width>
+void copy_ends(std::byte* to, const std::byte* from, size_t size) {
+  std::memcpy(to, from, Width);
+  std::memcpy(to + size - Width, from + size - Width, Width);
+}
+
+// For a few words, the call to memcpy costs more than the copy.
+inline void copy_bytes(std::byte* to, const std::byte* from, size_t size) {
+  if (size >= 8 && size <= 16) [[likely]] {
+    copy_ends<8>(to, from, size);
+  } else if (size > 32) {
+    std::memcpy(to, from, size);
+  } else if (size > 16) {
+    copy_ends<16>(to, from, size);
+  } else if (size >= 4) {
+    copy_ends<4>(to, from, size);
+  } else if (size != 0) {
+    to[size / 2] = from[size / 2];
+    copy_ends<1>(to, from, size);
+  }
+}
+
 class IoList {
  public:
   static constexpr size_t kCapacity = 4;
@@ -41,12 +63,17 @@ class IoList {
 
   // Both take `length` bytes starting at `offset`, which must lie within the list.
   void copy_out(size_t offset, std::byte* to, size_t length) const {
+    if (contiguous()) [[likely]]
+      return copy_bytes(to, front() + offset, length);
     visit(offset, length,
-          [to](std::byte* piece, size_t done, size_t size) { copy(to + done, piece, size); });
+          [to](std::byte* piece, size_t done, size_t size) { copy_bytes(to + done, piece, size); });
   }
   void copy_in(size_t offset, const std::byte* from, size_t length) const {
-    visit(offset, length,
-          [from](std::byte* piece, size_t done, size_t size) { copy(piece, from + done, size); });
+    if (contiguous()) [[likely]]
+      return copy_bytes(front() + offset, from, length);
+    visit(offset, length, [from](std::byte* piece, size_t done, size_t size) {
+      copy_bytes(piece, from + done, size);
+    });
   }
 
   // Calls `visitor(piece, bytes before it, its size)` for each piece of the span.
@@ -59,16 +86,6 @@ class IoList {
   }
 
  private:
-  // For a word or two, the call to memcpy costs more than the copy.
-  static void copy(std::byte* to, const std::byte* from, size_t size) {
-    if (size >= 8 && size <= 16) {
-      std::memcpy(to, from, 8);
-      std::memcpy(to + size - 8, from + size - 8, 8);
-    } else {
-      std::memcpy(to, from, size);
-    }
-  }
-
   template <class Visitor>
   [[gnu::noinline]] void visit_pieces(size_t offset, size_t length, Visitor visitor) const {
     for (size_t i = 0, done = 0; i < count_ && done < length; ++i) {

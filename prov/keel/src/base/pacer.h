@@ -1,48 +1,46 @@
 // Gives the core away during idle polling, but only as often as someone else wants it.
 #pragma once
 
-#include <sched.h>
-
-#include <algorithm>
 #include <atomic>
-
-#include "base/clock.h"
 
 namespace keel {
 
-// Threads may share one. Its numbers are only hints, so lost updates do no harm.
+// Each queue and counter has one, so that threads with their own write to no common cache line.
+// Threads may also share one. Its numbers are only hints, so lost updates do no harm.
 class Pacer {
  public:
-  void busy() { idle_polls_.store(0, std::memory_order_relaxed); }
+  // Tells a domain's pacers of each other's work: one thread often polls several queues in turn,
+  // and must not yield for those that are unused.
+  struct alignas(128) Group {
+    std::atomic<bool> has_worked{false};
+  };
 
-  void idle() {
-    const unsigned polls = idle_polls_.load(std::memory_order_relaxed) + 1;
-    idle_polls_.store(polls, std::memory_order_relaxed);
-    if (polls >= patience_.load(std::memory_order_relaxed)) [[unlikely]]
-      yield();
+  explicit Pacer(Group& group) : group_(group) {}
+
+  void busy() {
+    set_polls_left(patience_.load(std::memory_order_relaxed));
+    // Read first, so that the line stays shared.
+    if (!group_.has_worked.load(std::memory_order_relaxed))
+      group_.has_worked.store(true, std::memory_order_relaxed);
+  }
+
+  // The idle polls that may pass before the one that yields.
+  unsigned polls_left() const { return polls_left_.load(std::memory_order_relaxed); }
+  void idle(unsigned polls = 1) {
+    const unsigned left = polls_left();
+    polls > left ? yield() : set_polls_left(left - polls);
   }
 
  private:
-  static constexpr unsigned kLeastPatience = 4;
-  static constexpr unsigned kMostPatience = 2048;
-  // A yield that takes longer has let another task run.
-  static constexpr Nanos kLoneYield = 2 * kMicrosecond;
-  // One that takes longer still went to a task that computes. Yielding to that at every message
-  // would cost a time slice each, whereas polling first costs it little.
-  static constexpr Nanos kPollersYield = kMillisecond;
+  static constexpr unsigned kLeastPatience = 1;
+  static constexpr unsigned kMostPatience = 4095;
 
-  [[gnu::noinline]] void yield() {
-    const Nanos start = now();
-    sched_yield();
-    const Nanos elapsed = now() - start;
-    unsigned patience = std::min(2 * patience_.load(std::memory_order_relaxed), kMostPatience);
-    if (elapsed > kLoneYield) patience = elapsed < kPollersYield ? kLeastPatience : kMostPatience;
-    patience_.store(patience, std::memory_order_relaxed);
-    busy();
-  }
+  void set_polls_left(unsigned polls) { polls_left_.store(polls, std::memory_order_relaxed); }
+  void yield();
 
-  std::atomic<unsigned> idle_polls_{0};
+  std::atomic<unsigned> polls_left_{kMostPatience};
   std::atomic<unsigned> patience_{kMostPatience};
+  Group& group_;
 };
 
 }  // namespace keel

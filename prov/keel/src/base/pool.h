@@ -20,6 +20,7 @@ class CellPool {
   CellPool& operator=(const CellPool&) = delete;
   ~CellPool();
 
+  bool has_spare() const { return free_ != nullptr; }
   // Throws std::bad_alloc.
   void* take() {
     if (free_ == nullptr) [[unlikely]]
@@ -79,6 +80,8 @@ class CellPool {
 template <class T>
 class Pool {
  public:
+  // Whether `make` will need no allocation.
+  bool has_spare() const { return !kDebugBuild && cells_.has_spare(); }
   // Members without an initialiser are left unset. Throws std::bad_alloc.
   T& make() { return *(kDebugBuild ? new T : new (cells_.take()) T); }
 

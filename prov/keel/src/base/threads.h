@@ -31,6 +31,14 @@ class OptionalLock {
     if (!enabled()) return held_.store(true, std::memory_order_relaxed);
     if (held_.exchange(true, std::memory_order_acquire)) wait();
   }
+  // For a fast path, which has another way to go if this fails.
+  bool try_enter() {
+    if (enabled()) [[unlikely]]
+      return try_lock();
+    return enter_alone();
+  }
+  // The same, but it fails whenever the lock is switched on.
+  bool try_enter_alone() { return !enabled() && enter_alone(); }
   bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
   void unlock() { held_.store(false, std::memory_order_release); }
 
@@ -39,6 +47,10 @@ class OptionalLock {
   void enable() { enabled_.store(true); }
 
  private:
+  bool enter_alone() {
+    held_.store(true, std::memory_order_relaxed);
+    return true;
+  }
   void wait();
 
   std::atomic<bool> enabled_;

@@ -10,6 +10,7 @@ PeerEntry& PeerTable::resolve(fi_addr_t index) {
   if (addresses_ == nullptr) throw Error(FI_EINVAL, "the endpoint has no address vector");
   const Address address = addresses_->at(index);
   if (index >= slots_.size()) slots_.resize(index + 1);
+  slot_count_ = slots_.size();
   PeerEntry& peer = of(address);
   slots_[index] = &peer;
   ++peer.holds;

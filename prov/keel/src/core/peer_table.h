@@ -51,9 +51,14 @@ class PeerTable final : public proto::PeerNames {
 
   void bind(const AddressTable& addresses) { addresses_ = &addresses; }
 
+  // Null until `at` has been called for it.
+  PeerEntry* known(fi_addr_t index) const noexcept {
+    return index < slot_count_ ? slots_[index] : nullptr;
+  }
   // Throws if the index is not in the address vector.
   PeerEntry& at(fi_addr_t index) {
-    return index < slots_.size() && slots_[index] != nullptr ? *slots_[index] : resolve(index);
+    PeerEntry* peer = known(index);
+    return peer != nullptr ? *peer : resolve(index);
   }
   // Throws std::bad_alloc.
   PeerEntry& of(const Address& address);
@@ -92,6 +97,8 @@ class PeerTable final : public proto::PeerNames {
   [[gnu::cold]] PeerEntry& resolve(fi_addr_t index);
 
   std::vector<PeerEntry*> slots_;
+  // Its size, which this tells in fewer instructions.
+  size_t slot_count_ = 0;
   const AddressTable* addresses_ = nullptr;
   // Owns every peer.
   List<PeerEntry, &PeerEntry::in_table> peers_;

@@ -9,12 +9,14 @@ namespace {
 // In polls. Descriptors cost a system call, so they are read once per clock tick, or sooner
 // while nothing else is happening.
 constexpr unsigned kBusyPollsPerClockRead = 128;
-constexpr unsigned kTightPollsPerClockRead = 4;
+constexpr unsigned kTightPollsPerClockRead = 32;
 constexpr unsigned kIdlePollsPerStallCheck = 64;
-constexpr unsigned kIdlePollsPerService = 1024;
+constexpr unsigned kIdlePollsPerService = 4096;
 // Enough to take a first hello and then drain a full ring.
 constexpr unsigned kPollsForCredit = 4;
 
+// Just over the longest clock tick.
+constexpr Nanos kLongestTick = 12 * kMillisecond;
 constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kTrimInterval = kSecond;
 constexpr uint16_t kFirstDynamicPort = 49152;
@@ -61,7 +63,8 @@ void Worker::open_transports(Resources& resources, std::optional<uint16_t> servi
   }
 }
 
-[[gnu::flatten]] int Worker::send_any(PeerEntry& peer, const proto::SendCall& call) {
+[[gnu::flatten]] int Worker::send(fi_addr_t to, const proto::SendCall& call) {
+  PeerEntry& peer = peers_.at(to);
   if (peer.detours != 0 ||
       !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)
                         : protocols_.send_at_once(peer, *peer.link, call)))
@@ -121,9 +124,9 @@ unsigned Worker::flush() noexcept {
 
 bool Worker::progress() noexcept {
   unsigned work = 0;
+  protocols_.glances = 0;
   if (shm_ != nullptr) [[likely]]
-    work = shm_->poll([this](Link& link, const Packet& packet) { return deliver(link, packet); },
-                      idle_polls_ != 0);
+    work = shm_->poll(*this, idle_polls_ != 0);
   if (!others_.empty()) work += poll_others();
   if (protocols_.has_busy_peers()) work += flush();
   if (work != 0) {
@@ -143,9 +146,12 @@ void Worker::attend() noexcept {
   if (protocols_.rendezvous.may_steal()) protocols_.rendezvous.steal_stalled();
   protocols_.completions.retry();
   const Nanos time = protocols_.clock.coarse_now();
-  const bool ticked = std::exchange(last_tick_, time) != time;
-  // Twice within a tick means a tight loop, in which a few polls more or less take no time.
-  clock_mask_ = ticked ? 0 : kTightPollsPerClockRead - 1;
+  const Nanos gap = time - std::exchange(last_tick_, time);
+  const bool ticked = gap != 0;
+  // Twice within a tick means a tight loop, in which a few polls more or less take no time. It
+  // has ended if a tick was missed.
+  if (!ticked) clock_mask_ = kTightPollsPerClockRead - 1;
+  if (gap > kLongestTick) clock_mask_ = 0;
   if (ticked || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0)) service();
   if (!ticked) return;
   for (const TransportSlot& slot : transports_)

@@ -1,6 +1,8 @@
 // An endpoint without its libfabric face: protocols over transports, and the progress of both.
 #pragma once
 
+#include <climits>
+
 #include "core/connections.h"
 #include "proto/fast_path.h"
 #include "transport/shm/transport.h"
@@ -48,14 +50,20 @@ class Worker final : public LinkOwner {
   const std::vector<TransportSlot>& transports() const { return transports_; }
 
   // Small messages within the node get a copy of the code in which most conditions are known.
-  int send(fi_addr_t to, const proto::SendCall& call) {
-    PeerEntry& peer = peers_.at(to);
-    if (call.data.size() > shm::kSlotPayload || peer.detours != 0 || !peer.is_inlined ||
-        !protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call))
-      return send_any(peer, proto::SendCall(call));
+  // Returns false, having done nothing, if the message needs `send`. It must be in one piece.
+  bool try_send(fi_addr_t to, const proto::SendCall& call) noexcept {
+    PeerEntry* peer = peers_.known(to);
+    if (call.data.size() > shm::kSlotPayload || peer == nullptr || peer->detours != 0 ||
+        !peer->is_inlined || !protocols_.may_send_at_once(*peer, call))
+      return false;
+    auto& link = static_cast<shm::Link&>(*peer->link);
+    if (!link.put_small(proto::Eager::header_of(call), call.data.front(), call.data.size()))
+      return false;
+    protocols_.sent_at_once(*peer, link, call);
     rouse_if_needed();
-    return 0;
+    return true;
   }
+  int send(fi_addr_t to, const proto::SendCall& call);
   // Takes what proto::Tx has prepared.
   int submit(proto::Request& request);
   void connect(PeerEntry& peer) { connections_.connect(peer); }
@@ -65,6 +73,23 @@ class Worker final : public LinkOwner {
 
   // Returns whether anything happened.
   bool progress() noexcept;
+  // In a tight loop, most polls need only glance at the rings. After an idle `progress`, this
+  // counts up to `most` such polls in advance, and returns how many it allows.
+  unsigned allow_glances(unsigned most) noexcept {
+    if (!others_.empty() || shm_ == nullptr || shm_->has_closing_links() ||
+        protocols_.has_busy_peers())
+      return 0;
+    const unsigned allowed = std::min(most, clock_mask_ & ~idle_polls_);
+    protocols_.glances = static_cast<int>(allowed);
+    idle_polls_ += allowed;
+    return allowed;
+  }
+  // If true, that was a poll which found nothing. If false, the caller must call `progress`.
+  bool glance() noexcept { return --protocols_.glances >= 0 && shm_->looks_idle(); }
+  // Whichever of the two is due, for a caller that never yields.
+  void poll() noexcept {
+    if (!glance() && !progress()) allow_glances(UINT_MAX);
+  }
   // Ends peers' access to a region that has left the table. Until it returns true, the caller
   // must drive progress and call it again. `insists` aborts the links that are in the way.
   bool revoke(const memory::Region& region, bool insists) noexcept;
@@ -102,6 +127,10 @@ class Worker final : public LinkOwner {
     if (link.owner != nullptr) protocols_.link_ready(*static_cast<PeerEntry*>(link.owner));
   }
   bool deliver(Link& link, const Packet& packet) noexcept override;
+  template <class Packets>
+  uint32_t receive_small(Link& link, Packets packets) noexcept {
+    return protocols_.receive_at_once(*static_cast<PeerEntry*>(link.owner), packets);
+  }
   void direct_finished(void* request) noexcept override {
     protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));
   }
@@ -112,7 +141,6 @@ class Worker final : public LinkOwner {
   enum class Phase : uint8_t { open, flushing, halting, closed };
 
   void open_transports(Resources& resources, std::optional<uint16_t> service);
-  int send_any(PeerEntry& peer, const proto::SendCall& call);
 
   [[gnu::noinline]] unsigned poll_others() noexcept;
   [[gnu::noinline]] unsigned flush() noexcept;

@@ -22,6 +22,7 @@ void WorkerSet::attach(Worker& worker) {
   if (events_) events_->add(worker.wait_fd());
   worker.alarms.push_back(&alarm_);
   workers_.push_back(&worker);
+  find_sole();
   // A sleeper has not prepared this worker.
   const std::lock_guard alarm_guard(alarm_.lock);
   alarm_.ring();
@@ -30,6 +31,7 @@ void WorkerSet::attach(Worker& worker) {
 void WorkerSet::detach(Worker& worker) noexcept {
   const std::lock_guard guard(lock_);
   if (std::erase(workers_, &worker) == 0) return;
+  find_sole();
   const std::lock_guard worker_guard(worker.lock);
   std::erase(worker.alarms, &alarm_);
   if (events_) events_->remove(worker.wait_fd());

@@ -29,6 +29,9 @@ class WorkerSet {
     return worked;
   }
 
+  // Its one worker, if it has exactly one and no other thread can change that.
+  Worker* sole() const { return sole_; }
+
   // If it may sleep, the caller gets the alarm's lock. It must then check once more that it has
   // nothing to return, and may pass the lock to `sleep`.
   std::unique_lock<OptionalLock> prepare_to_sleep() noexcept;
@@ -40,9 +43,14 @@ class WorkerSet {
   int wait_fd() const { return events_ ? events_->fd() : -1; }
 
  private:
+  void find_sole() {
+    if (!lock_.enabled()) sole_ = workers_.size() == 1 ? workers_.front() : nullptr;
+  }
+
   // Guards the list, so that a worker cannot close while it is being driven.
   OptionalLock lock_;
   std::vector<Worker*> workers_;
+  Worker* sole_ = nullptr;
   proto::Alarm& alarm_;
   std::optional<EventSet> events_;
 };

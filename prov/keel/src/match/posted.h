@@ -22,19 +22,26 @@ struct Posted : QueueNode, BaseHook {
 class PostedQueue {
  public:
   void add(Posted& receive) noexcept {
+    add_unindexed(receive);
+    if (is_indexing()) update_index();
+  }
+  // The next search then has to index it.
+  void add_unindexed(Posted& receive) noexcept {
     receive.index = nullptr;
     receives_.push_back(receive);
-    if (in_order_ < kTrustedRun) update_index();
   }
+  bool is_indexing() const { return in_order_ < kTrustedRun; }
 
   static void remove(Posted& receive) noexcept {
-    if (receive.index != nullptr) receive.index->remove(receive);
+    if (receive.index != nullptr) [[unlikely]]
+      receive.index->remove(receive);
     receive.unlink();
   }
 
   Posted* find(uint64_t tag, const void* source) noexcept {
     if (receives_.empty()) return nullptr;
-    if (!receives_.front().pattern.takes(tag, source)) return search(tag, source);
+    if (!receives_.front().pattern.takes(tag, source)) [[unlikely]]
+      return search(tag, source);
     ++in_order_;
     return &receives_.front();
   }
@@ -58,7 +65,7 @@ class PostedQueue {
   Posted* search(uint64_t tag, const void* source) noexcept;
   KeyedQueues& queues_for(Family family);
 
-  uint64_t in_order_ = 0;
+  uint64_t in_order_ = kTrustedRun;
   Queue<Posted> receives_;
   std::vector<std::unique_ptr<Group>> groups_;
   uint64_t next_serial_ = 0;

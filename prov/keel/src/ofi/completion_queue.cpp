@@ -20,8 +20,13 @@ size_t entry_size_for(const fi_cq_attr& attributes) {
   return kSizes[format];
 }
 
+[[gnu::cold, gnu::noinline]] ssize_t refuse_null_buffer() noexcept {
+  return guarded([]() -> ssize_t { throw Error(FI_EINVAL, "fi_cq_read: the buffer is null"); });
+}
+
+// It calls nothing but the functions that replace it, so it saves no registers.
 [[gnu::flatten]] ssize_t read_queue(fid_cq* queue, void* entries, size_t count) {
-  return guarded([&] { return CompletionQueue::of(queue).read(entries, count, nullptr); });
+  return CompletionQueue::of(queue).read(entries, count, nullptr);
 }
 
 fi_ops_cq queue_table = {
@@ -29,7 +34,7 @@ fi_ops_cq queue_table = {
     .read = read_queue,
     .readfrom =
         [](fid_cq* queue, void* entries, size_t count, fi_addr_t* sources) {
-          return guarded([&] { return CompletionQueue::of(queue).read(entries, count, sources); });
+          return CompletionQueue::of(queue).read(entries, count, sources);
         },
     .readerr =
         [](fid_cq* queue, fi_cq_err_entry* entry, uint64_t /*flags*/) {
@@ -76,7 +81,7 @@ CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr* attributes, v
 
 inline ssize_t CompletionQueue::take(std::byte* entries, size_t count, fi_addr_t* sources) {
   if (queue.empty()) return -FI_EAGAIN;
-  if (queue.front().failed) return -FI_EAVAIL;
+  if (queue.front().outcome != proto::Outcome::succeeded) return -FI_EAVAIL;
   // The usual call gets a loop of its own, in which the copy is inlined.
   if (entry_size_ == sizeof(fi_cq_tagged_entry) && sources == nullptr)
     return static_cast<ssize_t>(
@@ -86,7 +91,9 @@ inline ssize_t CompletionQueue::take(std::byte* entries, size_t count, fi_addr_t
   return take_any(entries, count, sources);
 }
 
+// For a queue that is not empty.
 ssize_t CompletionQueue::take_any(std::byte* entries, size_t count, fi_addr_t* sources) {
+  if (queue.front().outcome != proto::Outcome::succeeded) return -FI_EAVAIL;
   return static_cast<ssize_t>(
       queue.pop_successes(count, [&](size_t i, const proto::Completion& each) {
         std::memcpy(entries + i * entry_size_, &each.entry, entry_size_);
@@ -100,15 +107,49 @@ inline bool CompletionQueue::is_progress_due() {
   return reads % kReadsPerProgress == 0;
 }
 
-inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sources) {
-  require(entries != nullptr || count == 0, FI_EINVAL, "fi_cq_read: the buffer is null");
+inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sources) noexcept {
+  core::Worker* worker = workers().sole();
+  if (worker == nullptr || entries == nullptr || !queue.empty())
+    return poll_and_take(entries, count, sources);
+  if (worker->lock.try_enter_alone()) {
+    const std::lock_guard guard(worker->lock, std::adopt_lock);
+    if (worker->glance()) return -FI_EAGAIN;
+  }
+  return sources == nullptr ? poll_into(entries, count) : poll_and_take(entries, count, sources);
+}
+
+ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
+  core::Worker& worker = *workers().sole();
+  auto* first = static_cast<fi_cq_tagged_entry*>(entries);
+  std::unique_lock guard(worker.lock);
+  queue.lend(first, entry_size_ == sizeof *first ? count : 0);
+  const bool worked = worker.progress();
+  ssize_t result = queue.reclaim() - first;
+  if (result == 0) {
+    result =
+        queue.empty() ? -FI_EAGAIN : take_any(static_cast<std::byte*>(entries), count, nullptr);
+    if (!worked && result < 0) {
+      const unsigned glances = worker.allow_glances(std::max(pacer().polls_left(), 1U) - 1);
+      guard.unlock();
+      pacer().idle(1 + glances);
+      return result;
+    }
+  }
+  pacer().busy();
+  return result;
+}
+
+ssize_t CompletionQueue::poll_and_take(void* entries, size_t count, fi_addr_t* sources) noexcept {
+  if (entries == nullptr && count != 0) [[unlikely]]
+    return refuse_null_buffer();
   const bool worked = (queue.empty() || count == 0 || is_progress_due()) && workers().progress();
   ssize_t result = -FI_EAGAIN;
   if (!queue.empty()) {
     const std::lock_guard lock(queue.alarm.lock);
     result = take(static_cast<std::byte*>(entries), count, sources);
   }
-  pace(worked || result != -FI_EAGAIN);
+  // An error is not counted as work, since a rank that probes in a loop gets nothing else.
+  pace(worked || result >= 0);
   return result;
 }
 
@@ -122,8 +163,7 @@ ssize_t CompletionQueue::wait_and_read(void* entries, size_t count, fi_addr_t* s
   ssize_t result = -FI_EAGAIN;
   const bool ended = wait(timeout_ms, [&] {
     if (!signals_before) signals_before = signals_seen_;
-    if (queue.size() < enough && !queue.has_failure() && !take_signal(*signals_before))
-      return false;
+    if (queue.size() < enough && !queue.has_error() && !take_signal(*signals_before)) return false;
     result = take(static_cast<std::byte*>(entries), count, sources);
     return true;
   });
@@ -156,30 +196,39 @@ bool CompletionQueue::may_sleep() {
 ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
   require(entry != nullptr, FI_EINVAL, "fi_cq_readerr: the entry is null");
   const std::lock_guard lock(queue.alarm.lock);
-  if (queue.empty() || !queue.front().failed) return -FI_EAGAIN;
+  if (queue.empty() || queue.front().outcome == proto::Outcome::succeeded) return -FI_EAGAIN;
   std::memcpy(entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
+  if (queue.front().outcome == proto::Outcome::failed) {
+    describe_failure(*entry);
+    return 1;
+  }
+  queue.pop_miss();
+  entry->err = entry->prov_errno = FI_ENOMSG;
+  entry->olen = entry->err_data_size = 0;
+  return 1;
+}
+
+void CompletionQueue::describe_failure(fi_cq_err_entry& entry) {
   proto::Failure failure = queue.pop_failure();
   errors_read_ = (errors_read_ + 1) % kFirstErrorNumber;
   Explanation& explanation = explanations_[errors_read_ % std::size(explanations_)];
   explanation.number = kFirstErrorNumber + errors_read_;
   explanation.error = std::move(failure.error);
 
-  entry->olen = failure.overflow;
-  entry->err = explanation.error.code();
-  entry->prov_errno = explanation.number;
-  if (entry->err == FI_ENOMSG || entry->err == FI_ECANCELED || entry->err == FI_ETRUNC) {
+  entry.olen = failure.overflow;
+  entry.err = explanation.error.code();
+  entry.prov_errno = explanation.number;
+  if (entry.err == FI_ECANCELED || entry.err == FI_ETRUNC) {
     // Other providers have no err_data for these, so programs read them into uninitialised entries.
-    entry->err_data_size = 0;
-  } else if (entry->err_data_size != 0 && entry->err_data != nullptr) {
-    give_text(explanation.error.what(), static_cast<char*>(entry->err_data), entry->err_data_size);
-    entry->err_data_size =
-        std::min(entry->err_data_size, std::strlen(explanation.error.what()) + 1);
+    entry.err_data_size = 0;
+  } else if (entry.err_data_size != 0 && entry.err_data != nullptr) {
+    give_text(explanation.error.what(), static_cast<char*>(entry.err_data), entry.err_data_size);
+    entry.err_data_size = std::min(entry.err_data_size, std::strlen(explanation.error.what()) + 1);
   } else {
     // The size stays 0, or a caller that reuses the entry would seem to lend us our own buffer.
-    entry->err_data = const_cast<char*>(explanation.error.what());
-    entry->err_data_size = 0;
+    entry.err_data = const_cast<char*>(explanation.error.what());
+    entry.err_data_size = 0;
   }
-  return 1;
 }
 
 const char* CompletionQueue::explain(int number, const void* data, char* text, size_t size) {

@@ -22,7 +22,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   }
   bool may_sleep();
 
-  ssize_t read(void* entries, size_t count, fi_addr_t* sources);
+  ssize_t read(void* entries, size_t count, fi_addr_t* sources) noexcept;
   ssize_t wait_and_read(void* entries, size_t count, fi_addr_t* sources, const void* condition,
                         int timeout_ms);
   ssize_t read_error(fi_cq_err_entry* entry);
@@ -36,6 +36,10 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   };
 
   bool is_progress_due();
+  // For an empty queue with a sole worker, whose completions then go straight to the caller.
+  [[gnu::noinline]] ssize_t poll_into(void* entries, size_t count) noexcept;
+  [[gnu::noinline]] ssize_t poll_and_take(void* entries, size_t count, fi_addr_t* sources) noexcept;
+  [[gnu::noinline]] void describe_failure(fi_cq_err_entry& entry);
   ssize_t take(std::byte* entries, size_t count, fi_addr_t* sources);
   [[gnu::noinline]] ssize_t take_any(std::byte* entries, size_t count, fi_addr_t* sources);
   bool take_signal(uint64_t signals_before);

@@ -47,7 +47,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
 
   // For control calls. No data call takes it, and it is never held during a wait.
   std::mutex mutex;
-  Pacer pacer;
+  Pacer::Group pacers;
   core::Resources resources;
   const uint32_t address_format;
   const int mr_mode;

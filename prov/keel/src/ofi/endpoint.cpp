@@ -114,8 +114,8 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
   rma = &rma_table;
   atomic = &atomic_table;
   collective = &collective_table;
-  transmit_flags.defaults = info->tx_attr->op_flags & kTransmitOpFlags;
-  receive_flags.defaults = info->rx_attr->op_flags & kReceiveOpFlags;
+  transmit_flags.set_defaults(info->tx_attr->op_flags & kTransmitOpFlags);
+  receive_flags.set_defaults(info->rx_attr->op_flags & kReceiveOpFlags);
   protocols().completions.reports_source = (info->caps & FI_SOURCE) != 0;
   domain.add(*this);
 }
@@ -170,11 +170,11 @@ void Endpoint::bind_queue(CompletionQueue& queue, uint64_t flags) {
   const uint64_t forced = (flags & FI_SELECTIVE_COMPLETION) != 0 ? 0 : FI_COMPLETION;
   if (transmits) {
     completions.transmit_queue = &queue.queue;
-    transmit_flags.forced = forced;
+    transmit_flags.force(forced);
   }
   if (receives) {
     completions.receive_queue = &queue.queue;
-    receive_flags.forced = forced;
+    receive_flags.force(forced);
   }
 }
 
@@ -212,15 +212,15 @@ void Endpoint::exchange_flags(int command, uint64_t& flags) {
   const bool transmits = (flags & FI_TRANSMIT) != 0;
   require(transmits != ((flags & FI_RECV) != 0), FI_EINVAL,
           "fi_control: give one of FI_TRANSMIT and FI_RECV");
-  uint64_t& defaults = (transmits ? transmit_flags : receive_flags).defaults;
+  CallFlags& own = transmits ? transmit_flags : receive_flags;
   if (command == FI_GETOPSFLAG) {
-    flags = defaults;
+    flags = own.defaults();
     return;
   }
   const uint64_t wanted = flags & ~(FI_TRANSMIT | FI_RECV);
   require((wanted & ~(transmits ? kTransmitOpFlags : kReceiveOpFlags)) == 0, FI_EBADFLAGS,
           "fi_control: unsupported op_flags");
-  defaults = wanted;
+  own.set_defaults(wanted);
 }
 
 }  // namespace keel::ofi

@@ -23,15 +23,27 @@ int query_atomic(fid_domain* domain, fi_datatype datatype, fi_op operation,
 class CallFlags {
  public:
   // For calls that take none, and for those that do.
-  uint64_t implied() const { return defaults | forced; }
+  uint64_t implied() const { return implied_; }
   uint64_t given(uint64_t flags, uint64_t allowed) const {
     require((flags & ~allowed) == 0, FI_EBADFLAGS, "the call has flags that it does not support");
-    return flags | forced;
+    return flags | forced_;
   }
 
-  uint64_t defaults = 0;
+  uint64_t defaults() const { return defaults_; }
+  void set_defaults(uint64_t flags) {
+    defaults_ = flags;
+    implied_ = defaults_ | forced_;
+  }
   // FI_COMPLETION, unless the queue was bound with FI_SELECTIVE_COMPLETION.
-  uint64_t forced = 0;
+  void force(uint64_t flags) {
+    forced_ = flags;
+    implied_ = defaults_ | forced_;
+  }
+
+ private:
+  uint64_t implied_ = 0;
+  uint64_t defaults_ = 0;
+  uint64_t forced_ = 0;
 };
 
 class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
@@ -62,6 +74,15 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
     }
   }
 
+  // The same for a fast path, which returns false, having done nothing, if the call needs more.
+  template <class Body>
+  static bool try_transfer(fid_ep* handle, Body body) noexcept {
+    Endpoint& endpoint = of(handle);
+    if (!endpoint.worker_.lock.try_enter()) return false;
+    const std::lock_guard lock(endpoint.worker_.lock, std::adopt_lock);
+    return endpoint.enabled_ && body(endpoint);
+  }
+
   CallFlags transmit_flags;
   CallFlags receive_flags;
   const bool directs_receives;
@@ -80,10 +101,13 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   core::Worker worker_;
 };
 
+inline bool is_buffer(const void* data, size_t size) {
+  return (data != nullptr || size == 0) && size <= kLargestMessage;
+}
+
 // Both check the caller's pointers and lengths.
 inline IoList buffer_of(const void* data, size_t size) {
-  require((data != nullptr || size == 0) && size <= kLargestMessage, FI_EINVAL,
-          "the buffer is null or its length is absurd");
+  require(is_buffer(data, size), FI_EINVAL, "the buffer is null or its length is absurd");
   return {data, size};
 }
 IoList buffer_of(const iovec* parts, size_t count);

@@ -7,21 +7,40 @@ namespace {
 // Applications pass the kind of the call among its flags, too.
 constexpr uint64_t kOwnMessageFlags = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
+// MPICH passes FI_REMOTE_CQ_DATA to its probes.
+constexpr uint64_t kReceiveFlags = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA;
 
 ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::SendCall& message) {
   require_injectable(message.flags, message.data.size());
   return endpoint.worker().send(to, message);
 }
 
-// `extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts.
-[[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t to,
-                                     uint64_t tag, uint64_t data, void* context, uint64_t extra) {
+// The inject calls have no completion, and so no level of completion either.
+uint64_t implied_send_flags(const Endpoint& endpoint, uint64_t extra) {
+  return (extra & FI_INJECT) != 0 ? extra : extra | endpoint.transmit_flags.implied();
+}
+
+[[gnu::noinline]] ssize_t send_any_buffer(fid_ep* handle, const void* buffer, size_t size,
+                                          fi_addr_t to, uint64_t tag, uint64_t data, void* context,
+                                          uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
-    // The inject calls have no completion, and so no level of completion either.
-    const uint64_t flags =
-        (extra & FI_INJECT) != 0 ? extra : extra | endpoint.transmit_flags.implied();
-    return send(endpoint, to, {buffer_of(buffer, size), tag, data, context, flags});
+    return send(endpoint, to,
+                {buffer_of(buffer, size), tag, data, context, implied_send_flags(endpoint, extra)});
   });
+}
+
+// `Extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts. Each call gets a
+// copy of the fast path, in which its flags are known.
+template <uint64_t Extra>
+[[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t to,
+                                     uint64_t tag, uint64_t data, void* context) {
+  const auto try_send = [&](Endpoint& endpoint) {
+    return endpoint.worker().try_send(
+        to, {{buffer, size}, tag, data, context, implied_send_flags(endpoint, Extra)});
+  };
+  if ((buffer != nullptr || size == 0) && Endpoint::try_transfer(handle, try_send)) [[likely]]
+    return 0;
+  return send_any_buffer(handle, buffer, size, to, tag, data, context, Extra);
 }
 
 // Without flags of its own, a call takes the endpoint's.
@@ -41,7 +60,7 @@ ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) 
   const uint64_t probe = wanted.flags & kProbeFlags;
   const bool claims = (probe & (FI_PEEK | FI_CLAIM)) == FI_CLAIM;
   // Progress comes first, so that a peek sees what has arrived.
-  if ((probe & FI_PEEK) != 0) endpoint.worker().progress();
+  if ((probe & FI_PEEK) != 0) endpoint.worker().poll();
   if (endpoint.directs_receives && from != FI_ADDR_UNSPEC && !claims)
     wanted.source = &endpoint.worker().peers().at(from);
   if (probe == 0) [[likely]] {
@@ -65,9 +84,10 @@ uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
   return kind | (endpoint.receive_flags.implied() & (kind == FI_TAGGED ? ~FI_MULTI_RECV : ~0ULL));
 }
 
-[[gnu::flatten]] ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, fi_addr_t from,
-                                        uint64_t tag, uint64_t ignore, void* context,
-                                        uint64_t kind) {
+[[gnu::flatten, gnu::noinline]] ssize_t receive_any_buffer(fid_ep* handle, void* buffer,
+                                                           size_t size, fi_addr_t from,
+                                                           uint64_t tag, uint64_t ignore,
+                                                           void* context, uint64_t kind) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     proto::ReceiveCall wanted{buffer_of(buffer, size),
                               tag,
@@ -79,12 +99,36 @@ uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
   });
 }
 
-ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uint64_t> flags,
-                       uint64_t kind) {
+// For a fast path. Returns false if the address has yet to be looked up.
+bool find_source(Endpoint& endpoint, fi_addr_t from, proto::Peer*& source) {
+  if (!endpoint.directs_receives) return true;
+  source = endpoint.worker().peers().known(from);
+  return source != nullptr || from == FI_ADDR_UNSPEC;
+}
+
+template <uint64_t Kind>
+[[gnu::flatten]] ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, fi_addr_t from,
+                                        uint64_t tag, uint64_t ignore, void* context) {
+  // A receive that only joins the queue leaves no work behind, so no sleeper need be roused.
+  const auto try_post = [&](Endpoint& endpoint) {
+    proto::Peer* source = nullptr;
+    return find_source(endpoint, from, source) &&
+           endpoint.protocols().rx.try_post({{buffer, size},
+                                             tag,
+                                             ignore,
+                                             source,
+                                             context,
+                                             implied_receive_flags(endpoint, Kind)});
+  };
+  if (is_buffer(buffer, size) && Endpoint::try_transfer(handle, try_post)) [[likely]]
+    return 0;
+  return receive_any_buffer(handle, buffer, size, from, tag, ignore, context, Kind);
+}
+
+[[gnu::noinline]] ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call,
+                                         std::optional<uint64_t> flags, uint64_t kind) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
-    // MPICH passes FI_REMOTE_CQ_DATA to its probes.
-    const uint64_t allowed = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA |
-                             (kind == FI_TAGGED ? kProbeFlags : FI_MULTI_RECV);
+    const uint64_t allowed = kReceiveFlags | (kind == FI_TAGGED ? kProbeFlags : FI_MULTI_RECV);
     const uint64_t all =
         flags ? kind | endpoint.receive_flags.given(*flags & ~kOwnMessageFlags, allowed)
               : implied_receive_flags(endpoint, kind);
@@ -97,6 +141,20 @@ ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<
                               all};
     return receive(endpoint, call.addr, wanted);
   });
+}
+
+// MPI_Iprobe is called in tight loops, and nearly always finds nothing.
+[[gnu::flatten]] ssize_t receive_tagged(fid_ep* handle, const fi_msg_tagged* call, uint64_t flags) {
+  if (call == nullptr) return -FI_EINVAL;
+  const auto try_miss = [&](Endpoint& endpoint) {
+    proto::Peer* source = nullptr;
+    return endpoint.worker().glance() && find_source(endpoint, call->addr, source) &&
+           endpoint.protocols().rx.try_miss(
+               {{}, call->tag, call->ignore, source, call->context, FI_TAGGED});
+  };
+  const bool is_peek = (flags & ~(kOwnMessageFlags | kReceiveFlags | FI_CLAIM)) == FI_PEEK;
+  if (is_peek && Endpoint::try_transfer(handle, try_miss)) return 0;
+  return receive_vector(handle, *call, flags, FI_TAGGED);
 }
 
 fi_msg_tagged with_tag(const fi_msg& call) {
@@ -112,7 +170,7 @@ fi_ops_msg message_table = {
     .recv =
         [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t from,
            void* context) {
-          return receive_buffer(endpoint, buffer, size, from, 0, 0, context, FI_MSG);
+          return receive_buffer<FI_MSG>(endpoint, buffer, size, from, 0, 0, context);
         },
     .recvv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t from,
@@ -127,7 +185,7 @@ fi_ops_msg message_table = {
     .send =
         [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t to,
            void* context) {
-          return send_buffer(endpoint, buffer, size, to, 0, 0, context, FI_MSG);
+          return send_buffer<FI_MSG>(endpoint, buffer, size, to, 0, 0, context);
         },
     .sendv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t to,
@@ -141,17 +199,17 @@ fi_ops_msg message_table = {
         },
     .inject =
         [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t to) {
-          return send_buffer(endpoint, buffer, size, to, 0, 0, nullptr, FI_MSG | FI_INJECT);
+          return send_buffer<FI_MSG | FI_INJECT>(endpoint, buffer, size, to, 0, 0, nullptr);
         },
     .senddata =
         [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
            fi_addr_t to, void* context) {
-          return send_buffer(endpoint, buffer, size, to, 0, data, context, FI_MSG | kWithData);
+          return send_buffer<FI_MSG | kWithData>(endpoint, buffer, size, to, 0, data, context);
         },
     .injectdata =
         [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t to) {
-          return send_buffer(endpoint, buffer, size, to, 0, data, nullptr,
-                             FI_MSG | FI_INJECT | kWithData);
+          return send_buffer<FI_MSG | FI_INJECT | kWithData>(endpoint, buffer, size, to, 0, data,
+                                                             nullptr);
         },
 };
 
@@ -160,7 +218,7 @@ fi_ops_tagged tagged_table = {
     .recv =
         [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t from,
            uint64_t tag, uint64_t ignore, void* context) {
-          return receive_buffer(endpoint, buffer, size, from, tag, ignore, context, FI_TAGGED);
+          return receive_buffer<FI_TAGGED>(endpoint, buffer, size, from, tag, ignore, context);
         },
     .recvv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t from,
@@ -168,14 +226,11 @@ fi_ops_tagged tagged_table = {
           return receive_vector(endpoint, {parts, desc, count, from, tag, ignore, context, 0}, {},
                                 FI_TAGGED);
         },
-    .recvmsg =
-        [](fid_ep* endpoint, const fi_msg_tagged* call, uint64_t flags) {
-          return call != nullptr ? receive_vector(endpoint, *call, flags, FI_TAGGED) : -FI_EINVAL;
-        },
+    .recvmsg = receive_tagged,
     .send =
         [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t to,
            uint64_t tag, void* context) {
-          return send_buffer(endpoint, buffer, size, to, tag, 0, context, FI_TAGGED);
+          return send_buffer<FI_TAGGED>(endpoint, buffer, size, to, tag, 0, context);
         },
     .sendv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t to,
@@ -188,18 +243,18 @@ fi_ops_tagged tagged_table = {
         },
     .inject =
         [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t to, uint64_t tag) {
-          return send_buffer(endpoint, buffer, size, to, tag, 0, nullptr, FI_TAGGED | FI_INJECT);
+          return send_buffer<FI_TAGGED | FI_INJECT>(endpoint, buffer, size, to, tag, 0, nullptr);
         },
     .senddata =
         [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
            fi_addr_t to, uint64_t tag, void* context) {
-          return send_buffer(endpoint, buffer, size, to, tag, data, context, FI_TAGGED | kWithData);
+          return send_buffer<FI_TAGGED | kWithData>(endpoint, buffer, size, to, tag, data, context);
         },
     .injectdata =
         [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t to,
            uint64_t tag) {
-          return send_buffer(endpoint, buffer, size, to, tag, data, nullptr,
-                             FI_TAGGED | FI_INJECT | kWithData);
+          return send_buffer<FI_TAGGED | FI_INJECT | kWithData>(endpoint, buffer, size, to, tag,
+                                                                data, nullptr);
         },
 };
 

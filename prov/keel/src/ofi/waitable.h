@@ -40,7 +40,8 @@ class Waitable {
   ~Waitable();
 
   // The caller must hold no lock, since it may yield.
-  void pace(bool worked) { worked ? domain_->pacer.busy() : domain_->pacer.idle(); }
+  void pace(bool worked) { worked ? pacer_.busy() : pacer_.idle(); }
+  Pacer& pacer() { return pacer_; }
   // For fi_trywait. Both run `ready` under the alarm's lock.
   bool may_sleep_unless(const std::function<bool()>& ready);
   // Returns whether it came true in time.
@@ -50,6 +51,7 @@ class Waitable {
   Use<Domain> domain_;
   proto::Alarm& alarm_;
   core::WorkerSet workers_;
+  Pacer pacer_;
 };
 
 }  // namespace keel::ofi

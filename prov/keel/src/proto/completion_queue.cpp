@@ -11,7 +11,7 @@ constexpr size_t kLargestKept = 16384;
 bool CompletionQueue::resize(size_t size) noexcept {
   try {
     std::vector<Completion> other(size);
-    for (size_t at = head_; at != tail_; ++at) other[at & (size - 1)] = ring_[at & mask_];
+    for (size_t at = head_; at != head_ + size_; ++at) other[at & (size - 1)] = ring_[at & mask_];
     ring_.swap(other);
     mask_ = size - 1;
     return true;
@@ -22,6 +22,7 @@ bool CompletionQueue::resize(size_t size) noexcept {
 
 bool CompletionQueue::push_failure(const fi_cq_tagged_entry& entry, fi_addr_t source,
                                    Failure failure) noexcept {
+  end_loan();
   const std::lock_guard guard(alarm.lock);
   if (size() > mask_ && !resize(2 * ring_.size())) return false;
   try {
@@ -29,13 +30,13 @@ bool CompletionQueue::push_failure(const fi_cq_tagged_entry& entry, fi_addr_t so
   } catch (const std::bad_alloc&) {
     return false;
   }
-  append({entry, source, true});
+  append({entry, source, Outcome::failed});
   return true;
 }
 
 Failure CompletionQueue::pop_failure() {
-  KEEL_ASSERT(!empty() && front().failed);
-  head_.store(head_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  KEEL_ASSERT(!empty() && front().outcome == Outcome::failed);
+  drop(1);
   Failure failure = std::move(failures_.front());
   failures_.pop_front();
   return failure;

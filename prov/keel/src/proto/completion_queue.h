@@ -8,6 +8,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/assert.h"
@@ -56,10 +57,13 @@ class Alarm {
   std::optional<Signal> signal_;
 };
 
+// A peek that finds nothing is reported as an error, but is too common to carry a Failure.
+enum class Outcome : uint8_t { succeeded, failed, missed };
+
 struct Completion {
   fi_cq_tagged_entry entry;
   fi_addr_t source;
-  bool failed;
+  Outcome outcome;
 };
 
 struct Failure {
@@ -73,41 +77,66 @@ class CompletionQueue {
  public:
   explicit CompletionQueue(bool threaded) : alarm(threaded) {}
 
-  // These three take the lock. The first two return false if there is no memory to grow.
+  // These take the lock. The pushes return false if there is no memory to grow.
   bool push(const fi_cq_tagged_entry& entry, fi_addr_t source) noexcept {
-    const std::lock_guard guard(alarm.lock);
-    if (size() > mask_ && !resize(2 * ring_.size())) [[unlikely]]
-      return false;
-    append({entry, source, false});
+    if (loan_room_ == 0) return push_to_ring({entry, source, Outcome::succeeded});
+    *loan_next_ = entry;
+    use_loan(1);
     return true;
+  }
+  bool push_miss(const fi_cq_tagged_entry& entry) noexcept {
+    end_loan();
+    return push_to_ring({entry, FI_ADDR_NOTAVAIL, Outcome::missed});
   }
   bool push_failure(const fi_cq_tagged_entry& entry, fi_addr_t source, Failure failure) noexcept;
   // Frees what a burst has left.
   void trim() noexcept;
 
-  // Without the lock, the answer is only a hint.
-  bool empty() const { return size() == 0; }
-  size_t size() const {
-    return tail_.load(std::memory_order_relaxed) - head_.load(std::memory_order_relaxed);
+  // A reader that finds the queue empty may lend its array while it drives progress, and
+  // successes then go straight there. Only where the lock is switched off.
+  void lend(fi_cq_tagged_entry* entries, size_t count) {
+    KEEL_ASSERT(empty() && !alarm.lock.enabled());
+    loan_next_ = entries;
+    loan_room_ = count;
+  }
+  // Returns the end of what was written.
+  fi_cq_tagged_entry* reclaim() {
+    loan_room_ = 0;
+    return loan_next_;
+  }
+  // What is left of it, for a caller that writes successes itself and then says how many.
+  std::span<fi_cq_tagged_entry> loan() const { return {loan_next_, loan_room_}; }
+  void use_loan(size_t count) {
+    loan_next_ += count;
+    loan_room_ -= count;
   }
 
-  // The rest need the lock.
-  const Completion& front() const { return ring_[head_.load(std::memory_order_relaxed) & mask_]; }
-  bool has_failure() const { return !failures_.empty(); }
-  // For a front that has failed.
-  Failure pop_failure();
+  // Without the lock, the answer is only a hint.
+  bool empty() const { return size() == 0; }
+  size_t size() const { return size_.load(std::memory_order_relaxed); }
 
-  // Passes up to `limit` completions to `visit(number, completion)`, stopping at a failure.
+  // The rest need the lock.
+  const Completion& front() const { return ring_[head_ & mask_]; }
+  bool has_error() const { return !failures_.empty() || misses_ != 0; }
+  // Each is for a front with that outcome.
+  Failure pop_failure();
+  void pop_miss() {
+    KEEL_ASSERT(!empty() && front().outcome == Outcome::missed);
+    drop(1);
+    --misses_;
+  }
+
+  // Passes up to `limit` completions to `visit(number, completion)`, stopping at an error.
   template <class Visitor>
   size_t pop_successes(size_t limit, Visitor visit) {
     const Completion* ring = ring_.data();
-    const size_t head = head_.load(std::memory_order_relaxed);
+    const size_t head = head_;
     const size_t mask = mask_;
     limit = std::min(limit, size());
     size_t taken = 0;
-    for (; taken < limit && !ring[(head + taken) & mask].failed; ++taken)
+    for (; taken < limit && ring[(head + taken) & mask].outcome == Outcome::succeeded; ++taken)
       visit(taken, ring[(head + taken) & mask]);
-    head_.store(head + taken, std::memory_order_relaxed);
+    drop(taken);
     return taken;
   }
 
@@ -117,21 +146,40 @@ class CompletionQueue {
   // A debug build starts small, so that its tests make the queue grow.
   static constexpr size_t kFirstSize = kDebugBuild ? 2 : 128;
 
+  // What follows an error must not pass it. Threads may get here, so it writes only during a loan.
+  void end_loan() {
+    if (loan_room_ != 0) loan_room_ = 0;
+  }
+  bool push_to_ring(const Completion& completion) noexcept {
+    const std::lock_guard guard(alarm.lock);
+    if (size() > mask_ && !resize(2 * ring_.size())) [[unlikely]]
+      return false;
+    if (completion.outcome == Outcome::missed) ++misses_;
+    append(completion);
+    return true;
+  }
   void append(const Completion& completion) {
-    const size_t tail = tail_.load(std::memory_order_relaxed);
-    ring_[tail & mask_] = completion;
-    tail_.store(tail + 1, std::memory_order_relaxed);
+    const size_t before = size();
+    ring_[(head_ + before) & mask_] = completion;
+    size_.store(before + 1, std::memory_order_relaxed);
     alarm.ring();
+  }
+  void drop(size_t count) {
+    head_ += count;
+    size_.store(size() - count, std::memory_order_relaxed);
   }
   bool resize(size_t size) noexcept;
 
+  fi_cq_tagged_entry* loan_next_ = nullptr;
+  size_t loan_room_ = 0;
   std::vector<Completion> ring_ = std::vector<Completion>(kFirstSize);
   size_t mask_ = kFirstSize - 1;
+  size_t head_ = 0;
   // Atomic only for the hint. The lock orders everything else.
-  std::atomic<size_t> head_{0};
-  std::atomic<size_t> tail_{0};
+  std::atomic<size_t> size_{0};
   // One for each failed completion in the ring, in the same order.
   std::deque<Failure> failures_;
+  size_t misses_ = 0;
 };
 
 struct Counter {

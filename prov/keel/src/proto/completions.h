@@ -51,6 +51,8 @@ class Completions {
     request.entry.op_context = context;
     return request;
   }
+  // Whether the next one needs no allocation.
+  bool has_spare_request() const { return requests_.has_spare(); }
   // For a request whose call is refused.
   void discard(Request& request) noexcept {
     request.enter(RequestState::done);
@@ -72,6 +74,14 @@ class Completions {
     discard(receive);
   }
 
+  // Shorter still: where the caller may write such completions itself, if nothing else needs them.
+  std::span<fi_cq_tagged_entry> room_for_receives() {
+    if (has_backlog() || reports_source || receive_queue == nullptr ||
+        counter_for(FI_RECV) != nullptr)
+      return {};
+    return receive_queue->loan();
+  }
+
   // The rest is for what ends within one call and so has no request. There is room to hold one
   // such completion, so the caller must have seen that there is no backlog.
   bool has_backlog() const { return has_backlog_; }
@@ -86,8 +96,12 @@ class Completions {
                                            : count(entry.flags, true);
   }
 
-  // The answer to a peek, which no counter sees. Throws std::bad_alloc.
+  // The answers to a peek, which no counter sees. Without memory, the first throws std::bad_alloc
+  // and the second returns false.
   void announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure = {});
+  bool announce_miss(const fi_cq_tagged_entry& entry) const noexcept {
+    return receive_queue == nullptr || receive_queue->push_miss(entry);
+  }
 
   // Reports what had to wait for memory.
   void retry() noexcept;

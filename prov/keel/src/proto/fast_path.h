@@ -41,13 +41,15 @@ inline Request& Rx::make_receive(const ReceiveCall& call) {
   return receive;
 }
 
-inline void Rx::enlist(const ReceiveCall& call) {
+inline Request& Rx::make_posted(const ReceiveCall& call) {
   Request& receive = make_receive(call);
   receive.pattern = {call.tag, call.ignore, call.source};
   receive.enter(RequestState::posted);
   if (call.source != nullptr) ++call.source->rx.directed_receives_;
-  queues_for(call).posted.add(receive);
+  return receive;
 }
+
+inline void Rx::enlist(const ReceiveCall& call) { queues_for(call).posted.add(make_posted(call)); }
 
 inline void Rx::unpost(Request& receive) noexcept {
   KEEL_ASSERT(receive.state == RequestState::posted);
@@ -55,35 +57,97 @@ inline void Rx::unpost(Request& receive) noexcept {
   if (Peer* source = source_of(receive)) --source->rx.directed_receives_;
 }
 
-inline void Rx::post(const ReceiveCall& call) {
-  if ((call.flags & FI_MULTI_RECV) != 0 || !queues_for(call).unexpected.empty() ||
-      (call.source != nullptr && call.source->failure))
-    return post_any(ReceiveCall(call));
-  enlist(call);
+// It leaves to `post` all that needs a call, so that its caller has few registers to save.
+inline bool Rx::try_post(const ReceiveCall& call) noexcept {
+  Queues& queues = queues_for(call);
+  if ((call.flags & FI_MULTI_RECV) != 0 || !queues.unexpected.empty() ||
+      queues.posted.is_indexing() || (call.source != nullptr && call.source->failure) ||
+      log::debugging || !protocols_.completions.has_spare_request())
+    return false;
+  queues.posted.add_unindexed(make_posted(call));
+  return true;
+}
+
+inline bool Rx::try_miss(const ReceiveCall& call) noexcept {
+  if (find_message(call) != nullptr || (call.source != nullptr && call.source->failure))
+    return false;
+  has_missed_peek_ = true;
+  return protocols_.completions.announce_miss(miss_of(call));
+}
+
+inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const noexcept {
+  KEEL_ASSERT(peer.detours == 0 && !peer.tx.is_busy());
+  const size_t size = call.data.size();
+  const CreditCost cost = CreditCost::of_eager(size);
+  if ((call.flags & Eager::kNeedsRequest) != 0 || !peer.flow.has_envelopes(cost) ||
+      ((call.flags & FI_COMPLETION) != 0 && completions.has_backlog()))
+    return false;
+  const LinkCaps& caps = peer.link->caps;
+  return size <= kFreePayload ||
+         (size <= std::min(caps.packet_limit, caps.eager_limit) && peer.flow.has_payload(cost));
+}
+
+inline void Protocols::sent_at_once(Peer& peer, Link& link, const SendCall& call) noexcept {
+  const size_t size = call.data.size();
+  peer.flow.spend(CreditCost::of_eager(size));
+  ++stats.messages_sent;
+  link.eager_bytes += size;
+  completions.report_send(
+      {call.context, FI_SEND | (call.flags & (FI_TAGGED | FI_MSG)), size, nullptr, 0, 0},
+      (call.flags & FI_COMPLETION) != 0);
 }
 
 template <class ConcreteLink>
 bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& call) noexcept {
-  KEEL_ASSERT(peer.detours == 0 && peer.link == &link && !peer.tx.is_busy());
+  KEEL_ASSERT(peer.link == &link);
   const size_t size = call.data.size();
-  const CreditCost cost = CreditCost::of_eager(size);
-  const bool to_queue = (call.flags & FI_COMPLETION) != 0;
-  if ((call.flags & Eager::kNeedsRequest) != 0 || !peer.flow.has_envelopes(cost) ||
-      (to_queue && completions.has_backlog()))
-    return false;
-  if (size > kFreePayload && (size > std::min(link.caps.packet_limit, link.caps.eager_limit) ||
-                              !peer.flow.has_payload(cost)))
-    return false;
-  std::byte* payload = link.reserve(size);
+  std::byte* payload = may_send_at_once(peer, call) ? link.reserve(size) : nullptr;
   if (payload == nullptr) return false;
   link.fill(payload, call.data, 0, size);
   link.commit(Eager::header_of(call), size, urgency_of(call.flags));
-  peer.flow.spend(cost);
-  ++stats.messages_sent;
-  link.eager_bytes += size;
-  completions.report_send(
-      {call.context, FI_SEND | (call.flags & (FI_TAGGED | FI_MSG)), size, nullptr, 0, 0}, to_queue);
+  sent_at_once(peer, link, call);
   return true;
+}
+
+// What holds for the whole run is checked once, and it is counted once.
+template <class Packets>
+uint32_t Protocols::receive_at_once(Peer& peer, Packets packets) noexcept {
+  const std::span<fi_cq_tagged_entry> room = completions.room_for_receives();
+  const size_t most = std::min<size_t>(room.size(), peer.flow.envelopes_granted());
+  if (most == 0 || peer.eager.is_assembling()) return 0;
+  fi_cq_tagged_entry* next = room.data();
+  size_t bytes = 0;
+  const uint32_t count =
+      packets(static_cast<uint32_t>(most),
+              [&](const PacketHeader& header, const std::byte* payload, size_t size) {
+                KEEL_ASSERT(size <= kFreePayload);
+                if (kind_of(header) != Kind::message || header.length != size) return false;
+                Request* receive = rx.find_receive(peer, header);
+                if (receive == nullptr || (receive->flags & FI_MULTI_RECV) != 0 ||
+                    !receive->data.contiguous() || size > receive->data.size())
+                  return false;
+                Rx::unpost(*receive);
+                if ((receive->flags & FI_COMPLETION) != 0) [[likely]]
+                  *next++ = {receive->entry.op_context,
+                             Rx::completion_flags(receive->flags, header.flags),
+                             size,
+                             receive->data.front(),
+                             header.data,
+                             header.tag};
+                copy_bytes(receive->data.front(), payload, size);
+                completions.discard(*receive);
+                bytes += size;
+                if ((header.flags & kWantsAck) != 0) [[unlikely]]
+                  replies.acknowledge(peer);
+                return true;
+              });
+  if (count == 0) return 0;
+  completions.receive_queue->use_loan(static_cast<size_t>(next - room.data()));
+  stats.messages_received += count;
+  peer.link->eager_bytes += bytes;
+  peer.flow.charge({count, 0});
+  flow.repay(peer, {count, 0});
+  return count;
 }
 
 // Takes a whole message to a plain receive that has room for it, and leaves the rest to Eager.

@@ -42,6 +42,7 @@ class FlowControl {
     bool admits(CreditCost cost) const {
       return granted_.envelopes >= cost.envelopes && granted_.payload >= cost.payload;
     }
+    uint32_t envelopes_granted() const { return granted_.envelopes; }
     void charge(CreditCost cost) { subtract(granted_, cost); }
     // Tells the messages that came before the latest overdraft from those that came after.
     uint8_t epoch() const { return epoch_; }

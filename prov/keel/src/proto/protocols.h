@@ -21,10 +21,19 @@ class Protocols {
   Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
             const PeerNames& peer_names, Clock own_clock, Stats& own_stats);
 
-  // Both are defined in fast_path.h. The first is the path of a small message, and returns false,
+  // These are defined in fast_path.h. The first is the path of a small message, and returns false,
   // having done nothing, if the message needs more than that.
   template <class ConcreteLink>
   bool send_at_once(Peer& peer, ConcreteLink& link, const SendCall& call) noexcept;
+  // Its first and last steps, for a caller that has a shorter way to put the packet on the link.
+  inline bool may_send_at_once(Peer& peer, const SendCall& call) const noexcept;
+  inline void sent_at_once(Peer& peer, Link& link, const SendCall& call) noexcept;
+  // Takes a run of packets that need no payload credit, while each is a whole message for a plain
+  // receive. `packets(most, take)` offers them to `take(header, payload, size)` until that returns
+  // false, and returns how many were taken. So does this. The header may lie in shared memory,
+  // since no bound rests on it.
+  template <class Packets>
+  uint32_t receive_at_once(Peer& peer, Packets packets) noexcept;
   inline void dispatch(Peer& peer, const Packet& packet);
 
   // For a peer that has something to send later.
@@ -32,8 +41,10 @@ class Protocols {
     if ((peer.detours & Peer::kBusy) != 0) return;
     peer.detours |= Peer::kBusy;
     busy_.push_back(peer);
+    has_busy_peers_ = true;
+    glances = 0;
   }
-  bool has_busy_peers() const { return !busy_.empty(); }
+  bool has_busy_peers() const { return has_busy_peers_; }
   // Sends what has been waiting, and adds how much moved to `work`. Returns false if something
   // now waits for memory.
   bool flush(unsigned& work, bool was_asleep) noexcept;
@@ -54,6 +65,8 @@ class Protocols {
     return peer.replies.is_busy() || peer.rendezvous.has_pending();
   }
 
+  // The polls that the worker may yet make without asking `has_busy_peers`.
+  int glances = 0;
   Stats& stats;
   const Windows windows;
   const Clock clock;
@@ -71,9 +84,11 @@ class Protocols {
   inline void on_message(Peer& peer, const Packet& packet, CreditCost cost);
   void dispatch_other(Peer& peer, const Packet& packet);
   void flush(Peer& peer, unsigned& work, bool was_asleep);
-  static void mark_idle(Peer& peer) noexcept;
+  void mark_idle(Peer& peer) noexcept;
 
   List<Peer, &Peer::in_busy> busy_;
+  // Whether that list has anything, which this tells in fewer instructions.
+  bool has_busy_peers_ = false;
   bool is_closing_ = false;
 };
 

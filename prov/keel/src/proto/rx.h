@@ -53,7 +53,11 @@ class Rx {
   ~Rx();
 
   // Those that are inline are defined in fast_path.h.
-  inline void post(const ReceiveCall& call);
+  // The first returns false, having done nothing, unless the receive has only to join the queue.
+  inline bool try_post(const ReceiveCall& call) noexcept;
+  void post(const ReceiveCall& call);
+  // The same for a peek that finds nothing.
+  inline bool try_miss(const ReceiveCall& call) noexcept;
   void peek(const ReceiveCall& call);
   // Throws an Error unless a peek has claimed a message for this context.
   void receive_claimed(const ReceiveCall& call);
@@ -96,8 +100,8 @@ class Rx {
   }
 
   inline Request& make_receive(const ReceiveCall& call);
+  inline Request& make_posted(const ReceiveCall& call);
   inline void enlist(const ReceiveCall& call);
-  void post_any(const ReceiveCall& call);
   void fail(Request& receive, const Error& cause) noexcept;
   static void describe_match(Request& receive, Peer& peer, const PacketHeader& header,
                              size_t size) noexcept;
@@ -106,7 +110,13 @@ class Rx {
   Request* carve(Request& buffer, size_t size);
   void release(Request& buffer) noexcept;
 
-  UnexpectedMessage* find_message(const ReceiveCall& call) noexcept;
+  UnexpectedMessage* find_message(const ReceiveCall& call) noexcept {
+    return static_cast<UnexpectedMessage*>(
+        queues_for(call).unexpected.find({call.tag, call.ignore, call.source}));
+  }
+  static fi_cq_tagged_entry miss_of(const ReceiveCall& call) {
+    return {call.context, completion_flags(call.flags, 0), 0, nullptr, 0, call.tag};
+  }
   UnexpectedMessage& keep(Peer& peer, const PacketHeader& header, size_t size,
                           UnexpectedMessage::Form form);
   Request& receive_for(const ReceiveCall& call, const UnexpectedMessage& message);

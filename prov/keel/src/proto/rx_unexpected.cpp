@@ -71,11 +71,6 @@ bool Rx::unpark(Peer& peer, const Packet& packet) {
   return true;
 }
 
-UnexpectedMessage* Rx::find_message(const ReceiveCall& call) noexcept {
-  return static_cast<UnexpectedMessage*>(
-      queues_for(call).unexpected.find({call.tag, call.ignore, call.source}));
-}
-
 // Makes all that `deliver` will need.
 Request& Rx::receive_for(const ReceiveCall& call, const UnexpectedMessage& message) {
   if (message.form == Form::rts) protocols_.rendezvous.reserve();
@@ -84,7 +79,7 @@ Request& Rx::receive_for(const ReceiveCall& call, const UnexpectedMessage& messa
   return receive;
 }
 
-void Rx::post_any(const ReceiveCall& call) {
+void Rx::post(const ReceiveCall& call) {
   if ((call.flags & FI_MULTI_RECV) != 0) {
     post_multi(call);
   } else if (UnexpectedMessage* message = find_message(call)) {
@@ -129,11 +124,10 @@ void Rx::peek(const ReceiveCall& call) {
   UnexpectedMessage* message = find_message(call);
   has_missed_peek_ = message == nullptr;
   if (message == nullptr) {
-    const fi_cq_tagged_entry entry{call.context, completion_flags(call.flags, 0), 0, nullptr, 0,
-                                   call.tag};
     if (call.source != nullptr && call.source->fails_receives())
-      return completions.announce(entry, call.source, call.source->failure);
-    return completions.announce(entry, nullptr, Error(FI_ENOMSG));
+      return completions.announce(miss_of(call), call.source, call.source->failure);
+    if (!completions.announce_miss(miss_of(call))) throw std::bad_alloc();
+    return;
   }
   if ((call.flags & FI_DISCARD) != 0) {
     Request& receive = receive_for(call, *message);

@@ -35,15 +35,21 @@ class Link final : public keel::Link {
                          : bulk_.fill(payload, data, offset, size);
   }
 
-  // No fence separates the packet from the load that follows, because one would halve the
-  // message rate. So the writer can miss a request for attention that the reader has just made.
-  // The reader makes up for it: it looks at the ring again a tick after it asks, even if it sleeps.
   void commit(const PacketHeader& header, size_t size, Urgency /*urgency*/) noexcept override {
     const auto bytes = static_cast<uint32_t>(size);
     size < kSmallestBulk ? out_.commit(header, bytes) : bulk_.commit(out_, header, bytes, stats_);
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (const uint32_t request = attention(); request != 0) [[unlikely]]
-      ring_doorbell(request);
+    heed(out_.segment()->attention);
+  }
+
+  // All three at once, for a ready link and a payload that fits in a slot. Returns false if
+  // `reserve` must decide.
+  bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept {
+    const std::atomic<uint32_t>& attention = out_.segment()->attention;
+    if (state != State::ready || attention.load(std::memory_order_relaxed) != 0 ||
+        !out_.put_small(header, payload, static_cast<uint32_t>(size)))
+      return false;
+    heed(attention);
+    return true;
   }
 
   RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
@@ -68,6 +74,15 @@ class Link final : public keel::Link {
   enum class Attention : uint8_t { busy, quiet, asked, parked };
 
   uint32_t attention() const { return out_.segment()->attention.load(std::memory_order_relaxed); }
+  // No fence separates a packet from this load, because one would halve the message rate. So the
+  // writer can miss a request for attention that the reader has just made. The reader makes up for
+  // it: it looks at the ring again a tick after it asks, even if it sleeps.
+  void heed(const std::atomic<uint32_t>& attention) noexcept {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (const uint32_t request = attention.load(std::memory_order_relaxed); request != 0)
+        [[unlikely]]
+      ring_doorbell(request);
+  }
   bool is_to_self() const;
   // Whether the peer may write to our memory, and a guard is free for it.
   bool can_be_written() const;

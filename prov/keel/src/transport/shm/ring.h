@@ -145,15 +145,25 @@ class RingWriter {
     return size <= kSlotPayload ? next_slot().payload : segment_->data + cursor_.offset_for(size);
   }
 
+  // A whole packet whose payload fits in its slot. Returns false if the ring was full when last
+  // seen.
+  bool put_small(const PacketHeader& header, const std::byte* payload, uint32_t size) {
+    if (unread() >= kSlotCount) return false;
+    const Position at = position();
+    copy_bytes(at.slot().payload, payload, size);
+    publish(at, header, size);
+    return true;
+  }
+
   // For a payload below kSmallestBulk.
   void commit(const PacketHeader& header, uint32_t size) {
     if (size > kSlotPayload) cursor_.advance(size);
-    publish(header, size);
+    publish(position(), header, size);
   }
   void commit(const PacketHeader& header, uint32_t size, const BulkNote& note) {
     note.staging == Staging::ring ? cursor_.advance(size) : void(bounce_written_ += size);
     std::memcpy(next_slot().payload, &note, sizeof note);
-    publish(header, size);
+    publish(position(), header, size);
   }
 
   // Reads the reader's progress, which costs a cache miss. Returns whether it has moved.
@@ -175,8 +185,17 @@ class RingWriter {
   }
 
  private:
-  void publish(const PacketHeader& header, uint32_t size) {
-    Slot& slot = next_slot();
+  // A copy of members, which the compiler would otherwise read again after each store of bytes.
+  struct Position {
+    Slot* slots;
+    uint32_t written;
+
+    Slot& slot(uint32_t ahead = 0) const { return slots[(written + ahead) % kSlotCount]; }
+  };
+
+  Position position() const { return {segment_->slots, written_}; }
+  void publish(Position at, const PacketHeader& header, uint32_t size) {
+    Slot& slot = at.slot();
     // Field by field. A whole copy reads the fresh header back with wider loads than wrote it, and
     // those wait for the payload's store to get its line from the reader.
     slot.header.kind = header.kind;
@@ -187,16 +206,17 @@ class RingWriter {
     slot.header.tag = header.tag;
     slot.header.data = header.data;
     slot.size.store(size, std::memory_order_relaxed);
-    slot.stamp.store(++written_, std::memory_order_release);
+    written_ = at.written + 1;
+    slot.stamp.store(at.written + 1, std::memory_order_release);
     // Not the next slot, which the reader is about to poll.
-    prefetch_to_write(segment_->slots[(written_ + 1) % kSlotCount]);
+    prefetch_to_write(at.slot(2));
   }
 
   uint32_t unread() const { return written_ - static_cast<uint32_t>(consumed_ >> 32); }
   bool fits_bounce(uint32_t size) const {
     return unread() < kSlotCount && bounce_written_ - bounce_consumed_ + size <= kBounceWindow;
   }
-  Slot& next_slot() const { return segment_->slots[written_ % kSlotCount]; }
+  Slot& next_slot() const { return position().slot(); }
   bool fits(uint32_t size) const {
     if (unread() >= kSlotCount) return false;
     return size <= kSlotPayload ||
@@ -214,19 +234,41 @@ class RingWriter {
 class RingReader {
  public:
   RingReader() = default;
-  RingReader(RingSegment* segment, const std::byte* bounce) : segment_(segment), bounce_(bounce) {}
+  RingReader(RingSegment* segment, const std::byte* bounce) : segment_(segment), bounce_(bounce) {
+    await(1);
+  }
 
   RingSegment* segment() const { return segment_; }
   const std::byte* bounce() const { return bounce_; }
   uint32_t bounce_read() const { return bounce_read_; }
-  bool has_packet() const { return next_slot().stamp.load(std::memory_order_acquire) == read_ + 1; }
+  bool has_packet() const { return next_->stamp.load(std::memory_order_acquire) == awaited_; }
 
-  void prefetch() const { __builtin_prefetch(&next_slot()); }
+  void prefetch() const { __builtin_prefetch(next_); }
+
+  // Offers packets that lie whole in their slots to `take(header, payload, size)`, until it returns
+  // false or has taken `most`. There must be a next packet. Returns how many it took.
+  template <class Take>
+  uint32_t take_small(uint32_t most, Take take) {
+    const uint32_t first = awaited_;
+    const uint32_t end = first + most;
+    uint32_t awaited = first;
+    const Slot* slot = next_;
+    do {
+      const uint32_t size = slot->size.load(std::memory_order_relaxed);
+      const Slot* following = &segment_->slots[awaited % kSlotCount];
+      __builtin_prefetch(following);
+      if (size > kSlotPayload || !take(slot->header, slot->payload, size)) break;
+      slot = following;
+    } while (++awaited != end && slot->stamp.load(std::memory_order_acquire) == awaited);
+    next_ = slot;
+    awaited_ = awaited;
+    return awaited - first;
+  }
 
   // Takes the next packet, whose payload stays where it is until `release`. Returns false if
   // its size or place is impossible. `note` must be empty, and stays so for a small payload.
   bool take(Packet& packet, BulkNote& note) {
-    const Slot& slot = next_slot();
+    const Slot& slot = *next_;
     const uint32_t size = slot.size.load(std::memory_order_relaxed);
     packet.header = slot.header;
     packet.size = size;
@@ -242,13 +284,13 @@ class RingReader {
       packet.payload = bounce_ + note.bounce_offset;
       bounce_read_ += size;
     }
-    ++read_;
+    await(awaited_ + 1);
     return true;
   }
 
   // Undoes the last `take`.
   void put_back(size_t size, Staging staging) {
-    --read_;
+    await(awaited_ - 1);
     if (staging != Staging::ring) {
       bounce_read_ -= static_cast<uint32_t>(size);
     } else if (size > kSlotPayload) {
@@ -258,7 +300,8 @@ class RingReader {
 
   void release() {
     segment_->bounce_consumed.store(bounce_read_, std::memory_order_relaxed);
-    segment_->consumed.store(uint64_t{read_} << 32 | cursor_.total(), std::memory_order_release);
+    segment_->consumed.store(uint64_t{awaited_ - 1} << 32 | cursor_.total(),
+                             std::memory_order_release);
   }
 
   void name_leader(Staging leader) const {
@@ -274,11 +317,16 @@ class RingReader {
            note.bounce_offset <= kBounceBytes - size;
   }
 
-  const Slot& next_slot() const { return segment_->slots[read_ % kSlotCount]; }
+  void await(uint32_t packet) {
+    awaited_ = packet;
+    next_ = &segment_->slots[(packet - 1) % kSlotCount];
+  }
 
+  // The next packet's slot and stamp, kept ready since every poll needs them.
+  const Slot* next_ = nullptr;
+  uint32_t awaited_ = 0;
   RingSegment* segment_ = nullptr;
   const std::byte* bounce_ = nullptr;
-  uint32_t read_ = 0;
   DataCursor cursor_;
   uint32_t bounce_read_ = 0;
   DataCursor cursor_before_;

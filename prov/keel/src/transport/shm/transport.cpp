@@ -89,11 +89,7 @@ unsigned Transport::reap() noexcept {
   return reaped;
 }
 
-unsigned Transport::poll() noexcept {
-  return poll(
-      [this](Link& link, const Packet& packet) { return context_.owner.deliver(link, packet); },
-      false);
-}
+unsigned Transport::poll() noexcept { return poll(context_.owner, false); }
 
 void Transport::start_polling(Link& link) noexcept {
   if (link.watch_ == Link::Attention::parked) polled_.push_back(&link);

@@ -18,21 +18,31 @@ class Transport final : public keel::Transport {
   std::string_view obstacle(const Address& peer) const noexcept override;
   keel::Link& connect(const Address& peer) override;
 
-  // For the worker to inline: `deliver(link, packet)` does what LinkOwner::deliver does. After a
-  // wait, the first packet is probably the awaited one, and looking for a second would delay it
-  // by a cache miss.
-  template <class Deliver>
-  unsigned poll(Deliver deliver, bool has_waited) noexcept {
+  // For the worker to inline. It is a LinkOwner that also has `receive_small(link, packets)`, which
+  // is offered the small packets first.
+  // After a wait, the first packet is probably the awaited one, and looking for a second would
+  // delay it by a cache miss.
+  template <class Sink>
+  unsigned poll(Sink& sink, bool has_waited) noexcept {
     if (doorbell_->bits.load(std::memory_order_relaxed) != 0) [[unlikely]]
       answer_doorbell();
     unsigned packets = 0;
     for (Link* link : polled_)
-      if (link->in_.has_packet()) packets += drain(*link, deliver, has_waited ? 1 : kDrainBudget);
+      if (link->in_.has_packet()) packets += drain(*link, sink, has_waited ? 1 : kDrainBudget);
     if (!closing_.empty()) [[unlikely]]
       packets += reap();
     return packets;
   }
   unsigned poll() noexcept override;
+  // Whether no ring has a packet. It does not see links that are closing.
+  bool looks_idle() const noexcept {
+    if (doorbell_->bits.load(std::memory_order_relaxed) != 0) return false;
+    // NOLINTNEXTLINE(readability-use-anyofallof): that unrolls, and there is often one link.
+    for (const Link* link : polled_)
+      if (link->in_.has_packet()) return false;
+    return true;
+  }
+  bool has_closing_links() const noexcept { return !closing_.empty(); }
   void service() noexcept override;
   // Retries handshakes, and stops polling quiet rings.
   void tick() noexcept override;
@@ -49,13 +59,13 @@ class Transport final : public keel::Transport {
   friend class Link;
   static constexpr size_t kDoorbellBits = 64;
   // In packets, with each KiB counting as one more, so that a busy peer cannot starve the rest.
-  static constexpr size_t kDrainBudget = 64;
+  static constexpr uint32_t kDrainBudget = 64;
 
-  template <class Deliver>
-  [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Deliver deliver,
-                                                 size_t budget) noexcept {
+  template <class Sink>
+  [[gnu::noinline, gnu::flatten]] static unsigned deliver_any(Link& link, Sink& sink,
+                                                              size_t budget) noexcept {
     unsigned packets = 0;
-    for (size_t spent = 0; !link.aborted_;) {
+    for (size_t spent = 0; spent < budget && !link.aborted_ && link.in_.has_packet(); ++packets) {
       Packet packet;
       BulkNote note;
       if (!link.in_.take(packet, note)) [[unlikely]] {
@@ -65,16 +75,28 @@ class Transport final : public keel::Transport {
       if (note.write_time != 0) [[unlikely]]
         link.time_packet(packet, note);
       link.in_.prefetch();
-      if (!deliver(link, packet)) [[unlikely]] {
+      if (!sink.deliver(link, packet)) [[unlikely]] {
         link.in_.put_back(packet.size, note.staging);
         break;
       }
       // The writer may be waiting for these bytes, whereas slots can go back together.
       if (packet.size > kSlotPayload) link.in_.release();
       spent += 1 + packet.size / 1024;
-      ++packets;
-      if (spent >= budget || !link.in_.has_packet()) break;
     }
+    return packets;
+  }
+
+  template <class Sink>
+  [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Sink& sink, uint32_t budget) noexcept {
+    unsigned packets = 0;
+    if constexpr (!std::is_same_v<Sink, LinkOwner>) {
+      if (!link.aborted_)
+        packets = sink.receive_small(link, [&](uint32_t most, auto take) {
+          return link.in_.take_small(std::min(most, budget), take);
+        });
+    }
+    if (packets < budget && link.in_.has_packet())
+      packets += deliver_any(link, sink, budget - packets);
     if (packets != 0) link.in_.release();
     if (link.watch_ != Link::Attention::busy) [[unlikely]]
       start_polling(link);
