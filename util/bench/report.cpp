@@ -97,7 +97,9 @@ void print_json(const Results& results) {
     rows.push_back({{"work", row.work},
                     {"size", row.size},
                     {"label", row.label()},
-                    {"unit", row.is_count() ? "count" : "ns"},
+                    {"unit", row.is_count()    ? "count"
+                             : row.is_memory() ? "KiB"
+                                               : "ns"},
                     {"figures", figures},
                     {"ratio", or_null(ratio_of(results, r))},
                     {"rounds", every_round}});

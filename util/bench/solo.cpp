@@ -1,5 +1,11 @@
 // Work that needs no partner, or brings its own.
 
+#include <atomic>
+#include <future>
+#include <latch>
+#include <numeric>
+
+#include "bench/footprint.h"
 #include "bench/two_sided.h"
 #include "bench/worker.h"
 #include "client/job.h"
@@ -59,6 +65,104 @@ double token_hops(const client::Options& options, size_t ranks, size_t steps) {
   });
 }
 
+// Runs `body(index)` on a thread for each core in turn, and returns the slowest one's result.
+template <class Body>
+double on_threads(size_t count, Body body) {
+  std::latch start(static_cast<ptrdiff_t>(count));
+  std::vector<std::future<double>> results;
+  results.reserve(count);
+  for (size_t index = 0; index < count; ++index)
+    results.push_back(std::async(std::launch::async, [&, index] {
+      client::pin_to_core(index);
+      start.arrive_and_wait();
+      return body(index);
+    }));
+  double slowest = 0;
+  for (std::future<double>& result : results) slowest = std::max(slowest, result.get());
+  return slowest;
+}
+
+// Each thread has its own endpoint and queue, so only the domain can come between them.
+double threaded_windows(client::Options options, size_t threads, bool share_domain, size_t steps) {
+  options.adjust_hints = [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_SAFE; };
+  std::vector<Endpoint> endpoints;
+  endpoints.reserve(threads);
+  while (endpoints.size() < threads)
+    share_domain && !endpoints.empty() ? endpoints.emplace_back(endpoints.front(), options)
+                                       : endpoints.emplace_back(options);
+  return on_threads(threads, [&](size_t index) {
+    Endpoint& endpoint = endpoints[index];
+    const fi_addr_t self = endpoint.insert(endpoint.name());
+    Request requests[kWindow];
+    uint64_t received = 0;
+    uint64_t sent = 0;
+    const double time = time_steps(steps, [&] {
+      for (Request& request : requests) {
+        endpoint.receive(self, &received, sizeof received, 0, request);
+        endpoint.inject(self, &++sent, sizeof sent, 0);
+      }
+      endpoint.wait(requests[kWindow - 1]);
+      if (received != sent) throw std::runtime_error("WRONG DATA was received");
+    });
+    return time / kWindow;
+  });
+}
+
+// The least that any message takes: each side writes a word on a line that the other polls.
+double bare_lines(size_t steps) {
+  struct alignas(128) Line {
+    std::atomic<uint64_t> round{0};
+  };
+  Line lines[2];
+  return on_threads(2, [&](size_t own) {
+    uint64_t round = 0;
+    const double time = time_steps(steps, [&] {
+      ++round;
+      if (own == 0) lines[0].round.store(round, std::memory_order_relaxed);
+      for (unsigned polls = 1; lines[1 - own].round.load(std::memory_order_relaxed) != round;
+           ++polls)
+        if (polls % 65536 == 0) std::this_thread::yield();
+      if (own == 1) lines[1].round.store(round, std::memory_order_relaxed);
+    });
+    return time / 2;
+  });
+}
+
+// A shared page counts once, divided among those who have touched it.
+double own_kib() {
+  return kib_in("/proc/self/smaps_rollup", "Pss:") + kib_in("/proc/self/status", "VmPTE:");
+}
+
+// The mean growth of a rank while each pair swaps enough, of each kind, to use all of its rings.
+double crowd_cost(const client::Options& options, size_t ranks) {
+  return client::job_result(ranks, [&](client::Rank& rank) {
+    constexpr std::pair<size_t, size_t> kTraffic[] = {{8, 128}, {1024, 64}, {32 << 10, 4}};
+    const Buffer out(32 << 10, 1);
+    const Buffer in(32 << 10, 0);
+    std::vector<Request> requests(256);
+    rank.barrier();
+    const double before = own_kib();
+    rank.barrier();
+    Endpoint endpoint(options);
+    join(rank, endpoint);
+    for (size_t distance = 1; distance < ranks; ++distance) {
+      size_t started = 0;
+      for (const auto& [size, count] : kTraffic) {
+        for (size_t i = 0; i < count; ++i) {
+          endpoint.receive((rank.index + ranks - distance) % ranks, in.data(), size, 0,
+                           requests[started++]);
+          endpoint.send((rank.index + distance) % ranks, out.data(), size, 0, requests[started++]);
+        }
+        while (started != 0) endpoint.wait(requests[--started]);
+      }
+      in.expect(1);
+    }
+    rank.barrier();
+    const std::vector<double> costs = rank.gather(own_kib() - before);
+    return std::accumulate(costs.begin(), costs.end(), 0.0) / static_cast<double>(ranks);
+  });
+}
+
 double lifetimes(const client::Options& options, size_t steps) {
   return client::job_result(2, [&](client::Rank& rank) {
     client::pin_to_core(rank.index);
@@ -89,6 +193,10 @@ double run_solo(const client::Options& options, const std::string& work, size_t 
   if (work.starts_with("posted") || work.starts_with("unexpected"))
     return matches(options, work, size, steps);
   if (work == "token-ring") return token_hops(options, size, steps);
+  if (work.starts_with("threads"))
+    return threaded_windows(options, size, work == "threads-together", steps);
+  if (work == "bare-line") return bare_lines(steps);
+  if (work == "crowd-cost") return crowd_cost(options, size);
   if (work == "lifetime") return lifetimes(options, steps);
   if (work == "cache-hit") return cache_hits(options, size);
   return -1;

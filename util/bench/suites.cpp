@@ -22,6 +22,15 @@ struct Work {
 constexpr Work kWorks[] = {
     {"pingpong", "ping-pong, @", 0, 1024 * kMiB},
     {"touched", "ping-pong, written and read, @", 64, 1024 * kMiB},
+    {"swap", "both write, swap and read, @", 64, 1024 * kMiB},
+    {"fresh", "the same in new pages, @", 64, 1024 * kMiB},
+    {"delivered", "ping-pong, FI_DELIVERY_COMPLETE, @", 0, 1024 * kMiB},
+    {"delivered-window", "windows of 64, FI_DELIVERY_COMPLETE, @", 0, 1024 * kMiB},
+    {"strided", "ping-pong, every other 64 B, @", 64, 512 * kMiB},
+    {"barrier", "barrier", 0, 0},
+    {"allreduce", "allreduce, @", 8, 1024 * kMiB},
+    {"alltoall", "alltoall, blocks of @", 64, 16 * kMiB},
+    {"resident", "resident KiB of a rank", 0, 0},
     {"window", "windows of 64, @", 0, 1024 * kMiB},
     {"reverse", "# receives matched in reverse", 1, 1000},
     {"read", "RMA read, @", 1, 1024 * kMiB},
@@ -35,6 +44,10 @@ constexpr Work kWorks[] = {
     {"unexpected-any-tag", "any-tag match among # unexpected", 1, kMiB},
     {"idle-peers", "ping-pong, 8 B, with # idle peers", 0, 4096},
     {"token-ring", "token hop, # ranks on 2 cores", 2, 64},
+    {"threads-apart", "8 B to self, # threads, a domain each", 1, 64},
+    {"threads-together", "8 B to self, # threads, one domain", 1, 64},
+    {"crowd-cost", "KiB of a rank among #, all to all", 2, 256},
+    {"bare-line", "a bare cache line, one way", 0, 0},
     {"lifetime", "open, first message and close", 0, 0},
     {"cache-hit", "validated cache hit, # entries", 1, kMiB},
 };
@@ -71,8 +84,12 @@ std::vector<Row> scale() {
     if (const std::string name = work.name;
         name.starts_with("posted") || name.starts_with("unexpected"))
       rows.insert(rows.end(), {{name, 10}, {name, 100000}});
-  rows.insert(rows.end(),
-              {{"idle-peers", 0}, {"idle-peers", 256}, {"token-ring", 8}, {"lifetime", 0}});
+  rows.insert(rows.end(), {{"idle-peers", 0},
+                           {"idle-peers", 256},
+                           {"token-ring", 8},
+                           {"threads-apart", 2},
+                           {"threads-together", 2},
+                           {"lifetime", 0}});
   return rows;
 }
 
@@ -95,6 +112,32 @@ std::vector<Row> rows_of(const std::string& name) {
             {"pingpong", kMiB}, {"touched", 64 * kKiB}, {"touched", 4 * kMiB},
             {"window", 8},      {"window", kMiB},       {"reverse", 1000},
             {"read", 8},        {"write", kMiB},        {"fetch-add", 8}};
+  if (name == "mpi")
+    return {{"pingpong", 8},
+            {"pingpong", kKiB},
+            {"pingpong", 16 * kKiB},
+            {"pingpong", kMiB},
+            {"touched", 64 * kKiB},
+            {"touched", 4 * kMiB},
+            {"window", 8},
+            {"window", kMiB},
+            {"reverse", 1000},
+            {"barrier", 0},
+            {"allreduce", 8},
+            {"allreduce", kMiB},
+            {"swap", 512},
+            {"swap", 16 * kKiB},
+            {"swap", kMiB},
+            {"alltoall", 32 * kKiB},
+            {"strided", 64 * kKiB},
+            {"fresh", kMiB},
+            {"write", 8},
+            {"write", 64 * kKiB},
+            {"read", 8},
+            {"read", 64 * kKiB},
+            {"fetch-add", 8}};
+  if (name == "crowd")
+    return {{"token-ring", 24}, {"allreduce", 8}, {"alltoall", 32 * kKiB}, {"resident", 0}};
   if (name == "sizes") return sizes();
   if (name == "steps") return steps();
   if (name == "scale") return scale();
@@ -112,7 +155,8 @@ std::vector<Row> rows_of(const std::string& name) {
   const Work* work = find_work(name.substr(0, colon));
   if (work == nullptr || colon == std::string::npos)
     throw std::runtime_error(
-        "\"" + name + "\" is not quick, table, sizes, steps, scale, cache, verbs or WORK:SIZE");
+        "\"" + name +
+        "\" is not quick, table, mpi, crowd, sizes, steps, scale, cache, verbs or WORK:SIZE");
   const std::optional<size_t> size = parse_size(name.substr(colon + 1));
   if (!size || *size < work->least || *size > work->most)
     throw std::runtime_error("the size in \"" + name + "\" must be from " +

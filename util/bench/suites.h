@@ -13,6 +13,8 @@ struct Row {
 
   // Whether the figure is a count per message, not a time.
   bool is_count() const { return work.find('/') != std::string::npos; }
+  // Whether it is memory, in KiB.
+  bool is_memory() const { return work == "resident" || work == "crowd-cost"; }
   std::string label() const;
 };
 

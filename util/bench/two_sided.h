@@ -4,6 +4,8 @@
 // receive(data, size, tag), which start operations; and wait_all().
 #pragma once
 
+#include <sys/mman.h>
+
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -47,6 +49,13 @@ double time_steps(size_t steps, Step step) {
          static_cast<double>(steps);
 }
 
+// Reads the whole of a buffer of at least 64 bytes, which must hold nothing but `value`.
+inline void expect_filled(const char* data, size_t size, unsigned char value) {
+  // Equal to itself shifted by a line, and right in that line's first byte.
+  if (static_cast<unsigned char>(data[0]) != value || std::memcmp(data, data + 64, size - 64) != 0)
+    throw std::runtime_error("WRONG DATA was received");
+}
+
 // With `touches`, the sender writes and the receiver reads the whole buffer each time.
 template <class Messenger>
 double ping_pong(Messenger& link, size_t size, size_t steps, bool touches) {
@@ -60,10 +69,7 @@ double ping_pong(Messenger& link, size_t size, size_t steps, bool touches) {
   const auto receive = [&] {
     link.receive(in.data(), size, 0);
     link.wait_all();
-    // Equal to itself shifted by a line, and right in that line's first byte.
-    if (touches && (static_cast<unsigned char>(in.data()[0]) != round ||
-                    std::memcmp(in.data(), in.data() + 64, size - 64) != 0))
-      throw std::runtime_error("WRONG DATA was received");
+    if (touches) expect_filled(in.data(), size, round);
   };
   const double time = time_steps(steps, [&] {
     ++round;
@@ -78,6 +84,37 @@ double ping_pong(Messenger& link, size_t size, size_t steps, bool touches) {
   });
   if (!touches) in.expect(link.is_first() ? 2 : 1);
   return time / 2;
+}
+
+// Both sides write a buffer, exchange it and read what came, as in a halo exchange.
+template <class Messenger>
+void swap_once(Messenger& link, char* out, char* in, size_t size, unsigned char round) {
+  std::memset(out, round + link.is_first(), size);
+  link.receive(in, size, 0);
+  link.send(out, size, 0);
+  link.wait_all();
+  expect_filled(in, size, round + !link.is_first());
+}
+
+template <class Messenger>
+double swaps(Messenger& link, size_t size, size_t steps) {
+  const Buffer out(size, 0);
+  const Buffer in(size, 0);
+  unsigned char round = 0;
+  return time_steps(steps, [&] { swap_once(link, out.data(), in.data(), size, ++round); });
+}
+
+// The same with new pages each time, as a program gets that allocates its large arrays afresh.
+template <class Messenger>
+double fresh_swaps(Messenger& link, size_t size, size_t steps) {
+  unsigned char round = 0;
+  return time_steps(steps, [&] {
+    void* both =
+        mmap(nullptr, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (both == MAP_FAILED) throw std::bad_alloc();
+    swap_once(link, static_cast<char*>(both), static_cast<char*>(both) + size, size, ++round);
+    munmap(both, 2 * size);
+  });
 }
 
 template <class Messenger>
@@ -124,6 +161,8 @@ template <class Messenger>
 double run_two_sided(Messenger& link, const std::string& work, size_t size, size_t steps) {
   if (work == "pingpong" || work == "touched")
     return ping_pong(link, size, steps, work == "touched");
+  if (work == "swap") return swaps(link, size, steps);
+  if (work == "fresh") return fresh_swaps(link, size, steps);
   if (work == "window") return windows(link, size, steps);
   if (work == "reverse") return reverse_matches(link, size, steps);
   return -1;

@@ -27,6 +27,7 @@ class Pair {
   bool is_first() const { return is_first_; }
   // As in an MPI, what can be injected is.
   void send(const void* data, size_t size, uint64_t tag) {
+    if (awaits_delivery_) return send_delivered(data, size, tag);
     size <= inject_size_ ? endpoint_.inject(peer_, data, size, tag)
                          : endpoint_.send(peer_, data, size, tag, next_request());
   }
@@ -46,6 +47,8 @@ class Pair {
   template <class Value>
   Value trade(const Value& value) const;
   void meet();
+  void send_delivered(const void* data, size_t size, uint64_t tag);
+  double delivered(const std::string& work, size_t size, size_t steps);
   double one_sided(const std::string& work, size_t size, size_t steps);
   double with_idle_peers(size_t count, size_t steps);
   double counted(const std::string& work, size_t size, size_t steps);
@@ -58,6 +61,7 @@ class Pair {
   const fi_addr_t peer_;
   std::vector<Request> requests_ = std::vector<Request>(kMostRequests);
   size_t started_ = 0;
+  bool awaits_delivery_ = false;
 };
 
 // As hexadecimal text, since the partner may be at the far end of ssh.
@@ -84,6 +88,23 @@ void Pair::meet() {
   receive(&tokens[0], 1, UINT32_MAX);
   endpoint_.send(peer_, &tokens[1], 1, UINT32_MAX, next_request());
   wait_all();
+}
+
+void Pair::send_delivered(const void* data, size_t size, uint64_t tag) {
+  Request& request = next_request();
+  const iovec part{const_cast<void*>(data), size};
+  const fi_msg_tagged call{&part, nullptr, 1, peer_, tag, 0, &request, 0};
+  endpoint_.start("fi_tsendmsg", request, [&] {
+    return fi_tsendmsg(endpoint_.get(), &call, FI_COMPLETION | FI_DELIVERY_COMPLETE);
+  });
+}
+
+double Pair::delivered(const std::string& work, size_t size, size_t steps) {
+  awaits_delivery_ = true;
+  const double time =
+      run_two_sided(*this, work == "delivered" ? "pingpong" : "window", size, steps);
+  awaits_delivery_ = false;
+  return time;
 }
 
 double Pair::one_sided(const std::string& work, size_t size, size_t steps) {
@@ -154,6 +175,7 @@ double Pair::run(const std::string& work, size_t size, size_t steps) {
   double result = run_two_sided(*this, work, size, steps);
   if (work == "read" || work == "write" || work == "fetch-add")
     result = one_sided(work, size, steps);
+  if (work.starts_with("delivered")) result = delivered(work, size, steps);
   if (work == "idle-peers" && options_.provider == "keel") result = with_idle_peers(size, steps);
   if (work.find('/') != std::string::npos) result = counted(work, size, steps);
   meet();

@@ -14,7 +14,7 @@
 
 namespace keel::client {
 
-constexpr size_t kMostRanks = 64;
+constexpr size_t kMostRanks = 256;
 
 struct Board {
   struct Place {
