@@ -9,19 +9,11 @@ namespace keel {
 // Threads may also share one. Its numbers are only hints, so lost updates do no harm.
 class Pacer {
  public:
-  // Tells a domain's pacers of each other's work: one thread often polls several queues in turn,
-  // and must not yield for those that are unused.
-  struct alignas(128) Group {
-    std::atomic<bool> has_worked{false};
-  };
-
-  explicit Pacer(Group& group) : group_(group) {}
-
   void busy() {
     set_polls_left(patience_.load(std::memory_order_relaxed));
     // Read first, so that the line stays shared.
-    if (!group_.has_worked.load(std::memory_order_relaxed))
-      group_.has_worked.store(true, std::memory_order_relaxed);
+    if (!has_any_worked_.load(std::memory_order_relaxed))
+      has_any_worked_.store(true, std::memory_order_relaxed);
   }
 
   // The idle polls that may pass before the one that yields.
@@ -32,15 +24,22 @@ class Pacer {
   }
 
  private:
-  static constexpr unsigned kLeastPatience = 1;
+  static constexpr unsigned kLeastPatience = 0;
   static constexpr unsigned kMostPatience = 4095;
 
   void set_polls_left(unsigned polls) { polls_left_.store(polls, std::memory_order_relaxed); }
   void yield();
+  unsigned yield_and_judge(unsigned patience);
+
+  // One thread often polls several queues in turn, and must not yield for those that are unused.
+  alignas(128) static inline std::atomic<bool> has_any_worked_{false};
 
   std::atomic<unsigned> polls_left_{kMostPatience};
   std::atomic<unsigned> patience_{kMostPatience};
-  Group& group_;
+  // The slow yields that are yet to be taken on trust.
+  std::atomic<unsigned> trusted_{0};
+  std::atomic<bool> is_check_due_{false};
+  std::atomic<long> switches_at_check_{0};
 };
 
 }  // namespace keel

@@ -6,7 +6,6 @@
 #include <functional>
 #include <mutex>
 
-#include "base/pacer.h"
 #include "core/progress_thread.h"
 #include "ofi/event_queue.h"
 
@@ -47,7 +46,6 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
 
   // For control calls. No data call takes it, and it is never held during a wait.
   std::mutex mutex;
-  Pacer::Group pacers;
   core::Resources resources;
   const uint32_t address_format;
   const int mr_mode;

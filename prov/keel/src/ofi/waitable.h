@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "base/pacer.h"
 #include "ofi/domain.h"
 
 namespace keel::ofi {
