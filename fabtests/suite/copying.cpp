@@ -124,3 +124,85 @@ TEST_IN(kShm, every_staging_carries_right_bytes_to_several_peers) {
     rank.barrier();
   });
 }
+
+// The bytes that a sender samples stay the same here, so that it takes the messages for repeats.
+TEST_IN(kContainers, an_offered_answer_is_right_whether_or_not_it_is_fetched) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const fi_addr_t peer = 1 - rank.index;
+    CHECK_EQ(endpoint.path(peer).path, FI_KEEL_PATH_SINGLE_COPY);
+    pin_to_core(rank.index);
+    const auto fill = [](Bytes& bytes, uint64_t round) { fill_pattern(&bytes[64], 1024, round); };
+    for (const size_t size : {9 * kKiB + 1, 30 * kKiB}) {
+      Bytes out(size, 1);
+      Bytes in(size, 0);
+      Bytes expected(size, 1);
+      const uint64_t offered = endpoint.counter("shm_offered_bytes");
+      const uint64_t fetched = endpoint.counter("shm_fetched_bytes");
+      uint64_t round = 0;
+      // The ranks may share a core for a while, and then nothing is fetched in time.
+      for (Patience patience("a fetch");; patience.check_clock()) {
+        for (const uint64_t end = round + 1024; round < end; ++round) {
+          const auto send = [&] {
+            fill(out, round);
+            endpoint.send_now(peer, out.data(), size);
+            fill(out, ~round);
+          };
+          if (rank.index == 0) send();
+          // Now and then the receiver is late, or has posted no receive.
+          if (round % 5 == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+          if (Request found; round % 3 == 0) probe(endpoint, peer, 0, found);
+          endpoint.receive_now(peer, in.data(), size);
+          if (rank.index == 1) send();
+          fill(expected, round);
+          CHECK(in == expected);
+        }
+        const auto offers = rank.gather(endpoint.counter("shm_offered_bytes") - offered);
+        const auto fetches = rank.gather(endpoint.counter("shm_fetched_bytes") - fetched);
+        CHECK(fetches[0] <= offers[1] && fetches[1] <= offers[0]);
+        if (const uint64_t all = fetches[0] + fetches[1]; all != 0 && all < offers[0] + offers[1])
+          break;
+      }
+    }
+  });
+}
+
+TEST_IN(kContainers, an_answer_that_could_be_offered_completes_while_its_receiver_computes) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
+    rank.barrier();
+    rank.while_waiting = nullptr;
+    Bytes bytes(16 * kKiB, 1);
+    for (uint64_t round = 1; round <= 200; ++round) {
+      if (rank.index == 0) {
+        endpoint.receive_now(1, nullptr, 0);
+        endpoint.send_now(1, bytes.data(), bytes.size());
+        rank.reach(round);
+      } else {
+        endpoint.send_now(0, nullptr, 0);
+        rank.await(0, round);
+        bytes = Bytes(bytes.size(), 0);
+        endpoint.receive_now(0, bytes.data(), bytes.size());
+        CHECK(bytes.has(1));
+      }
+    }
+    CHECK_EQ(endpoint.counter("shm_offered_bytes") > 0, rank.index == 0);
+    CHECK_EQ(endpoint.counter("shm_fetched_bytes"), 0);
+  });
+}
+
+TEST_IN(kLong, a_rank_among_many_maps_no_bounce_buffer) {
+  constexpr size_t kRanks = 20;
+  run(kRanks, {}, [](Rank& rank, Endpoint& endpoint) {
+    const Bytes out(32 * kKiB, 1);
+    Bytes in(32 * kKiB, 0);
+    for (size_t step = 0; step < 64 * (kRanks - 1); ++step) {
+      const size_t distance = 1 + step % (kRanks - 1);
+      Request sent;
+      endpoint.send((rank.index + distance) % kRanks, out.data(), out.size(), 0, sent);
+      endpoint.receive_now((rank.index + kRanks - distance) % kRanks, in.data(), in.size());
+      endpoint.wait(sent);
+    }
+    CHECK(in.has(1));
+    CHECK_EQ(endpoint.counter("shm_lane_bytes"), 0);
+  });
+}

@@ -197,3 +197,40 @@ TEST_IN(kShm, a_tight_loop_sends_what_is_queued_at_its_next_poll) {
     }
   });
 }
+
+TEST_IN(kShm, delivery_is_reported_once_the_receiver_has_the_bytes_and_no_sooner) {
+  run(1, [](Rank&) {
+    Neighbours pair;
+    // Alone, in runs, and more than the ring holds; with a receive, and unexpected.
+    for (const size_t count : {1, 1, 5, 300}) {
+      for (const bool is_posted : {true, false}) {
+        std::vector<uint64_t> words(count, UINT64_MAX);
+        std::vector<uint64_t> sent(count);
+        std::vector<Request> sends(count);
+        std::vector<Request> receives(count);
+        const auto post = [&] {
+          for (size_t i = 0; i < count; ++i)
+            pair.receiver.receive(pair.from, &words[i], 8, i, receives[i]);
+        };
+        if (is_posted) post();
+        const uint64_t before = pair.receiver.counter("messages_received");
+        for (size_t i = 0; i < count; ++i)
+          send_with(pair.sender, pair.to, &(sent[i] = i), 8, i, sends[i],
+                    FI_COMPLETION | FI_DELIVERY_COMPLETE);
+        // The receiver polls only until it has each message, so its answer cannot wait for more.
+        for (Patience patience("delivery"); !sends.back().done; patience.spend()) {
+          pair.sender.poll();
+          const uint64_t arrived = pair.receiver.counter("messages_received") - before;
+          CHECK(arrived == count || !sends[arrived].done);
+          if (arrived != count) pair.receiver.poll();
+        }
+        if (!is_posted) post();
+        for (size_t i = 0; i < count; ++i) {
+          pair.receiver.wait(receives[i]);
+          CHECK(words[i] == i && sends[i].done && sends[i].error == 0);
+          CHECK(sends[i].entry.len == 8 && sends[i].entry.flags == (FI_SEND | FI_TAGGED));
+        }
+      }
+    }
+  });
+}

@@ -18,6 +18,8 @@ struct Stats {
   uint64_t shm_lane_bytes = 0;
   uint64_t shm_streamed_bytes = 0;
   uint64_t shm_single_copy_bytes = 0;
+  uint64_t shm_offered_bytes = 0;
+  uint64_t shm_fetched_bytes = 0;
   uint64_t verbs_eager_bytes = 0;
   uint64_t verbs_pipelined_bytes = 0;
   uint64_t verbs_rdma_read_bytes = 0;
@@ -61,6 +63,8 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(shm_lane_bytes),
     KEEL_STAT(shm_streamed_bytes),
     KEEL_STAT(shm_single_copy_bytes),
+    KEEL_STAT(shm_offered_bytes),
+    KEEL_STAT(shm_fetched_bytes),
     KEEL_STAT(verbs_eager_bytes),
     KEEL_STAT(verbs_pipelined_bytes),
     KEEL_STAT(verbs_rdma_read_bytes),

@@ -63,7 +63,7 @@ void Worker::open_transports(Resources& resources, std::optional<uint16_t> servi
   }
 }
 
-[[gnu::flatten]] int Worker::send(fi_addr_t to, const proto::SendCall& call) {
+[[gnu::flatten, gnu::noinline]] int Worker::send(fi_addr_t to, const proto::SendCall& call) {
   PeerEntry& peer = peers_.at(to);
   if (peer.detours != 0 ||
       !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)

@@ -128,8 +128,8 @@ class Worker final : public LinkOwner {
   }
   bool deliver(Link& link, const Packet& packet) noexcept override;
   template <class Packets>
-  uint32_t receive_small(Link& link, Packets packets) noexcept {
-    return protocols_.receive_at_once(*static_cast<PeerEntry*>(link.owner), packets);
+  uint32_t receive_small(shm::Link& link, Packets packets) noexcept {
+    return protocols_.receive_at_once(*static_cast<PeerEntry*>(link.owner), link, packets);
   }
   void direct_finished(void* request) noexcept override {
     protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));

@@ -44,8 +44,8 @@ template <uint64_t Extra>
 }
 
 // Without flags of its own, a call takes the endpoint's.
-ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call, std::optional<uint64_t> flags,
-                    uint64_t kind) {
+[[gnu::flatten]] ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call,
+                                     std::optional<uint64_t> flags, uint64_t kind) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     const CallFlags& own = endpoint.transmit_flags;
     const uint64_t all =

@@ -25,8 +25,9 @@ Attempt Eager::send(Request& request) {
   do {
     const bool is_first = request.sent == 0;
     const Range part{request.sent, std::min<size_t>(size, request.sent + link.caps.packet_limit)};
-    if (!peer.try_send(is_first ? request.header : make_header(Kind::message_fragment),
-                       request.data, part, urgency))
+    const PacketHeader header = is_first ? request.header : make_header(Kind::message_fragment);
+    if (!link.offer(header, request.data, part) &&
+        !peer.try_send(header, request.data, part, urgency))
       return Attempt::no_room;
     if (is_first) peer.flow.spend(cost);
     link.eager_bytes += part.size();

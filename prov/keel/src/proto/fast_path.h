@@ -15,8 +15,22 @@ inline void FlowControl::repay(Peer& peer, CreditCost cost) noexcept {
 }
 
 inline void Replies::acknowledge(Peer& peer) noexcept {
-  ++peer.replies.acks_owed_;
+  owe_ack(peer);
   protocols_.mark_busy(peer);
+}
+
+inline void Replies::owe_ack(Peer& peer) noexcept { ++peer.replies.acks_owed_; }
+
+template <class ConcreteLink>
+void Replies::send_acks(Peer& peer, ConcreteLink& link) noexcept {
+  uint64_t& owed = peer.replies.acks_owed_;
+  if (owed == 0) return;
+  // With no detour, no earlier answer is waiting.
+  if (peer.detours == 0 && link.put_small(make_header(Kind::ack, owed), nullptr, 0)) {
+    owed = 0;
+  } else {
+    protocols_.mark_busy(peer);
+  }
 }
 
 template <class Fill>
@@ -33,6 +47,18 @@ bool Replies::reply(Peer& peer, Status status, size_t size, Fill fill) {
   }
   state.acks_owed_ = 0;
   return true;
+}
+
+inline bool Replies::has_room(const Peer& peer, size_t reply_size) const noexcept {
+  return peer.replies.awaited_count_ < protocols_.windows.requests &&
+         peer.replies.awaited_bytes_ + reply_size <= protocols_.windows.reply_bytes;
+}
+
+inline void Replies::await(Request& request) noexcept {
+  PeerState& state = request.peer->replies;
+  enqueue(state.awaited_, request, RequestState::awaiting_reply);
+  ++state.awaited_count_;
+  state.awaited_bytes_ += request.reply_size();
 }
 
 inline Request& Rx::make_receive(const ReceiveCall& call) {
@@ -75,43 +101,66 @@ inline bool Rx::try_miss(const ReceiveCall& call) noexcept {
   return protocols_.completions.announce_miss(miss_of(call));
 }
 
-inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const noexcept {
+inline bool Protocols::fits_one_packet(const Peer& peer, size_t size) noexcept {
   KEEL_ASSERT(peer.detours == 0 && !peer.tx.is_busy());
-  const size_t size = call.data.size();
   const CreditCost cost = CreditCost::of_eager(size);
-  if ((call.flags & Eager::kNeedsRequest) != 0 || !peer.flow.has_envelopes(cost) ||
-      ((call.flags & FI_COMPLETION) != 0 && completions.has_backlog()))
-    return false;
   const LinkCaps& caps = peer.link->caps;
-  return size <= kFreePayload ||
-         (size <= std::min(caps.packet_limit, caps.eager_limit) && peer.flow.has_payload(cost));
+  return peer.flow.has_envelopes(cost) &&
+         (size <= kFreePayload ||
+          (size <= std::min(caps.packet_limit, caps.eager_limit) && peer.flow.has_payload(cost)));
 }
 
-inline void Protocols::sent_at_once(Peer& peer, Link& link, const SendCall& call) noexcept {
-  const size_t size = call.data.size();
+inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const noexcept {
+  return (call.flags & Eager::kNeedsRequest) == 0 && fits_one_packet(peer, call.data.size()) &&
+         ((call.flags & FI_COMPLETION) == 0 || !completions.has_backlog());
+}
+
+inline void Protocols::count_sent(Peer& peer, Link& link, size_t size) noexcept {
   peer.flow.spend(CreditCost::of_eager(size));
   ++stats.messages_sent;
   link.eager_bytes += size;
-  completions.report_send(
-      {call.context, FI_SEND | (call.flags & (FI_TAGGED | FI_MSG)), size, nullptr, 0, 0},
-      (call.flags & FI_COMPLETION) != 0);
+}
+
+inline void Protocols::sent_at_once(Peer& peer, Link& link, const SendCall& call) noexcept {
+  count_sent(peer, link, call.data.size());
+  completions.report_send(completion_of(call), (call.flags & FI_COMPLETION) != 0);
 }
 
 template <class ConcreteLink>
 bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& call) noexcept {
   KEEL_ASSERT(peer.link == &link);
+  const bool wants_ack =
+      (call.flags & Eager::kNeedsRequest & ~FI_TRANSMIT_COMPLETE) == FI_DELIVERY_COMPLETE;
+  if (wants_ack ? !fits_one_packet(peer, call.data.size()) || !completions.has_spare_request() ||
+                      !replies.has_room(peer, 0)
+                : !may_send_at_once(peer, call))
+    return false;
   const size_t size = call.data.size();
-  std::byte* payload = may_send_at_once(peer, call) ? link.reserve(size) : nullptr;
-  if (payload == nullptr) return false;
-  link.fill(payload, call.data, 0, size);
-  link.commit(Eager::header_of(call), size, urgency_of(call.flags));
-  sent_at_once(peer, link, call);
+  PacketHeader header = Eager::header_of(call);
+  if (wants_ack) header.flags |= kWantsAck;
+  if (size <= kFreePayload || !link.offer(header, call.data, {0, size})) {
+    std::byte* payload = link.reserve(size);
+    if (payload == nullptr) return false;
+    link.fill(payload, call.data, 0, size);
+    link.commit(header, size, urgency_of(call.flags));
+  }
+  if (!wants_ack) {
+    sent_at_once(peer, link, call);
+    return true;
+  }
+  // The request is made while the packet is on its way.
+  count_sent(peer, link, size);
+  Request& request = completions.make_request(call.context, call.flags);
+  request.entry = completion_of(call);
+  request.peer = &peer;
+  request.header.kind = header.kind;
+  Replies::await(request);
   return true;
 }
 
 // What holds for the whole run is checked once, and it is counted once.
-template <class Packets>
-uint32_t Protocols::receive_at_once(Peer& peer, Packets packets) noexcept {
+template <class ConcreteLink, class Packets>
+uint32_t Protocols::receive_at_once(Peer& peer, ConcreteLink& link, Packets packets) noexcept {
   const std::span<fi_cq_tagged_entry> room = completions.room_for_receives();
   const size_t most = std::min<size_t>(room.size(), peer.flow.envelopes_granted());
   if (most == 0 || peer.eager.is_assembling()) return 0;
@@ -138,13 +187,14 @@ uint32_t Protocols::receive_at_once(Peer& peer, Packets packets) noexcept {
                 completions.discard(*receive);
                 bytes += size;
                 if ((header.flags & kWantsAck) != 0) [[unlikely]]
-                  replies.acknowledge(peer);
+                  Replies::owe_ack(peer);
                 return true;
               });
   if (count == 0) return 0;
   completions.receive_queue->use_loan(static_cast<size_t>(next - room.data()));
   stats.messages_received += count;
-  peer.link->eager_bytes += bytes;
+  link.eager_bytes += bytes;
+  replies.send_acks(peer, link);
   peer.flow.charge({count, 0});
   flow.repay(peer, {count, 0});
   return count;

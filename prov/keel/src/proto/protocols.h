@@ -32,8 +32,8 @@ class Protocols {
   // receive. `packets(most, take)` offers them to `take(header, payload, size)` until that returns
   // false, and returns how many were taken. So does this. The header may lie in shared memory,
   // since no bound rests on it.
-  template <class Packets>
-  uint32_t receive_at_once(Peer& peer, Packets packets) noexcept;
+  template <class ConcreteLink, class Packets>
+  uint32_t receive_at_once(Peer& peer, ConcreteLink& link, Packets packets) noexcept;
   inline void dispatch(Peer& peer, const Packet& packet);
 
   // For a peer that has something to send later.
@@ -81,6 +81,8 @@ class Protocols {
   Rma rma;
 
  private:
+  static inline bool fits_one_packet(const Peer& peer, size_t size) noexcept;
+  inline void count_sent(Peer& peer, Link& link, size_t size) noexcept;
   inline void on_message(Peer& peer, const Packet& packet, CreditCost cost);
   void dispatch_other(Peer& peer, const Packet& packet);
   void flush(Peer& peer, unsigned& work, bool was_asleep);

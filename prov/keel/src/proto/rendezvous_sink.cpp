@@ -60,7 +60,9 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept 
   sink.to_read = {0, size};
   if (rts.buffer && link.caps.direct_read && suits_direct(into, size)) {
     sink.remote = rts.buffer;
-    sink.plan = link.plan_copy(size, Copier::sink);
+    sink.plan = link.plan_copy(
+        size, sink.purpose == End::Purpose::receive ? Transfer::message : Transfer::rma_write,
+        rts.buffer);
   }
   if (sink.plan.method == CopyMethod::split) {
     KEEL_ASSERT(link.caps.direct_needs_cpu);
@@ -84,7 +86,7 @@ void Rendezvous::begin_read(End& sink) noexcept {
   Link& link = *sink.request.peer->link;
   const IoList& into = sink.request.data;
   sink.size = into.size();
-  if (suits_direct(into, sink.size)) sink.plan = link.plan_copy(sink.size, Copier::source);
+  if (suits_direct(into, sink.size)) sink.plan = link.plan_copy(sink.size, Transfer::rma_read, {});
   if (sink.plan.method == CopyMethod::direct)
     sink.rkey = link.make_rkey(into.front(), sink.size, Access::write);
   if (!sink.rkey) sink.plan.method = CopyMethod::pipelined;

@@ -1,18 +1,6 @@
-#include "proto/protocols.h"
+#include "proto/fast_path.h"
 
 namespace keel::proto {
-
-bool Replies::has_room(const Peer& peer, size_t reply_size) const noexcept {
-  return peer.replies.awaited_count_ < protocols_.windows.requests &&
-         peer.replies.awaited_bytes_ + reply_size <= protocols_.windows.reply_bytes;
-}
-
-void Replies::await(Request& request) noexcept {
-  PeerState& state = request.peer->replies;
-  enqueue(state.awaited_, request, RequestState::awaiting_reply);
-  ++state.awaited_count_;
-  state.awaited_bytes_ += request.reply_size();
-}
 
 Request& Replies::pop(Peer& peer) noexcept {
   Request& request = peer.replies.awaited_.front();
@@ -23,7 +11,7 @@ Request& Replies::pop(Peer& peer) noexcept {
 }
 
 // `tag` counts plain successes. A reply then answers one more request.
-void Replies::on_answer(Peer& peer, const Packet& packet) noexcept {
+[[gnu::flatten]] void Replies::on_answer(Peer& peer, const Packet& packet) noexcept {
   RequestQueue& awaited = peer.replies.awaited_;
   for (uint64_t left = packet.header.tag; left != 0; --left) {
     if (awaited.empty() || awaited.front().reply_size() != 0)

@@ -39,13 +39,18 @@ class Replies {
 
   explicit Replies(Protocols& protocols) : protocols_(protocols) {}
 
+  // Those that are inline are defined in fast_path.h.
   // The initiator's side. The window bounds what a target may have to hold for us.
-  bool has_room(const Peer& peer, size_t reply_size) const noexcept;
-  static void await(Request& request) noexcept;
+  inline bool has_room(const Peer& peer, size_t reply_size) const noexcept;
+  static inline void await(Request& request) noexcept;
   void on_answer(Peer& peer, const Packet& packet) noexcept;
 
-  // The target's side. Defined in fast_path.h.
+  // The target's side.
   inline void acknowledge(Peer& peer) noexcept;
+  // The same in two steps, for a run of messages. The answer goes at once if it can.
+  static inline void owe_ack(Peer& peer) noexcept;
+  template <class ConcreteLink>
+  void send_acks(Peer& peer, ConcreteLink& link) noexcept;
   // `fill` writes the payload at once, even if the reply has to wait. Returns false if the peer
   // has overstepped its window. Throws std::bad_alloc before `fill`.
   template <class Fill>

@@ -4,7 +4,7 @@ namespace keel::proto {
 
 Request& Tx::prepare(Peer& peer, const SendCall& call) {
   Request& request = protocols_.completions.make_request(call.context, call.flags);
-  request.entry = {call.context, FI_SEND | (call.flags & (FI_TAGGED | FI_MSG)), 0, nullptr, 0, 0};
+  request.entry = completion_of(call);
   request.peer = &peer;
   request.data = call.data;
   request.sent = 0;

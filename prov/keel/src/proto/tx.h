@@ -24,6 +24,11 @@ inline Urgency urgency_of(uint64_t flags) {
   return (flags & FI_MORE) != 0 ? Urgency::more : Urgency::normal;
 }
 
+inline fi_cq_tagged_entry completion_of(const SendCall& call) {
+  return {
+      call.context, FI_SEND | (call.flags & (FI_TAGGED | FI_MSG)), call.data.size(), nullptr, 0, 0};
+}
+
 class Tx {
  public:
   class PeerState {

@@ -19,6 +19,7 @@
 #include "base/error.h"
 #include "base/event_set.h"
 #include "base/io_list.h"
+#include "base/range.h"
 #include "base/settings.h"
 #include "base/stats.h"
 
@@ -84,12 +85,14 @@ enum class Direct { finished, started, refused };
 // one half while the source writes the other.
 enum class CopyMethod : uint8_t { pipelined, direct, split };
 
-// Who would make a direct copy: the sink of an RTS, or the source of an RMA read.
-enum class Copier : uint8_t { sink, source };
+// What a large payload is for. The sink would make a direct copy, except for an RMA read.
+enum class Transfer : uint8_t { message, rma_write, rma_read };
 
 struct CopyPlan {
   CopyMethod method = CopyMethod::pipelined;
-  Copier copier = Copier::sink;
+  Transfer transfer = Transfer::message;
+  // The source believes that it has sent these very bytes before.
+  bool is_repeat = false;
   // The link sets `started` if it wants to hear how the plan went.
   std::optional<Nanos> started;
   // When the sink had read its half of a split.
@@ -149,6 +152,13 @@ class Link {
   }
   virtual void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept = 0;
 
+  // May send a packet of an eager message in a faster way than those three. The payload is free
+  // again when it returns. Returns false, having sent nothing, if it has none.
+  virtual bool offer(const PacketHeader& /*header*/, const IoList& /*message*/,
+                     Range /*part*/) noexcept {
+    return false;
+  }
+
   // A packet has reached the peer once `arrived` has caught up with `sent` as it was after it.
   // The defaults are for a link whose packets arrive as they are committed.
   virtual uint64_t sent() const noexcept { return 0; }
@@ -174,9 +184,9 @@ class Link {
                        void* /*request*/) noexcept {
     return Direct::refused;
   }
-  // Only a link whose direct access needs the CPU may choose to split.
-  virtual CopyPlan plan_copy(size_t /*size*/, Copier copier) noexcept {
-    return {CopyMethod::direct, copier, {}, {}};
+  // Only a link whose direct access needs the CPU may choose to split. An RMA read has no `source`.
+  virtual CopyPlan plan_copy(size_t /*size*/, Transfer transfer, RemoteBuffer /*source*/) noexcept {
+    return {CopyMethod::direct, transfer, false, {}, {}};
   }
   virtual void copy_finished(const CopyPlan& /*plan*/, size_t /*size*/) noexcept {}
 

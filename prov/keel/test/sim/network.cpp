@@ -89,9 +89,10 @@ class SimLink final : public Link {
                void* request) noexcept override {
     return copy(Access::write, const_cast<std::byte*>(from), size, to, request);
   }
-  CopyPlan plan_copy(size_t /*size*/, Copier copier) noexcept override {
-    const size_t methods = caps.direct_needs_cpu && copier == Copier::sink ? 3 : 2;
-    return {static_cast<CopyMethod>(network_.below(methods)), copier, network_.time, {}};
+  CopyPlan plan_copy(size_t /*size*/, Transfer transfer,
+                     RemoteBuffer /*source*/) noexcept override {
+    const size_t methods = caps.direct_needs_cpu && transfer != Transfer::rma_read ? 3 : 2;
+    return {static_cast<CopyMethod>(network_.below(methods)), transfer, false, network_.time, {}};
   }
 
   void check_liveness(Nanos /*time*/, bool /*awaited*/) noexcept override {

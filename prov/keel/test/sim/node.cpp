@@ -93,7 +93,10 @@ bool Node::close_step() {
 std::optional<Event> Node::next_event() {
   if (queue_.empty()) return std::nullopt;
   Event event{queue_.front().entry, {}, 0};
-  if (queue_.pop_successes(1, [](size_t, const proto::Completion&) {}) == 0) {
+  if (queue_.front().outcome == proto::Outcome::missed) {
+    queue_.pop_miss();
+    event.error = Error(FI_ENOMSG);
+  } else if (queue_.pop_successes(1, [](size_t, const proto::Completion&) {}) == 0) {
     const proto::Failure failure = queue_.pop_failure();
     event.error = failure.error;
     event.overflow = failure.overflow;

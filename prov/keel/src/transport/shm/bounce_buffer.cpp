@@ -48,4 +48,8 @@ void populate_bounce(const std::byte* memory) {
   touch_every(kSmallestPage, memory, kBounceBytes);
 }
 
+void depopulate_bounce(const std::byte* memory) {
+  madvise(const_cast<std::byte*>(memory), kBounceBytes, MADV_DONTNEED);
+}
+
 }  // namespace keel::shm

@@ -38,5 +38,7 @@ class BounceBuffer {
 
 // Takes the page faults of a bounce buffer's first lap now, where they spoil no measurement.
 void populate_bounce(const std::byte* memory);
+// Takes a peer's out of our page tables again. It keeps its bytes, since it is shared.
+void depopulate_bounce(const std::byte* memory);
 
 }  // namespace keel::shm

@@ -35,7 +35,7 @@ std::byte* BulkWriter::reserve(RingWriter& ring, uint32_t size) {
   started_ = 0;
   if (bounce_ == nullptr) return ring.reserve(size);
 
-  const StagingTrials::Plan plan = trials_.plan(ring.leader());
+  const StagingTrials::Plan plan = trials_.plan(ring.advice().leader);
   std::byte* payload = nullptr;
   if (plan.staging == Staging::ring) {
     payload = ring.reserve(size);
@@ -63,7 +63,7 @@ void BulkWriter::commit(RingWriter& ring, const PacketHeader& header, uint32_t s
     note_.write_time = static_cast<uint32_t>(std::clamp<Nanos>(now() - started_, 1, kSecond));
   }
   ring.commit(header, size, note_);
-  trials_.count(size);
+  trials_.count(size, ring.advice().admits_trials);
   if (note_.staging != Staging::ring) stats.shm_lane_bytes += size;
   if (note_.staging == Staging::streamed) stats.shm_streamed_bytes += size;
 }

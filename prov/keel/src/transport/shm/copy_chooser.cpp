@@ -14,8 +14,9 @@ constexpr float kColdDiscount = 0.66F;
 constexpr Nanos kCoolingTime = 2 * kMillisecond;
 
 constexpr size_t kSmallestClassBits = 15;
-// The first round also pays for page faults and cold caches.
-constexpr uint32_t kOpeningRounds = 2;
+// A method's first transfer finds the buffers in the caches where another method left them, so each
+// trial is a run of two.
+constexpr uint32_t kTrialRun = 2;
 constexpr uint32_t kMostTransfersPerTrial = 1024;
 
 constexpr int32_t kTimedBytes = 3 * kPacketLimit;
@@ -25,6 +26,23 @@ constexpr int32_t kSampleInterval = 512 << 10;
 // A packet's fixed cost, as so many bytes, which makes packets of different sizes comparable.
 constexpr size_t kFixedCost = 1024;
 constexpr float kWinningMargin = 0.9F;
+
+// Of the messages that could be offers, a few in each period go the way that is not preferred.
+constexpr uint32_t kOfferPeriod = 512;
+constexpr uint32_t kOfferTrialStart = 96;
+constexpr uint32_t kOfferTrialRun = 4;
+// The writer waited for nothing, which is worse than any copy.
+constexpr float kMissedOfferCost = 1e6F;
+
+// A link earns a seat with three among this many samples, and may lose it once idle for so long.
+constexpr uint64_t kTurnsForSeat = 16;
+constexpr Nanos kSeatIdleTime = kSecond;
+
+// The median forgives one interrupted packet, and follows a change after two.
+float median_of(std::array<float, 3> three) {
+  std::sort(three.begin(), three.end());
+  return three[1];
+}
 
 float per_byte(Nanos elapsed, size_t size) {
   return static_cast<float>(std::max<Nanos>(elapsed, 1)) / static_cast<float>(size);
@@ -37,15 +55,15 @@ StagingTrials::Plan StagingTrials::plan(Staging leader) const {
   return {leader, until_sample_ <= 0};
 }
 
-void StagingTrials::count(uint32_t size) {
+void StagingTrials::count(uint32_t size, bool admits_trials) {
   const auto bytes = static_cast<int32_t>(size);
   if (trial_left_ > 0) {
     trial_left_ -= bytes;
     return;
   }
   until_sample_ = until_sample_ > 0 ? until_sample_ - bytes : kSampleInterval;
-  until_trial_ -= bytes;
-  if (until_trial_ > 0) return;
+  until_trial_ = std::max(until_trial_ - bytes, 0);
+  if (until_trial_ > 0 || !admits_trials) return;
   on_trial_ = (on_trial_ + 1) % kStagings;
   // The ring shows its true cost only once the reader has been round it.
   const bool needs_lap = static_cast<Staging>(on_trial_) == Staging::ring;
@@ -54,11 +72,12 @@ void StagingTrials::count(uint32_t size) {
   interval_ = std::min(2 * interval_, kMostBytesPerTrial);
 }
 
-// The median forgives one interrupted packet, and follows a change after two.
+bool OfferTrials::plan(bool prefers_offers) {
+  return prefers_offers != (messages_++ % kOfferPeriod - kOfferTrialStart < kOfferTrialRun);
+}
+
 float CopyChooser::LinkState::cost_of(Staging staging) const {
-  auto three = costs_[static_cast<size_t>(staging)];
-  std::sort(three.begin(), three.end());
-  return three[1];
+  return median_of(costs_[static_cast<size_t>(staging)]);
 }
 
 void CopyChooser::record_packet(LinkState& link, const PacketSample& sample) const {
@@ -74,25 +93,54 @@ void CopyChooser::record_packet(LinkState& link, const PacketSample& sample) con
 
   for (uint32_t each = 0; each < kStagings; ++each) {
     const auto rival = static_cast<Staging>(each);
-    if (link.is_measured(rival) &&
+    if (link.is_seated_ && link.is_measured(rival) &&
         link.cost_of(rival) < kWinningMargin * link.cost_of(link.staging_))
       link.staging_ = rival;
   }
 }
 
-const CopyChooser::SizeClass& CopyChooser::class_of(size_t size, Copier copier) const {
-  const auto& classes = classes_[static_cast<size_t>(copier)];
+void CopyChooser::record_offer(LinkState& link, size_t size, std::optional<Nanos> elapsed) {
+  auto& own = link.offer_costs_;
+  own = {elapsed ? per_byte(*elapsed, size + kFixedCost) : kMissedOfferCost, own[0], own[1]};
+  const float margin = link.prefers_offers_ ? 1 : kWinningMargin;
+  link.prefers_offers_ = own.back() != 0 && link.is_measured(link.staging_) &&
+                         median_of(own) < margin * link.cost_of(link.staging_);
+}
+
+CopyChooser::LinkState* CopyChooser::seat(LinkState& link) {
+  const uint64_t third_last = std::exchange(link.turns_, {++turns_, link.turns_[0]})[1];
+  if (link.is_seated_ || third_last == 0 || turns_ - third_last >= kTurnsForSeat) return nullptr;
+  auto* seat = std::ranges::find(seats_, nullptr);
+  if (seat == seats_.end())
+    seat = std::ranges::find_if(seats_, [&](const LinkState* holder) {
+      return link.last_sample_ - holder->last_sample_ > kSeatIdleTime;
+    });
+  if (seat == seats_.end()) return nullptr;
+  link.is_seated_ = true;
+  LinkState* evicted = std::exchange(*seat, &link);
+  if (evicted != nullptr) *evicted = {};
+  return evicted;
+}
+
+void CopyChooser::forget(const LinkState& link) { std::ranges::replace(seats_, &link, nullptr); }
+
+size_t CopyChooser::index_of(size_t size) {
   const size_t bits = std::max<size_t>(std::bit_width(size), kSmallestClassBits);
-  return classes[std::min(bits - kSmallestClassBits, classes.size() - 1)];
+  return std::min(bits - kSmallestClassBits, kSizes - 1);
 }
 
-CopyChooser::SizeClass& CopyChooser::class_of(size_t size, Copier copier) {
-  return const_cast<SizeClass&>(std::as_const(*this).class_of(size, copier));
+CopyChooser::SizeClass& CopyChooser::class_of(size_t size, const CopyPlan& plan) {
+  return classes_[index_of(size)].all[static_cast<size_t>(plan.transfer)][plan.is_repeat ? 1 : 0];
 }
 
-CopyMethod CopyChooser::SizeClass::best(size_t methods) const {
+const CopyChooser::SizeClass& CopyChooser::latest(size_t size) const {
+  const Classes& classes = classes_[index_of(size)];
+  return classes.all[static_cast<size_t>(Transfer::message)][classes.was_repeat ? 1 : 0];
+}
+
+CopyMethod CopyChooser::SizeClass::best(size_t methods, bool trusts_pipeline) const {
   auto expected = cost;
-  if (probation != 0) expected[0] *= kColdDiscount;
+  if (trusts_pipeline && probation != 0) expected[0] *= kColdDiscount;
   // The pipeline leads until it has been measured: in a window of messages it finishes last.
   size_t best = 0;
   for (size_t method = 1; method < methods; ++method)
@@ -101,18 +149,28 @@ CopyMethod CopyChooser::SizeClass::best(size_t methods) const {
 }
 
 CopyMethod CopyChooser::SizeClass::choose(size_t methods) {
-  if (chosen < kOpeningRounds * methods) return static_cast<CopyMethod>(chosen++ % methods);
-  const CopyMethod leader = best(methods);
-  if (std::exchange(incumbent, leader) != leader) until_trial = interval = kShortestInterval;
-  if (--until_trial != 0) return leader;
-  // Trials grow rare while the leader holds, until they are one transfer in a thousand.
+  if (chosen < kTrialRun * methods) return static_cast<CopyMethod>(chosen++ / kTrialRun);
+  if (const auto rival = std::exchange(on_trial, std::nullopt);
+      rival && static_cast<size_t>(*rival) < methods)
+    return *rival;
+  incumbent = best(methods, true);
+  // A lead on trust does not count as a change, or a pipeline that fails its probation would be
+  // given the next one at once.
+  if (const CopyMethod fastest = best(methods, false); std::exchange(proven, fastest) != fastest)
+    until_trial = interval = kShortestInterval;
+  if (--until_trial != 0) return incumbent;
+  // Trials grow rare while the leader holds, until they are two transfers in a thousand.
   until_trial = interval = std::min(2 * interval, kMostTransfersPerTrial);
   const size_t rival = 1 + trials++ % (methods - 1);
-  return static_cast<CopyMethod>((static_cast<size_t>(leader) + rival) % methods);
+  on_trial = static_cast<CopyMethod>((static_cast<size_t>(incumbent) + rival) % methods);
+  return *on_trial;
 }
 
-CopyPlan CopyChooser::plan(size_t size, Copier copier, size_t methods) {
-  return {class_of(size, copier).choose(methods), copier, clock_.now(), {}};
+CopyPlan CopyChooser::plan(size_t size, Transfer transfer, bool is_repeat, size_t methods) {
+  CopyPlan plan{{}, transfer, is_repeat, clock_.now(), {}};
+  plan.method = class_of(size, plan).choose(methods);
+  if (transfer == Transfer::message) classes_[index_of(size)].was_repeat = is_repeat;
+  return plan;
 }
 
 void CopyChooser::record_transfer(LinkState& link, const CopyPlan& plan, size_t size) {
@@ -122,7 +180,7 @@ void CopyChooser::record_transfer(LinkState& link, const CopyPlan& plan, size_t 
   const Nanos start = std::max(*plan.started, std::exchange(link.last_transfer_end_, end));
   const Nanos elapsed = std::max(end - start, plan.half_read.value_or(0) - *plan.started);
 
-  SizeClass& sizes = class_of(size, plan.copier);
+  SizeClass& sizes = class_of(size, plan);
   if (plan.method == CopyMethod::pipelined) {
     // Only the bounce buffer warms up, so a link that has ruled it out expects nothing better.
     const bool may_warm_up = link.staging_ == Staging::bounce || !link.is_measured(Staging::bounce);

@@ -6,8 +6,10 @@
 // core's cache. These costs differ threefold between placements on one machine. Timing real
 // traffic adds nothing to start-up and follows such changes.
 //
-// The receiver decides both the method, for each size, and the Staging of packets, for each link.
-// The staging is timed by the packet, since eager messages use it too and have no end to time.
+// The receiver decides all three things. The method of a rendezvous is timed apart for each size,
+// each operation, and for bytes that are new or sent again. The Staging of packets is chosen for
+// each link, and timed by the packet, since eager messages use it too and have no end to time.
+// And for eager packets whose bytes are sent again, offers (offer.h) compete with that staging.
 #pragma once
 
 #include <array>
@@ -27,7 +29,7 @@ class StagingTrials {
   };
 
   Plan plan(Staging leader) const;
-  void count(uint32_t size);
+  void count(uint32_t size, bool admits_trials);
 
  private:
   // A link that carries less than this never touches the bounce buffer.
@@ -38,12 +40,22 @@ class StagingTrials {
   uint32_t on_trial_ = kStagings - 1;
 };
 
+// The same for offers. It is asked for each message that could be one.
+class OfferTrials {
+ public:
+  bool plan(bool prefers_offers);
+
+ private:
+  uint32_t messages_ = 0;
+};
+
 class CopyChooser {
  public:
   // What it knows of one link.
   class LinkState {
    public:
     Staging staging() const { return staging_; }
+    Advice advice() const { return {staging_, is_seated_, prefers_offers_}; }
 
    private:
     friend class CopyChooser;
@@ -56,6 +68,11 @@ class CopyChooser {
     Staging staging_ = Staging::ring;
     // The latest times per byte, newest first; 0 until there is one.
     std::array<std::array<float, 3>, kStagings> costs_{};
+    std::array<float, 3> offer_costs_{};
+    bool prefers_offers_ = false;
+    bool is_seated_ = false;
+    // The numbers of its last two samples among those of all links, newest first.
+    std::array<uint64_t, 2> turns_{};
     Nanos last_sample_ = 0;
     // What had been read from the bounce buffer when it was last seen to lie idle.
     uint32_t cold_from_ = 0;
@@ -74,21 +91,30 @@ class CopyChooser {
   explicit CopyChooser(Clock clock) : clock_(clock) {}
 
   // Considers the first `methods` methods: mostly the best, now and then a rival.
-  CopyPlan plan(size_t size, Copier copier, size_t methods);
+  CopyPlan plan(size_t size, Transfer transfer, bool is_repeat, size_t methods);
   void record_transfer(LinkState& link, const CopyPlan& plan, size_t size);
   void record_packet(LinkState& link, const PacketSample& sample) const;
+  // Without a time, the writer gave up waiting and copied it.
+  static void record_offer(LinkState& link, size_t size, std::optional<Nanos> elapsed);
 
-  // Both are for messages. The time is 0 if the method has not been tried at this size.
-  CopyMethod best(size_t size) const { return class_of(size, Copier::sink).best(kCopyMethods); }
+  // A bounce buffer counts as resident memory of each rank that reads it. So only a few links have
+  // a seat, which admits them to theirs: those that bring a good share of our bulk data. This
+  // follows each `record_packet`, and returns the link that has lost its seat, if one has.
+  LinkState* seat(LinkState& link);
+  void forget(const LinkState& link);
+
+  // Both are for messages like the latest of that size. The time is 0 if the method has not been
+  // tried for them.
+  CopyMethod best(size_t size) const { return latest(size).best(kCopyMethods, true); }
   double nanos_per_byte(size_t size, CopyMethod method) const {
-    return class_of(size, Copier::sink).cost[static_cast<size_t>(method)];
+    return latest(size).cost[static_cast<size_t>(method)];
   }
 
  private:
   static constexpr uint32_t kShortestInterval = 32;
 
   struct SizeClass {
-    CopyMethod best(size_t methods) const;
+    CopyMethod best(size_t methods, bool trusts_pipeline) const;
     CopyMethod choose(size_t methods);
 
     std::array<float, kCopyMethods> cost{};
@@ -99,14 +125,29 @@ class CopyChooser {
     // The bytes that the pipeline may yet carry, in the lead, before its time is taken as it is.
     size_t probation = kBounceBytes;
     CopyMethod incumbent = CopyMethod::pipelined;
+    // The best by the times alone, with no trust in the pipeline.
+    CopyMethod proven = CopyMethod::pipelined;
+    // The rival whose trial goes on for one more transfer.
+    std::optional<CopyMethod> on_trial;
   };
 
-  const SizeClass& class_of(size_t size, Copier copier) const;
-  SizeClass& class_of(size_t size, Copier copier);
+  struct Classes {
+    // For each Transfer, one for new bytes and one for repeats.
+    std::array<std::array<SizeClass, 2>, 3> all;
+    bool was_repeat = false;
+  };
+
+  static size_t index_of(size_t size);
+  SizeClass& class_of(size_t size, const CopyPlan& plan);
+  const SizeClass& latest(size_t size) const;
+
+  static constexpr size_t kSizes = 11;
 
   const Clock clock_;
-  // For each copier, one for each power of two from 16 KiB; the last takes all that are larger.
-  std::array<std::array<SizeClass, 11>, 2> classes_;
+  // For each power of two from 16 KiB; the last takes all that are larger.
+  std::array<Classes, kSizes> classes_;
+  std::array<LinkState*, 6> seats_{};
+  uint64_t turns_ = 0;
 };
 
 }  // namespace keel::shm

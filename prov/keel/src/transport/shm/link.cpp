@@ -8,6 +8,8 @@ namespace {
 
 // An empty ring holds a message of this size whole, so its sender is free to compute.
 constexpr size_t kDefaultEagerLimit = 32 << 10;
+// The key of a buffer to be read says only whether it seems unchanged since it was last sent.
+constexpr uint64_t kRepeatKey = 1;
 constexpr Nanos kProbeInterval = 500 * kMillisecond;
 // A probe takes three system calls, so only this many idle peers get one in each interval.
 constexpr size_t kIdleProbesPerInterval = 32;
@@ -117,35 +119,103 @@ void Link::time_packet(Packet packet, BulkNote note) noexcept {
     populate_bounce(in_.bounce());
   const Nanos start = now();
   touch_every(kLine, packet.payload, packet.size);
-  const Staging before = choices_.staging();
   transport_.chooser_.record_packet(
       choices_, {note.staging, packet.size, note.write_time + now() - start, in_.bounce_read()});
-  if (choices_.staging() != before) in_.name_leader(choices_.staging());
+  if (CopyChooser::LinkState* evicted = transport_.chooser_.seat(choices_))
+    transport_.each_link([&](Link& link) {
+      if (&link.choices_ != evicted) return;
+      link.advise();
+      if (std::exchange(link.has_seen_bounce_, false)) depopulate_bounce(link.in_.bounce());
+    });
+  advise();
 }
 
-bool Link::can_be_written() const {
-  return state == State::ready && is_receiving && guards_.has_free() &&
+// The writer reads that line for each packet, so it is written only when it changes.
+void Link::advise() noexcept {
+  if (std::exchange(advice_, choices_.advice()) != choices_.advice()) in_.advise(advice_);
+}
+
+// Both sides wait while an offer is fetched, whereas in a stream of packets they copy side by side.
+// So only a message that answers the peer is offered.
+bool Link::try_offer(const PacketHeader& header, const IoList& message, Range part) noexcept {
+  if (!message.contiguous() || !is_reached_directly() || is_to_self()) return false;
+  const bool continues = std::exchange(was_offer_taken_, false);
+  if (part.start != 0 ? !continues
+                      : std::exchange(read_at_offer_, in_.packets_taken()) == in_.packets_taken() ||
+                            !transport_.repeats_.is_repeat(message.front(), message.size()) ||
+                            !offer_trials_.plan(out_.advice().prefers_offers))
+    return false;
+  const auto size = static_cast<uint32_t>(part.size());
+  std::byte* room = attention() == 0 ? out_.reserve(size) : nullptr;
+  if (room == nullptr) return false;
+  const std::byte* payload = message.front() + part.start;
+  out_.commit(header, size, {.offered = reinterpret_cast<uintptr_t>(payload)});
+  was_offer_taken_ = settle_offer(out_.last_slot(), payload, room, size);
+  stats_.shm_offered_bytes += size;
+  heed(out_.segment()->attention);
+  return true;
+}
+
+bool Link::fetch(Packet& packet, uint64_t address) noexcept {
+  std::byte* own = transport_.fetched_;
+  const Nanos start = now();
+  const Fetch outcome = fetch_offer(in_.last_slot(), [&] {
+    if (memory_.allowed() && memory_.read(own, address, packet.size)) return true;
+    note_refusal();
+    return false;
+  });
+  if (outcome == Fetch::pending) {
+    // Its writer has died in the call, and so has reported nothing as sent.
+    if (state == State::closing) aborted_ = true;
+    return false;
+  }
+  std::optional<Nanos> elapsed;
+  if (outcome == Fetch::taken) {
+    elapsed = now() - start;
+    packet.payload = own;
+    stats_.shm_fetched_bytes += packet.size;
+  }
+  CopyChooser::record_offer(choices_, packet.size, elapsed);
+  advise();
+  return true;
+}
+
+// The writer has its payload back, so the ring must hold it for the next try. A writer that is
+// still copying writes the same bytes.
+void Link::keep_fetched(const Packet& packet, const std::byte* room) noexcept {
+  if (packet.payload != room)
+    std::memcpy(const_cast<std::byte*>(room), packet.payload, packet.size);
+}
+
+bool Link::is_reached_directly() const {
+  return state == State::ready && is_receiving &&
          in_.segment()->can_single_copy.load(std::memory_order_relaxed) != 0;
 }
 
-CopyPlan Link::plan_copy(size_t size, Copier copier) noexcept {
-  if (copier == Copier::source && !can_be_written()) return {CopyMethod::pipelined, copier, {}, {}};
+bool Link::can_be_written() const { return guards_.has_free() && is_reached_directly(); }
+
+CopyPlan Link::plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept {
+  const bool is_read = transfer == Transfer::rma_read;
+  if (is_read && !can_be_written()) return {CopyMethod::pipelined, transfer, false, {}, {}};
   if (transport_.context_.settings.single_copy == SingleCopy::on)
-    return {CopyMethod::direct, copier, {}, {}};
-  const bool can_split = copier == Copier::sink && can_be_written();
-  return transport_.chooser_.plan(size, copier, can_split ? kCopyMethods : kCopyMethods - 1);
+    return {CopyMethod::direct, transfer, false, {}, {}};
+  const bool can_split = !is_read && can_be_written();
+  return transport_.chooser_.plan(size, transfer, source.key == kRepeatKey,
+                                  can_split ? kCopyMethods : kCopyMethods - 1);
 }
 
 void Link::copy_finished(const CopyPlan& plan, size_t size) noexcept {
   transport_.chooser_.record_transfer(choices_, plan, size);
 }
 
-// The peer decides whether it may read, so an address is all that a reader needs.
-RemoteKey Link::make_rkey(std::byte* data, size_t /*size*/, Access access) noexcept {
+// The peer decides whether it may read, so an address is all that a reader needs. Only a key
+// that holds a guard has a handle.
+RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept {
   const auto address = reinterpret_cast<uintptr_t>(data);
-  if (access == Access::read) return {{address, 0}};
+  if (access == Access::read)
+    return {{address, transport_.repeats_.is_repeat(data, size) ? kRepeatKey : 0}};
   const uint64_t ticket = can_be_written() ? guards_.open(*out_.segment()) : 0;
-  return ticket != 0 ? RemoteKey{{address, ticket}} : RemoteKey{};
+  return ticket != 0 ? RemoteKey{{address, ticket}, &guards_} : RemoteKey{};
 }
 
 bool Link::recall(const RemoteKey& rkey) noexcept {
@@ -157,7 +227,7 @@ bool Link::was_written(const RemoteKey& rkey) const noexcept {
 }
 
 void Link::release_rkey(const RemoteKey& rkey) noexcept {
-  if (rkey.buffer.key != 0) guards_.release(*out_.segment(), rkey.buffer.key);
+  if (rkey.handle != nullptr) guards_.release(*out_.segment(), rkey.buffer.key);
 }
 
 Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* /*request*/) noexcept {
@@ -181,12 +251,14 @@ Direct Link::account(bool copied, size_t size) noexcept {
     stats_.shm_single_copy_bytes += size;
     return Direct::finished;
   }
-  if (!memory_.allowed()) {
-    caps.direct_read = false;
-    if (out_.segment() != nullptr) out_.segment()->can_single_copy.store(0);
-    log::info([&] { return "peer " + remote.text() + ": " + reason(); });
-  }
+  note_refusal();
   return Direct::refused;
+}
+
+void Link::note_refusal() noexcept {
+  if (memory_.allowed() || !std::exchange(caps.direct_read, false)) return;
+  if (out_.segment() != nullptr) out_.segment()->can_single_copy.store(0);
+  log::info([&] { return "peer " + remote.text() + ": " + reason(); });
 }
 
 std::string Link::reason() const {

@@ -5,6 +5,7 @@
 #include "transport/shm/bootstrap.h"
 #include "transport/shm/bulk.h"
 #include "transport/shm/cma.h"
+#include "transport/shm/offer.h"
 
 namespace keel::shm {
 
@@ -41,11 +42,16 @@ class Link final : public keel::Link {
     heed(out_.segment()->attention);
   }
 
-  // All three at once, for a ready link and a payload that fits in a slot. Returns false if
-  // `reserve` must decide.
+  bool offer(const PacketHeader& header, const IoList& message, Range part) noexcept override {
+    return part.size() >= kSmallestOffer && try_offer(header, message, part);
+  }
+
+  // Reserves, fills and commits at once, for a ready link and a payload that fits in a slot.
+  // Returns false if `reserve` must decide.
   bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept {
     const std::atomic<uint32_t>& attention = out_.segment()->attention;
-    if (state != State::ready || attention.load(std::memory_order_relaxed) != 0 ||
+    if (state != State::ready ||
+        attention.load(std::memory_order_relaxed) == RingSegment::kReaderGone ||
         !out_.put_small(header, payload, static_cast<uint32_t>(size)))
       return false;
     heed(attention);
@@ -59,7 +65,7 @@ class Link final : public keel::Link {
   Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
   Direct write(const std::byte* from, size_t size, RemoteBuffer to,
                void* request) noexcept override;
-  CopyPlan plan_copy(size_t size, Copier copier) noexcept override;
+  CopyPlan plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept override;
   void copy_finished(const CopyPlan& plan, size_t size) noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
@@ -84,15 +90,22 @@ class Link final : public keel::Link {
       ring_doorbell(request);
   }
   bool is_to_self() const;
-  // Whether the peer may write to our memory, and a guard is free for it.
+  // Whether the peer may read and write our memory; and whether a guard is free for it, too.
+  bool is_reached_directly() const;
   bool can_be_written() const;
   void ring_doorbell(uint32_t request) noexcept;
   void wake_peer() noexcept;
   void peer_left() noexcept;
   void explain_departure() noexcept;
   void reject_packet() noexcept;
+  bool try_offer(const PacketHeader& header, const IoList& message, Range part) noexcept;
+  // Both are for a packet that was offered. The first returns false if it must be tried later.
+  bool fetch(Packet& packet, uint64_t address) noexcept;
+  static void keep_fetched(const Packet& packet, const std::byte* room) noexcept;
+  void advise() noexcept;
   void time_packet(Packet packet, BulkNote note) noexcept;
   Direct account(bool copied, size_t size) noexcept;
+  void note_refusal() noexcept;
   std::string reason() const;
 
   RingWriter out_;
@@ -111,6 +124,8 @@ class Link final : public keel::Link {
   // A shortage kept us from waking it.
   bool owes_wakeup_ = false;
   bool has_seen_bounce_ = false;
+  // The peer took our last offer.
+  bool was_offer_taken_ = false;
   uint8_t doorbell_bit_ = 0;
   Route route_ = Route::network_namespace;
   Doorbell* peer_doorbell_ = nullptr;
@@ -118,6 +133,10 @@ class Link final : public keel::Link {
   Transport& transport_;
   Stats& stats_;
   BulkWriter bulk_;
+  OfferTrials offer_trials_;
+  // What we had read from the peer when we last considered an offer.
+  uint32_t read_at_offer_ = 0;
+  Advice advice_;
   CopyChooser::LinkState choices_;
   PeerMemory memory_;
   WriteGuards guards_;

@@ -74,11 +74,41 @@ inline void prefetch_to_write(const Slot& slot) {
 #endif
 }
 
+// See offer.h. Only the writer sets `open` and `copied`.
+enum class OfferState : uint32_t { open, claimed, taken, refused, copied };
+
 struct BulkNote {
   Staging staging = Staging::ring;
   uint32_t bounce_offset = 0;
   // In nanoseconds, or 0 if the packet was not timed.
   uint32_t write_time = 0;
+  // If `offered` is set, the payload lies at that address of the writer's, and may not be in the
+  // ring yet. Both sides change the state, in the slot.
+  OfferState state = OfferState::open;
+  uint64_t offered = 0;
+};
+
+inline std::atomic_ref<OfferState> offer_state(Slot& slot) {
+  return std::atomic_ref(*reinterpret_cast<OfferState*>(slot.payload + offsetof(BulkNote, state)));
+}
+
+// What a reader tells its writer. It is only advice, so it needs no ordering.
+struct Advice {
+  // The fastest so far.
+  Staging leader = Staging::ring;
+  // Whether the writer may try the others, which the reader then has to map.
+  bool admits_trials = false;
+  bool prefers_offers = false;
+
+  uint32_t word() const {
+    return static_cast<uint32_t>(leader) | (admits_trials ? 0x100U : 0) |
+           (prefers_offers ? 0x200U : 0);
+  }
+  static Advice of(uint32_t word) {
+    return {static_cast<Staging>((word & 0xff) % kStagings), (word & 0x100) != 0,
+            (word & 0x200) != 0};
+  }
+  bool operator==(const Advice&) const = default;
 };
 
 // Admits the ring's reader to one write into its writer's memory; see write_guard.h.
@@ -100,8 +130,7 @@ struct RingSegment {
   std::atomic<uint32_t> bounce_consumed;
   // 0 while the reader polls this ring, else 1 + the doorbell bit to ring, or kReaderGone.
   alignas(2 * kLine) std::atomic<uint32_t> attention;
-  // The Staging that the reader finds fastest. It is only advice, so it needs no ordering.
-  std::atomic<uint32_t> leader;
+  std::atomic<uint32_t> advice;
   // The writer's rare announcements.
   alignas(2 * kLine) std::atomic<uint32_t> wants_space;
   std::atomic<uint32_t> knows_doorbell;
@@ -173,9 +202,8 @@ class RingWriter {
     return std::exchange(consumed_, consumed) != consumed;
   }
 
-  Staging leader() const {
-    return static_cast<Staging>(segment_->leader.load(std::memory_order_relaxed) % kStagings);
-  }
+  Advice advice() const { return Advice::of(segment_->advice.load(std::memory_order_relaxed)); }
+  Slot& last_slot() const { return position().slot(kSlotCount - 1); }
   bool admits_to_bounce(uint32_t size) {
     return fits_bounce(size) || (refresh() && fits_bounce(size));
   }
@@ -304,9 +332,11 @@ class RingReader {
                              std::memory_order_release);
   }
 
-  void name_leader(Staging leader) const {
-    segment_->leader.store(static_cast<uint32_t>(leader), std::memory_order_relaxed);
+  void advise(Advice advice) const {
+    segment_->advice.store(advice.word(), std::memory_order_relaxed);
   }
+  uint32_t packets_taken() const { return awaited_ - 1; }
+  Slot& last_slot() const { return segment_->slots[(awaited_ - 2) % kSlotCount]; }
 
  private:
   static bool read_note(const Slot& slot, uint32_t size, BulkNote& note) {
@@ -314,7 +344,8 @@ class RingReader {
     // The peer can change the slot, so the compiler must not read it again after the checks.
     std::atomic_signal_fence(std::memory_order_seq_cst);
     return size <= kPacketLimit && static_cast<uint32_t>(note.staging) < kStagings &&
-           note.bounce_offset <= kBounceBytes - size;
+           note.bounce_offset <= kBounceBytes - size &&
+           (note.offered == 0 || note.staging == Staging::ring);
   }
 
   void await(uint32_t packet) {

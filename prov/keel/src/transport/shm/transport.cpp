@@ -52,6 +52,7 @@ Link& Transport::new_link(const Address& peer) {
 void Transport::destroy(Link& link) noexcept {
   if (link.is_receiving) link.in_.segment()->attention.store(RingSegment::kReaderGone);
   hang_up(link);
+  chooser_.forget(link.choices_);
   bounce_.forget(link.out_, link.presence_ == Presence::dead || link.fate == Fate::closed);
   std::erase(polled_, &link);
   --link_count_;

@@ -72,10 +72,18 @@ class Transport final : public keel::Transport {
         link.reject_packet();
         break;
       }
-      if (note.write_time != 0) [[unlikely]]
+      const std::byte* room = packet.payload;
+      if (note.offered != 0) [[unlikely]] {
+        if (!link.fetch(packet, note.offered)) {
+          link.in_.put_back(packet.size, note.staging);
+          break;
+        }
+      } else if (note.write_time != 0) [[unlikely]] {
         link.time_packet(packet, note);
+      }
       link.in_.prefetch();
       if (!sink.deliver(link, packet)) [[unlikely]] {
+        Link::keep_fetched(packet, room);
         link.in_.put_back(packet.size, note.staging);
         break;
       }
@@ -155,6 +163,7 @@ class Transport final : public keel::Transport {
   Mapping segment_memory_;
   BounceBuffer bounce_;
   CopyChooser chooser_;
+  Repeats repeats_;
 
   std::optional<Bootstrap> bootstrap_;
   // Accepted, but their hello has not been taken.
@@ -170,6 +179,8 @@ class Transport final : public keel::Transport {
   const ProcessFacts facts_;
   // Peers read it through the kernel, which the compiler cannot see.
   std::atomic<uint64_t> token_;
+  // The payload of the offer that is being delivered.
+  alignas(kLine) std::byte fetched_[kPacketLimit];
 };
 
 }  // namespace keel::shm

@@ -41,8 +41,8 @@ void choose_bounce_buffer_in_every_ring() {
   std::istringstream maps(test::read_file("/proc/self/maps"));
   for (std::string line; std::getline(maps, line);)
     if (line.find("keel-ring") != std::string::npos)
-      reinterpret_cast<RingSegment*>(std::stoul(line, nullptr, 16))->leader =
-          static_cast<uint32_t>(Staging::bounce);
+      reinterpret_cast<RingSegment*>(std::stoul(line, nullptr, 16))->advice =
+          Advice{Staging::bounce}.word();
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ TEST(rings_deliver_packets_of_any_size_in_order_whatever_their_staging) {
   size_t times_full = 0;
   for (uint64_t serial = 0; serial < 40000;) {
     Pipe& pipe = pipes[random() % std::size(pipes)];
-    pipe.reader.name_leader(static_cast<Staging>(random()));
+    pipe.reader.advise(Advice::of(random()));
     for (size_t burst = random() % 200; burst > 0; --burst) {
       if (pipe.write(random() % ((kPacketLimit >> random() % 10) + 1), ++serial)) continue;
       ++times_full;
@@ -93,7 +93,7 @@ TEST(what_a_reader_that_was_given_up_has_not_read_stays_in_the_bounce_buffer) {
     BounceInMemory shared;
     Pipe given_up(shared.bounce);
     Pipe other(shared.bounce);
-    for (Pipe* pipe : {&given_up, &other}) pipe->reader.name_leader(Staging::bounce);
+    for (Pipe* pipe : {&given_up, &other}) pipe->reader.advise({Staging::bounce});
     uint64_t serial = 0;
     while (given_up.write(kPacketLimit, ++serial)) {
     }
@@ -120,5 +120,7 @@ TEST(a_slot_that_points_outside_the_bounce_buffer_is_refused) {
   CHECK(!is_taken(2000, {Staging::bounce, kBounceBytes - 1999, 0}));
   CHECK(!is_taken(2000, {Staging::bounce, UINT32_MAX, 0}));
   CHECK(!is_taken(2000, {static_cast<Staging>(kStagings), 0, 0}));
+  CHECK(is_taken(2000, {.offered = 1}) &&
+        !is_taken(2000, {.staging = Staging::bounce, .offered = 1}));
   CHECK(!is_taken(kPacketLimit + 1, {Staging::bounce, 0, 0}));
 }
