@@ -24,11 +24,12 @@ Attempt Eager::send(Request& request) {
   const Urgency urgency = wants_confirmation ? Urgency::confirm : urgency_of(request.flags);
   do {
     const bool is_first = request.sent == 0;
-    const Range part{request.sent, std::min<size_t>(size, request.sent + link.caps.packet_limit)};
     const PacketHeader header = is_first ? request.header : make_header(Kind::message_fragment);
-    if (!link.offer(header, request.data, part) &&
-        !peer.try_send(header, request.data, part, urgency))
-      return Attempt::no_room;
+    Range part{request.sent, std::min<size_t>(size, request.sent + link.caps.packet_limit)};
+    if (!link.offer(header, request.data, part)) {
+      part.end = part.start + link.caps.eager_packet(size - part.start);
+      if (!peer.try_send(header, request.data, part, urgency)) return Attempt::no_room;
+    }
     if (is_first) peer.flow.spend(cost);
     link.eager_bytes += part.size();
     request.sent = part.end;

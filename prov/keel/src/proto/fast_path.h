@@ -106,8 +106,8 @@ inline bool Protocols::fits_one_packet(const Peer& peer, size_t size) noexcept {
   const CreditCost cost = CreditCost::of_eager(size);
   const LinkCaps& caps = peer.link->caps;
   return peer.flow.has_envelopes(cost) &&
-         (size <= kFreePayload ||
-          (size <= std::min(caps.packet_limit, caps.eager_limit) && peer.flow.has_payload(cost)));
+         (size <= kFreePayload || (size <= caps.eager_limit && caps.eager_packet(size) == size &&
+                                   peer.flow.has_payload(cost)));
 }
 
 inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const noexcept {

@@ -31,6 +31,8 @@ constexpr float kWinningMargin = 0.9F;
 constexpr uint32_t kOfferPeriod = 512;
 constexpr uint32_t kOfferTrialStart = 96;
 constexpr uint32_t kOfferTrialRun = 4;
+// A staging's cost is that of writing plus reading, but two fragments overlap for a quarter of it.
+constexpr float kOverlapGain = 4.0F / 3;
 // The writer waited for nothing, which is worse than any copy.
 constexpr float kMissedOfferCost = 1e6F;
 
@@ -101,7 +103,9 @@ void CopyChooser::record_packet(LinkState& link, const PacketSample& sample) con
 
 void CopyChooser::record_offer(LinkState& link, size_t size, std::optional<Nanos> elapsed) {
   auto& own = link.offer_costs_;
-  own = {elapsed ? per_byte(*elapsed, size + kFixedCost) : kMissedOfferCost, own[0], own[1]};
+  const float handicap = size > kEagerFragment * 3 / 2 ? kOverlapGain : 1;
+  own = {elapsed ? handicap * per_byte(*elapsed, size + kFixedCost) : kMissedOfferCost, own[0],
+         own[1]};
   const float margin = link.prefers_offers_ ? 1 : kWinningMargin;
   link.prefers_offers_ = own.back() != 0 && link.is_measured(link.staging_) &&
                          median_of(own) < margin * link.cost_of(link.staging_);

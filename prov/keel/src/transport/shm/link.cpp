@@ -24,6 +24,7 @@ Link::Link(Transport& transport, const Address& peer, BounceBuffer* bounce,
       bulk_(bounce),
       last_probe_(context.clock.coarse_now()) {
   caps.packet_limit = kPacketLimit;
+  caps.eager_fragment = kEagerFragment;
   caps.eager_limit =
       static_cast<uint32_t>(context.settings.eager_limit.value_or(kDefaultEagerLimit));
   caps.direct_needs_cpu = true;

@@ -22,6 +22,7 @@ constexpr uint32_t kSlotCount = 128;
 constexpr uint32_t kSlotPayload = 32;
 constexpr uint32_t kDataBytes = 51 << 10;
 constexpr uint32_t kPacketLimit = 16 << 10;
+constexpr uint32_t kEagerFragment = 8 << 10;
 constexpr size_t kGuardCount = 4;
 // From this size on, a slot holds a BulkNote.
 constexpr uint32_t kSmallestBulk = 1025;

@@ -103,7 +103,8 @@ constexpr Work kXeon[] = {
 // Returns the time for 16 KiB answers that repeat their bytes, over that of the better way.
 double slowdown_of_answers(Simulation& simulation, Nanos copied, std::optional<Nanos> fetched) {
   constexpr int kAnswers = 20000;
-  simulation.slowdown_on({copied, 2 * copied, 2 * copied, 2 * copied});
+  // An answer takes less than a packet of its size, since its two fragments overlap.
+  simulation.slowdown_on({copied * 4 / 3, 2 * copied, 2 * copied, 2 * copied});
   const Nanos missed = copied + 1500;
   OfferTrials trials;
   Nanos total = 0;
