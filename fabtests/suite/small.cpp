@@ -234,3 +234,24 @@ TEST_IN(kShm, delivery_is_reported_once_the_receiver_has_the_bytes_and_no_sooner
     }
   });
 }
+
+TEST_IN(kShm, a_rank_that_polls_rarely_after_a_tight_wait_soon_finds_a_new_peer) {
+  run(1, [](Rank&) {
+    Neighbours pair;
+    Request request;
+    pair.receiver.receive(pair.from, nullptr, 0, 1, request);
+    spin(pair.receiver, 0);
+    pair.sender.inject(pair.to, nullptr, 0, 1);
+    pair.receiver.wait(request);
+
+    Endpoint newcomer;
+    Request sent;
+    pair.receiver.receive(FI_ADDR_UNSPEC, nullptr, 0, 2, request);
+    newcomer.send(newcomer.insert(pair.receiver.name()), nullptr, 0, 2, sent);
+    for (int polls = 0; polls < 4; ++polls) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      pair.receiver.poll();
+    }
+    CHECK(request.done);
+  });
+}

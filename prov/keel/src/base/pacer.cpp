@@ -18,6 +18,8 @@ constexpr unsigned kYieldsPerCheck = 32;
 // One that takes longer still went to a task that computes. Yielding to that at every message
 // would cost a time slice each, whereas polling first costs it little.
 constexpr Nanos kPollersYield = kMillisecond;
+// Work elsewhere may be another thread's, on another core, so it cannot put a yield off for ever.
+constexpr unsigned kMostSkips = 8;
 
 // Who yielded last. Other threads overwrite these, which costs only a needless yield.
 std::atomic<const Pacer*> last_pacer{nullptr};
@@ -44,9 +46,12 @@ long switches() {
 
 void Pacer::yield() {
   unsigned patience = patience_.load(std::memory_order_relaxed);
-  if (has_any_worked_.load(std::memory_order_relaxed)) {
+  const unsigned skips = skips_.load(std::memory_order_relaxed);
+  if (skips < kMostSkips && has_any_worked_.load(std::memory_order_relaxed)) {
     has_any_worked_.store(false, std::memory_order_relaxed);
+    skips_.store(skips + 1, std::memory_order_relaxed);
   } else if (!has_just_yielded_elsewhere(this)) {
+    skips_.store(0, std::memory_order_relaxed);
     patience = yield_and_judge(patience);
     patience_.store(patience, std::memory_order_relaxed);
   }

@@ -36,6 +36,7 @@ class Pacer {
 
   std::atomic<unsigned> polls_left_{kMostPatience};
   std::atomic<unsigned> patience_{kMostPatience};
+  std::atomic<unsigned> skips_{0};
   // The slow yields that are yet to be taken on trust.
   std::atomic<unsigned> trusted_{0};
   std::atomic<bool> is_check_due_{false};

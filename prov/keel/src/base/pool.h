@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <new>
 
 #include "base/assert.h"
@@ -81,20 +82,30 @@ template <class T>
 class Pool {
  public:
   // Whether `make` will need no allocation.
-  bool has_spare() const { return !kDebugBuild && cells_.has_spare(); }
+  bool has_spare() const { return kDebugBuild ? spare_ != nullptr : cells_.has_spare(); }
   // Members without an initialiser are left unset. Throws std::bad_alloc.
-  T& make() { return *(kDebugBuild ? new T : new (cells_.take()) T); }
+  T& make() {
+    if (!kDebugBuild) return *new (cells_.take()) T;
+    return *new (spare_ ? spare_.release() : new Room) T;
+  }
 
   void destroy(T& object) noexcept {
-    if (kDebugBuild) return delete &object;
     object.~T();
-    cells_.give_back(&object);
+    if (!kDebugBuild) return cells_.give_back(&object);
+    delete reinterpret_cast<Room*>(&object);
+    // So that the paths which need a spare are tested too.
+    if (!spare_) spare_.reset(new (std::nothrow) Room);
   }
 
  private:
   static_assert(sizeof(T) % sizeof(void*) == 0 && sizeof(T) <= 1024);
 
+  struct Room {
+    alignas(T) std::byte bytes[sizeof(T)];
+  };
+
   CellPool cells_{sizeof(T)};
+  std::unique_ptr<Room> spare_;
 };
 
 }  // namespace keel

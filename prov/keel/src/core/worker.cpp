@@ -135,7 +135,8 @@ bool Worker::progress() noexcept {
     rouse_if_needed();
     return true;
   }
-  if ((++idle_polls_ & clock_mask_) == 0 &&
+  // The first after work reads the clock too, since the application may have computed in between.
+  if ((++idle_polls_ & clock_mask_) <= 1 &&
       (idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_tick_))
       [[unlikely]]
     attend();

@@ -119,15 +119,15 @@ struct LinkCaps {
   // The largest payload of a packet, and of a message that is sent before it is matched.
   uint32_t packet_limit = 0;
   uint32_t eager_limit = 0;
-  // If set, a long eager message is cut to this size, so that its reader can copy one fragment
-  // while its writer copies the next.
-  uint32_t eager_fragment = 0;
   // Whether `read` may work. It can change.
   bool direct_read = false;
   // Direct access is a copy by this processor, and is over when the call returns. Packets then
   // compete with it, and a sink can read what a busy source has not sent. Otherwise a device
   // does it, and it always wins.
   bool direct_needs_cpu = false;
+  // If set, a long eager message is cut to this size, so that its reader can copy one fragment
+  // while its writer copies the next. It must leave an inject whole.
+  uint32_t eager_fragment = 0;
 
   // The next packet's share of what is left of an eager message. A short end is not cut off.
   size_t eager_packet(size_t left) const {

@@ -40,6 +40,7 @@ class SimLink final : public Link {
     caps = {kSmallestPacketLimit, network.shape.eager_limit,
             network.shape.direct != DirectAccess::none,
             network.shape.direct == DirectAccess::by_cpu};
+    if (caps.direct_needs_cpu) caps.eager_fragment = kSmallestPacketLimit * 2 / 3;
   }
 
   std::byte* reserve(size_t size) noexcept override {

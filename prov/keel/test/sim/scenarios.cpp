@@ -220,6 +220,8 @@ TEST(a_lack_of_memory_that_lasts_is_named_and_loses_no_message) {
   CHECK(event && event->error.code() == FI_ENOMEM && (duo.network.time - start) / kSecond == 10);
   CHECK_HAS(event->error.text(), "short of memory");
 
+  // It takes the request that the failure has left spare.
+  duo.post(3);
   int result = 0;
   for (heap.failing = SIZE_MAX; duo.network.time < start + 40 * kSecond;
        duo.network.time += 10 * kMillisecond)

@@ -116,7 +116,8 @@ void Link::reject_packet() noexcept {
 // Adds the reader's half to the writer's time. Only fetching the payload is timed: what the
 // protocols then do with it is no staging's fault.
 void Link::time_packet(Packet packet, BulkNote note) noexcept {
-  if (note.staging != Staging::ring && !std::exchange(has_seen_bounce_, true))
+  if (note.staging != Staging::ring && advice_.admits_trials &&
+      !std::exchange(has_seen_bounce_, true))
     populate_bounce(in_.bounce());
   const Nanos start = now();
   touch_every(kLine, packet.payload, packet.size);
@@ -139,7 +140,9 @@ void Link::advise() noexcept {
 // Both sides wait while an offer is fetched, whereas in a stream of packets they copy side by side.
 // So only a message that answers the peer is offered.
 bool Link::try_offer(const PacketHeader& header, const IoList& message, Range part) noexcept {
-  if (!message.contiguous() || !is_reached_directly() || is_to_self()) return false;
+  if (!message.contiguous() || !is_reached_directly() || is_to_self() ||
+      !out_.advice().admits_trials)
+    return false;
   const bool continues = std::exchange(was_offer_taken_, false);
   if (part.start != 0 ? !continues
                       : std::exchange(read_at_offer_, in_.packets_taken()) == in_.packets_taken() ||
@@ -150,7 +153,8 @@ bool Link::try_offer(const PacketHeader& header, const IoList& message, Range pa
   std::byte* room = attention() == 0 ? out_.reserve(size) : nullptr;
   if (room == nullptr) return false;
   const std::byte* payload = message.front() + part.start;
-  out_.commit(header, size, {.offered = reinterpret_cast<uintptr_t>(payload)});
+  out_.commit(header, size,
+              {.bounce_offset = kOfferMark, .offered = reinterpret_cast<uintptr_t>(payload)});
   was_offer_taken_ = settle_offer(out_.last_slot(), payload, room, size);
   stats_.shm_offered_bytes += size;
   heed(out_.segment()->attention);

@@ -78,13 +78,16 @@ inline void prefetch_to_write(const Slot& slot) {
 // See offer.h. Only the writer sets `open` and `copied`.
 enum class OfferState : uint32_t { open, claimed, taken, refused, copied };
 
+constexpr uint32_t kOfferMark = 1;
+
 struct BulkNote {
   Staging staging = Staging::ring;
   uint32_t bounce_offset = 0;
   // In nanoseconds, or 0 if the packet was not timed.
   uint32_t write_time = 0;
-  // If `offered` is set, the payload lies at that address of the writer's, and may not be in the
-  // ring yet. Both sides change the state, in the slot.
+  // These count only with kOfferMark as the offset in the ring. The payload then lies at that
+  // address of the writer's, and may not be in the ring yet. Both sides change the state, in the
+  // slot.
   OfferState state = OfferState::open;
   uint64_t offered = 0;
 };
@@ -97,7 +100,7 @@ inline std::atomic_ref<OfferState> offer_state(Slot& slot) {
 struct Advice {
   // The fastest so far.
   Staging leader = Staging::ring;
-  // Whether the writer may try the others, which the reader then has to map.
+  // Whether the writer may try the others, which the reader then has to map, and offers.
   bool admits_trials = false;
   bool prefers_offers = false;
 
@@ -344,9 +347,9 @@ class RingReader {
     std::memcpy(&note, slot.payload, sizeof note);
     // The peer can change the slot, so the compiler must not read it again after the checks.
     std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (note.staging != Staging::ring || note.bounce_offset != kOfferMark) note.offered = 0;
     return size <= kPacketLimit && static_cast<uint32_t>(note.staging) < kStagings &&
-           note.bounce_offset <= kBounceBytes - size &&
-           (note.offered == 0 || note.staging == Staging::ring);
+           note.bounce_offset <= kBounceBytes - size;
   }
 
   void await(uint32_t packet) {

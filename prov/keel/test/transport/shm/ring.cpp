@@ -120,7 +120,20 @@ TEST(a_slot_that_points_outside_the_bounce_buffer_is_refused) {
   CHECK(!is_taken(2000, {Staging::bounce, kBounceBytes - 1999, 0}));
   CHECK(!is_taken(2000, {Staging::bounce, UINT32_MAX, 0}));
   CHECK(!is_taken(2000, {static_cast<Staging>(kStagings), 0, 0}));
-  CHECK(is_taken(2000, {.offered = 1}) &&
-        !is_taken(2000, {.staging = Staging::bounce, .offered = 1}));
   CHECK(!is_taken(kPacketLimit + 1, {Staging::bounce, 0, 0}));
+}
+
+TEST(only_a_marked_packet_in_the_ring_is_an_offer) {
+  BounceInMemory shared;
+  const auto address_in = [&](Staging staging, uint32_t offset) {
+    Pipe pipe(shared.bounce);
+    pipe.writer.commit({}, 9000, {.staging = staging, .bounce_offset = offset, .offered = 77});
+    Packet packet;
+    BulkNote note;
+    CHECK(pipe.reader.take(packet, note));
+    return note.offered;
+  };
+  CHECK_EQ(address_in(Staging::ring, kOfferMark), 77);
+  CHECK_EQ(address_in(Staging::ring, 0), 0);
+  CHECK_EQ(address_in(Staging::bounce, kOfferMark), 0);
 }
