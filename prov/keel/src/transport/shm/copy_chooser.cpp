@@ -19,6 +19,11 @@ constexpr size_t kSmallestClassBits = 15;
 constexpr uint32_t kTrialRun = 2;
 constexpr uint32_t kMostTransfersPerTrial = 1024;
 
+// Single copy takes the lines of a buffer out of its owner's cache. An application that writes it
+// for each message then pays to get them back, which is after the transfer has been timed.
+constexpr float kRewriteCost = 1.5F;
+constexpr size_t kLargestCached = 256 << 10;
+
 constexpr int32_t kTimedBytes = 3 * kPacketLimit;
 // With these, trials of stagings take under 1% of the bytes, and one packet in 32 is timed.
 constexpr int32_t kMostBytesPerTrial = 16 << 20;
@@ -195,7 +200,9 @@ void CopyChooser::record_transfer(LinkState& link, const CopyPlan& plan, size_t 
   }
   // Noise only ever adds time, so a better figure is believed at once and a worse one slowly.
   float& cost = sizes.cost[static_cast<size_t>(plan.method)];
-  const float sample = per_byte(elapsed, size);
+  const bool costs_later = plan.method != CopyMethod::pipelined && !plan.is_repeat &&
+                           plan.transfer != Transfer::rma_read && size <= kLargestCached;
+  const float sample = per_byte(elapsed, size) * (costs_later ? kRewriteCost : 1);
   cost = cost == 0 || sample < cost ? sample : cost + (std::min(sample, 2 * cost) - cost) / 8;
 }
 

@@ -47,7 +47,7 @@ struct Simulation {
   }
 
   CopyMethod transfer(size_t size, const std::function<Nanos(CopyMethod)>& time_by,
-                      Transfer purpose = Transfer::message, bool is_repeat = false) {
+                      Transfer purpose = Transfer::message, bool is_repeat = true) {
     const CopyPlan plan =
         chooser.plan(size, purpose, is_repeat, purpose == Transfer::rma_read ? 2 : kCopyMethods);
     time += time_by(plan.method);
@@ -83,6 +83,8 @@ struct Work {
   bool is_repeat;
   std::array<Nanos, kCopyMethods> steady;
   std::array<Nanos, kCopyMethods> first;
+  // What the application pays afterwards for a single copy, which the chooser cannot time.
+  Nanos unseen = 0;
 };
 
 // Single copy is slow there, and the bounce buffer fast.
@@ -95,7 +97,7 @@ constexpr Work kEpyc[] = {
 // Lines cross slowly there, so single copy wins while they stay in one core's cache.
 constexpr Work kXeon[] = {
     {Transfer::message, true, {7500, 3800, 4600}, {7500, 10500, 8000}},
-    {Transfer::message, false, {7500, 10500, 9000}, {7500, 10500, 9000}},
+    {Transfer::message, false, {7500, 7000, 6000}, {7500, 7000, 6000}, 3500},
     {Transfer::rma_write, true, {7500, 4600, 3800}, {7500, 10500, 8000}},
     {Transfer::rma_read, false, {8000, 5600, kSecond}, {8000, 12000, kSecond}},
 };
@@ -202,14 +204,18 @@ TEST(each_kind_of_transfer_is_within_a_tenth_of_its_best_method_on_either_proces
       const Work& work = machine[kind];
       const auto time_by = [&](CopyMethod method) {
         const auto& times = std::exchange(last[kind], method) == method ? work.steady : work.first;
-        totals[kind] += times[static_cast<size_t>(method)];
+        totals[kind] += times[static_cast<size_t>(method)] +
+                        (method != CopyMethod::pipelined ? work.unseen : 0);
         return times[static_cast<size_t>(method)];
       };
       simulation.transfer(1 << 16, time_by, work.transfer, work.is_repeat);
     }
-    for (size_t kind = 0; kind < machine.size(); ++kind)
+    for (size_t kind = 0; kind < machine.size(); ++kind) {
+      const auto [pipelined, direct, split] = machine[kind].steady;
+      const Nanos best = std::min(pipelined, std::min(direct, split) + machine[kind].unseen);
       CHECK_THAT(static_cast<double>(totals[kind]) / (kBursts * kBurst), <,
-                 1.1 * static_cast<double>(std::ranges::min(machine[kind].steady)));
+                 1.1 * static_cast<double>(best));
+    }
   }
 }
 
