@@ -1,7 +1,10 @@
 // Takes 8-byte messages through each step of the fast path, for scripts/instructions to count.
+#include <sys/syscall.h>
+#include <unistd.h>
 #include <valgrind/callgrind.h>
 
 #include <cstdio>
+#include <ctime>
 
 #include "client/endpoint.h"
 
@@ -15,6 +18,8 @@ constexpr int kRounds = 100;
 constexpr int kWarmUpRounds = 10;
 constexpr uint64_t kTag = 1;
 
+// Once set, it is all that the coarse clock says.
+timespec stopped_clock{};
 uint64_t sent = 0;
 uint64_t received = 0;
 fi_context2 context;
@@ -58,6 +63,16 @@ inline void expect(bool holds, const char* what) {
 
 }  // namespace
 
+// keel does its chores at each tick of the coarse clock, so they would count for more on a slower
+// host. NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved
+extern "C" [[gnu::visibility("default")]] int clock_gettime(clockid_t clock,
+                                                            timespec* time) noexcept {
+  if (clock != CLOCK_MONOTONIC_COARSE || stopped_clock.tv_sec == 0)
+    return static_cast<int>(syscall(SYS_clock_gettime, clock, time));
+  *time = stopped_clock;
+  return 0;
+}
+
 int main() try {
   Endpoint sender;
   Endpoint receiver;
@@ -73,6 +88,7 @@ int main() try {
     receiver.poll();
   }
 
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &stopped_clock);
   for (int round = -kWarmUpRounds; round < kRounds; ++round) {
     if (round == 0) CALLGRIND_ZERO_STATS;
     ++sent;
