@@ -98,8 +98,9 @@ class Link final : public keel::Link {
   void peer_left() noexcept;
   void explain_departure() noexcept;
   void reject_packet() noexcept;
+  // These three are in offer.cpp.
   bool try_offer(const PacketHeader& header, const IoList& message, Range part) noexcept;
-  // Both are for a packet that was offered. The first returns false if it must be tried later.
+  // For a packet that was offered. Returns false if it must be tried later.
   bool fetch(Packet& packet, uint64_t address) noexcept;
   static void keep_fetched(const Packet& packet, const std::byte* room) noexcept;
   void advise() noexcept;

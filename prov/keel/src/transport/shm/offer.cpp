@@ -1,6 +1,7 @@
 #include "transport/shm/offer.h"
 
 #include "base/hash.h"
+#include "transport/shm/transport.h"
 
 namespace keel::shm {
 namespace {
@@ -36,6 +37,61 @@ bool Repeats::is_repeat(const std::byte* data, size_t size) noexcept {
     print = mix(print ^ word);
   }
   return std::exchange(last, print) == print;
+}
+
+// Both sides wait while an offer is fetched, whereas in a stream of packets they copy side by side.
+// So only a message that answers the peer is offered.
+bool Link::try_offer(const PacketHeader& header, const IoList& message, Range part) noexcept {
+  if (!message.contiguous() || !is_reached_directly() || is_to_self() ||
+      !out_.advice().admits_trials)
+    return false;
+  const bool continues = std::exchange(was_offer_taken_, false);
+  if (part.start != 0 ? !continues
+                      : std::exchange(read_at_offer_, in_.packets_taken()) == in_.packets_taken() ||
+                            !transport_.repeats_.is_repeat(message.front(), message.size()) ||
+                            !offer_trials_.plan(out_.advice().prefers_offers))
+    return false;
+  const auto size = static_cast<uint32_t>(part.size());
+  std::byte* room = attention() == 0 ? out_.reserve(size) : nullptr;
+  if (room == nullptr) return false;
+  const std::byte* payload = message.front() + part.start;
+  out_.commit(header, size,
+              {.bounce_offset = kOfferMark, .offered = reinterpret_cast<uintptr_t>(payload)});
+  was_offer_taken_ = settle_offer(out_.last_slot(), payload, room, size);
+  stats_.shm_offered_bytes += size;
+  heed(out_.segment()->attention);
+  return true;
+}
+
+bool Link::fetch(Packet& packet, uint64_t address) noexcept {
+  std::byte* own = transport_.fetched_;
+  const Nanos start = now();
+  const Fetch outcome = fetch_offer(in_.last_slot(), [&] {
+    if (memory_.allowed() && memory_.read(own, address, packet.size)) return true;
+    note_refusal();
+    return false;
+  });
+  if (outcome == Fetch::pending) {
+    // Its writer has died in the call, and so has reported nothing as sent.
+    if (state == State::closing) aborted_ = true;
+    return false;
+  }
+  std::optional<Nanos> elapsed;
+  if (outcome == Fetch::taken) {
+    elapsed = now() - start;
+    packet.payload = own;
+    stats_.shm_fetched_bytes += packet.size;
+  }
+  CopyChooser::record_offer(choices_, packet.size, elapsed);
+  advise();
+  return true;
+}
+
+// The writer has its payload back, so the ring must hold it for the next try. A writer that is
+// still copying writes the same bytes.
+void Link::keep_fetched(const Packet& packet, const std::byte* room) noexcept {
+  if (packet.payload != room)
+    std::memcpy(const_cast<std::byte*>(room), packet.payload, packet.size);
 }
 
 }  // namespace keel::shm
