@@ -21,20 +21,18 @@ constexpr Nanos kPollersYield = kMillisecond;
 // Work elsewhere may be another thread's, on another core, so it cannot put a yield off for ever.
 constexpr unsigned kMostSkips = 8;
 
-// Who yielded last. Other threads overwrite these, which costs only a needless yield.
-std::atomic<const Pacer*> last_pacer{nullptr};
-std::atomic<pthread_t> last_thread{};
+// A thread polls its queues in turn, so they share this many idle polls between two yields.
+constexpr unsigned kMostPolls = 4096;
+constexpr unsigned kLeastShare = 64;
+std::atomic<unsigned> pacers{0};
 
-// A thread that polls several queues yields once a round, or some of its turns would go to
-// looking at an unused queue alone.
-bool has_just_yielded_elsewhere(const Pacer* pacer) {
-  const Pacer* other = last_pacer.load(std::memory_order_relaxed);
-  const bool has = other != nullptr && other != pacer &&
-                   pthread_equal(last_thread.load(std::memory_order_relaxed), pthread_self()) != 0;
-  last_pacer.store(has ? nullptr : pacer, std::memory_order_relaxed);
-  last_thread.store(pthread_self(), std::memory_order_relaxed);
-  return has;
+unsigned most_patience() {
+  return std::max(kMostPolls / pacers.load(std::memory_order_relaxed), kLeastShare) - 1;
 }
+
+// All pacers' yields, and the thread that made the last. Races cost only a needless yield.
+std::atomic<unsigned> yields{0};
+std::atomic<pthread_t> last_thread{};
 
 long switches() {
   rusage usage{};
@@ -44,17 +42,37 @@ long switches() {
 
 }  // namespace
 
+Pacer::Pacer() {
+  ++pacers;
+  polls_left_ = patience_ = most_patience();
+}
+
+Pacer::~Pacer() { --pacers; }
+
+// A thread that polls several queues yields once a round, or some of its turns would go to
+// looking at an unused queue alone.
+bool Pacer::has_just_yielded_elsewhere() {
+  const unsigned count = yields.load(std::memory_order_relaxed);
+  if (yields_seen_.exchange(count, std::memory_order_relaxed) != count &&
+      pthread_equal(last_thread.load(std::memory_order_relaxed), pthread_self()) != 0)
+    return true;
+  yields.store(count + 1, std::memory_order_relaxed);
+  yields_seen_.store(count + 1, std::memory_order_relaxed);
+  last_thread.store(pthread_self(), std::memory_order_relaxed);
+  return false;
+}
+
 void Pacer::yield() {
-  unsigned patience = patience_.load(std::memory_order_relaxed);
+  unsigned patience = std::min(patience_.load(std::memory_order_relaxed), most_patience());
   const unsigned skips = skips_.load(std::memory_order_relaxed);
   if (skips < kMostSkips && has_any_worked_.load(std::memory_order_relaxed)) {
     has_any_worked_.store(false, std::memory_order_relaxed);
     skips_.store(skips + 1, std::memory_order_relaxed);
-  } else if (!has_just_yielded_elsewhere(this)) {
+  } else if (!has_just_yielded_elsewhere()) {
     skips_.store(0, std::memory_order_relaxed);
     patience = yield_and_judge(patience);
-    patience_.store(patience, std::memory_order_relaxed);
   }
+  patience_.store(patience, std::memory_order_relaxed);
   set_polls_left(patience);
 }
 
@@ -68,15 +86,15 @@ unsigned Pacer::yield_and_judge(unsigned patience) {
       before - switches_at_check_.exchange(before, std::memory_order_relaxed) >
           kYieldsPerCheck * 3 / 2 &&
       patience == kLeastPatience)
-    return kMostPatience;
+    return most_patience();
   const Nanos start = now();
   sched_yield();
   const Nanos elapsed = now() - start;
   if (elapsed <= kLoneYield || (checks && switches() == before)) {
     trusted_.store(0, std::memory_order_relaxed);
-    return std::min(2 * patience + 1, kMostPatience);
+    return std::min(2 * patience + 1, most_patience());
   }
-  if (elapsed >= kPollersYield) return kMostPatience;
+  if (elapsed >= kPollersYield) return most_patience();
   const unsigned trusted = checks ? kYieldsPerCheck : trusted_.load(std::memory_order_relaxed);
   if (trusted == 0) {
     is_check_due_.store(true, std::memory_order_relaxed);

@@ -9,6 +9,11 @@ namespace keel {
 // Threads may also share one. Its numbers are only hints, so lost updates do no harm.
 class Pacer {
  public:
+  Pacer();
+  Pacer(const Pacer&) = delete;
+  Pacer& operator=(const Pacer&) = delete;
+  ~Pacer();
+
   void busy() {
     set_polls_left(patience_.load(std::memory_order_relaxed));
     // Read first, so that the line stays shared.
@@ -25,18 +30,19 @@ class Pacer {
 
  private:
   static constexpr unsigned kLeastPatience = 0;
-  static constexpr unsigned kMostPatience = 4095;
 
   void set_polls_left(unsigned polls) { polls_left_.store(polls, std::memory_order_relaxed); }
+  bool has_just_yielded_elsewhere();
   void yield();
   unsigned yield_and_judge(unsigned patience);
 
   // One thread often polls several queues in turn, and must not yield for those that are unused.
   alignas(128) static inline std::atomic<bool> has_any_worked_{false};
 
-  std::atomic<unsigned> polls_left_{kMostPatience};
-  std::atomic<unsigned> patience_{kMostPatience};
+  std::atomic<unsigned> polls_left_{0};
+  std::atomic<unsigned> patience_{0};
   std::atomic<unsigned> skips_{0};
+  std::atomic<unsigned> yields_seen_{0};
   // The slow yields that are yet to be taken on trust.
   std::atomic<unsigned> trusted_{0};
   std::atomic<bool> is_check_due_{false};
