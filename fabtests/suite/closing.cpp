@@ -104,6 +104,9 @@ TEST_IN(kBoth, injects_arrive_though_their_sender_exits_without_closing) {
       std::exit(0);
     }
     rank.await_end(0);
+    // What has reached our device may not have been polled yet.
+    rank.wait_until("the payloads",
+                    [&] { return endpoint.counter("unexpected_bytes") >= kInjects * 4 * kKiB; });
     CHECK_THAT(endpoint.counter("unexpected_bytes"), ==, kInjects * 4 * kKiB);
     receive_injects(endpoint, 0);
   });

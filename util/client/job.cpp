@@ -106,7 +106,8 @@ void Rank::await_end(size_t rank) {
 }
 
 void run_job(size_t ranks, const std::function<void(Rank&)>& body, std::chrono::seconds limit) {
-  if (ranks > kMostRanks) throw Failure("a job has at most 64 ranks");
+  if (ranks > kMostRanks)
+    throw Failure("a job has at most " + std::to_string(kMostRanks) + " ranks");
   const auto memory = shared_memory(sizeof(Board));
   auto& board = *static_cast<Board*>(memory.get());
   std::fflush(nullptr);

@@ -93,8 +93,12 @@ class Pool {
     object.~T();
     if (!kDebugBuild) return cells_.give_back(&object);
     delete reinterpret_cast<Room*>(&object);
-    // So that the paths which need a spare are tested too.
-    if (!spare_) spare_.reset(new (std::nothrow) Room);
+    try {
+      // So that the paths which need a spare are tested too.
+      if (!spare_) spare_ = std::make_unique_for_overwrite<Room>();
+    } catch (const std::bad_alloc&) {
+      return;
+    }
   }
 
  private:
