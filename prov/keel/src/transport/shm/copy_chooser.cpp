@@ -149,6 +149,7 @@ const CopyChooser::SizeClass& CopyChooser::latest(size_t size) const {
 
 CopyMethod CopyChooser::SizeClass::best(size_t methods, bool trusts_pipeline) const {
   auto expected = cost;
+  for (size_t method = 1; method < kCopyMethods; ++method) expected[method] *= single_copy_weight;
   if (trusts_pipeline && probation != 0) expected[0] *= kColdDiscount;
   // The pipeline leads until it has been measured: in a window of messages it finishes last.
   size_t best = 0;
@@ -200,9 +201,10 @@ void CopyChooser::record_transfer(LinkState& link, const CopyPlan& plan, size_t 
   }
   // Noise only ever adds time, so a better figure is believed at once and a worse one slowly.
   float& cost = sizes.cost[static_cast<size_t>(plan.method)];
-  const bool costs_later = plan.method != CopyMethod::pipelined && !plan.is_repeat &&
-                           plan.transfer != Transfer::rma_read && size <= kLargestCached;
-  const float sample = per_byte(elapsed, size) * (costs_later ? kRewriteCost : 1);
+  const bool costs_later =
+      !plan.is_repeat && plan.transfer != Transfer::rma_read && size <= kLargestCached;
+  sizes.single_copy_weight = costs_later ? kRewriteCost : 1;
+  const float sample = per_byte(elapsed, size);
   cost = cost == 0 || sample < cost ? sample : cost + (std::min(sample, 2 * cost) - cost) / 8;
 }
 

@@ -118,6 +118,8 @@ class CopyChooser {
     CopyMethod choose(size_t methods);
 
     std::array<float, kCopyMethods> cost{};
+    // It enters the choice alone, since fi_ext_keel.h reports the times as they were measured.
+    float single_copy_weight = 1;
     uint32_t chosen = 0;
     uint32_t until_trial = kShortestInterval;
     uint32_t interval = kShortestInterval;

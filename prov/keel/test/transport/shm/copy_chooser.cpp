@@ -243,3 +243,19 @@ TEST(only_a_few_busy_links_are_admitted_to_bounce_buffers) {
   crowd.bring(10, 1);
   CHECK(crowd.links[10].advice().admits_trials && crowd.evictions == 4);
 }
+
+TEST(the_times_that_are_reported_are_those_that_were_measured) {
+  constexpr size_t kSize = 1 << 16;
+  constexpr Nanos kTimes[] = {8192, 7168, 6144};
+  Simulation simulation;
+  for (int count = 0; count < 100; ++count)
+    simulation.transfer(
+        kSize, [&](CopyMethod method) { return kTimes[static_cast<size_t>(method)]; },
+        Transfer::message, false);
+  for (size_t method = 0; method < kCopyMethods; ++method)
+    CHECK_EQ(static_cast<Nanos>(
+                 simulation.chooser.nanos_per_byte(kSize, static_cast<CopyMethod>(method)) * kSize),
+             kTimes[method]);
+  // The choice still allows for the rewrite.
+  CHECK(simulation.chooser.best(kSize) == CopyMethod::pipelined);
+}
