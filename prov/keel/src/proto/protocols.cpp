@@ -72,7 +72,6 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
 void Protocols::mark_idle(Peer& peer) noexcept {
   peer.detours &= ~Peer::kBusy;
   peer.in_busy.unlink();
-  has_busy_peers_ = !busy_.empty();
 }
 
 // What the peer waits for goes before new work, and bulk data last.
@@ -102,8 +101,6 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
       had_memory = false;
     }
   }
-  // A peer also leaves the list when it is destroyed.
-  has_busy_peers_ = !busy_.empty();
   return had_memory;
 }
 

@@ -41,10 +41,9 @@ class Protocols {
     if ((peer.detours & Peer::kBusy) != 0) return;
     peer.detours |= Peer::kBusy;
     busy_.push_back(peer);
-    has_busy_peers_ = true;
     glances = 0;
   }
-  bool has_busy_peers() const { return has_busy_peers_; }
+  bool has_busy_peers() const { return !busy_.empty(); }
   // Sends what has been waiting, and adds how much moved to `work`. Returns false if something
   // now waits for memory.
   bool flush(unsigned& work, bool was_asleep) noexcept;
@@ -86,11 +85,9 @@ class Protocols {
   inline void on_message(Peer& peer, const Packet& packet, CreditCost cost);
   void dispatch_other(Peer& peer, const Packet& packet);
   void flush(Peer& peer, unsigned& work, bool was_asleep);
-  void mark_idle(Peer& peer) noexcept;
+  static void mark_idle(Peer& peer) noexcept;
 
   List<Peer, &Peer::in_busy> busy_;
-  // Whether that list has anything, which this tells in fewer instructions.
-  bool has_busy_peers_ = false;
   bool is_closing_ = false;
 };
 
