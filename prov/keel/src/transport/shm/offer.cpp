@@ -1,14 +1,17 @@
 #include "transport/shm/offer.h"
 
+#include "base/assert.h"
 #include "base/hash.h"
 #include "transport/shm/transport.h"
 
 namespace keel::shm {
 namespace {
 
+// A debug build is unoptimised and may be instrumented, so its reader would hardly ever be in time.
+constexpr Nanos kSlowdown = kDebugBuild ? 20 : 1;
 // For a polling reader to see the offer, and then to fetch it.
-constexpr Nanos kClaimPatience = 1500;
-constexpr Nanos kFetchPatience = 20 * kMicrosecond;
+constexpr Nanos kClaimPatience = kSlowdown * 1500;
+constexpr Nanos kFetchPatience = kSlowdown * 20 * kMicrosecond;
 
 }  // namespace
 
