@@ -3,7 +3,7 @@ ACLOCAL_AMFLAGS = -I m4
 DEFS = $(KEEL_DEFINES) -DKEEL_VERSION='"$(VERSION)"'
 AM_CPPFLAGS = -I$(srcdir)/include -I$(srcdir)/prov/keel/src -I$(srcdir)/util -I$(srcdir) \
 	$(FABRIC_CFLAGS) $(IBVERBS_CFLAGS) $(RDMACM_CFLAGS) $(CMOCKA_CFLAGS)
-AM_CXXFLAGS = $(KEEL_CXXFLAGS)
+AM_CXXFLAGS = $(KEEL_CXXFLAGS) $(PRELUDE)
 
 noinst_LTLIBRARIES =
 check_PROGRAMS =
