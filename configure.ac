@@ -17,7 +17,7 @@ AC_LANG([C++])
 PKG_PROG_PKG_CONFIG
 
 AC_ARG_WITH([verbs],
-  [AS_HELP_STRING([--without-verbs], [build for shared memory only])], [], [with_verbs=yes])
+  [AS_HELP_STRING([--without-verbs], [build for shared memory and TCP only])], [], [with_verbs=yes])
 AC_ARG_WITH([provider-dir],
   [AS_HELP_STRING([--with-provider-dir=DIR],
     [where libkeel-fi.so goes @<:@LIBDIR/libfabric@:>@; "system" is the directory that the
@@ -45,6 +45,8 @@ AS_IF([test "$with_verbs" != no],
      [KEEL_MISSING([libibverbs], [libibverbs-dev], [rdma-core-devel], [, or give --without-verbs])])
    PKG_CHECK_MODULES([RDMACM], [librdmacm], [],
      [KEEL_MISSING([librdmacm], [librdmacm-dev], [rdma-core-devel], [, or give --without-verbs])])])
+PKG_CHECK_MODULES([SODIUM], [libsodium], [],
+  [KEEL_MISSING([libsodium], [libsodium-dev], [libsodium-devel])])
 AC_CHECK_HEADER([boost/intrusive/list.hpp], [],
   [KEEL_MISSING([Boost's headers], [libboost-dev], [boost-devel])], [/**/])
 AC_CHECK_HEADER([nlohmann/json_fwd.hpp], [],

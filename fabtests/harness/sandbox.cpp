@@ -5,6 +5,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -68,6 +69,28 @@ void become_user(unsigned uid) {
   // Changing user clears both, which a process started as that user would have.
   prctl(PR_SET_DUMPABLE, 1);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+void shell(const std::string& command) {
+  if (std::system(("PATH=$PATH:/sbin:/usr/sbin; " + command).c_str()) != 0)
+    fail(__FILE__, __LINE__, "failed: " + command);
+}
+
+CapturedErrors::CapturedErrors()
+    : saved_(dup(STDERR_FILENO)), file_(memfd_create("stderr", MFD_CLOEXEC)) {
+  CHECK(dup2(file_, STDERR_FILENO) >= 0);
+}
+
+CapturedErrors::~CapturedErrors() {
+  dup2(saved_, STDERR_FILENO);
+  close(saved_);
+  close(file_);
+}
+
+std::string CapturedErrors::text() const {
+  std::string text(8192, 0);
+  text.resize(std::max<ssize_t>(pread(file_, text.data(), text.size(), 0), 0));
+  return text;
 }
 
 void write_file(const std::string& path, const std::string& text) {

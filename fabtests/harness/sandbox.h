@@ -18,12 +18,29 @@ void deny_single_copy();
 // Gives up root, if the caller has it.
 void become_user(unsigned uid);
 
+// The command must succeed.
+void shell(const std::string& command);
 void write_file(const std::string& path, const std::string& text);
 std::string read_file(const std::string& path);
 size_t count_entries(const std::string& directory);
 size_t resident_bytes();
 // Whether a userfaultfd watches the area that holds this address.
 bool is_watched(const void* address);
+
+// Keeps what the process writes to stderr while it exists.
+class CapturedErrors {
+ public:
+  CapturedErrors();
+  CapturedErrors(const CapturedErrors&) = delete;
+  CapturedErrors& operator=(const CapturedErrors&) = delete;
+  ~CapturedErrors();
+
+  std::string text() const;
+
+ private:
+  const int saved_;
+  const int file_;
+};
 
 class TemporaryDirectory {
  public:

@@ -3,10 +3,10 @@
 
 using namespace keel::test;
 
-TEST_IN(kBoth, local_and_remote_peers_lose_no_update_to_one_counter) {
+TEST_IN(kAll, local_and_remote_peers_lose_no_update_to_one_counter) {
   run(3, [](Rank& rank) {
-    // On verbs, rank 2 reaches rank 0 by shared memory and rank 1 through the device.
-    if (rank.index != 1 && on_verbs()) unsetenv("FI_KEEL_TRANSPORTS");
+    // Rank 2 reaches rank 0 by shared memory, and rank 1 by the transport under test.
+    if (rank.index != 1 && !on_shm()) unsetenv("FI_KEEL_TRANSPORTS");
     Endpoint endpoint;
     join(rank, endpoint);
     const Shared shared(rank, endpoint, 8, 0);
@@ -24,12 +24,12 @@ TEST_IN(kBoth, local_and_remote_peers_lose_no_update_to_one_counter) {
     const std::vector<uint64_t> sums = rank.gather(sum);
     CHECK_EQ(sums[0] + sums[1] + sums[2], 3 * rounds * (3 * rounds - 1) / 2);
     if (rank.index != 0)
-      CHECK((endpoint.path(0).path == FI_KEEL_PATH_VERBS) == (on_verbs() && rank.index == 1));
+      CHECK(is_remote_path(endpoint.path(0).path) == (!on_shm() && rank.index == 1));
     rank.barrier();
   });
 }
 
-TEST_IN(kBoth, atomics_of_each_form_keep_their_order) {
+TEST_IN(kAll, atomics_of_each_form_keep_their_order) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     size_t most = 0;
     check(fi_compare_atomicvalid(endpoint.get(), FI_DOUBLE, FI_CSWAP, &most),

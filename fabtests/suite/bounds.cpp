@@ -9,7 +9,7 @@
 
 using namespace keel::test;
 
-TEST_IN(kBoth, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
+TEST_IN(kAll, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
   constexpr size_t kSenders = 8;
   run(kSenders + 1, {}, [](Rank& rank, Endpoint& endpoint) {
     const size_t size = large(4 * kKiB, 15 * kKiB);
@@ -184,7 +184,7 @@ TEST_IN(kVerbs, an_idle_connection_costs_under_64_kib) {
   CHECK_THAT(cost_per_peer(16, 70, 8), <, 64 * kKiB);
 }
 
-TEST_IN(kLong, memory_and_descriptors_level_off_over_5000_restarts) {
+TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const Name server = rank.gather(endpoint.name())[0];
     size_t memory = 0;

@@ -39,7 +39,7 @@ int peek(Endpoint& endpoint, fi_addr_t from) {
 
 }  // namespace
 
-TEST_IN(kBoth, a_peer_that_has_closed_fails_sends_but_no_receive) {
+TEST_IN(kAll, a_peer_that_has_closed_fails_sends_but_no_receive) {
   enum Contact { kBothWays, kUnanswered, kNone };
   for (const Contact contact : {kBothWays, kUnanswered, kNone}) {
     run(2, [&](Rank& rank) {
@@ -67,8 +67,8 @@ TEST_IN(kBoth, a_peer_that_has_closed_fails_sends_but_no_receive) {
       endpoint.send(1, nullptr, 0, 0, sent);
       CHECK(endpoint.outcome(sent) != 0);
       CHECK_HAS(sent.error_text, "closed");
-      // Over verbs, a peer that left before the first connection looks like one that died.
-      if (on_verbs() && contact != kBothWays) return CHECK(endpoint.outcome(early) != 0);
+      // Over a network, a peer that left before the first connection looks like one that died.
+      if (!on_shm() && contact != kBothWays) return CHECK(endpoint.outcome(early) != 0);
       CHECK(peek(endpoint, 1) == FI_ENOMSG && !early.done && !late.done);
       check(fi_cancel(&endpoint.get()->fid, &early), "fi_cancel");
       CHECK_EQ(endpoint.outcome(early), FI_ECANCELED);
@@ -95,7 +95,7 @@ TEST_IN(kShm, a_peer_that_died_before_any_contact_is_not_taken_for_closed) {
   });
 }
 
-TEST_IN(kBoth, injects_arrive_though_their_sender_exits_without_closing) {
+TEST_IN(kAll, injects_arrive_though_their_sender_exits_without_closing) {
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -194,7 +194,7 @@ TEST_IN(kContainers, closing_waits_for_a_peer_that_is_stalled_inside_a_write) {
   });
 }
 
-TEST_IN(kBoth, removing_an_address_releases_its_link_and_either_side_can_open_another) {
+TEST_IN(kAll, removing_an_address_releases_its_link_and_either_side_can_open_another) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const Name theirs = rank.gather(endpoint.name())[1 - rank.index];
     fi_addr_t peer = 1 - rank.index;

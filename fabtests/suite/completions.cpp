@@ -26,7 +26,7 @@ void await_sleep(Rank& rank, size_t other) {
 
 }  // namespace
 
-TEST_IN(kBoth, each_completion_level_waits_for_what_it_promises) {
+TEST_IN(kAll, each_completion_level_waits_for_what_it_promises) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
     char letter = 0;
@@ -59,7 +59,7 @@ TEST_IN(kBoth, each_completion_level_waits_for_what_it_promises) {
   });
 }
 
-TEST_IN(kBoth, counters_see_what_selective_completion_leaves_out) {
+TEST_IN(kAll, counters_see_what_selective_completion_leaves_out) {
   run(2, [](Rank& rank) {
     Owned<fid_cntr> messages;
     Owned<fid_cntr> accesses;
@@ -105,7 +105,7 @@ TEST_IN(kBoth, counters_see_what_selective_completion_leaves_out) {
   });
 }
 
-TEST_IN(kBoth, a_blocking_read_sleeps_and_is_woken) {
+TEST_IN(kAll, a_blocking_read_sleeps_and_is_woken) {
   run(2, sleeping(), [](Rank& rank, Endpoint& endpoint) {
     // The first also has to make the connection; the last fills the ring many times over.
     uint64_t step = 0;
@@ -165,7 +165,7 @@ TEST_IN(kShm, a_thread_that_slept_before_any_peer_notices_a_dead_one) {
   });
 }
 
-TEST_IN(kBoth, the_wait_descriptor_becomes_readable_for_a_message) {
+TEST_IN(kAll, the_wait_descriptor_becomes_readable_for_a_message) {
   run(2, sleeping(), [](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
     char letter = 0;
@@ -190,14 +190,14 @@ TEST_IN(kBoth, the_wait_descriptor_becomes_readable_for_a_message) {
       rank.reach(step);
       rank.await(0, step);
       rank.while_waiting = polling;
-      CHECK_EQ(poll(&descriptor, 1, on_verbs() ? 60000 : 0), 1);
+      CHECK_EQ(poll(&descriptor, 1, on_shm() ? 0 : 60000), 1);
       CHECK_EQ(fi_trywait(endpoint.fabric(), &queue, 1), -FI_EAGAIN);
       endpoint.wait(request);
     }
   });
 }
 
-TEST_IN(kBoth, a_counter_that_only_a_region_has_can_be_slept_on) {
+TEST_IN(kAll, a_counter_that_only_a_region_has_can_be_slept_on) {
   Options options;
   options.caps |= FI_RMA_EVENT;
   run(2, options, [](Rank& rank, Endpoint& endpoint) {
@@ -222,7 +222,7 @@ TEST_IN(kBoth, a_counter_that_only_a_region_has_can_be_slept_on) {
   });
 }
 
-TEST_IN(kShm, other_threads_end_blocking_waits) {
+TEST_IN(kShm | kTcp, other_threads_end_blocking_waits) {
   run(1, sleeping(), [](Rank& rank, Endpoint& endpoint) {
     const auto counter = open_counter(endpoint);
     rank.while_waiting = nullptr;
@@ -240,7 +240,7 @@ TEST_IN(kShm, other_threads_end_blocking_waits) {
   });
 }
 
-TEST_IN(kBoth, automatic_progress_serves_a_target_that_makes_no_calls) {
+TEST_IN(kAll, automatic_progress_serves_a_target_that_makes_no_calls) {
   Options options;
   options.adjust_hints = [](fi_info& hints) {
     hints.domain_attr->data_progress = FI_PROGRESS_AUTO;

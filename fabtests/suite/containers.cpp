@@ -64,14 +64,6 @@ void share_nothing(int more_namespaces) {
 
 void hide_rdma_devices() { mount_tmpfs("/sys/class"); }
 
-void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* text) {
-  Request request;
-  endpoint.send(peer, nullptr, 0, 0, request);
-  CHECK_EQ(endpoint.outcome(request), error);
-  CHECK_HAS(request.error_text, text);
-  CHECK_EQ(endpoint.path(peer).path, FI_KEEL_PATH_FAILED);
-}
-
 Options keyed(const char* key) {
   Options options;
   options.adjust_hints = [key](fi_info& hints) {
@@ -151,9 +143,9 @@ TEST_IN(kContainers, with_nothing_shared_the_error_says_what_to_share) {
     Endpoint endpoint;
     join(rank, endpoint);
     expect_failure(
-        endpoint, 1 - rank.index, FI_ECONNREFUSED,
+        endpoint, 1 - rank.index, FI_EHOSTUNREACH,
         "shares neither a network namespace nor the directory /dev/shm (FI_KEEL_SHM_DIR) with this "
-        "process, and no RDMA device was found");
+        "process, and no RDMA device was found, and TCP does not reach the peer at 127.0.0.1");
     rank.barrier();
   });
 }
@@ -309,7 +301,7 @@ TEST_IN(kContainers, an_endpoint_refuses_a_caller_of_another_user) {
   });
 }
 
-TEST_IN(kBoth, endpoints_talk_only_if_their_auth_keys_agree) {
+TEST_IN(kAll, endpoints_talk_only_if_their_auth_keys_agree) {
   for (const char* second : {"alpha", "bravo", static_cast<const char*>(nullptr)}) {
     run(2, [&](Rank& rank) {
       Endpoint endpoint(keyed(rank.index == 0 ? "alpha" : second));

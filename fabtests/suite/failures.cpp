@@ -153,10 +153,10 @@ uint64_t restarts_with_one_away(size_t away) {
 }  // namespace
 
 TEST_IN(kShm, a_killed_peer_fails_its_operations_exactly_once) { kill_at_many(4, 2); }
-TEST_IN(kLong, peers_killed_at_200_moments) { kill_at_many(8, 25); }
+TEST_IN(kLong | kTcp, peers_killed_at_200_moments) { kill_at_many(8, 25); }
 TEST_IN(kVerbs, verbs_peers_killed_at_200_moments) { kill_at_many(4, 50); }
 
-TEST_IN(kBoth, a_forked_child_does_not_keep_its_dead_parent_alive) {
+TEST_IN(kAll, a_forked_child_does_not_keep_its_dead_parent_alive) {
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -175,12 +175,12 @@ TEST_IN(kBoth, a_forked_child_does_not_keep_its_dead_parent_alive) {
   });
 }
 
-TEST_IN(kBoth, a_stopped_peer_is_not_declared_dead) {
+TEST_IN(kAll, a_stopped_peer_is_not_declared_dead) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
-    // More than the peer's ring or receive queue holds.
+    // More than the peer's ring, receive queue or socket holds.
     constexpr size_t kCount = 800;
-    Bytes bytes(100, 1);
+    Bytes bytes(on_tcp() ? 16 * kKiB : 100, 1);
     if (rank.index == 1) {
       rank.reach(1);
       raise(SIGSTOP);
@@ -211,7 +211,7 @@ TEST_IN(kVerbs, a_peer_that_computes_during_the_handshake_is_waited_for) {
   });
 }
 
-TEST_IN(kBoth, what_was_sent_before_a_clean_close_arrives) {
+TEST_IN(kAll, what_was_sent_before_a_clean_close_arrives) {
   // Without the greeting, the receiver has not made one call before the sender is gone. That
   // needs shared memory, and must also hold where verbs is there to fall back on.
   for (const bool greets : {true, false}) {
@@ -241,7 +241,7 @@ TEST_IN(kBoth, what_was_sent_before_a_clean_close_arrives) {
   }
 }
 
-TEST_IN(kBoth, injects_beyond_the_credit_outlive_their_sender) {
+TEST_IN(kAll, injects_beyond_the_credit_outlive_their_sender) {
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -261,7 +261,7 @@ TEST_IN(kBoth, injects_beyond_the_credit_outlive_their_sender) {
   });
 }
 
-TEST_IN(kBoth, a_restarted_peer_is_a_new_peer) {
+TEST_IN(kAll, a_restarted_peer_is_a_new_peer) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     fi_addr_t old = FI_ADDR_NOTAVAIL;
     for (int life = 0; life < 2; ++life) {
@@ -283,7 +283,7 @@ TEST_IN(kBoth, a_restarted_peer_is_a_new_peer) {
   });
 }
 
-TEST_IN(kBoth, no_peer_writes_to_the_buffers_of_a_closed_endpoint) {
+TEST_IN(kAll, no_peer_writes_to_the_buffers_of_a_closed_endpoint) {
   for (unsigned delay = 0; delay < large(6, 3); ++delay) {
     run(2, [&](Rank& rank) {
       setenv("FI_KEEL_SINGLE_COPY", "on", 1);
@@ -335,7 +335,7 @@ TEST_IN(kShm, a_killed_job_leaves_nothing_once_the_next_has_run) {
   CHECK_EQ(count_entries(directory.path), 0);
 }
 
-TEST_IN(kBoth, connecting_from_both_sides_200_times_gives_one_ordered_stream) {
+TEST_IN(kAll, connecting_from_both_sides_200_times_gives_one_ordered_stream) {
   run(2, [](Rank& rank) {
     if (on_verbs()) limit_memlock(4 * kMiB);
     const Endpoint base;

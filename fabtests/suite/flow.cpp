@@ -24,7 +24,7 @@ void receive_numbers(Endpoint& endpoint, fi_addr_t from, uint64_t count) {
 
 }  // namespace
 
-TEST_IN(kBoth, a_slow_receiver_holds_one_window) {
+TEST_IN(kAll, a_slow_receiver_holds_one_window) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const uint64_t count = large(20, 2) * kWindow;
     if (rank.index == 0) {
@@ -44,7 +44,7 @@ TEST_IN(kBoth, a_slow_receiver_holds_one_window) {
   });
 }
 
-TEST_IN(kBoth, both_ranks_may_send_everything_before_they_receive) {
+TEST_IN(kAll, both_ranks_may_send_everything_before_they_receive) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const uint64_t count = large(20, 1) * kWindow + 100;
     inject_numbers(endpoint, 1 - rank.index, count);
@@ -83,7 +83,7 @@ TEST_IN(kLong, the_last_of_many_messages_can_come_first_and_their_memory_goes_ba
   }
 }
 
-TEST_IN(kBoth, a_fenced_send_does_not_wait_for_injects_to_be_received) {
+TEST_IN(kAll, a_fenced_send_does_not_wait_for_injects_to_be_received) {
   Options options;
   options.caps |= FI_FENCE;
   run(2, options, [](Rank& rank, Endpoint& endpoint) {

@@ -54,7 +54,7 @@ size_t send_every_size(Rank& rank, Endpoint& endpoint) {
 
 }  // namespace
 
-TEST_IN(kBoth, every_size_arrives_exactly) {
+TEST_IN(kAll, every_size_arrives_exactly) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const size_t total = send_every_size(rank, endpoint);
     CHECK_THAT(path_counter(endpoint, "eager_bytes"), >, 0);
@@ -62,6 +62,10 @@ TEST_IN(kBoth, every_size_arrives_exactly) {
       CHECK_EQ(endpoint.counter("verbs_eager_bytes") + endpoint.counter("verbs_rdma_read_bytes"),
                total);
       CHECK_THAT(endpoint.counter("verbs_rdma_read_bytes"), >, 8 * kMiB);
+    }
+    if (on_tcp() && rank.index == 1) {
+      CHECK_EQ(endpoint.counter("tcp_eager_bytes") + direct_bytes(endpoint), total);
+      CHECK_THAT(direct_bytes(endpoint), >, 8 * kMiB);
     }
   });
 }
@@ -77,7 +81,8 @@ TEST_IN(kShm, every_size_arrives_by_single_copy) {
   });
 }
 
-TEST_IN(kBoth, every_size_arrives_through_the_pipeline) {
+// TCP pipelines only buffers in several pieces, which have a test of their own.
+TEST_IN(kShm | kVerbs, every_size_arrives_through_the_pipeline) {
   run_pair_with(
       on_verbs() ? "FI_MR_CACHE_MONITOR" : "FI_KEEL_SINGLE_COPY", "disabled",
       [](Rank& rank, Endpoint& endpoint) {
@@ -89,7 +94,7 @@ TEST_IN(kBoth, every_size_arrives_through_the_pipeline) {
       });
 }
 
-TEST_IN(kBoth, the_eager_limit_moves_the_switch_point) {
+TEST_IN(kAll, the_eager_limit_moves_the_switch_point) {
   for (const auto& [text, limit] : {std::pair{"1 KiB", kKiB}, std::pair{"200k", 200 * kKiB}}) {
     run_pair_with("FI_KEEL_EAGER_LIMIT", text, [limit = limit](Rank& rank, Endpoint& endpoint) {
       for (const size_t size : {limit, limit + 1}) {
@@ -103,7 +108,7 @@ TEST_IN(kBoth, the_eager_limit_moves_the_switch_point) {
   }
 }
 
-TEST_IN(kBoth, messages_of_all_sizes_match_in_the_order_sent) {
+TEST_IN(kAll, messages_of_all_sizes_match_in_the_order_sent) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     std::mt19937 random(7);
     const size_t count = large(600, 120);
@@ -131,7 +136,7 @@ TEST_IN(kBoth, messages_of_all_sizes_match_in_the_order_sent) {
   });
 }
 
-TEST_IN(kBoth, iovs_are_gathered_and_scattered) {
+TEST_IN(kAll, iovs_are_gathered_and_scattered) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     for (const size_t size : {size_t{24}, size_t{3000}, 20 * kKiB, 300 * kKiB}) {
       // The pieces lie in reverse, and the two sides cut at different places.
@@ -156,7 +161,7 @@ TEST_IN(kBoth, iovs_are_gathered_and_scattered) {
   });
 }
 
-TEST_IN(kBoth, an_inject_frees_its_buffer_and_carries_data) {
+TEST_IN(kAll, an_inject_frees_its_buffer_and_carries_data) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const size_t size = endpoint.info().tx_attr->inject_size;
     Bytes bytes(size + 1, 0);
@@ -181,7 +186,7 @@ TEST_IN(kBoth, an_inject_frees_its_buffer_and_carries_data) {
   });
 }
 
-TEST_IN(kShm, a_sender_that_only_injects_gets_its_credit_back) {
+TEST_IN(kShm | kTcp, a_sender_that_only_injects_gets_its_credit_back) {
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -203,7 +208,7 @@ TEST_IN(kShm, a_sender_that_only_injects_gets_its_credit_back) {
   });
 }
 
-TEST_IN(kBoth, a_long_message_is_truncated_and_the_next_is_whole) {
+TEST_IN(kAll, a_long_message_is_truncated_and_the_next_is_whole) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     for (const size_t size : {size_t{20}, 30 * kKiB, 200 * kKiB}) {
       for (const size_t room : {size_t{0}, size / 2, size}) {
@@ -227,7 +232,7 @@ TEST_IN(kBoth, a_long_message_is_truncated_and_the_next_is_whole) {
   });
 }
 
-TEST_IN(kBoth, an_endpoint_sends_to_itself_whatever_its_transports) {
+TEST_IN(kAll, an_endpoint_sends_to_itself_whatever_its_transports) {
   run(1, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -236,7 +241,7 @@ TEST_IN(kBoth, an_endpoint_sends_to_itself_whatever_its_transports) {
   });
 }
 
-TEST_IN(kVerbs, one_endpoint_serves_itself_a_local_and_a_remote_peer) {
+TEST_IN(kVerbs | kTcp, one_endpoint_serves_itself_a_local_and_a_remote_peer) {
   run(3, [](Rank& rank) {
     // Ranks 0 and 2 have shared memory, and rank 1 on the other device does not.
     if (rank.index != 1) unsetenv("FI_KEEL_TRANSPORTS");
@@ -258,16 +263,16 @@ TEST_IN(kVerbs, one_endpoint_serves_itself_a_local_and_a_remote_peer) {
       rank.barrier();
     }
     if (rank.index == 0) {
-      CHECK(endpoint.path(1).path == FI_KEEL_PATH_VERBS &&
+      CHECK(is_remote_path(endpoint.path(1).path) &&
             std::string(endpoint.path(2).reason).starts_with("same node"));
-      CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), kMiB);
+      CHECK_EQ(path_counter(endpoint, on_tcp() ? "direct_bytes" : "rdma_read_bytes"), kMiB);
       CHECK_EQ(endpoint.counter("shm_eager_bytes"), 24);
     }
     rank.barrier();
   });
 }
 
-TEST_IN(kBoth, threads_share_an_endpoint) {
+TEST_IN(kAll, threads_share_an_endpoint) {
   Options options;
   options.adjust_hints = [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_SAFE; };
   run(2, options, [](Rank& rank, Endpoint& endpoint) {
@@ -304,8 +309,9 @@ TEST_IN(kBoth, threads_share_an_endpoint) {
   });
 }
 
-TEST_IN(kLong, a_message_and_an_rma_beyond_4_gib_are_exact) {
+TEST_IN(kLong | kTcp, a_message_and_an_rma_beyond_4_gib_are_exact) {
   for (const char* single_copy : {"on", "off"}) {
+    if (on_tcp() && single_copy == std::string("off")) return;
     run_pair_with("FI_KEEL_SINGLE_COPY", single_copy, [&](Rank& rank, Endpoint& endpoint) {
       constexpr size_t kSize = (size_t{4} << 30) + 1;
       const HugeBuffer buffer(kSize);
@@ -328,6 +334,8 @@ TEST_IN(kLong, a_message_and_an_rma_beyond_4_gib_are_exact) {
         if (rank.index == 1) CHECK(has_pattern(buffer.data, kSize, round));
       }
       const bool direct = endpoint.path(1 - rank.index).path == FI_KEEL_PATH_SINGLE_COPY;
+      // Over TCP, the side that starts a copy counts it.
+      if (on_tcp()) return CHECK_THAT(rank.gather(direct_bytes(endpoint))[1], >=, kSize);
       CHECK_THAT(endpoint.counter(direct ? "shm_single_copy_bytes" : "shm_pipelined_bytes"), >=,
                  kSize);
     });

@@ -147,7 +147,7 @@ TEST_IN(kShm, an_address_vector_checks_reuses_and_prints_its_entries) {
   });
 }
 
-TEST_IN(kBoth, a_map_serves_as_well_as_a_table) {
+TEST_IN(kAll, a_map_serves_as_well_as_a_table) {
   Options options;
   options.vector_type = FI_AV_MAP;
   options.adjust_hints = [](fi_info& hints) { hints.domain_attr->av_type = FI_AV_MAP; };
@@ -160,7 +160,7 @@ TEST_IN(kBoth, a_map_serves_as_well_as_a_table) {
   });
 }
 
-TEST_IN(kBoth, a_client_finds_its_server_by_node_and_service) {
+TEST_IN(kAll, a_client_finds_its_server_by_node_and_service) {
   const std::string service = std::to_string(20000 + getpid() % 10000);
   for (const uint32_t format : {FI_FORMAT_UNSPEC, FI_SOCKADDR_IN}) {
     run(2, [&](Rank& rank) {
@@ -189,7 +189,7 @@ TEST_IN(kBoth, a_client_finds_its_server_by_node_and_service) {
         endpoint.wait(request);
       }
       exercise(endpoint, 0, 100 * kKiB);
-      CHECK((endpoint.path(0).path == FI_KEEL_PATH_VERBS) == on_verbs());
+      CHECK(is_remote_path(endpoint.path(0).path) == !on_shm());
       rank.while_waiting = [&] { endpoint.poll(); };
       rank.barrier();
     });
@@ -204,12 +204,13 @@ TEST_IN(kShm, another_node_without_verbs_gets_a_plain_answer) {
     endpoint.send(peer, nullptr, 0, 0, request);
     CHECK_EQ(endpoint.outcome(request), FI_EHOSTUNREACH);
     CHECK_HAS(request.error_text,
-              "peer 0: the peer is on another node, and FI_KEEL_TRANSPORTS excludes verbs");
+              "peer 0: the peer is on another node, and FI_KEEL_TRANSPORTS excludes verbs, and "
+              "FI_KEEL_TRANSPORTS excludes tcp");
     CHECK_EQ(fi_inject(endpoint.get(), nullptr, 0, peer), -FI_EHOSTUNREACH);
   });
 }
 
-TEST_IN(kBoth, endpoints_and_domains_of_one_process_talk) {
+TEST_IN(kAll, endpoints_and_domains_of_one_process_talk) {
   run(1, [](Rank&) {
     Endpoint first;
     Endpoint sibling(first, {});
@@ -227,7 +228,7 @@ TEST_IN(kBoth, endpoints_and_domains_of_one_process_talk) {
   });
 }
 
-TEST_IN(kBoth, signal_dispositions_stay_as_they_were) {
+TEST_IN(kAll, signal_dispositions_stay_as_they_were) {
   run(2, [](Rank& rank) {
     const auto dispositions = [] {
       std::string all;
@@ -253,7 +254,7 @@ TEST_IN(kBoth, signal_dispositions_stay_as_they_were) {
   });
 }
 
-TEST_IN(kBoth, a_forked_child_keeps_its_memory_and_disturbs_nothing) {
+TEST_IN(kAll, a_forked_child_keeps_its_memory_and_disturbs_nothing) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Bytes bytes(256 * kKiB, 0);
     for (uint64_t round = 1; round <= 4; ++round) {

@@ -3,7 +3,7 @@
 
 using namespace keel::test;
 
-TEST_IN(kBoth, receives_name_their_source_and_wildcards_keep_posting_order) {
+TEST_IN(kAll, receives_name_their_source_and_wildcards_keep_posting_order) {
   run(3, {}, [](Rank& rank, Endpoint& endpoint) {
     uint64_t values[4] = {};
     Request requests[4];
@@ -26,7 +26,7 @@ TEST_IN(kBoth, receives_name_their_source_and_wildcards_keep_posting_order) {
   });
 }
 
-TEST_IN(kBoth, a_peek_can_claim_or_discard) {
+TEST_IN(kAll, a_peek_can_claim_or_discard) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     for (const size_t size : {size_t{8}, 10 * kKiB, 200 * kKiB}) {
       if (rank.index == 0) {
@@ -71,7 +71,7 @@ TEST_IN(kShm, a_missed_peek_does_not_write_through_err_data) {
   });
 }
 
-TEST_IN(kBoth, a_cancelled_receive_takes_no_message) {
+TEST_IN(kAll, a_cancelled_receive_takes_no_message) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     uint64_t values[2] = {};
     Request requests[2];
@@ -86,7 +86,7 @@ TEST_IN(kBoth, a_cancelled_receive_takes_no_message) {
   });
 }
 
-TEST_IN(kBoth, a_multi_receive_buffer_is_filled_in_order_and_released_last) {
+TEST_IN(kAll, a_multi_receive_buffer_is_filled_in_order_and_released_last) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const std::vector<size_t> sizes{100 * kKiB, 8, 0, 3000, 100 * kKiB, 100 * kKiB, 150 * kKiB};
     if (rank.index == 0) {
@@ -127,7 +127,7 @@ TEST_IN(kBoth, a_multi_receive_buffer_is_filled_in_order_and_released_last) {
   });
 }
 
-TEST_IN(kBoth, completions_give_the_source_once_it_is_known) {
+TEST_IN(kAll, completions_give_the_source_once_it_is_known) {
   Options options;
   options.caps |= FI_SOURCE;
   run(2, [&](Rank& rank) {

@@ -13,7 +13,7 @@ Options with_mr_mode(int mode) {
 
 }  // namespace
 
-TEST_IN(kBoth, rma_is_exact_with_either_addressing) {
+TEST_IN(kAll, rma_is_exact_with_either_addressing) {
   for (const int mode : {0, FI_MR_VIRT_ADDR | FI_MR_PROV_KEY}) {
     run(2, with_mr_mode(mode), [&](Rank& rank, Endpoint& endpoint) {
       CHECK_EQ(endpoint.info().domain_attr->mr_mode, mode);
@@ -42,11 +42,12 @@ TEST_IN(kBoth, rma_is_exact_with_either_addressing) {
       if (on_verbs())
         CHECK(endpoint.counter("verbs_rdma_read_bytes") > kMiB &&
               endpoint.counter("verbs_rdma_write_bytes") > kMiB);
+      if (on_tcp()) CHECK_THAT(direct_bytes(endpoint), >, 2 * kMiB);
     });
   }
 }
 
-TEST_IN(kBoth, rma_takes_iovs_on_both_sides) {
+TEST_IN(kAll, rma_takes_iovs_on_both_sides) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const Shared first(rank, endpoint, 100 * kKiB, 1);
     const Shared second(rank, endpoint, 100 * kKiB, 1);
@@ -76,7 +77,7 @@ TEST_IN(kBoth, rma_takes_iovs_on_both_sides) {
   });
 }
 
-TEST_IN(kBoth, a_wrong_key_range_or_right_fails_and_changes_nothing) {
+TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
   for (const char* single_copy : {"on", "off"}) {
     run_pair_with("FI_KEEL_SINGLE_COPY", single_copy, [](Rank& rank, Endpoint& endpoint) {
       constexpr size_t kSize = 128 * kKiB;
@@ -129,7 +130,8 @@ TEST_IN(kBoth, a_wrong_key_range_or_right_fails_and_changes_nothing) {
   }
 }
 
-TEST_IN(kBoth, closing_a_region_ends_the_transfers_that_use_it) {
+// tcp.cpp has the same for TCP, which no setting makes pipeline a plain buffer.
+TEST_IN(kShm | kVerbs, closing_a_region_ends_the_transfers_that_use_it) {
   run_pair_with(on_verbs() ? "FI_MR_CACHE_MAX_COUNT" : "FI_KEEL_SINGLE_COPY", "0",
                 [](Rank& rank, Endpoint& endpoint) {
                   Shared shared(rank, endpoint, large(32 * kMiB, 8 * kMiB), 1);
@@ -151,7 +153,7 @@ TEST_IN(kBoth, closing_a_region_ends_the_transfers_that_use_it) {
                 });
 }
 
-TEST_IN(kBoth, a_requested_key_is_unique_until_its_region_closes) {
+TEST_IN(kAll, a_requested_key_is_unique_until_its_region_closes) {
   run(1, with_mr_mode(0), [](Rank&, Endpoint& endpoint) {
     const auto open = [&](fid_mr** region) {
       return fi_mr_reg(endpoint.domain(), nullptr, SIZE_MAX, FI_REMOTE_READ, 0, 1ULL << 63, 0,
@@ -166,7 +168,7 @@ TEST_IN(kBoth, a_requested_key_is_unique_until_its_region_closes) {
 }
 
 // Found by upstream's fi_multi_mr, which offers every mode bit and then assumes none.
-TEST_IN(kBoth, the_target_counts_writes_and_gets_their_data) {
+TEST_IN(kAll, the_target_counts_writes_and_gets_their_data) {
   run(2, [](Rank& rank) {
     Owned<fid_cntr> all_writes;
     Options options;
@@ -208,7 +210,7 @@ TEST_IN(kBoth, the_target_counts_writes_and_gets_their_data) {
   });
 }
 
-TEST_IN(kBoth, a_fence_or_a_requested_order_holds_a_send_behind_a_large_write) {
+TEST_IN(kAll, a_fence_or_a_requested_order_holds_a_send_behind_a_large_write) {
   for (const bool by_fence : {true, false}) {
     Options options;
     if (!by_fence)
@@ -236,7 +238,7 @@ TEST_IN(kBoth, a_fence_or_a_requested_order_holds_a_send_behind_a_large_write) {
   }
 }
 
-TEST_IN(kBoth, requested_orders_hold_between_large_and_small_rma) {
+TEST_IN(kAll, requested_orders_hold_between_large_and_small_rma) {
   Options options;
   options.adjust_hints = [](fi_info& hints) {
     hints.tx_attr->msg_order |= FI_ORDER_WAW | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_RAR;

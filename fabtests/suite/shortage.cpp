@@ -115,12 +115,12 @@ size_t sockets_named_like(const Endpoint& endpoint, const Name& name) {
 
 }  // namespace
 
-TEST_IN(kLong | kVerbs, a_passing_lack_of_descriptors_loses_nothing) {
+TEST_IN(kLong | kVerbs | kTcp, a_passing_lack_of_descriptors_loses_nothing) {
   on_verbs() ? at_every_step(RLIMIT_NOFILE, {0}) : at_every_step(RLIMIT_NOFILE, {0, 1, 2, 3, 4});
 }
 
 // Sanitizers cannot run under this limit.
-TEST_IN(kLong | kVerbs, a_passing_lack_of_address_space_loses_nothing) {
+TEST_IN(kLong | kVerbs | kTcp, a_passing_lack_of_address_space_loses_nothing) {
   on_verbs()
       ? at_every_step(RLIMIT_AS, {0, 512 * kKiB})
       : at_every_step(RLIMIT_AS, {0, 64 * kKiB, 128 * kKiB, 192 * kKiB, 2200 * kKiB, 2300 * kKiB});

@@ -198,7 +198,7 @@ TEST_IN(kShm, a_tight_loop_sends_what_is_queued_at_its_next_poll) {
   });
 }
 
-TEST_IN(kShm, delivery_is_reported_once_the_receiver_has_the_bytes_and_no_sooner) {
+TEST_IN(kShm | kTcp, delivery_is_reported_once_the_receiver_has_the_bytes_and_no_sooner) {
   run(1, [](Rank&) {
     Neighbours pair;
     // Alone, in runs, and more than the ring holds; with a receive, and unexpected.

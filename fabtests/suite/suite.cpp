@@ -12,21 +12,23 @@
 namespace keel::test {
 namespace {
 
-bool testing_verbs = false;
+std::string tested_transport;
 
 }  // namespace
 
 // KEEL_TEST_IFACES lists the devices that the ranks take in turn.
 void choose_transport(size_t rank) {
-  setenv("FI_KEEL_TRANSPORTS", testing_verbs ? "verbs" : "shm", 1);
+  setenv("FI_KEEL_TRANSPORTS", tested_transport.c_str(), 1);
+  if (on_tcp()) setenv("FI_KEEL_IFACE", "lo", 1);
   const char* listed = std::getenv("KEEL_TEST_IFACES");
   std::vector<std::string> devices;
-  std::istringstream words(listed != nullptr && testing_verbs ? listed : "");
+  std::istringstream words(listed != nullptr && on_verbs() ? listed : "");
   for (std::string word; words >> word;) devices.push_back(word);
   if (!devices.empty()) setenv("FI_KEEL_IFACE", devices[rank % devices.size()].c_str(), 1);
 }
 
-bool on_verbs() { return testing_verbs; }
+bool on_verbs() { return tested_transport == "verbs"; }
+bool on_tcp() { return tested_transport == "tcp"; }
 
 void run(size_t ranks, const std::function<void(Rank&)>& body) {
   run_job(ranks, [&](Rank& rank) {
@@ -41,7 +43,9 @@ void run(size_t ranks, const Options& options, const std::function<void(Rank&, E
     join(rank, endpoint);
     body(rank, endpoint);
     rank.barrier();
-    CHECK_EQ(endpoint.counter(on_verbs() ? "shm_pipelined_bytes" : "verbs_sends"), 0);
+    CHECK(on_shm() || endpoint.counter("shm_pipelined_bytes") == 0);
+    CHECK(on_verbs() || endpoint.counter("verbs_sends") == 0);
+    CHECK(on_tcp() || endpoint.counter("tcp_sent_bytes") == 0);
   });
 }
 
@@ -54,12 +58,12 @@ void run_pair_with(const char* setting, const char* value,
 }
 
 uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix) {
-  return endpoint.counter((on_verbs() ? "verbs_" : "shm_") + suffix);
+  return endpoint.counter(tested_transport + "_" + suffix);
 }
 
 uint64_t direct_bytes(const Endpoint& endpoint) {
   return endpoint.counter("shm_single_copy_bytes") + endpoint.counter("verbs_rdma_read_bytes") +
-         endpoint.counter("verbs_rdma_write_bytes");
+         endpoint.counter("verbs_rdma_write_bytes") + endpoint.counter("tcp_direct_bytes");
 }
 
 void greet(Endpoint& endpoint, fi_addr_t peer) {
@@ -67,6 +71,26 @@ void greet(Endpoint& endpoint, fi_addr_t peer) {
   char letter = 'k';
   endpoint.send_now(peer, &letter, 1, kGreeting);
   endpoint.receive_now(peer, &letter, 1, kGreeting);
+}
+
+void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* text) {
+  Request request;
+  endpoint.send(peer, nullptr, 0, 0, request);
+  CHECK_EQ(endpoint.outcome(request), error);
+  CHECK_HAS(request.error_text, text);
+  CHECK_EQ(endpoint.path(peer).path, FI_KEEL_PATH_FAILED);
+}
+
+std::string text_of(const Endpoint& endpoint, const Name& name) {
+  char text[256];
+  size_t size = sizeof text;
+  return fi_av_straddr(endpoint.vector(), &name, text, &size);
+}
+
+// It is the field before the IP addresses.
+uint16_t port_of(const Endpoint& endpoint) {
+  const std::string text = text_of(endpoint, endpoint.name());
+  return static_cast<uint16_t>(std::stoul(text.substr(text.rfind('/', text.rfind('/') - 1) + 1)));
 }
 
 fi_addr_t insert_other_node(const Endpoint& endpoint) {
@@ -170,11 +194,13 @@ int main(int argc, char** argv) {
   const std::string wanted = argc > 1 ? argv[1] : "shm";
   unsigned groups = 0;
   unsigned group = 1;
-  for (const char* name : {"shm", "long", "containers", "verbs", "disposable"}) {
+  for (const char* name : {"shm", "long", "containers", "verbs", "disposable", "tcp", "hosts"}) {
     if (wanted.find(name) != std::string::npos) groups |= group;
     group <<= 1;
   }
-  testing_verbs = (groups & (kVerbs | kDisposable)) != 0;
+  tested_transport = (groups & (kVerbs | kDisposable)) != 0 ? "verbs"
+                     : (groups & (kTcp | kHosts)) != 0      ? "tcp"
+                                                            : "shm";
   offer_own_provider();
   setenv("FI_PROVIDER", "keel", 0);
   // Loading the providers once here spares every rank from doing it.

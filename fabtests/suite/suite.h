@@ -24,13 +24,23 @@ enum Groups : unsigned {
   kVerbs = 8,
   // Changes kernel settings and network links, so only for a throw-away machine.
   kDisposable = 16,
-  kBoth = kShm | kVerbs,
+  // Over loopback.
+  kTcp = 32,
+  // Hosts made of network namespaces, which needs user namespaces and iproute2.
+  kHosts = 64,
+  kAll = kShm | kVerbs | kTcp,
 };
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
 
 bool on_verbs();
+bool on_tcp();
+inline bool on_shm() { return !on_verbs() && !on_tcp(); }
+// Whether the path is that of the transport under test, if that crosses a network.
+inline bool is_remote_path(fi_keel_path path) {
+  return path == (on_tcp() ? FI_KEEL_PATH_TCP : FI_KEEL_PATH_VERBS);
+}
 // A size that is large for the transport under test; the emulated device is slow.
 inline size_t large(size_t for_shm, size_t for_verbs) { return on_verbs() ? for_verbs : for_shm; }
 
@@ -50,6 +60,11 @@ uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix);
 uint64_t direct_bytes(const Endpoint& endpoint);
 // Sends a message each way between two ranks, so that their link is up.
 void greet(Endpoint& endpoint, fi_addr_t peer);
+// A first message to the peer must fail in this way.
+void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* text);
+// As fi_av_straddr gives it.
+std::string text_of(const Endpoint& endpoint, const Name& name);
+uint16_t port_of(const Endpoint& endpoint);
 // An address as another node would make it, for tests in which nothing is sent to it.
 fi_addr_t insert_other_node(const Endpoint& endpoint);
 // Also gives up root, whom the limit does not bind.

@@ -20,7 +20,7 @@ Options thread_safe(fi_progress progress) {
 }  // namespace
 
 // They share the regions, the cache and the device, and open and close beside each other's traffic.
-TEST_IN(kBoth, threads_with_an_endpoint_each_share_a_domain) {
+TEST_IN(kAll, threads_with_an_endpoint_each_share_a_domain) {
   for (const fi_progress progress : {FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO}) {
     run(1, [&](Rank&) {
       const Options options = thread_safe(progress);
@@ -47,7 +47,7 @@ TEST_IN(kBoth, threads_with_an_endpoint_each_share_a_domain) {
   }
 }
 
-TEST_IN(kShm, threads_sleep_on_a_queue_and_a_counter_that_their_endpoints_share) {
+TEST_IN(kShm | kTcp, threads_sleep_on_a_queue_and_a_counter_that_their_endpoints_share) {
   run(1, [](Rank&) {
     const Endpoint base(thread_safe(FI_PROGRESS_MANUAL));
     const auto counter = open_counter(base);
@@ -79,7 +79,15 @@ TEST_IN(kShm, threads_sleep_on_a_queue_and_a_counter_that_their_endpoints_share)
                 "fi_trecv");
           // Long enough for the others to fall asleep.
           if (round % 16 == own) std::this_thread::sleep_for(std::chrono::microseconds(300));
-          check(fi_tinject(endpoint, &round, sizeof round, (own + 1) % kThreads, 0), "fi_tinject");
+          const auto inject = [&] {
+            return fi_tinject(endpoint, &round, sizeof round, (own + 1) % kThreads, 0);
+          };
+          ssize_t result = inject();
+          // A first message waits for the TCP handshake, which the sleeping threads must drive.
+          for (Patience patience("a connection"); result == -FI_EAGAIN && round == 0 && on_tcp();
+               patience.spend())
+            result = inject();
+          check(result, "fi_tinject");
           CHECK_EQ(fi_cntr_wait(counter.get(), (round + 1) * kThreads, 60000), 0);
         }
       }));

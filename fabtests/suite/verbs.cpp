@@ -299,3 +299,24 @@ TEST_IN(kVerbs, a_bad_interface_name_fails_to_open) {
     CHECK_HAS(thrown_by([] { const Endpoint endpoint; }), "fi_domain: Invalid argument");
   });
 }
+
+TEST_IN(kVerbs, a_device_that_goes_unused_gets_one_line) {
+  run(3, [](Rank& rank) {
+    setenv("FI_KEEL_TRANSPORTS", rank.index == 0 ? "verbs,tcp" : "tcp", 1);
+    unsetenv("FI_KEEL_IFACE");
+    const CapturedErrors errors;
+    Endpoint endpoint;
+    join(rank, endpoint);
+    for (const size_t other : {1, 2}) {
+      if (rank.index != 0 && rank.index != other) continue;
+      exercise(endpoint, other - rank.index, 64 * kKiB);
+      CHECK_EQ(endpoint.path(other - rank.index).path, FI_KEEL_PATH_TCP);
+    }
+    CHECK_EQ(std::ranges::count(errors.text(), '\n'), rank.index == 0 ? 1 : 0);
+    if (rank.index == 0) {
+      CHECK_HAS(errors.text(), "falling back from verbs to TCP, which is slower");
+      CHECK_HAS(errors.text(), "the peer has no RDMA device");
+    }
+    rank.barrier();
+  });
+}

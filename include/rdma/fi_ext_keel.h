@@ -69,7 +69,8 @@ enum fi_keel_path {
   FI_KEEL_PATH_SINGLE_COPY,
   /* Shared memory only. */
   FI_KEEL_PATH_SHARED_MEMORY,
-  FI_KEEL_PATH_VERBS
+  FI_KEEL_PATH_VERBS,
+  FI_KEEL_PATH_TCP
 };
 
 /* Where payload that is copied through shared memory waits for its receiver. */

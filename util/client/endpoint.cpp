@@ -179,7 +179,7 @@ fi_keel_peer Endpoint::path(fi_addr_t peer) {
 
 const char* path_name(fi_keel_path path) {
   constexpr const char* kNames[] = {
-      "pending", "none", "self", "shared memory with single copy", "shared memory", "verbs"};
+      "pending", "none", "self", "shared memory with single copy", "shared memory", "verbs", "TCP"};
   return kNames[path];
 }
 

@@ -40,6 +40,19 @@ void print_ports(const Json& ports) {
   }
 }
 
+// Every host has loopback and link-local addresses, so the list leaves them out.
+void print_interfaces(const Json& interfaces) {
+  for (const Json& each : interfaces) {
+    const std::string problem = text_of(each["problem"]);
+    const bool is_offered = each["offered"].get<bool>();
+    if (is_offered || problem.empty() || problem == "it is down")
+      line("TCP interface", text_of(each["interface"]) + " " + text_of(each["address"]) +
+                                (is_offered        ? " (offered to peers)"
+                                 : problem.empty() ? ""
+                                                   : " - " + problem));
+  }
+}
+
 void print_trials(const Json& survey) {
   if (survey.contains("cache")) {
     const Json& cache = survey["cache"];
@@ -69,6 +82,8 @@ void print_text(const Json& survey) {
   line("keel", text_of(survey["version"]) + ", " + text_of(survey["provider"], "not loaded"));
   line("libfabric", text_of(survey["libfabric"]));
   if (survey.contains("ports")) print_ports(survey["ports"]);
+  if (survey.contains("interfaces")) print_interfaces(survey["interfaces"]);
+  if (survey.contains("remote_path")) line("to other nodes", text_of(survey["remote_path"]));
   line("memlock limit", text_of(survey["memlock_bytes"], "unlimited"));
   print_trials(survey);
   std::string namespaces;

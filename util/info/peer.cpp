@@ -44,7 +44,7 @@ std::string single_copy_refusal(pid_t pid, const Settings& settings) {
 
 }  // namespace
 
-Forecast forecast(pid_t pid, const Settings& settings, bool has_device) {
+Forecast forecast(pid_t pid, const Settings& settings, fi_keel_path remote_path) {
   const long uid = shm::status_field(pid, "Uid");
   if (uid < 0) throw Error(FI_EINVAL, format("no process with PID %d can be seen from here", pid));
   // Unlike the namespace link, this file can be seen by anyone, and each network has its own.
@@ -62,8 +62,7 @@ Forecast forecast(pid_t pid, const Settings& settings, bool has_device) {
     no_shm = "the peer is in another network namespace and cannot be seen to share " +
              settings.shm_dir + "; mount one directory in both and name it in FI_KEEL_SHM_DIR";
   }
-  if (!no_shm.empty())
-    return {client::path_name(has_device ? FI_KEEL_PATH_VERBS : FI_KEEL_PATH_FAILED), no_shm};
+  if (!no_shm.empty()) return {client::path_name(remote_path), no_shm};
 
   const std::string met =
       same_network ? "same node and network namespace" : "same node and meeting directory";

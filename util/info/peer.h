@@ -1,6 +1,7 @@
 // Which path would reach another process, judged from outside it.
 #pragma once
 
+#include <rdma/fi_ext_keel.h>
 #include <sys/types.h>
 
 #include <string>
@@ -14,7 +15,7 @@ struct Forecast {
   std::string reason;
 };
 
-// Throws if there is no such process.
-Forecast forecast(pid_t pid, const Settings& settings, bool has_device);
+// `remote_path` is what serves where shared memory cannot. Throws if there is no such process.
+Forecast forecast(pid_t pid, const Settings& settings, fi_keel_path remote_path);
 
 }  // namespace keel::info

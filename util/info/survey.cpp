@@ -8,6 +8,7 @@
 #include "info/peer.h"
 #include "memory/memlock.h"
 #include "transport/shm/identity.h"
+#include "transport/tcp/routes.h"
 #include "transport/verbs/ports.h"
 
 namespace keel::info {
@@ -21,6 +22,10 @@ struct PairTrial {
   fi_keel_copy_choice choices[std::size(kTrialSizes)];
 };
 
+bool is_within_node(fi_keel_path path) {
+  return path != FI_KEEL_PATH_VERBS && path != FI_KEEL_PATH_TCP;
+}
+
 // Two processes, since threads would not meet what Yama and namespaces forbid.
 PairTrial try_pair() {
   return client::job_result(2, [](client::Rank& rank) {
@@ -32,7 +37,7 @@ PairTrial try_pair() {
     for (size_t i = 0; i < std::size(kTrialSizes); ++i) {
       std::vector<char> bytes(kTrialSizes[i]);
       client::fill_pattern(bytes.data(), bytes.size(), rank.index);
-      for (int round = 0; round < (trial.peer.path == FI_KEEL_PATH_VERBS ? 1 : 40); ++round)
+      for (int round = 0; round < (is_within_node(trial.peer.path) ? 40 : 1); ++round)
         rank.index == 0 ? endpoint.receive_now(1, bytes.data(), bytes.size())
                         : endpoint.send_now(0, bytes.data(), bytes.size());
       if (!client::has_pattern(bytes.data(), bytes.size(), 1))
@@ -48,16 +53,16 @@ PairTrial try_pair() {
   });
 }
 
-// The pair above meets in shared memory, and so does not show that a connection can be made.
-void try_verbs_pair(const std::string& iface) {
+// The pair above meets on the fastest path, and so does not show that another can connect.
+void try_transport(const char* name, const std::function<void()>& prepare) {
   client::run_job(2, [&](client::Rank& rank) {
     try {
-      verbs::choose_port(verbs::find_ports(), iface, {});
+      prepare();
     } catch (const Error&) {
-      // The list of ports says why.
+      // There is no port, and the list of ports says why.
       return;
     }
-    setenv("FI_KEEL_TRANSPORTS", "verbs", 1);
+    setenv("FI_KEEL_TRANSPORTS", name, 1);
     client::Endpoint endpoint;
     join(rank, endpoint);
     if (rank.index == 0) {
@@ -81,13 +86,15 @@ class Survey {
       // Forking comes before this process has touched a device.
       const bool pair_works =
           attempt("two processes cannot exchange messages", [&] { describe_pair(); });
-      if (settings_.use_verbs && settings_.use_shm) describe_verbs_pair();
+      describe_interfaces();
+      if (settings_.use_verbs && (settings_.use_shm || settings_.use_tcp)) describe_verbs_pair();
       const bool has_ports = describe_ports();
+      report_["remote_path"] = client::path_name(remote_path());
       report_["usable"] =
           has_ports && attempt("keel does not open", [&] { describe_domain(); }) && pair_works;
     }
     if (peer != 0) {
-      const Forecast found = forecast(peer, settings_, has_device_);
+      const Forecast found = forecast(peer, settings_, remote_path());
       report_["peer"] = {{"pid", peer}, {"path", found.path}, {"reason", found.reason}};
     }
     report_["problems"] = problems_;
@@ -95,6 +102,17 @@ class Survey {
   }
 
  private:
+  fi_keel_path remote_path() const {
+    return has_device_ && does_verbs_connect_ ? FI_KEEL_PATH_VERBS
+           : has_tcp_                         ? FI_KEEL_PATH_TCP
+                                              : FI_KEEL_PATH_FAILED;
+  }
+
+  std::string without_verbs() const {
+    return has_tcp_ ? "other nodes are reached by TCP, which is slower than RDMA"
+                    : "other nodes cannot be reached";
+  }
+
   // keel's own reasons have the form "what is wrong; what to do".
   void note(const std::string& topic, const std::string& reason, const char* otherwise) {
     const size_t cut = reason.rfind("; ");
@@ -159,6 +177,35 @@ class Survey {
         memory::memlock_limit() == SIZE_MAX ? Json() : Json(memory::memlock_limit());
   }
 
+  void describe_interfaces() {
+    report_["interfaces"] = Json::array();
+    if (!settings_.use_tcp) return;
+    try {
+      const tcp::Routes routes(find_interfaces(), settings_, {});
+      Address self;
+      routes.advertise(self);
+      for (const Interface& each : routes.interfaces())
+        report_["interfaces"].push_back({{"interface", each.name},
+                                         {"address", each.ip.text()},
+                                         {"offered", std::ranges::count(self.ips(), each.ip) != 0},
+                                         {"problem", tcp::Routes::problem_of(each)}});
+      // If it names an RDMA device, TCP alone would refuse the setting.
+      const bool is_iface_for_verbs =
+          !settings_.iface.empty() && routes.listening_ip().is_unspecified();
+      if (!self.ip.is_unspecified())
+        try_transport("tcp", [&] {
+          if (is_iface_for_verbs) unsetenv("FI_KEEL_IFACE");
+        });
+      has_tcp_ = !self.ip.is_unspecified();
+      if (!has_tcp_)
+        note("TCP cannot leave this node", "no interface is up and has an address",
+             "none is needed on one node");
+    } catch (const std::exception& failure) {
+      note("TCP cannot connect", failure.what(),
+           "FI_KEEL_TRANSPORTS=tcp FI_LOG_LEVEL=warn keel-info shows the cause");
+    }
+  }
+
   // Returns false if the settings need a port that is not there.
   bool describe_ports() {
     report_["ports"] = Json::array();
@@ -171,12 +218,12 @@ class Survey {
       has_device_ = true;
     } catch (const Error& error) {
       problems_.push_back(
-          {{"problem", "other nodes cannot be reached: " + error.text()},
+          {{"problem", without_verbs() + ": " + error.text()},
            {"remedy",
             !settings_.iface.empty()
                 ? "correct or unset FI_KEEL_IFACE"
-                : "none is needed on one node; else check ibv_devinfo, and give a container "
-                  "--device /dev/infiniband --network=host"}});
+                : "none is needed on one node or on plain Ethernet; else check ibv_devinfo, and "
+                  "give a container --device /dev/infiniband --network=host"}});
     }
     for (const verbs::Port& port : ports)
       report_["ports"].push_back({{"device", port.device},
@@ -194,7 +241,7 @@ class Survey {
                   "--ulimit memlock=-1 for a container",
                   memory::memlock_limit() / 2),
            "");
-    return has_device_ || (settings_.use_shm && settings_.iface.empty());
+    return has_device_ || verbs::can_do_without_device(settings_);
   }
 
   void describe_domain() {
@@ -213,9 +260,10 @@ class Survey {
 
   void describe_verbs_pair() {
     try {
-      try_verbs_pair(settings_.iface);
+      try_transport("verbs", [&] { verbs::choose_port(verbs::find_ports(), settings_.iface, {}); });
     } catch (const std::exception& failure) {
-      note("verbs cannot connect, so other nodes cannot be reached", failure.what(),
+      does_verbs_connect_ = false;
+      note("verbs cannot connect, so " + without_verbs(), failure.what(),
            "FI_KEEL_TRANSPORTS=verbs FI_LOG_LEVEL=warn keel-info shows the cause");
     }
   }
@@ -227,7 +275,7 @@ class Survey {
     report_["local_path"] = {{"path", client::path_name(trial.peer.path)},
                              {"reason", trial.peer.reason}};
     report_["copy_choices"] = Json::array();
-    if (trial.peer.path == FI_KEEL_PATH_VERBS) return;
+    if (!is_within_node(trial.peer.path)) return;
     report_["staging"] = kStagings[trial.peer.staging];
     if (const std::string reason = trial.peer.reason; trial.peer.path == FI_KEEL_PATH_SHARED_MEMORY)
       note("within this node", reason.substr(reason.find("; ") + 2), "unset it");
@@ -247,6 +295,8 @@ class Survey {
   Json problems_ = Json::array();
   Settings settings_;
   bool has_device_ = false;
+  bool does_verbs_connect_ = true;
+  bool has_tcp_ = false;
 };
 
 }  // namespace

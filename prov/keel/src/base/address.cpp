@@ -3,8 +3,10 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <netdb.h>
+#include <sodium.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cinttypes>
 #include <cstring>
@@ -19,16 +21,25 @@ namespace {
 constexpr size_t kV4Offset = 12;
 constexpr std::string_view kScheme = "fi_keel://";
 
-struct [[gnu::packed]] Encoded {
+// Flags that say how the fields of an encoded address are used.
+enum Form : uint8_t {
+  // Both leave no room for the node.
+  kOneIpv6 = 32,
+  kFourIpv4 = 64,
+  kIdForSecret = 128,
+  kForms = kOneIpv6 | kFourIpv4 | kIdForSecret,
+};
+
+struct Encoded {
   uint8_t magic;
   // Makes all the bytes sum to 0.
   uint8_t checksum;
   uint8_t version;
   uint8_t flags;
   uint16_t port;
-  uint64_t id : 48;
-  uint32_t node;
-  uint8_t ip[16];
+  Address::Secret secret;
+  // Three IPv4 addresses and the node, unless a Form says otherwise.
+  std::array<uint32_t, Address::kMostIps> place;
 };
 static_assert(sizeof(Encoded) == sizeof(Address::Bytes));
 
@@ -36,9 +47,28 @@ uint8_t sum_of(const Address::Bytes& bytes) {
   return static_cast<uint8_t>(std::accumulate(bytes.begin(), bytes.end(), 0U));
 }
 
-// Only 48 bits travel. The rest come from the node, to keep the ids of a large job apart.
-uint64_t whole_id(uint64_t random_part, uint64_t node) {
-  return random_part == 0 ? 0 : (random_part << 16 >> 16) | node << 48;
+uint64_t id_of(const Address::Secret& secret) {
+  uint64_t id = 0;
+  std::memcpy(&id, digest_of(std::as_bytes(std::span(secret))).data(), sizeof id);
+  return id | 1;
+}
+
+Ip ip_of(in_addr_t v4) {
+  const sockaddr_in socket_address{AF_INET, 0, {v4}, {}};
+  return v4 != 0 ? Ip::of(reinterpret_cast<const sockaddr&>(socket_address)) : Ip();
+}
+
+in_addr_t v4_of(const Ip& ip) {
+  in_addr_t v4 = 0;
+  std::memcpy(&v4, &ip.bytes[kV4Offset], sizeof v4);
+  return v4;
+}
+
+// Consumes the text up to a separator, and that too.
+std::string_view take_field(std::string_view& text, char separator) {
+  const std::string_view field = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(field.size() + 1, text.size()));
+  return field;
 }
 
 // Consumes a number and the separator after it, if one is given.
@@ -124,6 +154,11 @@ bool Ip::is_local() const {
   return local;
 }
 
+bool Ip::is_link_local() const {
+  return is_v4() ? bytes[kV4Offset] == 169 && bytes[kV4Offset + 1] == 254
+                 : bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80;
+}
+
 std::string Ip::text() const {
   char text[INET6_ADDRSTRLEN];
   return is_v4() ? inet_ntop(AF_INET, &bytes[kV4Offset], text, sizeof text)
@@ -160,7 +195,7 @@ uint32_t this_node() {
 
 Address Address::of_service(const Ip& ip, uint16_t port) {
   Address address;
-  address.flags = kShm | kVerbs | kNamed;
+  address.flags = kShm | kVerbs | kTcp | kNamed;
   address.port = port;
   address.node = ip.is_local() ? this_node() : 0;
   address.ip = ip;
@@ -170,16 +205,53 @@ Address Address::of_service(const Ip& ip, uint16_t port) {
 Address Address::of_new_endpoint() {
   Address address;
   address.node = this_node();
-  address.id = whole_id(random_id() | 1, address.node);
+  fill_randomly(address.secret);
+  address.id = id_of(address.secret);
   return address;
 }
 
+Address Address::without_secret() const {
+  Address address = *this;
+  address.secret = {};
+  return address;
+}
+
+std::vector<Ip> Address::ips() const {
+  std::vector<Ip> all{ip};
+  for (const in_addr_t v4 : more_ips)
+    if (v4 != 0) all.push_back(ip_of(v4));
+  return all;
+}
+
+void Address::add_ip(const Ip& another) {
+  if (ip.is_unspecified()) ip = another;
+  if (another == ip || !ip.is_v4() || !another.is_v4()) return;
+  const in_addr_t v4 = v4_of(another);
+  auto* place =
+      std::ranges::find_if(more_ips, [&](in_addr_t each) { return each == v4 || each == 0; });
+  if (place != more_ips.end()) *place = v4;
+}
+
 Address::Bytes Address::to_bytes() const {
-  Encoded encoded{static_cast<uint8_t>(kMagic), 0, version, flags, port, id << 16 >> 16,
-                  static_cast<uint32_t>(node),  {}};
-  std::memcpy(encoded.ip, ip.bytes.data(), sizeof encoded.ip);
-  Bytes bytes;
-  std::memcpy(bytes.data(), &encoded, sizeof encoded);
+  Encoded encoded{static_cast<uint8_t>(kMagic),
+                  0,
+                  version,
+                  flags,
+                  port,
+                  secret,
+                  {v4_of(ip), more_ips[0], more_ips[1], static_cast<uint32_t>(node)}};
+  if (!has_secret()) {
+    encoded.flags |= kIdForSecret;
+    std::memcpy(encoded.secret.data(), &id, sizeof id);
+  }
+  if (!ip.is_v4() && !ip.is_unspecified()) {
+    encoded.flags |= kOneIpv6;
+    std::memcpy(encoded.place.data(), ip.bytes.data(), ip.bytes.size());
+  } else if (more_ips.back() != 0) {
+    encoded.flags |= kFourIpv4;
+    encoded.place.back() = more_ips.back();
+  }
+  auto bytes = std::bit_cast<Bytes>(encoded);
   bytes[offsetof(Encoded, checksum)] = static_cast<uint8_t>(-sum_of(bytes));
   return bytes;
 }
@@ -193,19 +265,30 @@ Address Address::from_bytes(const void* data) {
     throw Error(FI_EINVAL, "the address is not a keel address");
   if (encoded.version != kProtocolVersion) throw version_mismatch("the address", encoded.version);
   if (sum_of(bytes) != 0) throw Error(FI_EINVAL, "the address is damaged: wrong checksum");
-  Address address{kMagic,
-                  encoded.version,
-                  encoded.flags,
-                  encoded.port,
-                  0,
-                  whole_id(encoded.id, encoded.node),
-                  encoded.node,
-                  {}};
-  std::memcpy(address.ip.bytes.data(), encoded.ip, sizeof encoded.ip);
+  Address address;
+  address.flags = encoded.flags & ~kForms;
+  address.port = encoded.port;
+  if ((encoded.flags & kIdForSecret) != 0) {
+    std::memcpy(&address.id, encoded.secret.data(), sizeof address.id);
+  } else {
+    address.secret = encoded.secret;
+    address.id = id_of(address.secret);
+  }
+  if ((encoded.flags & (kOneIpv6 | kFourIpv4)) == 0)
+    address.node = std::exchange(encoded.place.back(), 0);
+  if ((encoded.flags & kOneIpv6) != 0) {
+    address.ip = std::bit_cast<Ip>(encoded.place);
+  } else {
+    for (const in_addr_t v4 : encoded.place) address.add_ip(ip_of(v4));
+  }
+  // A service on this node is known by its port alone.
+  if (address.node == 0 && address.has(kNamed)) address.node = of_service(address.ip, 0).node;
   return address;
 }
 
 Address Address::from_text(std::string_view text) {
+  std::string_view secret = text;
+  text = take_field(secret, '#');
   const std::string original(text.substr(0, 200));
   Address address;
   bool good = text.starts_with(kScheme);
@@ -215,9 +298,16 @@ Address Address::from_text(std::string_view text) {
     throw version_mismatch("the address", address.version);
   good = good && take_number(text, address.flags, 16, '/') &&
          take_number(text, address.node, 16, '/') && take_number(text, address.id, 16, '/') &&
-         take_number(text, address.port, 10, '/');
+         take_number(text, address.port, 10, '/') && (address.flags & kForms) == 0;
   if (!good) throw Error(FI_EINVAL, format("\"%s\" is not a keel address", original.c_str()));
-  address.ip = Ip::resolve(std::string(text).c_str(), true);
+  do {
+    address.add_ip(Ip::resolve(std::string(take_field(text, ',')).c_str(), true));
+  } while (!text.empty());
+  if (!secret.empty() &&
+      (sodium_hex2bin(address.secret.data(), address.secret.size(), secret.data(), secret.size(),
+                      nullptr, nullptr, nullptr) != 0 ||
+       id_of(address.secret) != address.id))
+    throw Error(FI_EINVAL, format("the secret of \"%s\" is damaged", original.c_str()));
   return address;
 }
 
@@ -226,8 +316,18 @@ uint64_t Address::service_key() const {
 }
 
 std::string Address::text() const {
-  return format("%s%u/%x/%" PRIx64 "/%" PRIx64 "/%u/%s", kScheme.data(), version, flags, node, id,
-                port, ip.text().c_str());
+  std::string text =
+      format("%s%u/%x/%" PRIx64 "/%" PRIx64 "/%u", kScheme.data(), version, flags, node, id, port);
+  char separator = '/';
+  for (const Ip& each : ips()) text += std::exchange(separator, ',') + each.text();
+  return text;
+}
+
+std::string Address::text_with_secret() const {
+  char digits[2 * sizeof secret + 1];
+  return has_secret()
+             ? text() + '#' + sodium_bin2hex(digits, sizeof digits, secret.data(), secret.size())
+             : text();
 }
 
 Error version_mismatch(const char* what, unsigned version) {
@@ -238,7 +338,9 @@ Error version_mismatch(const char* what, unsigned version) {
 
 AuthKey AuthKey::of(const uint8_t* key, size_t size) {
   if (key == nullptr || size == 0) return {};
-  return {{hash_bytes(key, size, 1) | 1, hash_bytes(key, size, uint64_t{1} << 40)}};
+  auto reduced = std::bit_cast<AuthKey>(digest_of(std::as_bytes(std::span(key, size))));
+  reduced.words[0] |= 1;
+  return reduced;
 }
 
 }  // namespace keel

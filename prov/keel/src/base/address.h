@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/error.h"
 
@@ -35,6 +36,8 @@ struct Ip {
   bool is_relative() const;
   // Whether it reaches this network namespace.
   bool is_local() const;
+  // Whether it means nothing beyond one link, as 169.254.0.1 and fe80::1 do.
+  bool is_link_local() const;
   std::string text() const;
   bool operator==(const Ip&) const = default;
 };
@@ -47,24 +50,34 @@ uint32_t this_node();
 
 struct Address {
   static constexpr uint16_t kMagic = 0x6c6b;
+  static constexpr size_t kMostIps = 4;
   enum Flags : uint8_t {
     kShm = 1,
     kVerbs = 2,
     // The endpoint also answers to `ip` and `port` alone.
     kNamed = 4,
     kKeyed = 8,
+    kTcp = 16,
   };
+  using Secret = std::array<uint8_t, 10>;
 
   uint16_t magic = kMagic;
   uint8_t version = kProtocolVersion;
   uint8_t flags = 0;
+  // Verbs and TCP listen at the same number.
   uint16_t port = 0;
   uint16_t reserved = 0;
-  // Random for each endpoint, so a restarted process is a new peer. 0 in an address made from
-  // a host and a service.
+  // A digest of the secret, so a restarted process is a new peer. 0 in an address made from a host
+  // and a service.
   uint64_t id = 0;
+  // 0 if it is not known. With an id, that may yet be this node.
   uint64_t node = 0;
   Ip ip;
+  // If `ip` is IPv4, the endpoint's other IPv4 addresses, and then zeros.
+  std::array<in_addr_t, kMostIps - 1> more_ips{};
+  // Random. Knowing it shows that one was given the address. All zeros where it is left out.
+  Secret secret{};
+  uint16_t padding = 0;
 
   static Address of_new_endpoint();
   static Address of_service(const Ip& ip, uint16_t port);
@@ -73,15 +86,28 @@ struct Address {
   static Address from_text(std::string_view text);
 
   bool has(Flags flag) const { return (flags & flag) != 0; }
+  bool has_secret() const { return secret != Secret(); }
+  // As handshakes carry it.
+  Address without_secret() const;
+  bool may_be_on(uint64_t other_node) const { return node == other_node || (node == 0 && id != 0); }
+
+  // The best first.
+  std::vector<Ip> ips() const;
+  // Does nothing if it is there already or has no room.
+  void add_ip(const Ip& another);
+
   // Equal for two addresses that lead to the same service.
   uint64_t service_key() const;
   // As fi_getname gives it. Some programs have room for no more.
   using Bytes = std::array<uint8_t, 32>;
   Bytes to_bytes() const;
 
+  // For logs and tools, so it leaves the secret out.
   std::string text() const;
+  // For fi_av_straddr.
+  std::string text_with_secret() const;
 };
-static_assert(sizeof(Address) == 40);
+static_assert(sizeof(Address) == 64);
 
 Error version_mismatch(const char* what, unsigned version);
 

@@ -1,7 +1,6 @@
 #include "base/event_set.h"
 
 #include <fcntl.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
@@ -11,9 +10,14 @@ namespace keel {
 
 EventSet::EventSet() : epoll_(checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll set")) {}
 
-void EventSet::add(int fd) {
-  epoll_event event{EPOLLIN, {}};
+void EventSet::add(int fd, uint64_t tag) {
+  epoll_event event{EPOLLIN, {.u64 = tag}};
   checked(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "add to an epoll set");
+}
+
+void EventSet::change(int fd, uint32_t events, uint64_t tag) {
+  epoll_event event{events, {.u64 = tag}};
+  epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, fd, &event);
 }
 
 void EventSet::remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
@@ -21,6 +25,11 @@ void EventSet::remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullp
 bool EventSet::wait(int timeout_ms) const {
   epoll_event event;
   return epoll_wait(epoll_.get(), &event, 1, timeout_ms) > 0;
+}
+
+std::span<epoll_event> EventSet::take(std::span<epoll_event> room) const {
+  const int count = epoll_wait(epoll_.get(), room.data(), static_cast<int>(room.size()), 0);
+  return room.first(count > 0 ? static_cast<size_t>(count) : 0);
 }
 
 Signal::Signal() : event_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {}

@@ -1,8 +1,10 @@
-// Mixing and random numbers.
+// Mixing, digests and random numbers.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace keel {
 
@@ -17,7 +19,16 @@ constexpr uint64_t mix(uint64_t value) {
 // Part of the wire format: both ends must compute the same value, which rules out std::hash.
 uint64_t hash_bytes(const void* data, size_t size, uint64_t seed = 0);
 
-// From the kernel, and never 0.
+// Cryptographic: it tells nothing of its input, and cannot be made without the key. A key has 16 to
+// 64 bytes, or none.
+using Digest = std::array<uint8_t, 16>;
+Digest digest_of(std::span<const std::byte> data, std::span<const std::byte> key = {});
+// Takes the same time wherever they differ.
+bool is_same_digest(const Digest& one, const Digest& other);
+
+// From the kernel.
+void fill_randomly(std::span<uint8_t> bytes);
+// Never 0.
 uint64_t random_id();
 
 }  // namespace keel

@@ -1,6 +1,7 @@
 #include "base/settings.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/error.h"
 #include "base/words.h"
@@ -15,7 +16,8 @@ bool assign(std::optional<T> value, T& field) {
 }
 
 bool parse_transports(std::string_view text, Settings& settings) {
-  settings.use_shm = settings.use_verbs = false;
+  if (is_one_of(lowered(text), {"auto", "all"})) return true;
+  settings.use_shm = settings.use_verbs = settings.use_tcp = false;
   while (!text.empty()) {
     const size_t end = std::min(text.find_first_of(",; +"), text.size());
     const std::string word = lowered(text.substr(0, end));
@@ -24,11 +26,28 @@ bool parse_transports(std::string_view text, Settings& settings) {
       settings.use_shm = true;
     } else if (word == "verbs") {
       settings.use_verbs = true;
+    } else if (word == "tcp") {
+      settings.use_tcp = true;
     } else if (!word.empty()) {
       return false;
     }
   }
-  return settings.use_shm || settings.use_verbs;
+  return settings.use_shm || settings.use_verbs || settings.use_tcp;
+}
+
+bool parse_port_range(std::string_view text, Settings& settings) {
+  if (is_one_of(lowered(text), {"auto", "any"})) return true;
+  const auto port_in = [](std::string_view digits) {
+    digits = trimmed(digits);
+    uint16_t port = 0;
+    return std::from_chars(digits.begin(), digits.end(), port).ptr == digits.end() ? port
+                                                                                   : uint16_t{0};
+  };
+  const size_t cut = text.find_first_of("-:,");
+  // With no separator, both ends are the whole text.
+  const PortRange range{port_in(text.substr(0, cut)), port_in(text.substr(cut + 1))};
+  settings.port_range = range;
+  return range.first != 0 && range.first <= range.last;
 }
 
 bool parse_single_copy(std::string_view text, Settings& settings) {
@@ -67,11 +86,15 @@ bool parse_limit(std::string_view text, size_t& field) {
 }
 
 constexpr SettingSpec kSpecs[] = {
-    {"FI_KEEL_TRANSPORTS", "transports", "shm,verbs", "a list of shm and verbs",
-     "Transports that may be used; verbs alone forces verbs within a node", parse_transports},
+    {"FI_KEEL_TRANSPORTS", "transports", "auto", "auto, or a list of shm, verbs and tcp",
+     "Transports that may be used; verbs or tcp alone is also used within a node",
+     parse_transports},
     {"FI_KEEL_IFACE", "iface", "auto",
      "an RDMA device, device:port, a network interface or its IP address",
-     "Where verbs traffic leaves; auto is the fastest active port", parse_iface},
+     "Where traffic leaves the node; auto is the fastest that reaches the peer", parse_iface},
+    {"FI_KEEL_PORT_RANGE", "port_range", "auto",
+     "auto, or ports from 1 to 65535 such as 50000-50255",
+     "Ports to listen at, for a firewall; each endpoint on a node needs one", parse_port_range},
     {"FI_KEEL_EAGER_LIMIT", "eager_limit", "auto", "auto, or a size from 0 to 512 KiB",
      "Largest message sent before its receive is posted; buffer sizes follow it",
      parse_eager_limit},

@@ -16,10 +16,19 @@ enum class SingleCopy { automatic, on, off };
 
 constexpr size_t kLargestEagerLimit = size_t{512} << 10;
 
+struct PortRange {
+  uint16_t first;
+  uint16_t last;
+
+  unsigned size() const { return last - first + 1U; }
+};
+
 struct Settings {
   bool use_shm = true;
   bool use_verbs = true;
+  bool use_tcp = true;
   std::string iface;
+  std::optional<PortRange> port_range;
   std::string shm_dir = "/dev/shm";
   SingleCopy single_copy = SingleCopy::automatic;
   std::optional<size_t> eager_limit;

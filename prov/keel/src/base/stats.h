@@ -6,8 +6,8 @@
 namespace keel {
 
 // Each worker and the cache has its own, written under its lock and never read to decide anything.
-// A byte counts once at its sender and once at its receiver, except that CMA and RDMA count at
-// the side that moves it, and the bounce buffer at its writer.
+// A byte counts once at its sender and once at its receiver, except that direct access counts at
+// the side that starts it, and the bounce buffer at its writer.
 struct Stats {
   uint64_t messages_sent = 0;
   uint64_t messages_received = 0;
@@ -30,6 +30,14 @@ struct Stats {
   uint64_t verbs_post_calls = 0;
   uint64_t verbs_window_binds = 0;
   uint64_t verbs_handshake_restarts = 0;
+  uint64_t tcp_eager_bytes = 0;
+  uint64_t tcp_pipelined_bytes = 0;
+  uint64_t tcp_direct_bytes = 0;
+  uint64_t tcp_sent_bytes = 0;
+  uint64_t tcp_received_bytes = 0;
+  uint64_t tcp_polls = 0;
+  uint64_t tcp_redials = 0;
+  uint64_t tcp_refused_calls = 0;
   uint64_t mr_hits = 0;
   uint64_t mr_misses = 0;
   uint64_t mr_invalidations = 0;
@@ -75,6 +83,14 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(verbs_post_calls),
     KEEL_STAT(verbs_window_binds),
     KEEL_STAT(verbs_handshake_restarts),
+    KEEL_STAT(tcp_eager_bytes),
+    KEEL_STAT(tcp_pipelined_bytes),
+    KEEL_STAT(tcp_direct_bytes),
+    KEEL_STAT(tcp_sent_bytes),
+    KEEL_STAT(tcp_received_bytes),
+    KEEL_STAT(tcp_polls),
+    KEEL_STAT(tcp_redials),
+    KEEL_STAT(tcp_refused_calls),
     KEEL_STAT(mr_hits),
     KEEL_STAT(mr_misses),
     KEEL_STAT(mr_invalidations),

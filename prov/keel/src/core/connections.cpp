@@ -1,5 +1,7 @@
 #include "core/connections.h"
 
+#include <atomic>
+
 namespace keel::core {
 namespace {
 
@@ -21,10 +23,11 @@ void Connections::open_link(PeerEntry& peer) {
   const Address address = peer.address;
   if (address.id != 0 && address.has(Address::kKeyed) != self_.has(Address::kKeyed))
     throw Error(FI_EKEYREJECTED, "only one of the two endpoints has an auth_key");
-  std::string reasons;
+  std::string reasons = peer.passed_over ? peer.passed_over.text() : "";
   int code = FI_EHOSTUNREACH;
-  peer.evidence.reset();
-  for (const TransportSlot& slot : transports_) {
+  if (peer.first_transport == 0) peer.evidence.reset();
+  for (size_t index = peer.first_transport; index < transports_.size(); ++index) {
+    const TransportSlot& slot = transports_[index];
     if (const std::string obstacle = slot.obstacle(address); !obstacle.empty()) {
       add_reason(reasons, obstacle);
       continue;
@@ -32,7 +35,7 @@ void Connections::open_link(PeerEntry& peer) {
     try {
       Link& link = slot.transport->connect(address);
       link.why_chosen = std::move(reasons);
-      return attach(peer, *slot.transport, link);
+      return attach(peer, index, link);
     } catch (const Unreachable& error) {
       // A peer that has gone may have left us a link, with messages in it.
       if (peer.link != nullptr) return;
@@ -59,27 +62,62 @@ void Connections::connect(PeerEntry& peer) noexcept {
   }
 }
 
-void Connections::attach(PeerEntry& peer, const Transport& transport, Link& link) noexcept {
+void Connections::attach(PeerEntry& peer, size_t slot, Link& link) noexcept {
   log::debug([&] { return peers_.describe(peer) + ": has a link"; });
+  Transport* transport = transports_[slot].transport.get();
   link.owner = &peer;
-  peer.is_inlined = &transport == inlined_transport;
+  peer.transport = static_cast<uint8_t>(slot);
+  peer.is_inlined = transport == inlined_transport;
+  if (!peer.is_inlined && std::ranges::find(polled_, transport) == polled_.end()) {
+    polled_.push_back(transport);
+    protocols_.glances = 0;
+  }
   protocols_.attach(peer, link);
 }
 
 bool Connections::adopt(Transport& transport, Link& link) noexcept {
   PeerEntry& peer = *peers_.find(link.remote);
   if (peer.failure) return false;
-  attach(peer, transport, link);
+  size_t index = 0;
+  while (transports_[index].transport.get() != &transport) ++index;
+  attach(peer, index, link);
   try {
-    for (auto slot = transports_.begin(); slot->transport.get() != &transport; ++slot) {
-      const std::string obstacle = slot->obstacle(link.remote);
+    for (const TransportSlot& slot : std::span(transports_).first(index)) {
+      const std::string obstacle = slot.obstacle(link.remote);
       add_reason(link.why_chosen, !obstacle.empty()
                                       ? obstacle
-                                      : format("the peer could not use %s", slot->driver->title()));
+                                      : format("the peer could not use %s", slot.driver->title()));
     }
   } catch (const std::bad_alloc&) {
     // The link works without its explanation.
   }
+  return true;
+}
+
+// A device that goes unused makes a job many times slower, so the user hears of it, once.
+void Connections::link_ready(PeerEntry& peer) noexcept {
+  protocols_.link_ready(peer);
+  static std::atomic<bool> has_told{false};
+  for (const TransportSlot& slot : std::span(transports_).first(peer.transport))
+    if (slot.driver->has_device() && !has_told.exchange(true))
+      log::tell_user(Error::formatted(FI_EOTHER, "falling back from %s to %s, which is slower: %s",
+                                      slot.driver->title(),
+                                      transports_[peer.transport].driver->title(),
+                                      peer.link->why_chosen.c_str())
+                         .what());
+}
+
+// For a link that never came up. Returns whether a later transport will be tried.
+bool Connections::pass_over(PeerEntry& peer, const Error& cause) noexcept {
+  const auto is_left = [&](const TransportSlot& slot) {
+    return slot.transport && slot.transport->obstacle(peer.address).empty();
+  };
+  if (cause.code() != FI_EHOSTUNREACH ||
+      std::ranges::none_of(std::span(transports_).subspan(peer.transport + 1), is_left))
+    return false;
+  peer.first_transport = peer.transport + 1;
+  peer.passed_over = cause;
+  protocols_.detach(peer);
   return true;
 }
 
@@ -130,8 +168,13 @@ void Connections::link_down(Link& link) noexcept {
     return;
   }
   const Fate fate = link.fate == Fate::unknown ? peer.evidence.value_or(link.fate) : link.fate;
-  link.is_receiving || !peer.is_quiet() ? give_up(peer, link.failure, fate)
-                                        : connect_failed(peer, link.failure, fate);
+  if (link.is_receiving || !peer.is_quiet()) return give_up(peer, link.failure, fate);
+  // The last transport's failure alone would hide why the faster ones were not used.
+  const Error cause = link.why_chosen.empty() || is_shortage(link.failure)
+                          ? link.failure
+                          : Error::formatted(link.failure.code(), "%s, and %s",
+                                             link.why_chosen.c_str(), link.failure.what());
+  if (!pass_over(peer, cause)) connect_failed(peer, cause, fate);
 }
 
 void Connections::give_up(PeerEntry& peer, const Error& cause, Fate fate) noexcept {

@@ -22,9 +22,15 @@ class Connections {
   // Each peer is checked this often.
   static constexpr Nanos kCheckInterval = 200 * kMillisecond;
 
+  // A transport is added to `polled`, which must have room, when it gets a link.
   Connections(PeerTable& peers, proto::Protocols& protocols,
-              const std::vector<TransportSlot>& transports, const Address& self)
-      : peers_(peers), protocols_(protocols), transports_(transports), self_(self) {}
+              const std::vector<TransportSlot>& transports, std::vector<Transport*>& polled,
+              const Address& self)
+      : peers_(peers),
+        protocols_(protocols),
+        transports_(transports),
+        polled_(polled),
+        self_(self) {}
 
   // Its links get PeerEntry::is_inlined.
   const Transport* inlined_transport = nullptr;
@@ -32,6 +38,7 @@ class Connections {
   // Gives the peer a link or a failure, unless it has to be tried again later.
   void connect(PeerEntry& peer) noexcept;
   bool adopt(Transport& transport, Link& link) noexcept;
+  void link_ready(PeerEntry& peer) noexcept;
   void link_down(Link& link) noexcept;
   // The application has tried to send to a peer that was given up.
   void sent_in_vain(PeerEntry& peer) noexcept;
@@ -46,7 +53,8 @@ class Connections {
  private:
   size_t checks_per_turn() const noexcept;
   void open_link(PeerEntry& peer);
-  void attach(PeerEntry& peer, const Transport& transport, Link& link) noexcept;
+  void attach(PeerEntry& peer, size_t slot, Link& link) noexcept;
+  bool pass_over(PeerEntry& peer, const Error& cause) noexcept;
   void connect_failed(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
   void note_shortage(PeerEntry& peer, const Error& cause) noexcept;
   void give_up(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
@@ -55,6 +63,7 @@ class Connections {
   PeerTable& peers_;
   proto::Protocols& protocols_;
   const std::vector<TransportSlot>& transports_;
+  std::vector<Transport*>& polled_;
   const Address& self_;
 };
 

@@ -12,6 +12,8 @@ PeerEntry& PeerTable::resolve(fi_addr_t index) {
   if (index >= slots_.size()) slots_.resize(index + 1);
   slot_count_ = slots_.size();
   PeerEntry& peer = of(address);
+  // A peer that called us first told us less, and not its secret.
+  if (address.id != 0) peer.address = address;
   slots_[index] = &peer;
   ++peer.holds;
   return peer;

@@ -18,6 +18,11 @@ struct PeerEntry : proto::Peer {
 
   // Its link belongs to the transport that the worker inlines.
   bool is_inlined = false;
+  // Places in the list of transports: its link's, and the first that has not failed to connect.
+  uint8_t transport = 0;
+  uint8_t first_transport = 0;
+  // Why those before that one do not lead to it.
+  Error passed_over;
   // Its place in the address vector, if known; and whether it has been taken out of there.
   fi_addr_t index = FI_ADDR_NOTAVAIL;
   bool was_removed = false;

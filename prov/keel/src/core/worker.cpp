@@ -19,8 +19,7 @@ constexpr unsigned kPollsForCredit = 4;
 constexpr Nanos kLongestTick = 12 * kMillisecond;
 constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kTrimInterval = kSecond;
-constexpr uint16_t kFirstDynamicPort = 49152;
-constexpr int kPortTries = 64;
+constexpr PortRange kDynamicPorts{49152, 65535};
 
 }  // namespace
 
@@ -39,26 +38,44 @@ Worker::Worker(Resources& resources, const Options& options)
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
       connections_.inlined_transport = shm_ = shm;
-    } else if (slot.transport) {
+    } else if (slot.transport && slot.transport->needs_polls()) {
       others_.push_back(slot.transport.get());
     }
   }
+  others_.reserve(transports_.size());
 }
 
+// The transports that listen share one port number, so one that is taken means starting again.
 void Worker::open_transports(Resources& resources, std::optional<uint16_t> service) {
-  const TransportContext context{
-      resources.settings, self_, auth_key_, resources.clock, stats_, events_, *this};
-  for (int tries = 1;; ++tries) {
+  const bool is_fixed = service.value_or(0) != 0;
+  const TransportContext context{resources.settings, self_,  is_fixed, auth_key_,
+                                 resources.clock,    stats_, events_,  *this};
+  const std::optional<PortRange>& allowed = resources.settings.port_range;
+  const PortRange range = allowed.value_or(kDynamicPorts);
+  const Address bare = self_;
+  const uint64_t start = random_id() % range.size();
+  for (unsigned tries = 0;; ++tries) {
+    self_ = bare;
     self_.flags = (service ? Address::kNamed : 0) | (auth_key_.present() ? Address::kKeyed : 0);
-    self_.port =
-        service == 0 ? static_cast<uint16_t>(random_id() | kFirstDynamicPort) : service.value_or(0);
+    if (is_fixed) {
+      self_.port = *service;
+    } else if (service || allowed) {
+      self_.port = static_cast<uint16_t>(range.first + (start + tries) % range.size());
+    }
     try {
       for (const auto& driver : resources.drivers)
         transports_.push_back({driver.get(), driver->open(context)});
       return;
     } catch (const Error& error) {
-      if (error.code() != FI_EADDRINUSE || service != 0 || tries == kPortTries) throw;
       transports_.clear();
+      if (error.code() != FI_EADDRINUSE || is_fixed) throw;
+      if (tries + 1 < range.size()) continue;
+      if (!allowed) throw;
+      const std::string text = format(
+          "every port of FI_KEEL_PORT_RANGE=%u-%u is taken; each endpoint on a node needs one",
+          range.first, range.last);
+      log::tell_user(text);
+      throw Error(FI_EADDRINUSE, text);
     }
   }
 }
@@ -110,7 +127,8 @@ void Worker::lacked_memory() noexcept { shortage_ = Error(FI_ENOMEM); }
 
 unsigned Worker::poll_others() noexcept {
   unsigned work = 0;
-  for (Transport* transport : others_) work += transport->poll();
+  // A poll may add to the list.
+  for (size_t i = 0; i < others_.size(); ++i) work += others_[i]->poll();  // NOLINT(*-loop-convert)
   return work;
 }
 
@@ -158,6 +176,7 @@ void Worker::attend() noexcept {
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
   connections_.check_some(time);
+  std::erase_if(others_, [](const Transport* transport) { return !transport->needs_polls(); });
   check_shortage(time);
   if (time < next_trim_) return;
   next_trim_ = time + kTrimInterval;

@@ -84,6 +84,13 @@ class Worker final : public LinkOwner {
     idle_polls_ += allowed;
     return allowed;
   }
+  // A pacer counts polls, and must not let one with a system call pass for a glance: a crowd of
+  // ranks would then hold the core so long that each takes the others for ones that compute.
+  unsigned extra_poll_cost() const noexcept {
+    unsigned cost = 0;
+    for (const Transport* transport : others_) cost += transport->extra_poll_cost();
+    return cost;
+  }
   // If true, that was a poll which found nothing. If false, the caller must call `progress`.
   bool glance() noexcept { return --protocols_.glances >= 0 && shm_->looks_idle(); }
   // Whichever of the two is due, for a caller that never yields.
@@ -124,7 +131,7 @@ class Worker final : public LinkOwner {
     peers_.identify(*static_cast<PeerEntry*>(link.owner), link.remote);
   }
   void link_ready(Link& link) noexcept override {
-    if (link.owner != nullptr) protocols_.link_ready(*static_cast<PeerEntry*>(link.owner));
+    if (link.owner != nullptr) connections_.link_ready(*static_cast<PeerEntry*>(link.owner));
   }
   bool deliver(Link& link, const Packet& packet) noexcept override;
   template <class Packets>
@@ -163,7 +170,7 @@ class Worker final : public LinkOwner {
   // An idle poll reads the clock if its number has none of these bits.
   unsigned clock_mask_ = 0;
   Nanos last_tick_ = 0;
-  // The one transport whose calls are inlined, and all the others.
+  // The one transport whose calls are inlined, and those others that need polls.
   shm::Transport* shm_ = nullptr;
   std::vector<Transport*> others_;
 
@@ -175,7 +182,7 @@ class Worker final : public LinkOwner {
   PeerTable peers_;
   proto::Protocols protocols_;
   std::vector<TransportSlot> transports_;
-  Connections connections_{peers_, protocols_, transports_, self_};
+  Connections connections_{peers_, protocols_, transports_, others_, self_};
 
   // What has held up arrivals or completions since the last tick; and calls that were refused.
   Error shortage_;

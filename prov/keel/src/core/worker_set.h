@@ -22,12 +22,17 @@ class WorkerSet {
   bool progress() noexcept {
     const std::lock_guard guard(lock_);
     bool worked = false;
+    unsigned cost = 1;
     for (Worker* worker : workers_) {
       const std::lock_guard worker_guard(worker->lock);
       worked |= worker->progress();
+      if (!worked) cost += worker->extra_poll_cost();
     }
+    idle_cost_.store(cost, std::memory_order_relaxed);
     return worked;
   }
+  // Of the last `progress` that found nothing, in glances.
+  unsigned idle_cost() const { return idle_cost_.load(std::memory_order_relaxed); }
 
   // Its one worker, if it has exactly one and no other thread can change that.
   Worker* sole() const { return sole_; }
@@ -51,6 +56,8 @@ class WorkerSet {
   OptionalLock lock_;
   std::vector<Worker*> workers_;
   Worker* sole_ = nullptr;
+  // It is read without the lock, and is only a hint.
+  std::atomic<unsigned> idle_cost_{1};
   proto::Alarm& alarm_;
   std::optional<EventSet> events_;
 };

@@ -32,7 +32,7 @@ const char* to_text(fid_av* handle, const void* bytes, char* text, size_t* size)
   if (bytes == nullptr || size == nullptr) return nullptr;
   const int failure = guarded([&] {
     const std::string whole =
-        decode_address(AddressVector::of(handle).domain().address_format, bytes).text();
+        decode_address(AddressVector::of(handle).domain().address_format, bytes).text_with_secret();
     give_text(whole.c_str(), text, *size);
     *size = whole.size() + 1;
     return 0;

@@ -130,8 +130,9 @@ ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
         queue.empty() ? -FI_EAGAIN : take_any(static_cast<std::byte*>(entries), count, nullptr);
     if (!worked && result < 0) {
       const unsigned glances = worker.allow_glances(std::max(pacer().polls_left(), 1U) - 1);
+      const unsigned cost = 1 + (glances != 0 ? glances : worker.extra_poll_cost());
       guard.unlock();
-      pacer().idle(1 + glances);
+      pacer().idle(cost);
       return result;
     }
   }

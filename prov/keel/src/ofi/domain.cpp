@@ -104,7 +104,8 @@ bool Domain::suits(const fi_info& info) const {
 memory::Cache& Domain::cache() {
   if (memory::Cache* found = resources.cache()) return *found;
   std::string reasons;
-  for (const auto& driver : resources.drivers) reasons += driver->absence();
+  for (const auto& driver : resources.drivers)
+    if (reasons.empty()) reasons = driver->absence();
   throw Error(FI_ENODEV, "there is no cache to drive: " + reasons);
 }
 

@@ -7,6 +7,7 @@
 #include "ofi/attributes.h"
 #include "ofi/domain.h"
 #include "ofi/provider.h"
+#include "ofi/selection.h"
 #include "proto/wire.h"
 
 namespace keel::ofi {
@@ -231,6 +232,7 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       const int type = enum_value(or_empty(asked.ep_attr).type);
       need(type == FI_EP_UNSPEC || type == FI_EP_RDM, "ep_attr->type", "must be FI_EP_RDM");
       need_our_name(or_empty(asked.fabric_attr).name, "fabric_attr->name");
+      check_may_offer(or_empty(asked.fabric_attr));
       current_settings();
 
       // Only the core knows how large its structures are.

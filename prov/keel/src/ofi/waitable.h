@@ -41,7 +41,7 @@ class Waitable {
   ~Waitable();
 
   // The caller must hold no lock, since it may yield.
-  void pace(bool worked) { worked ? pacer_.busy() : pacer_.idle(); }
+  void pace(bool worked) { worked ? pacer_.busy() : pacer_.idle(workers_.idle_cost()); }
   Pacer& pacer() { return pacer_; }
   // For fi_trywait. Both run `ready` under the alarm's lock.
   bool may_sleep_unless(const std::function<bool()>& ready);

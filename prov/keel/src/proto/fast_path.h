@@ -138,7 +138,7 @@ bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& cal
   const size_t size = call.data.size();
   PacketHeader header = Eager::header_of(call);
   if (wants_ack) header.flags |= kWantsAck;
-  if (size <= kFreePayload || !link.offer(header, call.data, {0, size})) {
+  if (size <= kFreePayload || !link.offer(header, call.data, {0, size}, urgency_of(call.flags))) {
     std::byte* payload = link.reserve(size);
     if (payload == nullptr) return false;
     link.fill(payload, call.data, 0, size);

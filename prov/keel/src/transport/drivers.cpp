@@ -1,5 +1,6 @@
 // The list of transports. A peer gets the first that reaches it.
 #include "transport/shm/driver.h"
+#include "transport/tcp/driver.h"
 #include "transport/verbs/driver.h"
 
 namespace keel {
@@ -8,6 +9,7 @@ std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) 
   std::vector<std::unique_ptr<Driver>> drivers;
   drivers.push_back(shm::open_driver(context));
   drivers.push_back(verbs::open_driver(context));
+  drivers.push_back(tcp::open_driver(context));
   return drivers;
 }
 

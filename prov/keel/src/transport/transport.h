@@ -164,8 +164,8 @@ class Link {
 
   // May send a packet of an eager message in a faster way than those three. The payload is free
   // again when it returns. Returns false, having sent nothing, if it has none.
-  virtual bool offer(const PacketHeader& /*header*/, const IoList& /*message*/,
-                     Range /*part*/) noexcept {
+  virtual bool offer(const PacketHeader& /*header*/, const IoList& /*message*/, Range /*part*/,
+                     Urgency /*urgency*/) noexcept {
     return false;
   }
 
@@ -263,9 +263,11 @@ class LinkOwner {
 
 struct TransportContext {
   const Settings& settings;
-  // Each transport adds its flag as it opens, and its port and IP address if it has them. With
-  // Address::kNamed, the port is given: it is the service that the endpoint answers to.
+  // Each transport adds its flag and its IP addresses as it opens. One that listens at a port takes
+  // the address's, or sets it if that is 0. With Address::kNamed, it is the endpoint's service.
   Address& self;
+  // Whether the application chose that port, so that no other will do.
+  bool is_port_fixed;
   const AuthKey& auth_key;
   Clock clock;
   Stats& stats;
@@ -286,8 +288,12 @@ class Transport {
   // The link may still be connecting. Throws Unreachable, or an error that ends the search.
   virtual Link& connect(const Address& peer) = 0;
 
+  // One that has no links, and takes calls in `service`, may say no until it has one.
+  virtual bool needs_polls() const noexcept { return true; }
   // Delivers what has arrived. Returns how much happened.
   virtual unsigned poll() noexcept = 0;
+  // What the last poll cost beyond a glance at memory, in such glances.
+  virtual unsigned extra_poll_cost() const noexcept { return 0; }
   // Handles what the descriptors have to say.
   virtual void service() noexcept = 0;
   // Once per clock tick while the application polls.
@@ -321,6 +327,8 @@ class Driver {
   // FI_EADDRINUSE if the service is taken.
   virtual std::unique_ptr<Transport> open(const TransportContext& context) = 0;
   virtual std::string absence() const { return {}; }
+  // Whether the node has a device for it, which makes a later transport news to the user.
+  virtual bool has_device() const { return false; }
   // The registration cache, if the transport registers memory.
   virtual memory::Cache* cache() { return nullptr; }
 };

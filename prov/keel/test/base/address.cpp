@@ -27,6 +27,17 @@ TEST(a_change_to_any_byte_of_an_address_is_noticed) {
   }
 }
 
+TEST(the_secret_is_in_an_address_but_not_in_its_log_text) {
+  Address address = Address::of_new_endpoint();
+  for (const char* ip : {"10.0.0.1", "10.0.1.1"}) address.add_ip(Ip::resolve(ip, true));
+  CHECK(Address::from_bytes(address.to_bytes().data()).secret == address.secret);
+  CHECK(Address::from_text(address.text_with_secret()).to_bytes() == address.to_bytes());
+  const Address logged = Address::from_text(address.text());
+  CHECK(!logged.has_secret() && Address::from_bytes(logged.to_bytes().data()).id == address.id);
+  CHECK_HAS(thrown_by([&] { Address::from_text(address.text() + "#00112233445566778899"); }),
+            "is damaged");
+}
+
 TEST(every_name_of_this_node_leads_to_one_service) {
   const auto key = [](const char* host, uint16_t port) {
     return Address::of_service(Ip::resolve(host, true), port).service_key();

@@ -28,11 +28,21 @@ TEST(switches_and_lists_are_read_as_people_write_them) {
   for (const char* text : {"verbs,shm", "SHM, Verbs", "shm verbs"})
     CHECK(with("FI_KEEL_TRANSPORTS", text).use_shm && with("FI_KEEL_TRANSPORTS", text).use_verbs);
   CHECK(!with("FI_KEEL_TRANSPORTS", "verbs").use_shm);
+  CHECK(!with("FI_KEEL_TRANSPORTS", "shm,verbs").use_tcp);
+  for (const char* text : {"Auto", "TCP, shm"})
+    CHECK(with("FI_KEEL_TRANSPORTS", text).use_shm && with("FI_KEEL_TRANSPORTS", text).use_tcp);
+  for (const char* text : {"5000-5009", "5000 - 5009", "5000:5009"}) {
+    const PortRange range = with("FI_KEEL_PORT_RANGE", text).port_range.value_or(PortRange{});
+    CHECK(range.first == 5000 && range.last == 5009);
+  }
 }
 
 TEST(a_bad_value_is_named_with_what_is_accepted) {
-  CHECK_EQ(thrown_by([] { with("FI_KEEL_TRANSPORTS", "tcp"); }),
-           "FI_KEEL_TRANSPORTS=\"tcp\" is not understood; it accepts a list of shm and verbs");
+  CHECK_EQ(thrown_by([] { with("FI_KEEL_TRANSPORTS", "udp"); }),
+           "FI_KEEL_TRANSPORTS=\"udp\" is not understood; it accepts auto, or a list of shm, verbs "
+           "and tcp");
+  for (const char* range : {"0", "9-8", "1-65536", "-5", "5-", "1-2-3", "http"})
+    CHECK_HAS(thrown_by([&] { with("FI_KEEL_PORT_RANGE", range); }), "such as 50000-50255");
   CHECK_HAS(thrown_by([] { with("FI_KEEL_EAGER_LIMIT", "1g"); }), "from 0 to 512 KiB");
   CHECK_HAS(thrown_by([] { with("FI_KEEL_SHM_DIR", "here"); }), "an absolute path");
   CHECK_HAS(thrown_by([] { with("FI_MR_CACHE_MONITOR", "magic"); }), "or disabled");

@@ -1,5 +1,5 @@
-// Arbitrary packets, fed to an endpoint that has operations of every kind under way. Nothing may
-// crash or leave its buffer, and every operation must complete exactly once.
+// Arbitrary packets and TCP frames, fed to an endpoint that has operations of every kind under way.
+// Nothing may crash or leave its buffer, and every operation must complete exactly once.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <cstdlib>
@@ -7,18 +7,54 @@
 
 #include "core/worker.h"
 #include "transport/shm/driver.h"
+#include "transport/tcp/driver.h"
+#include "transport/tcp/frame.h"
+#include "transport/tcp/line.h"
 
 using namespace keel;
 using namespace keel::proto;
 
 namespace {
 
+// A peer that has the endpoint's address, and after the handshake writes whatever it likes.
+class RoguePeer final : tcp::Socket::Handler {
+ public:
+  explicit RoguePeer(core::Worker& worker) : line_({address, key_, worker.address()}) {
+    address.flags = Address::kTcp;
+    address.ip = worker.address().ip;
+    line_.socket = std::make_unique<tcp::Socket>(
+        sockets_, tcp::Socket::dial(address.ip, worker.address().port, kSecond), *this);
+    while (!line_.socket->has_connected()) continue;
+    for (int turn = 0; turn < 2; ++turn) {
+      line_.speak();
+      // This has the worker look at its descriptors now, and not at its next tick.
+      while (!line_.hear()) worker.transports().back().transport->service();
+    }
+  }
+
+  void write(tcp::Frame frame, void* payload, size_t size) const {
+    iovec pieces[] = {{&frame, sizeof frame}, {payload, size}};
+    line_.socket->send(pieces);
+  }
+  unsigned on_ready(uint32_t /*events*/) noexcept override { return 0; }
+
+  Address address = Address::of_new_endpoint();
+
+ private:
+  const AuthKey key_;
+  tcp::SocketSet sockets_;
+  tcp::Line line_;
+};
+
 class Target {
  public:
-  Target() : worker_(configured(resources_), {Address::of_new_endpoint(), {}, {}, {1024, false}}) {
+  explicit Target(bool over_tcp)
+      : worker_(configured(resources_, over_tcp),
+                {Address::of_new_endpoint(), {}, {}, {1024, false}}) {
     worker_.peers().bind(addresses_);
     protocols().completions.transmit_queue = protocols().completions.receive_queue = &queue_;
-    peer_ = &worker_.peers().at(addresses_.insert(worker_.address()));
+    if (over_tcp) rogue_.emplace(worker_);
+    peer_ = &worker_.peers().at(addresses_.insert(rogue_ ? rogue_->address : worker_.address()));
     worker_.connect(*peer_);
     const IoList memory = buffer(40000);
     region_.key = 1;
@@ -71,10 +107,14 @@ class Target {
   }
 
  private:
-  static core::Resources& configured(core::Resources& resources) {
+  static core::Resources& configured(core::Resources& resources, bool over_tcp) {
     resources.settings.use_shm = false;
     resources.settings.single_copy = SingleCopy::off;
     resources.drivers.push_back(shm::open_driver({resources.settings, {}}));
+    if (!over_tcp) return resources;
+    resources.settings.eager_limit = 10000;
+    resources.drivers.push_back(
+        tcp::open_driver({resources.settings, Ip::resolve("127.0.0.1", true)}));
     return resources;
   }
 
@@ -115,7 +155,21 @@ class Target {
                             ? 8 * words.size()
                             : input.ConsumeIntegralInRange<size_t>(0, shm::kPacketLimit);
     words.resize(size / 8 + 1);
+    if (rogue_) return rogue_->write(frame_around(header, size, input), words.data(), size);
     if (peer_->link != nullptr) peer_->try_send(header, {words.data(), size}, {0, size});
+  }
+
+  static tcp::Frame frame_around(const PacketHeader& header, size_t size,
+                                 FuzzedDataProvider& input) {
+    const auto type = static_cast<tcp::FrameType>(input.ConsumeIntegralInRange(0, 12));
+    const bool is_packet = type == tcp::FrameType::packet || type > tcp::FrameType::goodbye;
+    const bool is_honest = input.ConsumeIntegralInRange(0, 7) != 7;
+    tcp::Frame frame = tcp::Frame::of(is_packet ? tcp::FrameType::packet : type,
+                                      {field(input), field(input), size != 0 ? size : field(input)},
+                                      is_honest ? size : field(input));
+    frame.flags = input.ConsumeIntegralInRange<uint8_t>(0, 3);
+    if (is_packet) frame.header = header;
+    return frame;
   }
 
   std::deque<std::vector<std::byte>> buffers_;
@@ -125,6 +179,7 @@ class Target {
   CompletionQueue queue_{false};
   core::Resources resources_{false};
   core::Worker worker_;
+  std::optional<RoguePeer> rogue_;
   core::PeerEntry* peer_;
 };
 
@@ -132,7 +187,7 @@ class Target {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  Target target;
+  Target target(input.ConsumeBool());
   for (int steps = 0; steps < 64 && input.remaining_bytes() != 0; ++steps) target.step(input);
   target.finish();
   return 0;

@@ -5,6 +5,7 @@
 #include "base/range.h"
 #include "transport/shm/handshake.h"
 #include "transport/shm/ring.h"
+#include "transport/tcp/handshake.h"
 #include "transport/verbs/handshake.h"
 
 using namespace keel;
@@ -41,17 +42,27 @@ void read_ring(std::span<const std::byte> bytes) {
   }
 }
 
+// Several encodings may mean one address, so it is the meaning that must survive.
+void read_address(std::span<const std::byte> bytes) {
+  if (bytes.size() < sizeof(Address::Bytes)) return;
+  const Address address = Address::from_bytes(bytes.data());
+  if (Address::from_text(address.text_with_secret()).to_bytes() != address.to_bytes()) std::abort();
+}
+
+void hear_stranger(std::span<const std::byte> bytes) {
+  static const Address self = Address::of_new_endpoint();
+  tcp::Greeting greeting;
+  tcp::Greeting::check_start(bytes);
+  std::memcpy(static_cast<void*>(&greeting), bytes.data(), std::min(bytes.size(), sizeof greeting));
+  if (tcp::Handshake(self, {}).hear(greeting) == tcp::Refusal::none) std::abort();
+}
+
 void parse(uint8_t choice, std::span<const std::byte> bytes) {
   const std::string text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   const auto specs = setting_specs();
-  switch (choice % 7) {
+  switch (choice % 8) {
     case 0:
-      if (bytes.size() >= sizeof(Address::Bytes) &&
-          std::memcmp(
-              Address::from_text(Address::from_bytes(bytes.data()).text()).to_bytes().data(),
-              bytes.data(), sizeof(Address::Bytes)) != 0)
-        std::abort();
-      return;
+      return read_address(bytes);
     case 1:
       return void(Address::from_text("fi_keel://" + text));
     case 2:
@@ -62,8 +73,10 @@ void parse(uint8_t choice, std::span<const std::byte> bytes) {
       return void(verbs::Hello::parse(bytes.data(), bytes.size()));
     case 5:
       return void(load_settings([&](const SettingSpec& spec) {
-        return &spec == &specs[choice / 7 % specs.size()] ? text.c_str() : nullptr;
+        return &spec == &specs[choice / 8 % specs.size()] ? text.c_str() : nullptr;
       }));
+    case 6:
+      return hear_stranger(bytes);
     default:
       return read_ring(bytes);
   }

@@ -57,7 +57,7 @@ bool Transport::take_call(Call& call) {
     log::warn([&] { return format("refused a caller with PID %d: %s", call.pid, error.what()); });
     call.verdict = error.code();
   }
-  send_answer(call.socket.get(), {context_.self, *call.verdict});
+  send_answer(call.socket.get(), {context_.self.without_secret(), *call.verdict});
   return true;
 }
 

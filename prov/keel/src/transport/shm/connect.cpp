@@ -35,14 +35,14 @@ Error refusal_by_peer(int code) {
 std::string_view Transport::obstacle(const Address& peer) const noexcept {
   const Address& self = context_.self;
   if (peer.id == self.id) return {};
-  if (peer.node != self.node) return "the peer is on another node";
+  if (!peer.may_be_on(self.node)) return "the peer is on another node";
   if (!self.has(Address::kShm)) return "FI_KEEL_TRANSPORTS excludes shm";
   if (!peer.has(Address::kShm)) return "the peer's FI_KEEL_TRANSPORTS excludes shm";
   return {};
 }
 
 Hello Transport::own_hello(uint64_t to) const {
-  return {context_.self,
+  return {context_.self.without_secret(),
           to,
           context_.auth_key,
           token_.load(),
@@ -65,7 +65,9 @@ keel::Link& Transport::connect(const Address& peer) {
     answer_calls();
     if (accept_shortage_) throw Error(accept_shortage_);
     const bool has_gone = error.code() == FI_ECONNREFUSED && peer.id != 0;
-    throw Unreachable(error, has_gone ? bootstrap_->fate_of(peer.id) : Fate::failed);
+    const Fate fate = has_gone ? bootstrap_->fate_of(peer.id) : Fate::failed;
+    // A peer on another node never had a file here.
+    throw Unreachable(error, fate == Fate::closed && peer.node == 0 ? Fate::unknown : fate);
   }
 }
 

@@ -20,7 +20,7 @@ struct Hello {
   uint64_t token_address = 0;
   ProcessFacts facts;
 };
-static_assert(sizeof(Hello) == 96);
+static_assert(sizeof(Hello) == 120);
 
 struct Answer {
   Address from;

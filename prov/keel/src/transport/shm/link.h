@@ -42,7 +42,8 @@ class Link final : public keel::Link {
     heed(out_.segment()->attention);
   }
 
-  bool offer(const PacketHeader& header, const IoList& message, Range part) noexcept override {
+  bool offer(const PacketHeader& header, const IoList& message, Range part,
+             Urgency /*urgency*/) noexcept override {
     return part.size() >= kSmallestOffer && try_offer(header, message, part);
   }
 

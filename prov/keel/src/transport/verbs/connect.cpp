@@ -121,7 +121,9 @@ keel::Link& Transport::connect(const Address& peer) {
     resolve(link);
   } catch (...) {
     destroy(link);
-    throw;
+    const Error error = current_error();
+    if (is_shortage(error)) throw;
+    throw Unreachable(error, Fate::failed);
   }
   return link;
 }
@@ -323,6 +325,8 @@ Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
   keel::Link* known = context_.owner.link_to(peer);
   auto* link = dynamic_cast<Link*>(known);
   if (known != nullptr && known->state == Link::State::closing) return Refusal::busy;
+  // We have turned to a later transport, and the peer will follow when our call reaches it.
+  if (known != link && known->state == Link::State::connecting) return Refusal::busy;
   if (known != link) throw Error(FI_EISCONN, "it is connected already");
   // When both sides ask at once, the request of the higher id stands. A peer whose request we
   // have accepted asks again only after dropping that one.

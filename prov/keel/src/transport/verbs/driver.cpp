@@ -1,5 +1,7 @@
 #include "transport/verbs/driver.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "base/shortage.h"
 #include "transport/verbs/ports.h"
@@ -12,23 +14,26 @@ namespace {
 
 class WithoutDevice : public Driver {
  public:
-  explicit WithoutDevice(std::string reason = {}) : reason_(std::move(reason)) {}
+  WithoutDevice(std::string reason, bool is_any_port_active)
+      : reason_(std::move(reason)), is_any_port_active_(is_any_port_active) {}
 
   const char* title() const override { return "verbs"; }
   std::unique_ptr<keel::Transport> open(const TransportContext& /*context*/) override { return {}; }
   std::string absence() const override { return reason_; }
+  bool has_device() const override { return is_any_port_active_; }
 
  private:
   const std::string reason_;
+  const bool is_any_port_active_;
 };
 
 #if KEEL_HAVE_VERBS
 
 class WithDevice final : public WithoutDevice {
  public:
-  explicit WithDevice(const DriverContext& context)
-      : device_(choose_port(find_ports(), context.settings.iface, context.source),
-                context.settings) {
+  WithDevice(const DriverContext& context, const std::vector<Port>& ports)
+      : WithoutDevice({}, true),
+        device_(choose_port(ports, context.settings.iface, context.source), context.settings) {
     log::info("verbs port " + device_.port().text());
   }
 
@@ -44,7 +49,8 @@ class WithDevice final : public WithoutDevice {
 #else
 
 struct WithDevice final : WithoutDevice {
-  explicit WithDevice(const DriverContext& /*context*/) { find_ports(); }
+  WithDevice(const DriverContext& /*context*/, const std::vector<Port>& /*ports*/)
+      : WithoutDevice({}, false) {}
 };
 
 #endif
@@ -60,18 +66,22 @@ std::vector<Port> find_ports() {
 std::unique_ptr<Driver> open_driver(const DriverContext& context) {
   const Settings& settings = context.settings;
   if (!settings.use_verbs)
-    return std::make_unique<WithoutDevice>("FI_KEEL_TRANSPORTS excludes verbs");
+    return std::make_unique<WithoutDevice>("FI_KEEL_TRANSPORTS excludes verbs", false);
+  std::vector<Port> ports;
   try {
-    return std::make_unique<WithDevice>(context);
+    ports = find_ports();
+    return std::make_unique<WithDevice>(context, ports);
   } catch (const Error& error) {
-    // Going on without the device would cut off other nodes for good.
+    // Going on without the device would slow or cut off other nodes for good.
     if (is_shortage(error)) throw;
-    if (settings.use_shm && settings.iface.empty()) {
-      log::info(error.text() + "; only this node is reachable");
-      return std::make_unique<WithoutDevice>(error.text());
+    if (can_do_without_device(settings)) {
+      log::info(error.text());
+      return std::make_unique<WithoutDevice>(error.text(),
+                                             std::ranges::any_of(ports, &Port::is_active));
     }
-    log::tell_user(settings.use_shm ? error.text()
-                                    : "FI_KEEL_TRANSPORTS allows only verbs, and " + error.text());
+    log::tell_user(settings.use_shm || settings.use_tcp
+                       ? error.text()
+                       : "FI_KEEL_TRANSPORTS allows only verbs, and " + error.text());
     throw;
   }
 }

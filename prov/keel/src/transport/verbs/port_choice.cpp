@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <tuple>
 
+#include "base/interfaces.h"
 #include "transport/verbs/ports.h"
 
 namespace keel::verbs {
@@ -36,6 +38,13 @@ Port choose_port(const std::vector<Port>& ports, const std::string& iface, const
                                   iface.c_str(), seen.empty() ? "none" : seen.c_str()));
   if (ports.empty()) throw Error(FI_ENODEV, "no RDMA device was found");
   throw Error(FI_ENODEV, "no RDMA device was found that can be used: " + seen);
+}
+
+bool can_do_without_device(const Settings& settings) {
+  if (settings.iface.empty()) return settings.use_shm || settings.use_tcp;
+  return settings.use_tcp && std::ranges::any_of(find_interfaces(), [&](const Interface& each) {
+           return each.is_named(settings.iface);
+         });
 }
 
 }  // namespace keel::verbs

@@ -33,11 +33,12 @@ void add_ports_of(ibv_device* device, std::vector<Port>& ports) {
     const std::string rate =
         read_small_file(format("%s/ports/%u/rate", device->ibdev_path, port.number));
     port.gigabits = std::strtod(rate.c_str(), nullptr);
+    port.is_active = state.state == IBV_PORT_ACTIVE;
     // iWARP has no receiver-not-ready retry, which is what paces our senders.
     port.problem = device->transport_type != IBV_TRANSPORT_IB ? "it is neither InfiniBand nor RoCE"
                    : limits.max_srq == 0                      ? "it has no shared receive queues"
-                   : state.state != IBV_PORT_ACTIVE ? "the port is not active; check its link"
-                                                    : "";
+                   : !port.is_active ? "the port is not active; check its link"
+                                     : "";
     ports.push_back(port);
   }
 }

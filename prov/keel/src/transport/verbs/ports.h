@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/address.h"
+#include "base/settings.h"
 
 namespace keel::verbs {
 
@@ -19,6 +20,7 @@ struct Port {
   double gigabits = 0;
   // Why keel cannot use it, or nothing.
   std::string problem;
+  bool is_active = false;
 
   std::string text() const;
 };
@@ -29,5 +31,8 @@ std::vector<Port> find_ports();
 // The port that FI_KEEL_IFACE names, else the one with the source address, else the fastest.
 // Throws FI_ENODEV if there is none, and FI_EINVAL if `iface` matches none.
 Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source);
+
+// Whether the settings can be met by the other transports alone.
+bool can_do_without_device(const Settings& settings);
 
 }  // namespace keel::verbs

@@ -20,6 +20,7 @@ class Transport final : public keel::Transport {
   }
   keel::Link& connect(const Address& peer) override;
 
+  bool needs_polls() const noexcept override { return !links_.empty(); }
   unsigned poll() noexcept override;
   void service() noexcept override;
   void tick() noexcept override;

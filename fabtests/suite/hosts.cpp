@@ -1,0 +1,263 @@
+// TCP between hosts, which are network namespaces joined by veth pairs.
+#include <sched.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <set>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+using std::chrono::seconds;
+
+namespace {
+
+// As fi_keel(7) states it, and what a test allows beyond that.
+constexpr seconds kSilenceLimit{30};
+constexpr seconds kSlack{10};
+
+class Host {
+ public:
+  explicit Host(Rank& own) : rank(own), peer(1 - own.index) {
+    unsetenv("FI_KEEL_IFACE");
+    CHECK(unshare(CLONE_NEWNET) == 0);
+    shell("ip link set lo up");
+    rank.barrier();
+  }
+
+  // In an address, "N" stands for 1 on the first host and 2 on the second.
+  void add_network(const std::string& name, const std::string& address) const {
+    if (rank.index == 0)
+      shell("ip link add " + name + " type veth peer name " + name + " netns " +
+            std::to_string(rank.pid_of(1)));
+    rank.barrier();
+    configure(name, address);
+  }
+  // It leads nowhere.
+  void add_dead_end(const std::string& name, const std::string& address) const {
+    shell("ip link add " + name + " type veth peer name " + name + "x && ip link set " + name +
+          "x up");
+    configure(name, address);
+  }
+  // Both hosts must exchange data, and by these addresses.
+  void expect_route(const std::string& address) const {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    exercise(endpoint, peer, kMiB);
+    CHECK_EQ(endpoint.path(peer).path, FI_KEEL_PATH_TCP);
+    CHECK_HAS(endpoint.path(peer).reason,
+              "from " + numbered(address, rank.index) + " to " + numbered(address, peer));
+    CHECK_THAT(endpoint.counter("tcp_sent_bytes"), >, 2 * kMiB);
+    rank.barrier();
+    rank.while_waiting = nullptr;
+  }
+
+  Rank& rank;
+  const size_t peer;
+
+ private:
+  static std::string numbered(std::string address, size_t index) {
+    std::ranges::replace(address, 'N', static_cast<char>('1' + index));
+    return address;
+  }
+  void configure(const std::string& name, const std::string& address) const {
+    shell("ip address add " + numbered(address, rank.index) + " dev " + name + " && ip link set " +
+          name + " up");
+    rank.barrier();
+  }
+};
+
+void run_hosts(const std::function<void(Host&)>& body) {
+  run(1, [&](Rank&) {
+    enter_namespaces(0);
+    run(2, [&](Rank& rank) {
+      Host host(rank);
+      body(host);
+    });
+  });
+}
+
+// Several of these wait at once, so they leave the cores to others.
+void doze_until(Endpoint& endpoint, const std::function<bool()>& condition) {
+  for (const auto end = Clock::now() + kSilenceLimit + kSlack; !condition(); endpoint.poll()) {
+    CHECK(Clock::now() < end);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+// `sends` is whether the survivor has bytes under way, or only waits.
+void vanish(Host& host, bool has_met, bool sends) {
+  Rank& rank = host.rank;
+  Endpoint endpoint;
+  join(rank, endpoint);
+  const Shared shared(rank, endpoint, kMiB, 1);
+  if (has_met) greet(endpoint, host.peer);
+  rank.barrier();
+  if (rank.index == 1) {
+    // With its address gone, not even the kernel's reset gets out.
+    shell("ip address flush dev lan");
+    rank.reach(1);
+    rank.kill(1);
+  }
+  rank.await_end(1);
+  Bytes bytes(kMiB, 2);
+  std::vector<Request> requests(sends ? 4 : 1);
+  endpoint.receive(1, bytes.data(), 8, 0, requests[0]);
+  if (sends) {
+    send_with(endpoint, 1, bytes.data(), 8, 0, requests[1], FI_DELIVERY_COMPLETE);
+    endpoint.send(1, bytes.data(), kMiB, 0, requests[2]);
+    endpoint.read(1, bytes.data(), kMiB, shared.at(1), requests[3]);
+  }
+  doze_until(endpoint, [&] { return std::ranges::all_of(requests, &Request::done); });
+  for (Request& request : requests) {
+    CHECK_EQ(request.error, FI_EHOSTUNREACH);
+    CHECK_HAS(request.error_text, has_met ? "silent for 30 s" : "does not reach the peer at");
+    request.done = false;
+  }
+  poll_for(endpoint, std::chrono::milliseconds(100));
+  CHECK(std::ranges::none_of(requests, &Request::done));
+}
+
+// The sender's kernel is left with bytes that it cannot send.
+void stop_for_long(Host& host) {
+  Rank& rank = host.rank;
+  Endpoint endpoint;
+  join(rank, endpoint);
+  greet(endpoint, host.peer);
+  Bytes bytes(64 * kKiB, rank.index);
+  std::vector<Request> requests(400);
+  if (rank.index == 1) {
+    rank.reach(1);
+    raise(SIGSTOP);
+    for (size_t i = 0; i < requests.size(); ++i)
+      endpoint.receive_now(0, bytes.data(), 64 * kKiB, i);
+    CHECK(bytes.has(0));
+  } else {
+    rank.await(1, 1);
+    for (size_t i = 0; i < requests.size(); ++i)
+      endpoint.send(1, bytes.data(), bytes.size(), i, requests[i]);
+    const auto end = Clock::now() + kSilenceLimit + kSlack / 2;
+    doze_until(endpoint, [&] { return Clock::now() > end; });
+    CHECK(!requests.back().done);
+    kill(rank.pid_of(1), SIGCONT);
+    for (Request& request : requests) endpoint.wait(request);
+  }
+  CHECK_EQ(endpoint.counter("peers_lost"), 0);
+  rank.barrier();
+}
+
+// The host answers, so it is not dead, but nothing comes back from its port.
+void drop_at_firewall(Host& host) {
+  Rank& rank = host.rank;
+  Endpoint endpoint;
+  join(rank, endpoint);
+  const std::string rule = " sport " + std::to_string(port_of(endpoint)) + " blackhole";
+  if (rank.index == 1) shell("ip rule add" + rule);
+  rank.barrier();
+  Request request;
+  if (rank.index == 0) {
+    const CapturedErrors errors;
+    endpoint.send(1, nullptr, 0, 0, request);
+    doze_until(endpoint, [&] { return !errors.text().empty(); });
+    CHECK_HAS(errors.text(), "a firewall drops that (see FI_KEEL_PORT_RANGE)");
+    rank.reach(1);
+  } else {
+    doze_until(endpoint, [&] { return rank.step_of(0) == 1; });
+    shell("ip rule delete" + rule);
+    endpoint.receive(FI_ADDR_UNSPEC, nullptr, 0, 0, request);
+  }
+  endpoint.wait(request);
+  rank.barrier();
+}
+
+}  // namespace
+
+TEST_IN(kHosts, hosts_meet_by_ipv4_or_by_ipv6_alone) {
+  for (const auto& [address, suffix] :
+       {std::pair{"198.51.100.N", "/24"}, std::pair{"2001:db8::N", "/64 nodad"}}) {
+    run_hosts([address = std::string(address), suffix = suffix](Host& host) {
+      host.add_network("lan", address + suffix);
+      host.expect_route(address);
+    });
+  }
+}
+
+TEST_IN(kHosts, the_interface_that_reaches_the_peer_is_found_among_those_that_do_not) {
+  run_hosts([](Host& host) {
+    host.add_dead_end("docker0", "172.17.0.1/16");
+    host.add_dead_end("tun0", "10.8.0.N/24");
+    host.add_network("unplugged", "10.1.0.N/24");
+    shell("ip link set unplugged down");
+    host.add_dead_end("bmc", "10.2.0.1/24");
+    host.add_dead_end("storage", "10.3.0.N/24");
+    host.add_network("lan", "198.51.100.N/24");
+    host.expect_route("198.51.100.N");
+  });
+}
+
+TEST_IN(kHosts, an_interface_can_be_chosen_by_name) {
+  run_hosts([](Host& host) {
+    host.add_network("lan", "198.51.100.N/24");
+    host.add_network("wg0", "203.0.113.N/24");
+    host.expect_route("198.51.100.N");
+    setenv("FI_KEEL_IFACE", "wg0", 1);
+    host.expect_route("203.0.113.N");
+    setenv("FI_KEEL_IFACE", "wg9", 1);
+    const CapturedErrors errors;
+    CHECK_HAS(thrown_by([] { const Endpoint endpoint; }), "Invalid argument");
+    CHECK_HAS(errors.text(), "FI_KEEL_IFACE=\"wg9\" names no usable interface; found: lan (198.");
+  });
+}
+
+TEST_IN(kHosts, containers_that_share_only_a_network_use_it_with_no_setting) {
+  run_hosts([](Host& host) {
+    unsetenv("FI_KEEL_TRANSPORTS");
+    CHECK(unshare(CLONE_NEWNS) == 0);
+    for (const char* directory : {"/dev/shm", "/sys/class"}) mount_tmpfs(directory);
+    host.add_network("lan", "198.51.100.N/24");
+    // With no RDMA device, TCP is nothing to remark on.
+    const CapturedErrors errors;
+    host.expect_route("198.51.100.N");
+    CHECK_EQ(errors.text(), "");
+  });
+}
+
+TEST_IN(kHosts, with_no_route_the_error_names_each_address) {
+  run_hosts([](Host& host) {
+    host.add_dead_end("one", "10.1.N.1/24");
+    host.add_dead_end("two", "10.2.N.1/24");
+    Endpoint endpoint;
+    join(host.rank, endpoint);
+    if (host.rank.index == 0)
+      expect_failure(endpoint, 1, FI_EHOSTUNREACH,
+                     "at 10.1.2.1 (Network is unreachable) or 10.2.2.1 (Network is unreachable)");
+    host.rank.barrier();
+  });
+}
+
+TEST_IN(kHosts, endpoints_listen_within_the_port_range_until_it_is_used_up) {
+  run_hosts([](Host& host) {
+    host.add_network("lan", "198.51.100.N/24");
+    setenv("FI_KEEL_PORT_RANGE", "5000-5001", 1);
+    host.expect_route("198.51.100.N");
+    const Endpoint first;
+    const Endpoint second;
+    CHECK(std::set{port_of(first), port_of(second)} == std::set<uint16_t>{5000, 5001});
+    const CapturedErrors errors;
+    CHECK_HAS(thrown_by([] { const Endpoint third; }), "Address already in use");
+    CHECK_HAS(errors.text(), "FI_KEEL_PORT_RANGE");
+  });
+}
+
+// Each takes up to the silence limit, so they run at once.
+TEST_IN(kHosts, a_vanished_host_is_told_from_a_stopped_peer_and_a_firewall) {
+  const std::function<void(Host&)> cases[] = {
+      [](Host& host) { vanish(host, true, true); }, [](Host& host) { vanish(host, true, false); },
+      [](Host& host) { vanish(host, false, true); }, stop_for_long, drop_at_firewall};
+  run_job(std::size(cases), [&](Rank& job) {
+    run_hosts([&](Host& host) {
+      host.add_network("lan", "198.51.100.N/24");
+      cases[job.index](host);
+    });
+  });
+}

@@ -1,0 +1,165 @@
+// What is particular to TCP on one host: its port is open to anyone, and it must cost others
+// nothing.
+#include <arpa/inet.h>
+#include <unistd.h>
+
+#include <random>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+
+namespace {
+
+// A program that has found the port, and is not keel.
+class Stranger {
+ public:
+  explicit Stranger(uint16_t port) : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+    const sockaddr_in to{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
+    CHECK(connect(socket_, reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0);
+  }
+  Stranger(const Stranger&) = delete;
+  Stranger& operator=(const Stranger&) = delete;
+  ~Stranger() { close(socket_); }
+
+  void say(std::string_view bytes) const {
+    send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+  bool is_dropped() const {
+    char bytes[256];
+    const ssize_t size = recv(socket_, bytes, sizeof bytes, MSG_DONTWAIT);
+    return size == 0 || (size < 0 && errno != EAGAIN);
+  }
+
+ private:
+  const int socket_;
+};
+
+}  // namespace
+
+TEST_IN(kTcp, a_caller_needs_the_secret_of_the_address) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const Name name = rank.gather(endpoint.name())[1];
+    if (rank.index == 0) {
+      // All that a log line gives away.
+      const std::string text = text_of(endpoint, name);
+      CHECK_HAS(text, "#");
+      Endpoint intruder;
+      fi_addr_t victim = 0;
+      CHECK_EQ(fi_av_insertsvc(intruder.vector(), text.substr(0, text.find('#')).c_str(), nullptr,
+                               &victim, 0, nullptr),
+               1);
+      expect_failure(intruder, victim, FI_EACCES, "lacks the secret");
+    }
+    rank.barrier();
+    CHECK_EQ(endpoint.counter("tcp_refused_calls"), rank.index);
+    CHECK_EQ(endpoint.counter("peers_connected") + endpoint.counter("messages_received"), 0);
+    rank.barrier();
+    exercise(endpoint, 1 - rank.index, kMiB);
+    rank.barrier();
+  });
+}
+
+TEST_IN(kTcp, strangers_cost_little_and_disturb_no_job) {
+  constexpr size_t kStrangers = 600;
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const uint16_t port = rank.gather(port_of(endpoint))[0];
+    const size_t descriptors = count_entries("/proc/self/fd");
+    std::vector<std::unique_ptr<Stranger>> strangers;
+    rank.barrier();
+    if (rank.index == 1) {
+      std::mt19937 random(1);
+      std::string noise(4000, 0);
+      for (char& byte : noise) byte = static_cast<char>(random());
+      const std::string start = "kl\2";
+      const std::string refused[] = {"GET / HTTP/1.1\r\n\r\n", noise, "kl\1",
+                                     start + std::string(200, 0), start + noise};
+      for (const std::string& bytes : refused) {
+        const Stranger stranger(port);
+        stranger.say(bytes);
+        rank.wait_until("the hang-up", [&] { return stranger.is_dropped(); });
+      }
+      // These stay: some are silent, and the others stop in the middle of a hello.
+      for (size_t i = 0; i < kStrangers; ++i)
+        strangers.emplace_back(std::make_unique<Stranger>(port))->say(start.substr(0, i % 4));
+      rank.wait_until("the oldest to be dropped", [&] { return strangers[0]->is_dropped(); });
+    }
+    rank.barrier();
+    // The first contact comes only now, behind them all.
+    exercise(endpoint, 1 - rank.index, kMiB);
+    if (rank.index == 0) {
+      rank.wait_until("the refusals",
+                      [&] { return endpoint.counter("tcp_refused_calls") >= kStrangers - 32; });
+      CHECK_THAT(count_entries("/proc/self/fd"), <=, descriptors + 36);
+      CHECK(endpoint.counter("peers_connected") == 1 && endpoint.counter("peers_lost") == 0);
+    }
+    rank.barrier();
+  });
+}
+
+TEST_IN(kTcp, ranks_that_share_memory_never_poll_for_tcp) {
+  run(2, [](Rank& rank) {
+    unsetenv("FI_KEEL_TRANSPORTS");
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const Stranger proof_of_listening(port_of(endpoint));
+    exercise(endpoint, 1 - rank.index, kMiB);
+    poll_for(endpoint, std::chrono::milliseconds(50));
+    CHECK_THAT(endpoint.counter("shm_eager_bytes"), >, 0);
+    CHECK_EQ(endpoint.counter("tcp_polls"), 0);
+    rank.barrier();
+  });
+}
+
+// The kernel writes straight into the region, so closing it waits for that to end.
+TEST_IN(kTcp, nothing_is_written_to_a_region_once_it_has_closed) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Shared shared(rank, endpoint, 64 * kMiB, 1);
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 0) {
+      const Bytes bytes(shared.bytes.size(), 2);
+      Request request;
+      endpoint.write(1, bytes.data(), bytes.size(), shared.at(1), request);
+      endpoint.wait(request);
+    } else {
+      rank.wait_until("the write to begin",
+                      [&] { return endpoint.counter("tcp_received_bytes") > kMiB; });
+      CHECK_THAT(endpoint.counter("tcp_received_bytes"), <, shared.bytes.size());
+      shared.region.reset();
+      CHECK(shared.bytes.has(2) && direct_bytes(endpoint) == shared.bytes.size());
+      fill_pattern(shared.bytes.data(), shared.bytes.size(), 3);
+    }
+    greet(endpoint, 1 - rank.index);
+    CHECK(shared.bytes.has(rank.index == 0 ? 1 : 3));
+  });
+}
+
+TEST_IN(kTcp, a_region_that_closes_under_a_scattered_write_fails_it) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Shared shared(rank, endpoint, 64 * kMiB, 1);
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 0) {
+      Bytes bytes(shared.bytes.size(), 2);
+      const size_t half = bytes.size() / 2;
+      const iovec pieces[] = {{&bytes[half], half}, {bytes.data(), half}};
+      Request request;
+      endpoint.start("fi_writev", request, [&] {
+        return fi_writev(endpoint.get(), pieces, nullptr, 2, 1, shared.at(1).address,
+                         shared.at(1).key, &request);
+      });
+      CHECK_EQ(endpoint.outcome(request), FI_EKEYREJECTED);
+      CHECK_HAS(request.error_text, "closed the region");
+    } else {
+      rank.wait_until("the write to begin",
+                      [&] { return endpoint.counter("tcp_pipelined_bytes") != 0; });
+      shared.region.reset();
+      fill_pattern(shared.bytes.data(), shared.bytes.size(), 3);
+    }
+    greet(endpoint, 1 - rank.index);
+    CHECK(shared.bytes.has(rank.index == 0 ? 1 : 3));
+  });
+}

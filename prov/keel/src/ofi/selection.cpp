@@ -1,0 +1,46 @@
+#include "ofi/selection.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/words.h"
+#include "ofi/provider.h"
+
+namespace keel::ofi {
+namespace {
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? lowered(value) : "";
+}
+
+bool is_asked_for() {
+  constexpr std::pair<const char*, const char*> kChoices[] = {
+      {"FI_PROVIDER", kName},
+      {"OMPI_MCA_opal_common_ofi_provider_include", kName},
+      {"OMPI_MCA_mtl_ofi_provider_include", kName},
+      {"OMPI_MCA_mtl", "ofi"},
+      {"OMPI_MCA_pml", "cm"}};
+  return std::ranges::any_of(kChoices, [](const auto& choice) {
+    const std::string list = variable(choice.first);
+    return !list.starts_with('^') && list.find(choice.second) != std::string::npos;
+  });
+}
+
+}  // namespace
+
+// Open MPI picks a provider on each rank alone, and fails if they differ. Its launcher gives
+// FI_PROVIDER_PATH only to the ranks on its own node, unless told otherwise, and no rank can see
+// whether it was told.
+void check_may_offer(const fi_fabric_attr& asked) {
+  if (variable("OMPI_COMM_WORLD_SIZE") == variable("OMPI_COMM_WORLD_LOCAL_SIZE") ||
+      variable("FI_PROVIDER_PATH").empty() || is_asked_for() ||
+      (asked.prov_name != nullptr && lowered(asked.prov_name) == kName))
+    return;
+  throw Error(FI_ENODATA,
+              "this Open MPI job spans nodes, which may not all have FI_PROVIDER_PATH, so keel "
+              "serves it only if asked; start it with keel-run");
+}
+
+}  // namespace keel::ofi

@@ -1,0 +1,138 @@
+#include "base/log.h"
+#include "base/shortage.h"
+#include "transport/tcp/transport.h"
+
+namespace keel::tcp {
+namespace {
+
+// Beyond these the oldest is dropped, and a real caller dials again. There is no deadline, since a
+// real caller may be computing.
+constexpr size_t kMostSilent = 32;
+constexpr size_t kMostChallenged = 256;
+constexpr unsigned kAcceptsPerTurn = 32;
+
+}  // namespace
+
+Listener::Listener(Transport& transport, UniqueFd socket)
+    : transport_(transport), socket_(transport.sockets, std::move(socket), *this) {}
+
+unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
+  is_short_ = false;
+  for (unsigned count = 0; count < kAcceptsPerTurn; ++count) {
+    try {
+      if (!accept()) break;
+    } catch (...) {
+      if (!silent_.empty()) {
+        hang_up(silent_.front());
+        continue;
+      }
+      is_short_ = true;
+      transport_.context.owner.cannot_accept(current_error());
+      break;
+    }
+  }
+  // A stranger is not work, or it could keep a waiting rank from yielding.
+  return 0;
+}
+
+// Returns whether there was a caller.
+bool Listener::accept() {
+  const TransportContext& context = transport_.context;
+  std::list<Call> fresh;
+  Call& call = fresh.emplace_back(*this, Handshake(context.self, context.auth_key));
+  UniqueFd stream = socket_.accept();
+  if (!stream) return false;
+  call.line.socket = std::make_unique<Socket>(transport_.sockets, std::move(stream), call);
+  call.place = fresh.begin();
+  silent_.splice(silent_.end(), fresh);
+  answer(call);
+  if (silent_.size() > kMostSilent) {
+    ++transport_.stats().tcp_refused_calls;
+    hang_up(silent_.front());
+  }
+  return true;
+}
+
+void Listener::hang_up(Call& call) noexcept {
+  (call.is_challenged ? challenged_ : silent_).erase(call.place);
+}
+
+unsigned Listener::answer(Call& call) noexcept {
+  std::optional<Refusal> verdict;
+  Error cause;
+  try {
+    verdict = converse(call);
+    if (!verdict) return 0;
+    if (*verdict != Refusal::none && *verdict != Refusal::busy) cause = explain(*verdict);
+  } catch (...) {
+    cause = current_error();
+    verdict = is_shortage(cause) ? Refusal::busy : Refusal::unwelcome;
+    if (is_shortage(cause)) transport_.context.owner.cannot_accept(cause);
+  }
+  if (*verdict != Refusal::none) {
+    // A caller hangs up on the addresses that it has no need of.
+    if (cause && cause.code() != EPIPE && cause.code() != ECONNRESET) {
+      ++transport_.stats().tcp_refused_calls;
+      // Anyone can cause this line, so only a caller with a good hello makes it a warning.
+      log::write(call.is_challenged ? log::Level::warn : log::Level::info, [&] {
+        return "refused a call from " + call.line.socket->peer_ip().text() + ": " + cause.what();
+      });
+    }
+    Greeting refusal;
+    refusal.refusal = *verdict;
+    call.line.socket->send(&refusal, sizeof refusal);
+  }
+  hang_up(call);
+  return *verdict == Refusal::none ? 1 : 0;
+}
+
+// Nothing while the call goes on.
+std::optional<Refusal> Listener::converse(Call& call) {
+  const std::optional<Refusal> refusal = call.line.hear();
+  if (refusal != Refusal::none) return refusal;
+  if (call.is_challenged) return admit(call.line);
+  call.line.speak();
+  challenged_.splice(challenged_.end(), silent_, call.place);
+  call.is_challenged = true;
+  if (challenged_.size() > kMostChallenged) hang_up(challenged_.front());
+  return {};
+}
+
+// Takes the socket unless the call is refused.
+Refusal Listener::admit(Line& line) {
+  const TransportContext& context = transport_.context;
+  Address peer = line.handshake.peer();
+  if (peer.id == context.self.id) throw Error(FI_EINVAL, "it claims to be this endpoint");
+  // As an address vector would have it. Hosts that are containers of one machine share a node.
+  if (peer.has(Address::kNamed)) peer.node = Address::of_service(peer.ip, 0).node;
+
+  keel::Link* known = context.owner.link_to(peer);
+  auto* link = dynamic_cast<Link*>(known);
+  if (known != nullptr && link == nullptr) {
+    if (known->state == Link::State::ready) throw Error(FI_EISCONN, "it is connected already");
+    if (!known->is_receiving) known->abort({FI_EHOSTUNREACH, "the peer could only call by TCP"});
+    return Refusal::busy;
+  }
+  // When both sides have proved themselves, the call of the higher id stands.
+  if (link != nullptr && (link->state != Link::State::connecting ||
+                          (link->caller->has_proved() && context.self.id > peer.id)))
+    return Refusal::busy;
+  if (link == nullptr) {
+    link = &transport_.new_link(peer);
+    if (!context.owner.adopt(transport_, *link)) {
+      transport_.destroy(*link);
+      throw Error(FI_ECONNABORTED, "it has been given up");
+    }
+  }
+  try {
+    line.speak();
+    link->establish(std::move(line.socket), peer);
+  } catch (...) {
+    // Nothing has been sent, so this is no more than a call that failed.
+    link->fate = Fate::unknown;
+    link->abort(current_error());
+  }
+  return Refusal::none;
+}
+
+}  // namespace keel::tcp

@@ -1,0 +1,48 @@
+// Answering calls. The port is open to the network, so a caller costs little, and nothing of the
+// job's, until it has proved itself.
+#pragma once
+
+#include <list>
+
+#include "transport/tcp/line.h"
+
+namespace keel::tcp {
+
+class Transport;
+
+class Listener final : Socket::Handler {
+ public:
+  Listener(Transport& transport, UniqueFd socket);
+
+  uint16_t port() const { return socket_.own_port(); }
+  // Whether a caller waits for a shortage of ours to pass.
+  bool is_short() const { return is_short_; }
+  unsigned on_ready(uint32_t events) noexcept override;
+
+ private:
+  struct Call final : Socket::Handler {
+    Call(Listener& owner, const Handshake& handshake) : listener(owner), line(handshake) {}
+    unsigned on_ready(uint32_t /*events*/) noexcept override { return listener.answer(*this); }
+
+    Listener& listener;
+    Line line;
+    bool is_challenged = false;
+    // In the list that this flag says.
+    std::list<Call>::iterator place;
+  };
+
+  bool accept();
+  unsigned answer(Call& call) noexcept;
+  std::optional<Refusal> converse(Call& call);
+  Refusal admit(Line& line);
+  void hang_up(Call& call) noexcept;
+
+  Transport& transport_;
+  Socket socket_;
+  // Oldest first: those that have yet to say a good hello, and those that have.
+  std::list<Call> silent_;
+  std::list<Call> challenged_;
+  bool is_short_ = false;
+};
+
+}  // namespace keel::tcp

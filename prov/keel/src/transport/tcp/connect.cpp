@@ -1,0 +1,169 @@
+#include "base/log.h"
+#include "base/shortage.h"
+#include "transport/tcp/transport.h"
+
+namespace keel::tcp {
+namespace {
+
+constexpr Nanos kStagger = 200 * kMillisecond;
+// One dial and one knock make up the time that any silent host is given.
+constexpr Nanos kDialPatience = kSilenceLimit / 2;
+// It doubles up to 0.64 s.
+constexpr Nanos kFirstRetry = 10 * kMillisecond;
+constexpr unsigned kMostDoublings = 6;
+// A crowded callee drops callers that are slow to speak. Another program would drop us every time.
+constexpr unsigned kMostHangUps = 20;
+// Nothing can listen there, so a kernel refuses at once.
+constexpr uint16_t kKnockPort = 0;
+// A full backlog and a firewall look the same, so this is long: 15 minutes.
+constexpr unsigned kMostAnsweredKnocks = 60;
+
+}  // namespace
+
+Caller::Caller(Transport& transport, Link& link, const std::vector<Ip>& ips)
+    : transport_(transport), link_(link) {
+  Nanos due = coarse_now();
+  for (const Ip& ip : ips) dials_.emplace_back(*this, ip, std::exchange(due, due + kStagger));
+}
+
+bool Caller::has_proved() const {
+  return std::ranges::any_of(dials_, [](const Dial& dial) {
+    return dial.line && dial.line->handshake.step() == Step::verdict;
+  });
+}
+
+void Caller::say_goodbye() noexcept {
+  if (!has_proved()) return;
+  Frame goodbye = Frame::of(FrameType::goodbye, {});
+  dials_.front().line->socket->send(&goodbye, sizeof goodbye);
+  dials_.clear();
+}
+
+bool Caller::tick(Nanos time) noexcept {
+  const auto waits = [](const Dial& dial) { return !dial.line && !dial.failure; };
+  for (Dial& dial : dials_) {
+    if (!waits(dial) || time < dial.due_at || link_.state != Link::State::connecting) continue;
+    try {
+      start(dial);
+    } catch (...) {
+      on_failure(dial, current_error());
+    }
+  }
+  return std::ranges::any_of(dials_, waits);
+}
+
+void Caller::start(Dial& dial) {
+  const TransportContext& context = transport_.context;
+  dial.line.emplace(Handshake(context.self, context.auth_key, link_.remote));
+  dial.line->socket = std::make_unique<Socket>(
+      transport_.sockets,
+      Socket::dial(dial.ip, dial.knocks ? kKnockPort : link_.remote.port, kDialPatience), dial);
+  dial.line->socket->watch_output(true);
+  // On a short path it has connected by now, and the next poll may be a long way off.
+  converse(dial);
+}
+
+unsigned Caller::advance(Dial& dial) noexcept {
+  if (link_.state != Link::State::connecting) {
+    dial.line.reset();
+    return 0;
+  }
+  try {
+    // That ends this object.
+    if (converse(dial)) link_.establish(std::move(dial.line->socket), dial.line->handshake.peer());
+  } catch (...) {
+    on_failure(dial, current_error());
+  }
+  return 1;
+}
+
+// Returns whether the peer has accepted the call.
+bool Caller::converse(Dial& dial) {
+  Line& line = *dial.line;
+  if (line.handshake.step() == Step::hello) {
+    if (!line.socket->has_connected()) return false;
+    if (dial.knocks) throw Error(ECONNREFUSED);
+    line.socket->watch_output(false);
+    line.speak();
+    return false;
+  }
+  const std::optional<Refusal> refusal = line.hear();
+  if (!refusal) return false;
+  dial.hang_ups = 0;
+  if (*refusal == Refusal::busy) {
+    redial(dial);
+    return false;
+  }
+  if (*refusal != Refusal::none) throw explain(*refusal);
+  if (line.handshake.step() != Step::proof) return true;
+  // This is the peer. The proof goes on one connection alone, so it can accept no other.
+  dials_.remove_if([&](const Dial& other) { return &other != &dial; });
+  line.speak();
+  return false;
+}
+
+void Caller::redial(Dial& dial) noexcept {
+  dial.line.reset();
+  dial.due_at = coarse_now() + (kFirstRetry << std::min(dial.retries++, kMostDoublings));
+  ++transport_.stats().tcp_redials;
+  transport_.visit_at_ticks(link_);
+}
+
+void Caller::on_knock_answered(Dial& dial) noexcept {
+  Error silence = Error::formatted(
+      FI_EHOSTUNREACH,
+      "%s answers, but not at TCP port %u: a firewall drops that (see FI_KEEL_PORT_RANGE), or the "
+      "peer computes while its backlog is full (net.core.somaxconn)",
+      dial.ip.text().c_str(), link_.remote.port);
+  if (++dial.answered_knocks == kMostAnsweredKnocks) return on_failure(dial, silence);
+  if (dial.answered_knocks == 1) log::tell_user(silence.what());
+  redial(dial);
+}
+
+void Caller::on_failure(Dial& dial, const Error& error) noexcept {
+  // The link is opened again later.
+  if (is_shortage(error)) return link_.abort(error);
+  const int code = error.code();
+  if (std::exchange(dial.knocks, false)) {
+    if (code == ECONNREFUSED) return on_knock_answered(dial);
+  } else if (code == ETIMEDOUT) {
+    dial.knocks = true;
+    return redial(dial);
+  } else if ((code == EPIPE || code == ECONNRESET) && ++dial.hang_ups < kMostHangUps) {
+    return redial(dial);
+  }
+  dial.line.reset();
+  dial.failure = error;
+  if (std::ranges::all_of(dials_, [](const Dial& each) { return each.failure.code() != 0; }))
+    return give_up();
+  const auto next = std::ranges::find_if(
+      dials_, [](const Dial& each) { return !each.line && !each.failure && each.retries == 0; });
+  if (next != dials_.end()) next->due_at = 0;
+}
+
+// The most telling failure gives the code: a keel's refusal, then a kernel's, then silence.
+void Caller::give_up() noexcept {
+  int code = FI_EHOSTUNREACH;
+  std::string text;
+  try {
+    for (const Dial& dial : dials_) {
+      const int own = dial.failure.code();
+      if (own == FI_EKEYREJECTED || own == FI_ENOPROTOOPT || own == FI_ECONNABORTED ||
+          (own == FI_EACCES && dial.failure.text() == explain(Refusal::no_secret).text()) ||
+          (own == FI_ECONNREFUSED && code == FI_EHOSTUNREACH))
+        code = own;
+      text += format("%s %s (%s)", text.empty() ? "TCP does not reach the peer at" : " or",
+                     dial.ip.text().c_str(), dial.failure.what());
+    }
+    text += format(", port %u", link_.remote.port);
+    if (code == FI_ECONNREFUSED) text += ": it has closed, or a firewall is in the way";
+    if (code == FI_EHOSTUNREACH) text += "; check FI_KEEL_IFACE and FI_KEEL_PORT_RANGE there";
+  } catch (const std::bad_alloc&) {
+    // The text is as far as it got.
+  }
+  // Before a connection stands, a peer that has closed and one that has died look the same.
+  if (code == FI_ECONNREFUSED) link_.fate = Fate::unknown;
+  link_.abort({code, text});
+}
+
+}  // namespace keel::tcp

@@ -1,0 +1,94 @@
+// What the stream carries after the handshake. docs/protocol.md describes it.
+#pragma once
+
+#include <memory>
+
+#include "transport/transport.h"
+
+namespace keel::tcp {
+
+constexpr uint32_t kPacketLimit = 64 << 10;
+
+enum class FrameType : uint8_t {
+  packet = 1,
+  // Direct access: a request for bytes behind a key, a chunk of the answer to the oldest request,
+  // and a chunk of a write.
+  read,
+  read_data,
+  write_data,
+  // So many bytes of the stream have arrived.
+  ack,
+  goodbye,
+};
+
+enum FrameFlags : uint8_t {
+  kWantsAckFrame = 1,
+  // The sender's kernel holds small packets back until TCP has acknowledged this one.
+  kWantsQuickAck = 2,
+};
+
+struct Span {
+  uint64_t key;
+  uint64_t address;
+  uint64_t size;
+};
+
+struct Frame {
+  FrameType type;
+  uint8_t flags;
+  uint16_t reserved;
+  // The bytes that follow.
+  uint32_t size;
+  union {
+    PacketHeader header;
+    Span span;
+  };
+
+  static Frame of(FrameType type, Span span, size_t size = 0) {
+    Frame frame{type, 0, 0, static_cast<uint32_t>(size), {}};
+    frame.span = span;
+    return frame;
+  }
+};
+static_assert(sizeof(Frame) == 32);
+
+// Bytes on their way to or from a socket.
+struct Buffer {
+  static constexpr size_t kCapacity = 2 * (kPacketLimit + sizeof(Frame));
+
+  std::byte* front() { return bytes + begin; }
+  std::byte* back() { return bytes + end; }
+  size_t size() const { return end - begin; }
+  size_t room() const { return kCapacity - end; }
+
+  size_t begin = 0;
+  size_t end = 0;
+  alignas(64) std::byte bytes[kCapacity];
+};
+
+// A link has a buffer only while it has bytes to keep, so an idle peer costs none.
+class BufferPool {
+ public:
+  // Returns false if there is no memory.
+  bool fill(std::unique_ptr<Buffer>& holder) noexcept {
+    if (!holder) holder = count_ != 0 ? std::move(spare_[--count_]) : make();
+    return holder != nullptr;
+  }
+  void take_if_empty(std::unique_ptr<Buffer>& holder) noexcept {
+    if (!holder || holder->size() != 0) return;
+    holder->begin = holder->end = 0;
+    if (count_ != spare_.size()) spare_[count_++] = std::move(holder);
+    holder.reset();
+  }
+
+ private:
+  // Its bytes stay untouched, so small messages make only a page of it resident.
+  static std::unique_ptr<Buffer> make() {
+    return std::unique_ptr<Buffer>(new (std::nothrow) Buffer);
+  }
+
+  std::array<std::unique_ptr<Buffer>, 4> spare_;
+  size_t count_ = 0;
+};
+
+}  // namespace keel::tcp

@@ -1,0 +1,77 @@
+// The four messages that open a connection. Each proves that its sender knows the callee's secret
+// and the auth_key, and reveals neither.
+//
+// The hello lets the callee tell a peer from a stranger at once. A hello may go to the wrong host
+// and be played back, so the callee acts only on the proof, which covers its own fresh nonce.
+#pragma once
+
+#include <optional>
+
+#include "base/address.h"
+#include "base/hash.h"
+
+namespace keel::tcp {
+
+enum class Step : uint8_t { hello, challenge, proof, verdict };
+
+enum class Refusal : uint8_t {
+  none,
+  // This one will pass: the two calls crossed, an old link is still there, or memory is short.
+  busy,
+  wrong_endpoint,
+  no_secret,
+  wrong_key,
+  unwelcome,
+};
+
+// A refusal has no field but the first four, and so tells a stranger nothing.
+struct Greeting {
+  uint16_t magic = Address::kMagic;
+  uint8_t version = kProtocolVersion;
+  Refusal refusal = Refusal::none;
+  Step step = Step::hello;
+  uint8_t knows_secret = 0;
+  uint16_t reserved = 0;
+  // 0 if the caller knows only a service.
+  uint64_t to = 0;
+  Address::Bytes from{};
+  Digest nonce{};
+  // Covers the fields above, and the proof of the message before.
+  Digest proof{};
+
+  // Throws unless these first bytes of a message are of this protocol.
+  static void check_start(std::span<const std::byte> bytes);
+};
+static_assert(sizeof(Greeting) == 80);
+
+// What a refusal means to the caller.
+Error explain(Refusal refusal);
+
+// One side's part in one handshake.
+class Handshake {
+ public:
+  // For a caller, and for a callee.
+  Handshake(const Address& self, const AuthKey& auth_key, const Address& callee);
+  Handshake(const Address& self, const AuthKey& auth_key);
+
+  // The step of the next message, whichever side sends it.
+  Step step() const { return step_; }
+  Greeting speak();
+  // Returns the other side's refusal, or why we refuse it. Throws if the message is malformed.
+  Refusal hear(const Greeting& greeting);
+  // Once `hear` has succeeded.
+  const Address& peer() const { return peer_; }
+
+ private:
+  Digest proof_of(const Greeting& greeting) const;
+  void advance(const Greeting& greeting);
+
+  const Address& self_;
+  const AuthKey& auth_key_;
+  Address peer_;
+  Address::Secret secret_{};
+  Step step_ = Step::hello;
+  Digest last_proof_{};
+};
+
+}  // namespace keel::tcp

@@ -1,0 +1,137 @@
+// A link's beginning, its keys, its health and its end.
+#include "base/log.h"
+#include "transport/tcp/transport.h"
+
+namespace keel::tcp {
+namespace {
+
+// Up to here, a copy at the receiver costs less than a round trip.
+constexpr uint32_t kEagerLimit = 256 << 10;
+constexpr Nanos kLivenessInterval = kSecond;
+
+}  // namespace
+
+Link::Link(Transport& transport, const Address& peer)
+    : keel::Link(peer, transport.stats().tcp_eager_bytes, transport.stats().tcp_pipelined_bytes),
+      transport_(transport) {
+  caps.packet_limit = kPacketLimit;
+  caps.eager_limit =
+      static_cast<uint32_t>(transport.context.settings.eager_limit.value_or(kEagerLimit));
+  caps.direct_read = true;
+}
+
+Link::~Link() {
+  while (!grants_.empty()) release_rkey({{}, &grants_.front()});
+  for (List<Bulk>* own : {&sends_, &unasked_reads_, &reads_})
+    own->clear_and_dispose(std::default_delete<Bulk>());
+}
+
+void Link::establish(std::unique_ptr<Socket> socket, const Address& peer) noexcept {
+  socket_ = std::move(socket);
+  socket_->handler = this;
+  socket_->drop_patience();
+  // A service keeps the IP address by which the application knows it.
+  if (remote.id == 0) {
+    remote.id = peer.id;
+    remote.flags = peer.flags;
+  }
+  in_timed_.unlink();
+  state = State::ready;
+  is_receiving = true;
+  ++transport_.stats().peers_connected;
+  transport_.context.owner.identified(*this);
+  transport_.context.owner.link_ready(*this);
+  log::info([&] { return "peer " + remote.text() + ": TCP: " + describe().reason; });
+  // Last, since `peer` may be the caller's.
+  caller.reset();
+}
+
+PathReport Link::describe() const {
+  return {FI_KEEL_PATH_TCP, FI_KEEL_STAGING_RING,
+          format("%s; from %s to %s", why_chosen.c_str(), socket_->own_ip().text().c_str(),
+                 socket_->peer_ip().text().c_str())};
+}
+
+unsigned Link::on_ready(uint32_t events) noexcept {
+  unsigned work = 0;
+  if ((events & EPOLLOUT) != 0 && socket_->watches_output()) {
+    await_room(false);
+    // So that a thread about to sleep first sends what waited for this.
+    ++work;
+    push_soon();
+  }
+  if ((events & ~EPOLLOUT) != 0 || has_undelivered_) work += receive();
+  return state == State::ready && in_due_.is_linked() ? work + transmit() : work;
+}
+
+RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept {
+  try {
+    transport_.grants_.reserve();
+    auto* grant = new Grant{*this, {data, size}, access, {}, {}, {}};
+    grant->key = transport_.grants_.add(*grant);
+    grants_.push_back(*grant);
+    write_grant_count_ += access == Access::write ? 1 : 0;
+    return {{kFirstAddress, static_cast<uint64_t>(grant->key)}, grant};
+  } catch (const std::bad_alloc&) {
+    return {};
+  }
+}
+
+void Link::release_rkey(const RemoteKey& rkey) noexcept {
+  auto* grant = static_cast<Grant*>(rkey.handle);
+  if (state == State::ready && (grant->answer.hook.is_linked() || grant == sink_grant_))
+    reject("word that a transfer is over, in the middle of it");
+  write_grant_count_ -= grant->access == Access::write ? 1 : 0;
+  transport_.grants_.remove(grant->key);
+  delete grant;
+}
+
+void Link::finish(Bulk& bulk) noexcept {
+  void* request = bulk.request;
+  if (request == nullptr) return bulk.hook.unlink();
+  delete &bulk;
+  transport_.context.owner.direct_finished(request);
+}
+
+// The kernel's keepalive covers an idle connection. With data unsent it would wait for minutes,
+// and its own timeout would also end the connection to a peer that is only stopped. But such a
+// peer's kernel goes on sending keepalives, so silence is what counts.
+void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
+  if (state != State::ready || time < next_liveness_check_) return;
+  next_liveness_check_ = time + kLivenessInterval;
+  const uint32_t segments = socket_->segments_received();
+  if (std::exchange(segments_seen_, segments) != segments || segments == 0 || has_undelivered_) {
+    heard_at_ = time;
+    is_overdue_ = false;
+    // If we have been away, the peer may be waiting for us to read. So it gets one more check.
+  } else if (time - heard_at_ >= kSilenceLimit && std::exchange(is_overdue_, true)) {
+    broke(ETIMEDOUT);
+  }
+}
+
+void Link::reject(const char* what) noexcept {
+  abort(Error::formatted(FI_EIO, "the peer sent %s", what));
+}
+
+void Link::broke(int error) noexcept {
+  if (error == EPIPE || error == ECONNRESET)
+    return abort({FI_ECONNRESET, "the peer's process has ended, or it has dropped the connection"});
+  if (error == EFAULT) return abort({FI_EFAULT, "a buffer of a TCP transfer is not mapped"});
+  abort(Error::formatted(FI_EHOSTUNREACH,
+                         "the peer's host has been silent for %d s: it or the network is down",
+                         static_cast<int>(kSilenceLimit / kSecond)));
+}
+
+void Link::abort(Error cause) noexcept {
+  if (state == State::closing) return;
+  if (socket_) {
+    ask_kernel_what_arrived();
+    await_room(false);
+  }
+  state = State::closing;
+  failure = std::move(cause);
+  socket_.reset();
+  transport_.close(*this);
+}
+
+}  // namespace keel::tcp

@@ -1,0 +1,147 @@
+// A connection to one peer. link_send.cpp and link_receive.cpp have its two directions.
+//
+// Direct access is carried by the stream: the kernel copies from and to the application's buffers,
+// and a key opens one buffer to one peer, as on a device.
+#pragma once
+
+#include "base/list.h"
+#include "transport/tcp/connect.h"
+#include "transport/tcp/frame.h"
+
+namespace keel::tcp {
+
+class Transport;
+
+class Link final : public keel::Link, public Socket::Handler {
+ public:
+  Link(Transport& transport, const Address& peer);
+  ~Link();
+
+  std::byte* reserve(size_t size) noexcept override;
+  void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
+  bool offer(const PacketHeader& header, const IoList& message, Range part,
+             Urgency urgency) noexcept override;
+  // Both count bytes of the stream.
+  uint64_t sent() const noexcept override { return staged_; }
+  uint64_t arrived() const noexcept override { return arrived_; }
+  bool settle() noexcept override;
+
+  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
+  void release_rkey(const RemoteKey& rkey) noexcept override;
+  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
+  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
+               void* request) noexcept override;
+
+  void check_liveness(Nanos time, bool awaited) noexcept override;
+  bool say_goodbye() noexcept override;
+  // It touches no buffer of the application's afterwards.
+  void abort(Error cause) noexcept override;
+  PathReport describe() const override;
+
+  // Ends the handshake, whichever side called.
+  void establish(std::unique_ptr<Socket> socket, const Address& peer) noexcept;
+  unsigned on_ready(uint32_t events) noexcept override;
+
+  // Set while this side calls.
+  std::unique_ptr<Caller> caller;
+
+ private:
+  friend class Transport;
+  enum class Key : uint64_t {};
+  // A key's first byte has this address, since 0 would mean none.
+  static constexpr uint64_t kFirstAddress = 1;
+
+  // Bytes of the application's that are on their way. It is in a list until they have all moved.
+  struct Bulk {
+    std::span<std::byte> left;
+    RemoteBuffer remote;
+    // For LinkOwner::direct_finished. Null for the answer to a peer's read, which a Grant owns.
+    void* request = nullptr;
+    ListHook hook;
+  };
+
+  // What stands behind a RemoteKey.
+  struct Grant {
+    Link& link;
+    std::span<std::byte> bytes;
+    Access access;
+    Key key{};
+    Bulk answer;
+    ListHook hook;
+  };
+
+  bool has_kernel_room(size_t size) noexcept;
+  void stage(Frame frame, Urgency urgency = Urgency::normal) noexcept;
+  void end_burst() noexcept;
+  bool stage_control() noexcept;
+  size_t stage_chunk() noexcept;
+  bool push() noexcept;
+  void push_soon() noexcept;
+  bool has_unpushed() const { return (out_ && out_->size() != 0) || !chunk_.empty(); }
+  unsigned transmit() noexcept;
+  void await_room(bool awaits) noexcept;
+  void stop_sending(int error) noexcept;
+  void ask_kernel_what_arrived() noexcept;
+
+  unsigned receive() noexcept;
+  size_t bytes_to_ask_for() const noexcept;
+  unsigned parse() noexcept;
+  void on_frame(const Frame& frame) noexcept;
+  Grant* admit(const Span& span, Access access, std::span<std::byte>& bytes) noexcept;
+  void fill_sink(size_t size) noexcept;
+  void reject(const char* what) noexcept;
+  void broke(int error) noexcept;
+  void finish(Bulk& bulk) noexcept;
+
+  Transport& transport_;
+  std::unique_ptr<Socket> socket_;
+  // Counts of the stream's bytes: those that have a place in it, that the kernel has, that the
+  // peer's kernel has, and that a sender waits to hear of.
+  uint64_t staged_ = 0;
+  uint64_t pushed_ = 0;
+  uint64_t arrived_ = 0;
+  uint64_t awaited_ = 0;
+  // What the kernel is known to have room for.
+  size_t allowance_ = 0;
+  // The stream goes on with the buffer, and then with the chunk, which is of the first of `sends_`.
+  std::unique_ptr<Buffer> out_;
+  std::span<std::byte> chunk_;
+  List<Bulk> sends_;
+  size_t write_count_ = 0;
+  List<Bulk> unasked_reads_;
+  // Packets since that poll, up to the length of a burst.
+  uint64_t poll_of_burst_ = 0;
+  uint8_t burst_ = 0;
+  bool is_mid_chunk_ = false;
+  bool does_packet_wait_ = false;
+  // While packets are delivered, so that their answers share a system call.
+  bool is_corked_ = false;
+  bool owes_ack_ = false;
+  bool has_said_goodbye_ = false;
+  // Why nothing more can be sent. What the peer sent before that is still read.
+  int send_error_ = 0;
+
+  std::unique_ptr<Buffer> in_;
+  uint64_t received_ = 0;
+  // Where the rest of the present chunk goes, and the grant that admitted it if it is a write's.
+  std::span<std::byte> sink_;
+  Grant* sink_grant_ = nullptr;
+  List<Bulk> reads_;
+  List<Grant> grants_;
+  size_t write_grant_count_ = 0;
+  bool has_undelivered_ = false;
+  bool owes_quick_ack_ = false;
+
+  uint32_t segments_seen_ = 0;
+  Nanos heard_at_ = 0;
+  Nanos next_liveness_check_ = 0;
+  bool is_overdue_ = false;
+
+  ListHook in_transport_;
+  // In the list of links that the next poll must visit, or in that of closing links.
+  ListHook in_due_;
+  // In the list of links that each tick must visit.
+  ListHook in_timed_;
+};
+
+}  // namespace keel::tcp

@@ -1,0 +1,148 @@
+// Frames are read into a buffer, many at a time. A chunk goes straight to where it belongs.
+#include "transport/tcp/transport.h"
+
+namespace keel::tcp {
+namespace {
+
+// Then other links get their turn.
+constexpr unsigned kReadsPerTurn = 4;
+// While a chunk may come, this bounds how much of it passes through the buffer.
+constexpr size_t kCautiousRead = 1 << 10;
+
+}  // namespace
+
+size_t Link::bytes_to_ask_for() const noexcept {
+  if (reads_.empty() && write_grant_count_ == 0) return in_->room();
+  size_t missing = 0;
+  if (Frame frame; in_->size() >= sizeof frame) {
+    std::memcpy(&frame, in_->front(), sizeof frame);
+    missing = sizeof frame + frame.size - in_->size();
+  }
+  return std::min(in_->room(), missing + kCautiousRead);
+}
+
+unsigned Link::receive() noexcept {
+  is_corked_ = true;
+  unsigned work = std::exchange(has_undelivered_, false) && in_ ? parse() : 0;
+  for (unsigned reads = 0; reads < kReadsPerTurn && state == State::ready && !has_undelivered_;
+       ++reads) {
+    if (!transport_.buffers_.fill(in_)) {
+      transport_.context.owner.cannot_accept(Error(FI_ENOMEM));
+      has_undelivered_ = true;
+      break;
+    }
+    iovec pieces[] = {{sink_.data(), sink_.size()}, {in_->back(), bytes_to_ask_for()}};
+    const Moved moved = socket_->receive(std::span(pieces).subspan(sink_.empty() ? 1 : 0));
+    if (moved.error != 0) broke(send_error_ != 0 ? send_error_ : moved.error);
+    if (moved.bytes == 0) break;
+    received_ += moved.bytes;
+    transport_.stats().tcp_received_bytes += moved.bytes;
+    const size_t to_sink = std::min(moved.bytes, sink_.size());
+    in_->end += moved.bytes - to_sink;
+    if (to_sink != 0) fill_sink(to_sink);
+    work += 1 + parse();
+    if (moved.bytes < pieces[0].iov_len + pieces[1].iov_len) break;
+  }
+  is_corked_ = false;
+  if (std::exchange(owes_quick_ack_, false) && state == State::ready) socket_->acknowledge_now();
+  transport_.buffers_.take_if_empty(in_);
+  if (has_undelivered_) push_soon();
+  return work;
+}
+
+// Leaves less than one frame in the buffer, and room for the rest of it.
+unsigned Link::parse() noexcept {
+  unsigned frames = 0;
+  Buffer& in = *in_;
+  while (state == State::ready && in.size() != 0) {
+    if (!sink_.empty()) {
+      const size_t size = std::min(in.size(), sink_.size());
+      std::memcpy(sink_.data(), in.front(), size);
+      in.begin += size;
+      fill_sink(size);
+      continue;
+    }
+    Frame frame;
+    if (in.size() < sizeof frame) break;
+    std::memcpy(&frame, in.front(), sizeof frame);
+    if (frame.type != FrameType::packet) {
+      in.begin += sizeof frame;
+      on_frame(frame);
+    } else if (frame.size > kPacketLimit) {
+      reject("a packet that is too large");
+    } else if (in.size() < sizeof frame + frame.size) {
+      break;
+    } else if (transport_.context.owner.deliver(
+                   *this, {frame.header, in.front() + sizeof frame, frame.size})) {
+      in.begin += sizeof frame + frame.size;
+    } else {
+      has_undelivered_ = true;
+      return frames;
+    }
+    ++frames;
+    if ((frame.flags & kWantsQuickAck) != 0) owes_quick_ack_ = true;
+    if ((frame.flags & kWantsAckFrame) == 0) continue;
+    owes_ack_ = true;
+    push_soon();
+  }
+  if (in.size() == 0 || in.begin > Buffer::kCapacity / 2) {
+    std::memmove(in.bytes, in.front(), in.size());
+    in.end -= std::exchange(in.begin, 0);
+  }
+  return frames;
+}
+
+// Null, and the link aborted, unless the span lies within a key of this peer's.
+Link::Grant* Link::admit(const Span& span, Access access, std::span<std::byte>& bytes) noexcept {
+  Grant* grant = transport_.grants_.find(Key{span.key});
+  const uint64_t offset = span.address - kFirstAddress;
+  if (grant == nullptr || &grant->link != this || grant->access != access || span.size == 0 ||
+      offset > grant->bytes.size() || span.size > grant->bytes.size() - offset ||
+      grant->answer.hook.is_linked()) {
+    reject("a transfer that no key allows");
+    return nullptr;
+  }
+  bytes = grant->bytes.subspan(offset, span.size);
+  return grant;
+}
+
+void Link::on_frame(const Frame& frame) noexcept {
+  const bool is_chunk = frame.type == FrameType::read_data || frame.type == FrameType::write_data;
+  if (frame.size != (is_chunk ? frame.span.size : 0)) return reject("a frame of the wrong size");
+  switch (frame.type) {
+    case FrameType::read:
+      if (std::span<std::byte> bytes; Grant* grant = admit(frame.span, Access::read, bytes)) {
+        grant->answer.left = bytes;
+        sends_.push_back(grant->answer);
+        push_soon();
+      }
+      return;
+    case FrameType::read_data:
+      if (reads_.empty() || frame.size == 0 || frame.size > reads_.front().left.size())
+        return reject("data that was not asked for");
+      sink_ = reads_.front().left.first(frame.size);
+      reads_.front().left = reads_.front().left.subspan(frame.size);
+      return;
+    case FrameType::write_data:
+      sink_grant_ = admit(frame.span, Access::write, sink_);
+      return;
+    case FrameType::ack:
+      if (frame.span.size > pushed_) return reject("an acknowledgement of more than was sent");
+      arrived_ = std::max(arrived_, frame.span.size);
+      return;
+    case FrameType::goodbye:
+      fate = Fate::closed;
+      return abort({FI_ESHUTDOWN, "the peer closed its endpoint"});
+    default:
+      return reject("a frame of an unknown type");
+  }
+}
+
+void Link::fill_sink(size_t size) noexcept {
+  sink_ = sink_.subspan(size);
+  if (sink_.empty() && std::exchange(sink_grant_, nullptr) == nullptr &&
+      reads_.front().left.empty())
+    finish(reads_.front());
+}
+
+}  // namespace keel::tcp

@@ -1,0 +1,224 @@
+// Packets go to the kernel within their call. Bulk data follows in chunks, as the socket has room.
+#include "transport/tcp/transport.h"
+
+namespace keel::tcp {
+namespace {
+
+// Packets can pass a large transfer between two of its chunks.
+constexpr size_t kChunkSize = 1 << 20;
+// From here on, a second piece in the system call costs less than a copy.
+constexpr size_t kSmallestUncopied = 2 << 10;
+// More than the kernel charges a send buffer for a segment, beyond its bytes.
+constexpr size_t kSegmentOverhead = 1 << 10;
+// So many packets with no poll between them are a burst.
+constexpr uint8_t kBurstLength = 4;
+
+}  // namespace
+
+// A packet counts as sent once it is committed, and its sender may never poll again. So it is
+// accepted only if the kernel will take it.
+bool Link::has_kernel_room(size_t size) noexcept {
+  const size_t cost = 2 * size + kSegmentOverhead;
+  if (allowance_ >= cost) return true;
+  const Socket::SendBuffer buffer = socket_->send_buffer();
+  allowance_ = buffer.free - std::min<size_t>(buffer.free, staged_ - pushed_);
+  // With a third free, epoll would report room at once, so there is nothing to wait for.
+  if (allowance_ >= cost || buffer.free >= buffer.size / 3) return true;
+  await_room(true);
+  return false;
+}
+
+void Link::await_room(bool awaits) noexcept {
+  if (socket_->watches_output() == awaits) return;
+  socket_->watch_output(awaits);
+  awaits ? ++transport_.blocked_count_ : --transport_.blocked_count_;
+}
+
+std::byte* Link::reserve(size_t size) noexcept {
+  if (state != State::ready || send_error_ != 0) return nullptr;
+  size += sizeof(Frame);
+  // A packet must not pass a write.
+  const bool may_go = !is_mid_chunk_ && write_count_ == 0 && !socket_->watches_output() &&
+                      (!out_ || out_->room() >= size || push()) && has_kernel_room(size);
+  does_packet_wait_ = !may_go;
+  return may_go && transport_.buffers_.fill(out_) ? out_->back() + sizeof(Frame) : nullptr;
+}
+
+void Link::stage(Frame frame, Urgency urgency) noexcept {
+  frame.flags = (urgency == Urgency::confirm ? kWantsAckFrame : 0) |
+                (burst_ >= kBurstLength ? kWantsQuickAck : 0);
+  std::memcpy(out_->back(), &frame, sizeof frame);
+  out_->end += sizeof frame;
+  staged_ += sizeof frame + frame.size;
+  allowance_ -= std::min(allowance_, 2 * (sizeof frame + frame.size) + kSegmentOverhead);
+  if (urgency != Urgency::confirm) return;
+  awaited_ = staged_;
+  move_to(transport_.timed_, *this);
+}
+
+// A segment costs several times as much as a system call, so the packets of a burst share
+// segments, by Nagle's algorithm. Our next poll sends the last. If none comes, the peer's
+// acknowledgement does, so nothing depends on the application.
+void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept {
+  const bool goes_now = urgency != Urgency::more && !is_corked_;
+  if (goes_now && std::exchange(poll_of_burst_, transport_.polls_) != transport_.polls_)
+    end_burst();
+  const bool begins_burst = goes_now && burst_ < kBurstLength && ++burst_ == kBurstLength;
+  stage({FrameType::packet, 0, 0, static_cast<uint32_t>(size), {header}}, urgency);
+  out_->end += size;
+  if (!goes_now || !push() || begins_burst) push_soon();
+  // Only now, since the packet that asks for a quick acknowledgement must not itself be held.
+  if (begins_burst && state == State::ready) socket_->hold_small_segments(true);
+}
+
+void Link::end_burst() noexcept {
+  if (std::exchange(burst_, 0) == kBurstLength) socket_->hold_small_segments(false);
+}
+
+// The kernel copies from the caller's buffer. We copy only what it does not take.
+bool Link::offer(const PacketHeader& header, const IoList& message, Range part,
+                 Urgency urgency) noexcept {
+  if (part.size() < kSmallestUncopied || !message.contiguous() || reserve(part.size()) == nullptr)
+    return false;
+  stage({FrameType::packet, 0, 0, static_cast<uint32_t>(part.size()), {header}}, urgency);
+  chunk_ = {message.front() + part.start, part.size()};
+  if (push() || chunk_.empty()) return true;
+  transport_.buffers_.fill(out_);
+  std::memcpy(out_->back(), chunk_.data(), chunk_.size());
+  out_->end += std::exchange(chunk_, {}).size();
+  return true;
+}
+
+// Returns whether the kernel now has all that was staged.
+bool Link::push() noexcept {
+  if (has_unpushed()) {
+    iovec pieces[] = {{out_->front(), out_->size()}, {chunk_.data(), chunk_.size()}};
+    const size_t first = out_->size() != 0 ? 0 : 1;
+    const Moved moved = socket_->send({pieces + first, pieces + (chunk_.empty() ? 1 : 2)});
+    if (moved.error != 0) {
+      stop_sending(moved.error);
+      return false;
+    }
+    const size_t from_buffer = std::min(moved.bytes, out_->size());
+    out_->begin += from_buffer;
+    chunk_ = chunk_.subspan(moved.bytes - from_buffer);
+    pushed_ += moved.bytes;
+    transport_.stats().tcp_sent_bytes += moved.bytes;
+  }
+  if (has_unpushed()) {
+    await_room(true);
+    return false;
+  }
+  transport_.buffers_.take_if_empty(out_);
+  return true;
+}
+
+// The connection has ended, and `receive` will find that end behind what the peer has sent.
+void Link::stop_sending(int error) noexcept {
+  send_error_ = error;
+  out_->begin = out_->end;
+  chunk_ = {};
+  if (error == EFAULT || error == ENOMEM || error == ENOBUFS) broke(error);
+}
+
+void Link::push_soon() noexcept {
+  if (state == State::ready && !in_due_.is_linked()) transport_.due_.push_back(*this);
+}
+
+// Returns false if some are left.
+bool Link::stage_control() noexcept {
+  while (owes_ack_ || !unasked_reads_.empty()) {
+    if (is_mid_chunk_ || !transport_.buffers_.fill(out_) || out_->room() < sizeof(Frame))
+      return false;
+    if (std::exchange(owes_ack_, false)) {
+      stage(Frame::of(FrameType::ack, {0, 0, received_}));
+    } else {
+      Bulk& bulk = unasked_reads_.front();
+      stage(Frame::of(FrameType::read, {bulk.remote.key, bulk.remote.address, bulk.left.size()}));
+      move_to(reads_, bulk);
+    }
+  }
+  return true;
+}
+
+// Returns its size, or 0 if there is no room.
+size_t Link::stage_chunk() noexcept {
+  if (!transport_.buffers_.fill(out_) || out_->room() < sizeof(Frame)) return 0;
+  Bulk& bulk = sends_.front();
+  const size_t size = std::min(bulk.left.size(), kChunkSize);
+  stage(Frame::of(bulk.request != nullptr ? FrameType::write_data : FrameType::read_data,
+                  {bulk.remote.key, bulk.remote.address, size}, size));
+  chunk_ = bulk.left.first(size);
+  bulk.left = bulk.left.subspan(size);
+  bulk.remote = bulk.remote + size;
+  is_mid_chunk_ = true;
+  return size;
+}
+
+// Only a poll calls this, since it reports finished writes.
+unsigned Link::transmit() noexcept {
+  if (!has_undelivered_) in_due_.unlink();
+  end_burst();
+  const uint64_t before = pushed_;
+  while (state == State::ready && send_error_ == 0 && !socket_->watches_output()) {
+    const bool has_bulk = !sends_.empty() && !has_said_goodbye_;
+    // A packet that found no room gets its turn before the next chunk, and so do other links.
+    const bool yields = pushed_ - before >= kChunkSize || (!is_mid_chunk_ && write_count_ == 0 &&
+                                                           std::exchange(does_packet_wait_, false));
+    const bool is_staged =
+        stage_control() && (!has_bulk || is_mid_chunk_ || (!yields && stage_chunk() != 0));
+    if (!push()) break;
+    if (std::exchange(is_mid_chunk_, false)) {
+      if (!sends_.front().left.empty()) continue;
+      write_count_ -= sends_.front().request != nullptr ? 1 : 0;
+      finish(sends_.front());
+      continue;
+    }
+    if (!is_staged) push_soon();
+    break;
+  }
+  return pushed_ != before ? 1 : 0;
+}
+
+Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept {
+  auto* bulk = new (std::nothrow) Bulk{{to, size}, from, request, {}};
+  if (bulk == nullptr) return Direct::refused;
+  unasked_reads_.push_back(*bulk);
+  transport_.stats().tcp_direct_bytes += size;
+  if (state == State::ready && send_error_ == 0 &&
+      (is_corked_ || socket_->watches_output() || !stage_control() || !push()))
+    push_soon();
+  return Direct::started;
+}
+
+Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to, void* request) noexcept {
+  auto* bulk = new (std::nothrow) Bulk{{const_cast<std::byte*>(from), size}, to, request, {}};
+  if (bulk == nullptr) return Direct::refused;
+  sends_.push_back(*bulk);
+  ++write_count_;
+  transport_.stats().tcp_direct_bytes += size;
+  push_soon();
+  return Direct::started;
+}
+
+void Link::ask_kernel_what_arrived() noexcept {
+  arrived_ = std::max(arrived_, pushed_ - std::min<uint64_t>(pushed_, socket_->unacknowledged()));
+}
+
+// A socket that is closed with unread bytes drops what it has yet to send.
+bool Link::settle() noexcept {
+  if (state != State::ready || send_error_ != 0) return true;
+  if (arrived_ != staged_) ask_kernel_what_arrived();
+  return arrived_ == staged_;
+}
+
+bool Link::say_goodbye() noexcept {
+  if (caller) caller->say_goodbye();
+  if (state != State::ready || send_error_ != 0 || has_said_goodbye_) return true;
+  if (reserve(0) == nullptr) return false;
+  stage(Frame::of(FrameType::goodbye, {}));
+  push();
+  return has_said_goodbye_ = true;
+}
+
+}  // namespace keel::tcp

@@ -1,0 +1,95 @@
+#include "transport/tcp/routes.h"
+
+#include <net/if.h>
+
+#include <algorithm>
+#include <tuple>
+
+namespace keel::tcp {
+namespace {
+
+// Bridges for guests, and tunnels. They seldom lead to another host, and never fast.
+bool is_side_door(const Interface& interface) {
+  constexpr std::string_view kNames[] = {"docker", "br-",  "virbr", "lxc",  "lxd",      "podman",
+                                         "cni",    "cali", "kube",  "vbox", "vmnet",    "flannel",
+                                         "tun",    "tap",  "wg",    "zt",   "tailscale"};
+  return (interface.flags & (IFF_POINTOPOINT | IFF_NOARP | IFF_LOOPBACK)) != 0 ||
+         interface.ip.is_link_local() || std::ranges::any_of(kNames, [&](std::string_view name) {
+           return interface.name.starts_with(name);
+         });
+}
+
+auto merit_of(const Interface& interface) {
+  return std::tuple(Routes::problem_of(interface).empty(), !is_side_door(interface),
+                    (interface.flags & IFF_RUNNING) != 0, interface.ip.is_v4(), interface.megabits);
+}
+
+}  // namespace
+
+std::string_view Routes::problem_of(const Interface& interface) {
+  if ((interface.flags & IFF_UP) == 0) return "it is down";
+  if (interface.ip.is_relative()) return "it leads only to this host";
+  if (interface.ip.is_link_local() && !interface.ip.is_v4())
+    return "a link-local address means nothing to a peer";
+  return {};
+}
+
+Routes::Routes(std::vector<Interface> interfaces, const Settings& settings, const Ip& source)
+    : interfaces_(std::move(interfaces)), only_(source.is_unspecified() ? Ip() : source) {
+  // Ties keep their order, so that identical hosts choose the same network.
+  std::stable_sort(
+      interfaces_.begin(), interfaces_.end(),
+      [](const Interface& one, const Interface& other) { return merit_of(one) > merit_of(other); });
+  if (settings.iface.empty()) return;
+  std::string seen;
+  for (const Interface& each : interfaces_) {
+    const bool is_usable = problem_of(each).empty() || each.ip.is_relative();
+    if (each.is_named(settings.iface) && is_usable) {
+      only_ = each.ip;
+      return;
+    }
+    seen +=
+        format("%s%s (%s%s%s)", seen.empty() ? "" : "; ", each.name.c_str(), each.ip.text().c_str(),
+               is_usable ? "" : ": ", is_usable ? "" : problem_of(each).data());
+  }
+  // Otherwise it names an RDMA device, and verbs has checked that.
+  const auto is_named = [&](const Interface& each) { return each.is_named(settings.iface); };
+  if (!settings.use_verbs || std::ranges::any_of(interfaces_, is_named))
+    throw Error(FI_EINVAL, format("FI_KEEL_IFACE=\"%s\" names no usable interface; found: %s",
+                                  settings.iface.c_str(), seen.empty() ? "none" : seen.c_str()));
+}
+
+bool Routes::has_ipv6() const {
+  return std::ranges::any_of(interfaces_, [](const Interface& each) { return !each.ip.is_v4(); });
+}
+
+void Routes::advertise(Address& self) const {
+  if (!only_.is_unspecified()) return self.add_ip(only_);
+  for (const Interface& each : interfaces_)
+    // A service's address may have to fit a sockaddr_in.
+    if (problem_of(each).empty() && (each.ip.is_v4() || !self.has(Address::kNamed)))
+      self.add_ip(each.ip);
+}
+
+bool Routes::is_own(const Ip& ip) const {
+  return ip.is_relative() ||
+         std::ranges::any_of(interfaces_, [&](const Interface& each) { return each.ip == ip; });
+}
+
+std::vector<Ip> Routes::towards(const Address& peer) const {
+  std::vector<Ip> ips = peer.ips();
+  // A peer with no network can still be one of this host's.
+  if (ips.front().is_unspecified()) ips.front() = Ip::resolve("127.0.0.1", true);
+  // An address that is the same on every host would lead to ourselves.
+  if (!peer.may_be_on(this_node())) std::erase_if(ips, [&](const Ip& ip) { return is_own(ip); });
+  const auto promise = [&](const Ip& ip) {
+    return std::tuple(!is_own(ip), std::ranges::any_of(interfaces_, [&](const Interface& each) {
+      return problem_of(each).empty() && !is_side_door(each) && each.has_in_subnet(ip);
+    }));
+  };
+  std::stable_sort(ips.begin(), ips.end(),
+                   [&](const Ip& one, const Ip& other) { return promise(one) > promise(other); });
+  return ips;
+}
+
+}  // namespace keel::tcp

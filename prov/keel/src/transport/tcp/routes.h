@@ -1,0 +1,35 @@
+// Which of this host's addresses an endpoint gives out, and which of a peer's it tries first.
+// These are only guesses: a caller tries one after another until the peer itself answers.
+#pragma once
+
+#include "base/interfaces.h"
+#include "base/settings.h"
+
+namespace keel::tcp {
+
+class Routes {
+ public:
+  // Throws FI_EINVAL if FI_KEEL_IFACE names nothing. `source` is the application's choice, if any.
+  Routes(std::vector<Interface> interfaces, const Settings& settings, const Ip& source);
+
+  const std::vector<Interface>& interfaces() const { return interfaces_; }
+  // Why an interface is not given out, or nothing.
+  static std::string_view problem_of(const Interface& interface);
+
+  // Unspecified for all addresses.
+  const Ip& listening_ip() const { return only_; }
+  bool has_ipv6() const;
+  // Adds the best addresses that have room.
+  void advertise(Address& self) const;
+  // The peer's addresses that may lead to it, the likeliest first.
+  std::vector<Ip> towards(const Address& peer) const;
+
+ private:
+  bool is_own(const Ip& ip) const;
+
+  // The best first.
+  std::vector<Interface> interfaces_;
+  Ip only_;
+};
+
+}  // namespace keel::tcp

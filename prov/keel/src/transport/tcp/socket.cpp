@@ -1,0 +1,185 @@
+#include "transport/tcp/socket.h"
+
+#include <linux/sock_diag.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#include "base/shortage.h"
+
+namespace keel::tcp {
+namespace {
+
+constexpr Nanos kKeepaliveInterval = 2 * kSecond;
+
+void set_option(const UniqueFd& socket, int level, int name, int64_t value) {
+  const auto narrow = static_cast<int>(value);
+  setsockopt(socket.get(), level, name, &narrow, sizeof narrow);
+}
+
+// An accepted socket inherits these options from its listener.
+UniqueFd open_stream(int family) {
+  UniqueFd stream(checked(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+                          "create a TCP socket"));
+  set_option(stream, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(stream, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(stream, IPPROTO_TCP, TCP_KEEPIDLE, kKeepaliveIdle / kSecond);
+  set_option(stream, IPPROTO_TCP, TCP_KEEPINTVL, kKeepaliveInterval / kSecond);
+  set_option(stream, IPPROTO_TCP, TCP_KEEPCNT,
+             (kSilenceLimit - kKeepaliveIdle) / kKeepaliveInterval);
+  return stream;
+}
+
+// Without this on both sides, a connection that has ended would keep a server from its port.
+void allow_reuse(const UniqueFd& socket) { set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1); }
+
+Moved outcome_of(ssize_t result) {
+  if (result > 0) return {static_cast<size_t>(result), 0};
+  return {0, result == 0 ? EPIPE : errno == EAGAIN || errno == EINTR ? 0 : errno};
+}
+
+msghdr message_of(std::span<iovec> pieces) {
+  msghdr message{};
+  message.msg_iov = pieces.data();
+  message.msg_iovlen = pieces.size();
+  return message;
+}
+
+sockaddr_in6 name_by(int (*call)(int, sockaddr*, socklen_t*), const UniqueFd& socket) {
+  sockaddr_in6 name{};
+  socklen_t size = sizeof name;
+  call(socket.get(), reinterpret_cast<sockaddr*>(&name), &size);
+  return name;
+}
+
+Ip ip_in(const sockaddr_in6& name) { return Ip::of(reinterpret_cast<const sockaddr&>(name)); }
+
+}  // namespace
+
+Socket::Socket(SocketSet& set, UniqueFd descriptor, Handler& own_handler)
+    : handler(&own_handler), set_(set), descriptor_(std::move(descriptor)) {
+  set.sockets_.reserve();
+  id_ = set.sockets_.add(*this);
+  try {
+    set.events_.add(descriptor_.get(), static_cast<uint64_t>(id_));
+  } catch (...) {
+    set.sockets_.remove(id_);
+    throw;
+  }
+}
+
+// Closing is not enough while a child that has yet to exec shares the descriptor.
+Socket::~Socket() {
+  set_.events_.remove(descriptor_.get());
+  set_.sockets_.remove(id_);
+}
+
+UniqueFd Socket::listen(const Ip& ip, uint16_t port, bool with_ipv6) {
+  sockaddr_storage name = ip.with_port(port);
+  // Both families keep the port in one place, and zeros for "any".
+  if (ip.is_unspecified() && with_ipv6) name.ss_family = AF_INET6;
+  UniqueFd listener = open_stream(name.ss_family);
+  allow_reuse(listener);
+  if (name.ss_family == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  const std::string action = format("listen at TCP port %u", port);
+  checked(bind(listener.get(), reinterpret_cast<sockaddr*>(&name), sizeof name), action.c_str());
+  // The kernel lowers it to net.core.somaxconn.
+  checked(::listen(listener.get(), UINT16_MAX), action.c_str());
+  return listener;
+}
+
+UniqueFd Socket::dial(const Ip& ip, uint16_t port, Nanos patience) {
+  const sockaddr_storage name = ip.with_port(port);
+  UniqueFd stream = open_stream(name.ss_family);
+  allow_reuse(stream);
+  set_option(stream, IPPROTO_TCP, TCP_USER_TIMEOUT, patience / kMillisecond);
+  const int failure =
+      connect(stream.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ? 0 : errno;
+  if (failure != 0 && failure != EINPROGRESS) throw Error(failure, errno_text(failure));
+  return stream;
+}
+
+UniqueFd Socket::accept() const {
+  UniqueFd stream(accept4(descriptor_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  // The kernel finds a descriptor before it looks for a caller.
+  const int failure = errno;
+  pollfd waiting{descriptor_.get(), POLLIN, 0};
+  if (!stream && failure != EAGAIN && is_shortage(Error(failure)) && poll(&waiting, 1, 0) != 0)
+    throw system_error("accept a TCP connection", failure);
+  return stream;
+}
+
+// An empty send waits for the connection as any other does, and reports its failure.
+bool Socket::has_connected() const {
+  if (::send(descriptor_.get(), "", 0, MSG_NOSIGNAL) == 0) return true;
+  if (const int failure = errno; failure != EAGAIN) throw Error(failure, errno_text(failure));
+  return false;
+}
+
+// With one piece, the plain calls spare the kernel two copies from user space.
+Moved Socket::send(std::span<iovec> pieces) const noexcept {
+  const msghdr message = message_of(pieces);
+  return outcome_of(pieces.size() == 1 ? ::send(descriptor_.get(), pieces[0].iov_base,
+                                                pieces[0].iov_len, MSG_NOSIGNAL)
+                                       : sendmsg(descriptor_.get(), &message, MSG_NOSIGNAL));
+}
+
+Moved Socket::receive(std::span<iovec> pieces) const noexcept {
+  msghdr message = message_of(pieces);
+  return outcome_of(pieces.size() == 1
+                        ? recv(descriptor_.get(), pieces[0].iov_base, pieces[0].iov_len, 0)
+                        : recvmsg(descriptor_.get(), &message, 0));
+}
+
+void Socket::watch_output(bool watches) noexcept {
+  if (std::exchange(watches_output_, watches) == watches) return;
+  set_.events_.change(descriptor_.get(), watches ? EPOLLIN | EPOLLOUT : EPOLLIN,
+                      static_cast<uint64_t>(id_));
+}
+
+void Socket::hold_small_segments(bool holds) const noexcept {
+  set_option(descriptor_, IPPROTO_TCP, TCP_NODELAY, holds ? 0 : 1);
+}
+
+// An even value sends an acknowledgement that is due, and leaves later ones delayed as before.
+void Socket::acknowledge_now() const noexcept {
+  set_option(descriptor_, IPPROTO_TCP, TCP_QUICKACK, 2);
+}
+
+void Socket::drop_patience() const noexcept {
+  set_option(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+}
+
+// A kernel that will not tell is taken to have room, and a short send then shows otherwise.
+Socket::SendBuffer Socket::send_buffer() const noexcept {
+  uint32_t memory[SK_MEMINFO_VARS] = {};
+  socklen_t length = sizeof memory;
+  if (getsockopt(descriptor_.get(), SOL_SOCKET, SO_MEMINFO, memory, &length) != 0)
+    return {UINT32_MAX, UINT32_MAX};
+  const size_t size = memory[SK_MEMINFO_SNDBUF];
+  return {size, size - std::min<size_t>(size, memory[SK_MEMINFO_WMEM_QUEUED])};
+}
+
+size_t Socket::unacknowledged() const noexcept {
+  int bytes = 0;
+  ioctl(descriptor_.get(), SIOCOUTQ, &bytes);
+  return static_cast<size_t>(bytes);
+}
+
+// 0 from a kernel that does not count them.
+uint32_t Socket::segments_received() const noexcept {
+  tcp_info facts{};
+  socklen_t length = sizeof facts;
+  getsockopt(descriptor_.get(), IPPROTO_TCP, TCP_INFO, &facts, &length);
+  return facts.tcpi_segs_in;
+}
+
+uint16_t Socket::own_port() const noexcept {
+  return ntohs(name_by(getsockname, descriptor_).sin6_port);
+}
+
+Ip Socket::own_ip() const noexcept { return ip_in(name_by(getsockname, descriptor_)); }
+Ip Socket::peer_ip() const noexcept { return ip_in(name_by(getpeername, descriptor_)); }
+
+}  // namespace keel::tcp

@@ -1,0 +1,107 @@
+// Non-blocking TCP sockets, and the epoll set that says which need attention.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <memory>
+
+#include "base/address.h"
+#include "base/event_set.h"
+#include "base/id_table.h"
+
+namespace keel::tcp {
+
+// A live kernel is heard from at least every kKeepaliveIdle, whatever its process is doing.
+constexpr Nanos kKeepaliveIdle = 10 * kSecond;
+constexpr Nanos kSilenceLimit = 30 * kSecond;
+
+class Socket;
+
+class SocketSet {
+ public:
+  enum class Id : uint64_t {};
+
+  int fd() const { return events_.fd(); }
+
+  // Calls `visit(socket, events)` for some that are ready. It may destroy any socket.
+  template <class Visit>
+  void each_ready(Visit visit) {
+    epoll_event room[64];
+    for (const epoll_event& event : events_.take(room))
+      if (Socket* socket = sockets_.find(Id{event.data.u64})) visit(*socket, event.events);
+  }
+
+ private:
+  friend class Socket;
+
+  EventSet events_;
+  IdTable<Socket, Id> sockets_;
+};
+
+// What came of a send or a receive. Neither bytes nor an error means that it would have to wait.
+struct Moved {
+  size_t bytes = 0;
+  // An errno value. The end of the stream is EPIPE.
+  int error = 0;
+};
+
+class Socket {
+ public:
+  class Handler {
+   public:
+    // `events` are epoll's, and may be out of date. Returns how much happened.
+    virtual unsigned on_ready(uint32_t events) noexcept = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  Socket(SocketSet& set, UniqueFd descriptor, Handler& own_handler);
+  Socket(const Socket&) = delete;
+  Socket& operator=(const Socket&) = delete;
+  ~Socket();
+
+  // These four throw. An unspecified `ip` listens at every address, and at those of IPv6 if asked.
+  static UniqueFd listen(const Ip& ip, uint16_t port, bool with_ipv6);
+  // The attempt ends by itself once the other host has been silent for `patience`.
+  static UniqueFd dial(const Ip& ip, uint16_t port, Nanos patience);
+  // Nothing if no caller waits.
+  UniqueFd accept() const;
+  bool has_connected() const;
+
+  Moved send(std::span<iovec> pieces) const noexcept;
+  Moved send(void* data, size_t size) const noexcept {
+    iovec piece{data, size};
+    return send({&piece, 1});
+  }
+  Moved receive(std::span<iovec> pieces) const noexcept;
+  // Whether the handler also hears of room to write.
+  void watch_output(bool watches) noexcept;
+  bool watches_output() const { return watches_output_; }
+  // Turning it off sends what was held.
+  void hold_small_segments(bool holds) const noexcept;
+  void acknowledge_now() const noexcept;
+  // The kernel would also apply it to a peer that has merely stopped reading.
+  void drop_patience() const noexcept;
+
+  struct SendBuffer {
+    size_t size;
+    size_t free;
+  };
+  SendBuffer send_buffer() const noexcept;
+  size_t unacknowledged() const noexcept;
+  uint32_t segments_received() const noexcept;
+  uint16_t own_port() const noexcept;
+  Ip own_ip() const noexcept;
+  Ip peer_ip() const noexcept;
+
+  Handler* handler;
+
+ private:
+  SocketSet& set_;
+  const UniqueFd descriptor_;
+  SocketSet::Id id_{};
+  bool watches_output_ = false;
+};
+
+}  // namespace keel::tcp
