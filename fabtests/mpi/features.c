@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 
@@ -191,7 +192,7 @@ int main(int argc, char** argv) {
     probes_and_cancel(kCounts[i]);
     collectives(kCounts[i]);
     windows(0, kCounts[i]);
-    windows(1, kCounts[i]);
+    if (argc < 2 || strcmp(argv[1], "--no-dynamic-windows") != 0) windows(1, kCounts[i]);
   }
   derived_types(2);
   derived_types(1000);

@@ -90,11 +90,27 @@ mpi_launcher() {
   if [[ $1 == debian ]]; then echo /usr/bin/mpirun.openmpi; else echo "$mpis/$1/bin/mpiexec"; fi
 }
 
+is_open_mpi() {
+  [[ $1 == debian || $1 == ompi ]]
+}
+
+# activate NAME: what that MPI's own activation script sets.
+activate() {
+  [[ $1 != impi || ${I_MPI_ROOT:-} ]] || export I_MPI_ROOT=$mpis/impi FI_PROVIDER_PATH=$mpis/impi/lib
+}
+
+# Left to itself, Debian's Open MPI has no windows between hosts, and crashes in a swap within one.
+mend_own_windows() {
+  export OMPI_MCA_osc=^ucx OMPI_MCA_osc_rdma_priority=90
+}
+
 # build_mpi_program NAME PROGRAM: compiles PROGRAM.c with that MPI, as PROGRAM-NAME.
 build_mpi_program() {
-  local compiler
+  local compiler more=()
   compiler=$(mpi_bin "$1")/mpicc
   [[ $1 != debian ]] || compiler+=.openmpi
+  # Intel MPI's runtime has no header, but it has MPICH's binary interface.
+  [[ $1 != impi ]] || compiler=cc more=(-I"$mpis/mpich/include" -L"$mpis/impi/lib" -lmpi)
   OMPI_CC=cc MPICH_CC=cc MVP_CC=cc "$compiler" -O1 -Wall -Wextra -Werror -pthread \
-    -Wl,-rpath,"$(mpi_bin "$1")/../lib" "$top/fabtests/mpi/$2.c" -o "$build/$2-$1"
+    -Wl,-rpath,"$(mpi_bin "$1")/../lib" "$top/fabtests/mpi/$2.c" -o "$build/$2-$1" "${more[@]}"
 }

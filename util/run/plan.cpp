@@ -1,0 +1,151 @@
+#include "run/plan.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <boost/algorithm/string/join.hpp>
+#include <cstring>
+#include <sstream>
+
+#include "base/words.h"
+#include "client/installation.h"
+
+namespace keel::run {
+namespace {
+
+enum Role : uint8_t {
+  // Another value leads the messages past keel.
+  kSelects,
+  kSupports,
+  // It also sends the traffic within a node through libfabric.
+  kTakesNode,
+};
+
+struct Setting {
+  Mpi mpi;
+  const char* name;
+  const char* value;
+  Role role;
+};
+
+constexpr Setting kSettings[] = {
+    {kAnyMpi, "FI_PROVIDER", "keel", kSelects},
+    {kOpenMpi, "OMPI_MCA_pml", "cm", kSelects},
+    {kOpenMpi, "OMPI_MCA_mtl", "ofi", kSelects},
+    {kOpenMpi, "OMPI_MCA_btl", "self,ofi", kSupports},
+    // That leaves "rdma", which uses the btl, and the others for windows that it cannot serve.
+    {kOpenMpi, "OMPI_MCA_osc", "^ucx", kSupports},
+    // Then "sm" takes an allocated window on one node, where 4.1.4's "rdma" crashes in a swap.
+    {kOpenMpi, "OMPI_MCA_osc_rdma_priority", "90", kSupports},
+    {kMpich, "MPIR_CVAR_CH4_NETMOD", "ofi", kSelects},
+    {kMpich, "MPIR_CVAR_NOLOCAL", "1", kTakesNode},
+    {kMvapich, "MVP_CH4_NETMOD", "ofi", kSelects},
+    {kMvapich, "MVP_NOLOCAL", "1", kTakesNode},
+    {kIntelMpi, "I_MPI_OFI_PROVIDER", "keel", kSelects},
+    {kIntelMpi, "I_MPI_FABRICS", "ofi", kTakesNode},
+};
+
+using Words = std::vector<std::string>;
+
+Words items_of(const std::string& list, char separator) {
+  Words items;
+  std::istringstream text(list);
+  for (std::string item; std::getline(text, item, separator);)
+    if (!item.empty()) items.push_back(item);
+  return items;
+}
+
+// libfabric and Open MPI both take a list of names, or with "^" a list of those to leave out.
+bool allows(const std::string& list, const char* name) {
+  const bool excludes = list.starts_with('^');
+  return list.empty() ||
+         (std::ranges::count(items_of(list.substr(excludes ? 1 : 0), ','), name) != 0) != excludes;
+}
+
+std::string own_value(const char* variable, const char* otherwise = "") {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : otherwise;
+}
+
+// Intel MPI's libfabric loads the first directory's providers alone. So keel's comes first if
+// keel is to be used, and must not otherwise.
+std::string provider_path(bool is_first) {
+  const std::string directory = client::own_provider_directory();
+  if (directory.empty())
+    throw std::runtime_error("libkeel-fi.so is not installed beside this program");
+  const std::string path = own_value("FI_PROVIDER_PATH");
+  // This mark asks libfabric to prefer earlier directories.
+  const std::string mark = path.starts_with('@') ? "@" : "";
+  Words directories = items_of(path.substr(mark.size()), ':');
+  std::erase(directories, directory);
+  directories.insert(is_first ? directories.begin() : directories.end(), directory);
+  return mark + boost::join(directories, ":");
+}
+
+// Open MPI gives other nodes only the variables that it is told to. Version 4 refuses a job that
+// has both -x and mca_base_env_list, and a script may hide either from us. These clash with
+// neither: version 4 keeps the -x lines of a tuning file in the first, and version 5 reads the
+// second.
+void forward_to_other_nodes(Plan& plan) {
+  plan.forwarded = {"FI_PROVIDER", "FI_PROVIDER_PATH"};
+  for (char** entry = environ; *entry != nullptr; ++entry)
+    if (const std::string name(*entry, std::strcspn(*entry, "="));
+        name.starts_with("FI_") && !plan.variables.contains(name))
+      plan.forwarded.push_back(name);
+  const auto extend = [&](const char* variable, const char* usual, char separator,
+                          const Words& more) {
+    Words items = items_of(own_value(variable, usual), separator);
+    for (const std::string& item : more)
+      if (std::ranges::count(items, item) == 0) items.push_back(item);
+    plan.variables[variable] = boost::join(items, std::string(1, separator));
+  };
+  extend("OMPI_MCA_mca_base_env_list_internal", "", ';', plan.forwarded);
+  extend("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*", ',', {"FI_*"});
+}
+
+bool keeps_node_to_itself(const Job& job, bool all_traffic) {
+  return std::ranges::any_of(kSettings, [&](const Setting& setting) {
+    const std::string value = job.value_of(setting.name).value_or(all_traffic ? setting.value : "");
+    return setting.role == kTakesNode && setting.mpi == job.mpi() && value != setting.value &&
+           !parse_switch(value).value_or(false);
+  });
+}
+
+}  // namespace
+
+Plan plan_for(const Job& job, bool all_traffic) {
+  Plan plan;
+  const unsigned possible = job.has_wrapper() ? kAnyMpi : job.mpi();
+  // The other settings would break an MPI that goes its own way, so it gets none.
+  unsigned left_alone = 0;
+  bool is_keel_chosen = true;
+  if (job.lacks_libfabric()) {
+    left_alone = kMpich | kMvapich;
+    plan.notices.emplace_back(
+        "this MPI was built without libfabric, so nothing will go through keel; use one that was "
+        "configured with --with-device=ch4:ofi");
+  }
+  for (const Setting& setting : kSettings) {
+    const std::string value = job.value_of(setting.name).value_or(setting.value);
+    if (setting.role != kSelects || (setting.mpi & job.mpi()) == 0 || allows(value, setting.value))
+      continue;
+    plan.notices.push_back("keeping " + std::string(setting.name) + "=" + value +
+                           ", so no message will go through keel; unset it to use keel");
+    if (setting.mpi != kAnyMpi) left_alone |= setting.mpi;
+    if (std::string_view(setting.value) == "keel") is_keel_chosen = false;
+  }
+  if (!is_keel_chosen) left_alone |= kIntelMpi;
+  if (plan.notices.empty() && job.has_one_node() && keeps_node_to_itself(job, all_traffic))
+    plan.notices.emplace_back(
+        "nothing will go through keel: this job is on one node, where its MPI uses shared memory "
+        "of its own; see --all-traffic in keel-run(1)");
+
+  for (const Setting& setting : kSettings)
+    if ((setting.mpi & possible & ~left_alone) != 0 && (setting.role != kTakesNode || all_traffic))
+      plan.variables[setting.name] = own_value(setting.name, setting.value);
+  plan.variables["FI_PROVIDER_PATH"] = provider_path(is_keel_chosen);
+  if ((possible & ~left_alone & kOpenMpi) != 0) forward_to_other_nodes(plan);
+  return plan;
+}
+
+}  // namespace keel::run
