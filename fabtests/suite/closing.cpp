@@ -132,8 +132,7 @@ TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
           std::setvbuf(stderr, nullptr, _IONBF, 0) == 0);
     Endpoint closer(endpoint, {});
     rank.gather(closer.name());
-    char name[128];
-    size_t size = sizeof name;
+    size_t size = sizeof(Name);
     Name stalled{};
     check(fi_av_lookup(endpoint.vector(), 1, &stalled, &size), "fi_av_lookup");
     inject_beyond_credit(closer, closer.insert(stalled));
@@ -143,9 +142,8 @@ TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
     std::atomic<bool> has_closed = false;
     const std::jthread closing([&] { closer.close(), has_closed = true; });
     rank.wait_until("the explanation", [&] { return read_file(log).ends_with("\n"); });
-    CHECK_HAS(read_file(log),
-              std::string("waiting for peer 0 (") +
-                  fi_av_straddr(endpoint.vector(), &stalled, name, &(size = sizeof name)));
+    const std::string address = text_of(endpoint, stalled);
+    CHECK_HAS(read_file(log), "waiting for peer 0 (" + address.substr(0, address.find('#')) + ")");
     greet(endpoint, 2);
     const Endpoint another(endpoint, {});
     CHECK(!has_closed);

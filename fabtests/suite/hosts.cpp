@@ -170,7 +170,68 @@ void drop_at_firewall(Host& host) {
   rank.barrier();
 }
 
+// The first answer of the network is late, so the hello has to wait for the caller's next poll.
+void compute_after_dialling(Host& host) {
+  Rank& rank = host.rank;
+  Endpoint endpoint;
+  join(rank, endpoint);
+  if (rank.index == 1) shell("ip link set lan arp off");
+  rank.barrier();
+  Request request;
+  if (rank.index == 0) {
+    endpoint.send(1, nullptr, 0, 0, request);
+    rank.reach(1);
+    std::this_thread::sleep_for(kSilenceLimit);
+  } else {
+    rank.await(0, 1);
+    shell("ip link set lan arp on");
+    endpoint.receive(FI_ADDR_UNSPEC, nullptr, 0, 0, request);
+  }
+  doze_until(endpoint, [&] { return request.done; });
+  CHECK(request.error == 0 && endpoint.counter("tcp_redials") == 0);
+  rank.barrier();
+}
+
+void know_by_two_addresses(Host& host) {
+  Rank& rank = host.rank;
+  host.add_network("lan2", "203.0.113.N/24");
+  Options options;
+  options.service = rank.index == 1 ? "7000" : nullptr;
+  options.info_flags = FI_SOURCE;
+  Endpoint endpoint(rank.index == 1 ? options : Options());
+  rank.barrier();
+  if (rank.index == 1) return doze_until(endpoint, [&] { return rank.step_of(0) == 1; });
+  for (const auto& [ip, error] : {std::pair{"198.51.100.2", 0}, {"203.0.113.2", FI_EISCONN}}) {
+    fi_addr_t server = 0;
+    CHECK_EQ(fi_av_insertsvc(endpoint.vector(), ip, "7000", &server, 0, nullptr), 1);
+    Request request;
+    endpoint.send(server, nullptr, 0, 0, request);
+    doze_until(endpoint, [&] { return request.done; });
+    CHECK_EQ(request.error, error);
+  }
+  rank.reach(1);
+}
+
 }  // namespace
+
+TEST_IN(kHosts, a_completed_send_outlives_its_sender_however_small_the_socket_buffer) {
+  for (const size_t size : {4 * kKiB, 60 * kKiB, 200 * kKiB}) {
+    run_hosts([&](Host& host) {
+      write_file("/proc/sys/net/ipv4/tcp_wmem", "4096 8192 8192");
+      host.add_network("lan", "198.51.100.N/24");
+      Endpoint endpoint;
+      join(host.rank, endpoint);
+      greet(endpoint, host.peer);
+      Bytes bytes(size, host.rank.index);
+      if (host.rank.index == 0) {
+        endpoint.send_now(1, bytes.data(), size);
+        host.rank.kill(0);
+      }
+      endpoint.receive_now(0, bytes.data(), size);
+      CHECK(bytes.has(0) && endpoint.counter("tcp_eager_bytes") > size);
+    });
+  }
+}
 
 TEST_IN(kHosts, hosts_meet_by_ipv4_or_by_ipv6_alone) {
   for (const auto& [address, suffix] :
@@ -250,10 +311,14 @@ TEST_IN(kHosts, endpoints_listen_within_the_port_range_until_it_is_used_up) {
 }
 
 // Each takes up to the silence limit, so they run at once.
-TEST_IN(kHosts, a_vanished_host_is_told_from_a_stopped_peer_and_a_firewall) {
-  const std::function<void(Host&)> cases[] = {
-      [](Host& host) { vanish(host, true, true); }, [](Host& host) { vanish(host, true, false); },
-      [](Host& host) { vanish(host, false, true); }, stop_for_long, drop_at_firewall};
+TEST_IN(kHosts, a_vanished_host_is_told_from_other_long_waits) {
+  const std::function<void(Host&)> cases[] = {[](Host& host) { vanish(host, true, true); },
+                                              [](Host& host) { vanish(host, true, false); },
+                                              [](Host& host) { vanish(host, false, true); },
+                                              stop_for_long,
+                                              drop_at_firewall,
+                                              compute_after_dialling,
+                                              know_by_two_addresses};
   run_job(std::size(cases), [&](Rank& job) {
     run_hosts([&](Host& host) {
       host.add_network("lan", "198.51.100.N/24");

@@ -58,18 +58,19 @@ TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
 
 // Both devices are active, but nothing passes between them. TCP takes the loopback interface.
 TEST_IN(kDisposable, peers_that_verbs_cannot_reach_use_tcp_and_say_so) {
-  with_network("ip rule add pref 1 ipproto udp dport 4791 blackhole", "ip rule delete pref 1", [] {
-    run(2, [](Rank& rank) {
-      setenv("FI_KEEL_TRANSPORTS", "verbs,tcp", 1);
-      const CapturedErrors errors;
-      Endpoint endpoint;
-      join(rank, endpoint);
-      exercise(endpoint, 1 - rank.index, 64 * kKiB);
-      CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_TCP);
-      CHECK_HAS(errors.text(), "falling back from verbs to TCP");
-      rank.barrier();
-    });
-  });
+  with_network("for link in veth0 veth1; do tc qdisc add dev $link root netem loss 100%; done",
+               "tc qdisc del dev veth0 root && tc qdisc del dev veth1 root", [] {
+                 run(2, [](Rank& rank) {
+                   setenv("FI_KEEL_TRANSPORTS", "verbs,tcp", 1);
+                   const CapturedErrors errors;
+                   Endpoint endpoint;
+                   join(rank, endpoint);
+                   exercise(endpoint, 1 - rank.index, 64 * kKiB);
+                   CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_TCP);
+                   CHECK_HAS(errors.text(), "falling back from verbs to TCP");
+                   rank.barrier();
+                 });
+               });
 }
 
 // Soft RoCE makes no new connection after this, for any provider, so it comes last.

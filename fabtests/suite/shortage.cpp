@@ -209,7 +209,7 @@ TEST_IN(kLong, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
 }
 
 // Rank 0 cannot call, rank 1 cannot answer, and rank 2 is the peer of both.
-TEST_IN(kLong, a_lack_of_descriptors_that_lasts_is_named_and_the_pair_works_afterwards) {
+TEST_IN(kLong | kTcp, a_lack_of_descriptors_that_lasts_is_named_and_the_pair_works_afterwards) {
   run(3, {}, [](Rank& rank, Endpoint& endpoint) {
     uint64_t value = 42;
     if (rank.index == 2) {

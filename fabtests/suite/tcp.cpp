@@ -1,6 +1,7 @@
 // What is particular to TCP on one host: its port is open to anyone, and it must cost others
 // nothing.
 #include <arpa/inet.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <random>
@@ -83,21 +84,68 @@ TEST_IN(kTcp, strangers_cost_little_and_disturb_no_job) {
         stranger.say(bytes);
         rank.wait_until("the hang-up", [&] { return stranger.is_dropped(); });
       }
-      // These stay: some are silent, and the others stop in the middle of a hello.
+      // These stay: some are silent, which the kernel keeps, and the others stop within a hello.
       for (size_t i = 0; i < kStrangers; ++i)
         strangers.emplace_back(std::make_unique<Stranger>(port))->say(start.substr(0, i % 4));
-      rank.wait_until("the oldest to be dropped", [&] { return strangers[0]->is_dropped(); });
+      rank.wait_until("the oldest to be dropped", [&] { return strangers[1]->is_dropped(); });
     }
     rank.barrier();
     // The first contact comes only now, behind them all.
     exercise(endpoint, 1 - rank.index, kMiB);
     if (rank.index == 0) {
-      rank.wait_until("the refusals",
-                      [&] { return endpoint.counter("tcp_refused_calls") >= kStrangers - 32; });
+      rank.wait_until("the refusals", [&] {
+        return endpoint.counter("tcp_refused_calls") >= kStrangers * 3 / 4 - 32;
+      });
       CHECK_THAT(count_entries("/proc/self/fd"), <=, descriptors + 36);
       CHECK(endpoint.counter("peers_connected") == 1 && endpoint.counter("peers_lost") == 0);
     }
     rank.barrier();
+  });
+}
+
+TEST_IN(kTcp, a_stranger_is_not_a_peer_that_waits_for_a_descriptor) {
+  run(1, [](Rank&) {
+    Endpoint endpoint;
+    const Stranger strangers[] = {Stranger(port_of(endpoint)), Stranger(port_of(endpoint))};
+    const int lowest_free = dup(STDIN_FILENO);
+    close(lowest_free);
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const rlimit none_left{static_cast<rlim_t>(lowest_free), limit.rlim_max};
+    CHECK(setrlimit(RLIMIT_NOFILE, &none_left) == 0);
+    strangers[0].say("k");
+    strangers[1].say("?");
+    for (Patience patience("the hang-up"); !strangers[1].is_dropped(); patience.spend()) {
+      endpoint.poll();
+      CHECK_EQ(endpoint.counter("shortage_retries"), 0);
+    }
+    setrlimit(RLIMIT_NOFILE, &limit);
+  });
+}
+
+TEST_IN(kTcp, a_silent_crowd_pushes_no_caller_out) {
+  run(1, [](Rank&) {
+    Endpoint endpoint;
+    std::vector<std::unique_ptr<Stranger>> crowd(100);
+    for (auto& caller : crowd) caller = std::make_unique<Stranger>(port_of(endpoint));
+    poll_for(endpoint, std::chrono::milliseconds(50));
+    CHECK(!crowd[0]->is_dropped() && endpoint.counter("tcp_refused_calls") == 0);
+  });
+}
+
+TEST_IN(kTcp, a_send_with_fi_more_leaves_without_another_call) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    greet(endpoint, 1 - rank.index);
+    Bytes bytes(8, rank.index);
+    if (rank.index == 0) {
+      Request request;
+      send_with(endpoint, 1, bytes.data(), bytes.size(), 0, request, FI_MORE);
+      rank.kill(0);
+    }
+    endpoint.receive_now(0, bytes.data(), bytes.size());
+    CHECK(bytes.has(0));
   });
 }
 
@@ -106,7 +154,8 @@ TEST_IN(kTcp, ranks_that_share_memory_never_poll_for_tcp) {
     unsetenv("FI_KEEL_TRANSPORTS");
     Endpoint endpoint;
     join(rank, endpoint);
-    const Stranger proof_of_listening(port_of(endpoint));
+    const Stranger stranger(port_of(endpoint));
+    stranger.say("k");
     exercise(endpoint, 1 - rank.index, kMiB);
     poll_for(endpoint, std::chrono::milliseconds(50));
     CHECK_THAT(endpoint.counter("shm_eager_bytes"), >, 0);

@@ -15,17 +15,14 @@ std::string variable(const char* name) {
   return value != nullptr ? lowered(value) : "";
 }
 
+// A job that is held to "pml cm" has nothing else to fall back on.
 bool is_asked_for() {
-  constexpr std::pair<const char*, const char*> kChoices[] = {
-      {"FI_PROVIDER", kName},
-      {"OMPI_MCA_opal_common_ofi_provider_include", kName},
-      {"OMPI_MCA_mtl_ofi_provider_include", kName},
-      {"OMPI_MCA_mtl", "ofi"},
-      {"OMPI_MCA_pml", "cm"}};
-  return std::ranges::any_of(kChoices, [](const auto& choice) {
-    const std::string list = variable(choice.first);
-    return !list.starts_with('^') && list.find(choice.second) != std::string::npos;
-  });
+  constexpr const char* kLists[] = {"FI_PROVIDER", "OMPI_MCA_opal_common_ofi_provider_include",
+                                    "OMPI_MCA_mtl_ofi_provider_include"};
+  return variable("OMPI_MCA_pml") == "cm" || std::ranges::any_of(kLists, [](const char* name) {
+           const std::string list = variable(name);
+           return !list.starts_with('^') && list.find(kName) != std::string::npos;
+         });
 }
 
 }  // namespace

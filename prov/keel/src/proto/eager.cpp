@@ -37,7 +37,7 @@ Attempt Eager::send(Request& request) {
 
   if (wants_ack) {
     Replies::await(request);
-  } else if (wants_confirmation) {
+  } else if (wants_confirmation || size > link.caps.prompt_limit) {
     protocols_.tx.await_confirmation(request);
   } else {
     protocols_.completions.complete(request);

@@ -107,7 +107,7 @@ inline bool Protocols::fits_one_packet(const Peer& peer, size_t size) noexcept {
   const LinkCaps& caps = peer.link->caps;
   return peer.flow.has_envelopes(cost) &&
          (size <= kFreePayload || (size <= caps.eager_limit && caps.eager_packet(size) == size &&
-                                   peer.flow.has_payload(cost)));
+                                   size <= caps.prompt_limit && peer.flow.has_payload(cost)));
 }
 
 inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const noexcept {

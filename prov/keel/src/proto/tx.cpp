@@ -86,10 +86,17 @@ Attempt Tx::start(Request& request) {
   return is_message ? protocols_.eager.send(request) : protocols_.rma.send(request);
 }
 
+// Even the lowest level waits until the sender may compute without holding its receiver up.
+static bool is_confirmed(const Request& request) noexcept {
+  const Link& link = *request.peer->link;
+  return (request.flags & FI_TRANSMIT_COMPLETE) != 0 ? link.arrived() >= request.ticket
+                                                     : link.has_left(request.ticket);
+}
+
 void Tx::await_confirmation(Request& request) noexcept {
   Peer& peer = *request.peer;
   request.ticket = peer.link->sent();
-  if (peer.link->arrived() >= request.ticket) return protocols_.completions.complete(request);
+  if (is_confirmed(request)) return protocols_.completions.complete(request);
   enqueue(peer.tx.unconfirmed_, request, RequestState::awaiting_confirmation);
   protocols_.mark_busy(peer);
 }
@@ -97,7 +104,7 @@ void Tx::await_confirmation(Request& request) noexcept {
 unsigned Tx::confirm(Peer& peer) noexcept {
   RequestQueue& unconfirmed = peer.tx.unconfirmed_;
   unsigned count = 0;
-  for (; !unconfirmed.empty() && unconfirmed.front().ticket <= peer.link->arrived(); ++count)
+  for (; !unconfirmed.empty() && is_confirmed(unconfirmed.front()); ++count)
     protocols_.completions.complete(unconfirmed.front());
   return count;
 }

@@ -128,6 +128,8 @@ struct LinkCaps {
   // If set, a long eager message is cut to this size, so that its reader can copy one fragment
   // while its writer copies the next. It must leave an inject whole.
   uint32_t eager_fragment = 0;
+  // A longer packet may still be in this process after `commit`, until Link::has_left says not.
+  uint32_t prompt_limit = UINT32_MAX;
 
   // The next packet's share of what is left of an eager message. A short end is not cut off.
   size_t eager_packet(size_t left) const {
@@ -173,6 +175,8 @@ class Link {
   // The defaults are for a link whose packets arrive as they are committed.
   virtual uint64_t sent() const noexcept { return 0; }
   virtual uint64_t arrived() const noexcept { return 0; }
+  // Whether the packets up to that count will arrive even if this process never polls again.
+  virtual bool has_left(uint64_t /*count*/) const noexcept { return true; }
   // Whether all has arrived and will outlive this process. If not, the link will find out when.
   virtual bool settle() noexcept { return true; }
 

@@ -1,3 +1,5 @@
+#include <sys/eventfd.h>
+
 #include "base/log.h"
 #include "base/shortage.h"
 #include "transport/tcp/transport.h"
@@ -10,14 +12,22 @@ namespace {
 constexpr size_t kMostSilent = 32;
 constexpr size_t kMostChallenged = 256;
 constexpr unsigned kAcceptsPerTurn = 32;
+constexpr Nanos kLongestRedial = 2 * kSecond;
 
 }  // namespace
 
 Listener::Listener(Transport& transport, UniqueFd socket)
-    : transport_(transport), socket_(transport.sockets, std::move(socket), *this) {}
+    : transport_(transport), socket_(transport.sockets, std::move(socket), *this) {
+  take_spare();
+}
+
+void Listener::take_spare() {
+  if (!spare_) spare_ = UniqueFd(checked(eventfd(0, EFD_CLOEXEC), "accept a TCP connection"));
+}
 
 unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
   is_short_ = false;
+  if (coarse_now() < short_until_) transport_.context.owner.cannot_accept(shortage_);
   for (unsigned count = 0; count < kAcceptsPerTurn; ++count) {
     try {
       if (!accept()) break;
@@ -26,6 +36,7 @@ unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
         hang_up(silent_.front());
         continue;
       }
+      if (std::exchange(spare_, {})) continue;
       is_short_ = true;
       transport_.context.owner.cannot_accept(current_error());
       break;
@@ -55,6 +66,8 @@ bool Listener::accept() {
 
 void Listener::hang_up(Call& call) noexcept {
   (call.is_challenged ? challenged_ : silent_).erase(call.place);
+  // Before another thread takes the descriptor.
+  if (!spare_) spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
 }
 
 unsigned Listener::answer(Call& call) noexcept {
@@ -63,15 +76,18 @@ unsigned Listener::answer(Call& call) noexcept {
   try {
     verdict = converse(call);
     if (!verdict) return 0;
-    if (*verdict != Refusal::none && *verdict != Refusal::busy) cause = explain(*verdict);
+    if (*verdict > Refusal::connected) cause = explain(*verdict);
   } catch (...) {
     cause = current_error();
     verdict = is_shortage(cause) ? Refusal::busy : Refusal::unwelcome;
-    if (is_shortage(cause)) transport_.context.owner.cannot_accept(cause);
+    if (is_shortage(cause)) {
+      transport_.context.owner.cannot_accept(shortage_ = cause);
+      short_until_ = coarse_now() + kLongestRedial;
+    }
   }
   if (*verdict != Refusal::none) {
     // A caller hangs up on the addresses that it has no need of.
-    if (cause && cause.code() != EPIPE && cause.code() != ECONNRESET) {
+    if (cause && !is_shortage(cause) && cause.code() != EPIPE && cause.code() != ECONNRESET) {
       ++transport_.stats().tcp_refused_calls;
       // Anyone can cause this line, so only a caller with a good hello makes it a warning.
       log::write(call.is_challenged ? log::Level::warn : log::Level::info, [&] {
@@ -91,6 +107,8 @@ std::optional<Refusal> Listener::converse(Call& call) {
   const std::optional<Refusal> refusal = call.line.hear();
   if (refusal != Refusal::none) return refusal;
   if (call.is_challenged) return admit(call.line);
+  take_spare();
+  short_until_ = 0;
   call.line.speak();
   challenged_.splice(challenged_.end(), silent_, call.place);
   call.is_challenged = true;
@@ -113,6 +131,7 @@ Refusal Listener::admit(Line& line) {
     if (!known->is_receiving) known->abort({FI_EHOSTUNREACH, "the peer could only call by TCP"});
     return Refusal::busy;
   }
+  if (link != nullptr && link->state == Link::State::ready) return Refusal::connected;
   // When both sides have proved themselves, the call of the higher id stands.
   if (link != nullptr && (link->state != Link::State::connecting ||
                           (link->caller->has_proved() && context.self.id > peer.id)))

@@ -16,7 +16,7 @@ class Listener final : Socket::Handler {
 
   uint16_t port() const { return socket_.own_port(); }
   // Whether a caller waits for a shortage of ours to pass.
-  bool is_short() const { return is_short_; }
+  bool is_short() const { return is_short_ || coarse_now() < short_until_; }
   unsigned on_ready(uint32_t events) noexcept override;
 
  private:
@@ -32,6 +32,7 @@ class Listener final : Socket::Handler {
   };
 
   bool accept();
+  void take_spare();
   unsigned answer(Call& call) noexcept;
   std::optional<Refusal> converse(Call& call);
   Refusal admit(Line& line);
@@ -42,7 +43,13 @@ class Listener final : Socket::Handler {
   // Oldest first: those that have yet to say a good hello, and those that have.
   std::list<Call> silent_;
   std::list<Call> challenged_;
+  // Given up to hear a caller when no descriptor is left. A shortage fails receives in the end, so
+  // it must count only if the caller is a peer.
+  UniqueFd spare_;
   bool is_short_ = false;
+  // A peer that was turned away for a shortage calls again by then.
+  Nanos short_until_ = 0;
+  Error shortage_;
 };
 
 }  // namespace keel::tcp

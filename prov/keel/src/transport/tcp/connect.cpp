@@ -13,6 +13,8 @@ constexpr Nanos kFirstRetry = 10 * kMillisecond;
 constexpr unsigned kMostDoublings = 6;
 // A crowded callee drops callers that are slow to speak. Another program would drop us every time.
 constexpr unsigned kMostHangUps = 20;
+// A callee that answers is polling, and so finds the end of an old link well within these 7 s.
+constexpr unsigned kMostOldLinksMet = 16;
 // Nothing can listen there, so a kernel refuses at once.
 constexpr uint16_t kKnockPort = 0;
 // A full backlog and a firewall look the same, so this is long: 15 minutes.
@@ -85,12 +87,14 @@ bool Caller::converse(Dial& dial) {
     if (dial.knocks) throw Error(ECONNREFUSED);
     line.socket->watch_output(false);
     line.speak();
+    line.socket->keep_alive();
     return false;
   }
   const std::optional<Refusal> refusal = line.hear();
   if (!refusal) return false;
   dial.hang_ups = 0;
-  if (*refusal == Refusal::busy) {
+  if (*refusal == Refusal::busy ||
+      (*refusal == Refusal::connected && ++dial.old_links_met < kMostOldLinksMet)) {
     redial(dial);
     return false;
   }
@@ -149,6 +153,7 @@ void Caller::give_up() noexcept {
     for (const Dial& dial : dials_) {
       const int own = dial.failure.code();
       if (own == FI_EKEYREJECTED || own == FI_ENOPROTOOPT || own == FI_ECONNABORTED ||
+          own == FI_EISCONN ||
           (own == FI_EACCES && dial.failure.text() == explain(Refusal::no_secret).text()) ||
           (own == FI_ECONNREFUSED && code == FI_EHOSTUNREACH))
         code = own;

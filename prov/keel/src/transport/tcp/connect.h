@@ -38,6 +38,7 @@ class Caller {
     bool knocks = false;
     unsigned retries = 0;
     unsigned hang_ups = 0;
+    unsigned old_links_met = 0;
     unsigned answered_knocks = 0;
   };
 

@@ -17,6 +17,8 @@ Error explain(Refusal refusal) {
       return {FI_ECONNREFUSED, "another endpoint has that port"};
     case Refusal::no_secret:
       return {FI_EACCES, "the caller lacks the secret that fi_getname puts in an address"};
+    case Refusal::connected:
+      return {FI_EISCONN, "the peer is connected already, by another of its addresses"};
     case Refusal::wrong_key:
       return {FI_EKEYREJECTED, "the auth_key differs"};
     default:

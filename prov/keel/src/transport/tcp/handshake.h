@@ -16,8 +16,10 @@ enum class Step : uint8_t { hello, challenge, proof, verdict };
 
 enum class Refusal : uint8_t {
   none,
-  // This one will pass: the two calls crossed, an old link is still there, or memory is short.
+  // This one will pass: the two calls crossed, or memory is short.
   busy,
+  // This one passes if it is an old link that is still there.
+  connected,
   wrong_endpoint,
   no_secret,
   wrong_key,

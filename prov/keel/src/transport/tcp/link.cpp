@@ -7,6 +7,8 @@ namespace {
 
 // Up to here, a copy at the receiver costs less than a round trip.
 constexpr uint32_t kEagerLimit = 256 << 10;
+// An inject, for which even a small socket buffer has room once a third of it is free.
+constexpr uint32_t kPromptLimit = 4096;
 constexpr Nanos kLivenessInterval = kSecond;
 
 }  // namespace
@@ -17,6 +19,7 @@ Link::Link(Transport& transport, const Address& peer)
   caps.packet_limit = kPacketLimit;
   caps.eager_limit =
       static_cast<uint32_t>(transport.context.settings.eager_limit.value_or(kEagerLimit));
+  caps.prompt_limit = kPromptLimit;
   caps.direct_read = true;
 }
 

@@ -21,9 +21,10 @@ class Link final : public keel::Link, public Socket::Handler {
   void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
   bool offer(const PacketHeader& header, const IoList& message, Range part,
              Urgency urgency) noexcept override;
-  // Both count bytes of the stream.
+  // These count bytes of the stream.
   uint64_t sent() const noexcept override { return staged_; }
   uint64_t arrived() const noexcept override { return arrived_; }
+  bool has_left(uint64_t count) const noexcept override { return pushed_ >= count; }
   bool settle() noexcept override;
 
   RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;

@@ -15,7 +15,7 @@ constexpr uint8_t kBurstLength = 4;
 
 }  // namespace
 
-// A packet counts as sent once it is committed, and its sender may never poll again. So it is
+// A small packet counts as sent once it is committed, and its sender may never poll again. So it is
 // accepted only if the kernel will take it.
 bool Link::has_kernel_room(size_t size) noexcept {
   const size_t cost = 2 * size + kSegmentOverhead;
@@ -58,9 +58,10 @@ void Link::stage(Frame frame, Urgency urgency) noexcept {
 
 // A segment costs several times as much as a system call, so the packets of a burst share
 // segments, by Nagle's algorithm. Our next poll sends the last. If none comes, the peer's
-// acknowledgement does, so nothing depends on the application.
+// acknowledgement does, so nothing depends on the application. For that reason Urgency::more holds
+// nothing back: the send that follows may be for another peer.
 void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept {
-  const bool goes_now = urgency != Urgency::more && !is_corked_;
+  const bool goes_now = !is_corked_;
   if (goes_now && std::exchange(poll_of_burst_, transport_.polls_) != transport_.polls_)
     end_burst();
   const bool begins_burst = goes_now && burst_ < kBurstLength && ++burst_ == kBurstLength;

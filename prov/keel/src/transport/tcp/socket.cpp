@@ -12,6 +12,9 @@ namespace keel::tcp {
 namespace {
 
 constexpr Nanos kKeepaliveInterval = 2 * kSecond;
+// The kernel keeps a caller that has yet to speak for this long. Then one that computes between
+// its dial and its hello takes no descriptor, and is not pushed out by the others of a crowd.
+constexpr Nanos kDeferral = 120 * kSecond;
 
 void set_option(const UniqueFd& socket, int level, int name, int64_t value) {
   const auto narrow = static_cast<int>(value);
@@ -23,7 +26,6 @@ UniqueFd open_stream(int family) {
   UniqueFd stream(checked(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
                           "create a TCP socket"));
   set_option(stream, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(stream, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(stream, IPPROTO_TCP, TCP_KEEPIDLE, kKeepaliveIdle / kSecond);
   set_option(stream, IPPROTO_TCP, TCP_KEEPINTVL, kKeepaliveInterval / kSecond);
   set_option(stream, IPPROTO_TCP, TCP_KEEPCNT,
@@ -82,6 +84,8 @@ UniqueFd Socket::listen(const Ip& ip, uint16_t port, bool with_ipv6) {
   UniqueFd listener = open_stream(name.ss_family);
   allow_reuse(listener);
   if (name.ss_family == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  set_option(listener, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, kDeferral / kSecond);
   const std::string action = format("listen at TCP port %u", port);
   checked(bind(listener.get(), reinterpret_cast<sockaddr*>(&name), sizeof name), action.c_str());
   // The kernel lowers it to net.core.somaxconn.
@@ -146,6 +150,8 @@ void Socket::hold_small_segments(bool holds) const noexcept {
 void Socket::acknowledge_now() const noexcept {
   set_option(descriptor_, IPPROTO_TCP, TCP_QUICKACK, 2);
 }
+
+void Socket::keep_alive() const noexcept { set_option(descriptor_, SOL_SOCKET, SO_KEEPALIVE, 1); }
 
 void Socket::drop_patience() const noexcept {
   set_option(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);

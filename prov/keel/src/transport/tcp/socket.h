@@ -81,6 +81,9 @@ class Socket {
   // Turning it off sends what was held.
   void hold_small_segments(bool holds) const noexcept;
   void acknowledge_now() const noexcept;
+  // For a caller, once it has spoken. A probe before that stalls a connection that the callee's
+  // kernel still holds back.
+  void keep_alive() const noexcept;
   // The kernel would also apply it to a peer that has merely stopped reading.
   void drop_patience() const noexcept;
 
