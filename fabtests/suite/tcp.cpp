@@ -2,8 +2,10 @@
 // nothing.
 #include <arpa/inet.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <random>
 
 #include "fabtests/suite/suite.h"
@@ -36,7 +38,97 @@ class Stranger {
   const int socket_;
 };
 
+// Rank 1 asks for the bytes of a large message, and neither side has moved any when this returns.
+void begin_transfer(Rank& rank, Endpoint& endpoint, Bytes& bytes, Request& request) {
+  greet(endpoint, 1 - rank.index);
+  rank.barrier();
+  rank.while_waiting = nullptr;
+  rank.barrier();
+  if (rank.index == 0) {
+    endpoint.send(1, bytes.data(), bytes.size(), 0, request);
+  } else {
+    probe(endpoint, 0, 0, request);
+    endpoint.receive(0, bytes.data(), bytes.size(), 0, request);
+    CHECK_EQ(direct_bytes(endpoint), bytes.size());
+  }
+  rank.barrier();
+}
+
 }  // namespace
+
+TEST_IN(kTcp, a_large_message_is_spliced_or_else_copied) {
+  for (const long denied : {-1L, long{SYS_vmsplice}, long{SYS_splice}, long{SYS_pipe2}}) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      constexpr size_t kSize = 9 * kMiB + 1;
+      if (denied >= 0) deny_calls({denied});
+      for (uint64_t round = 0; round < 2; ++round) {
+        Bytes bytes(kSize, round + rank.index);
+        rank.index == 0 ? endpoint.send_now(1, bytes.data(), kSize)
+                        : endpoint.receive_now(0, bytes.data(), kSize);
+        CHECK(bytes.has(round));
+      }
+      CHECK_EQ(endpoint.counter("tcp_spliced_bytes"),
+               rank.index == 0 && denied < 0 ? 2 * kSize : 0);
+    });
+  }
+}
+
+TEST_IN(kTcp, a_stalled_splice_holds_up_no_other_peer) {
+  run(3, {}, [](Rank& rank, Endpoint& endpoint) {
+    Bytes bytes(32 * kMiB, rank.index);
+    Request stalled;
+    if (rank.index == 0) {
+      endpoint.send(1, bytes.data(), bytes.size(), 0, stalled);
+      rank.wait_until("the splice", [&] { return endpoint.counter("tcp_spliced_bytes") != 0; });
+      endpoint.send_now(2, bytes.data(), bytes.size());
+      CHECK(!stalled.done);
+      rank.reach(1);
+    } else if (rank.index == 1) {
+      probe(endpoint, 0, 0, stalled);
+      endpoint.receive(0, bytes.data(), bytes.size(), 0, stalled);
+      const auto polling = std::exchange(rank.while_waiting, nullptr);
+      rank.await(0, 1);
+      rank.while_waiting = polling;
+    }
+    rank.index == 2 ? endpoint.receive_now(0, bytes.data(), bytes.size()) : endpoint.wait(stalled);
+    CHECK(bytes.has(0));
+  });
+}
+
+// The receiver's socket then holds the sender's own pages, with other bytes in them.
+TEST_IN(kTcp, a_buffer_that_is_taken_back_from_a_splice_is_not_received) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Bytes bytes(kMiB, rank.index);
+    Request request;
+    begin_transfer(rank, endpoint, bytes, request);
+    if (rank.index == 0) {
+      for (Patience patience("the splice"); endpoint.counter("tcp_spliced_bytes") != kMiB;
+           patience.spend())
+        endpoint.poll();
+      fill_pattern(bytes.data(), kMiB, 2);
+      rank.kill(0);
+    }
+    rank.await_end(0);
+    CHECK_EQ(endpoint.outcome(request), FI_ECONNRESET);
+    CHECK_THAT(endpoint.counter("tcp_received_bytes"), >, kMiB);
+  });
+}
+
+TEST_IN(kTcp, a_splice_to_a_dead_peer_raises_no_signal) {
+  run(2, [](Rank& rank) {
+    std::signal(SIGPIPE, SIG_DFL);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    Bytes bytes(8 * kMiB, rank.index);
+    Request request;
+    begin_transfer(rank, endpoint, bytes, request);
+    if (rank.index == 1) rank.kill(1);
+    rank.await_end(1);
+    CHECK_EQ(endpoint.outcome(request), FI_ECONNRESET);
+  });
+}
 
 TEST_IN(kTcp, a_caller_needs_the_secret_of_the_address) {
   run(2, [](Rank& rank) {

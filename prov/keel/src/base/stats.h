@@ -33,6 +33,7 @@ struct Stats {
   uint64_t tcp_eager_bytes = 0;
   uint64_t tcp_pipelined_bytes = 0;
   uint64_t tcp_direct_bytes = 0;
+  uint64_t tcp_spliced_bytes = 0;
   uint64_t tcp_sent_bytes = 0;
   uint64_t tcp_received_bytes = 0;
   uint64_t tcp_polls = 0;
@@ -86,6 +87,7 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(tcp_eager_bytes),
     KEEL_STAT(tcp_pipelined_bytes),
     KEEL_STAT(tcp_direct_bytes),
+    KEEL_STAT(tcp_spliced_bytes),
     KEEL_STAT(tcp_sent_bytes),
     KEEL_STAT(tcp_received_bytes),
     KEEL_STAT(tcp_polls),

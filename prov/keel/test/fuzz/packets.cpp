@@ -161,13 +161,13 @@ class Target {
 
   static tcp::Frame frame_around(const PacketHeader& header, size_t size,
                                  FuzzedDataProvider& input) {
-    const auto type = static_cast<tcp::FrameType>(input.ConsumeIntegralInRange(0, 12));
+    const auto type = static_cast<tcp::FrameType>(input.ConsumeIntegralInRange(0, 16));
     const bool is_packet = type == tcp::FrameType::packet || type > tcp::FrameType::goodbye;
     const bool is_honest = input.ConsumeIntegralInRange(0, 7) != 7;
     tcp::Frame frame = tcp::Frame::of(is_packet ? tcp::FrameType::packet : type,
                                       {field(input), field(input), size != 0 ? size : field(input)},
                                       is_honest ? size : field(input));
-    frame.flags = input.ConsumeIntegralInRange<uint8_t>(0, 3);
+    frame.flags = input.ConsumeIntegralInRange<uint8_t>(0, 7);
     if (is_packet) frame.header = header;
     return frame;
   }

@@ -18,6 +18,10 @@ enum class FrameType : uint8_t {
   write_data,
   // So many bytes of the stream have arrived.
   ack,
+  // So many more lent answers have arrived whole; and, in reply, that their buffers stood until
+  // then. A sender that gives up hands its buffer back, and what is on its way may then change.
+  receipt,
+  seal,
   goodbye,
 };
 
@@ -25,6 +29,8 @@ enum FrameFlags : uint8_t {
   kWantsAckFrame = 1,
   // The sender's kernel holds small packets back until TCP has acknowledged this one.
   kWantsQuickAck = 2,
+  // This chunk may be lent, and not copied, so its answer counts only with a seal.
+  kLent = 4,
 };
 
 struct Span {

@@ -6,7 +6,7 @@ namespace keel::tcp {
 namespace {
 
 // Up to here, a copy at the receiver costs less than a round trip.
-constexpr uint32_t kEagerLimit = 256 << 10;
+constexpr uint32_t kEagerLimit = 128 << 10;
 // An inject, for which even a small socket buffer has room once a third of it is free.
 constexpr uint32_t kPromptLimit = 4096;
 constexpr Nanos kLivenessInterval = kSecond;
@@ -25,7 +25,7 @@ Link::Link(Transport& transport, const Address& peer)
 
 Link::~Link() {
   while (!grants_.empty()) release_rkey({{}, &grants_.front()});
-  for (List<Bulk>* own : {&sends_, &unasked_reads_, &reads_})
+  for (List<Bulk>* own : {&sends_, &unasked_reads_, &reads_, &unsealed_reads_})
     own->clear_and_dispose(std::default_delete<Bulk>());
 }
 
@@ -130,6 +130,7 @@ void Link::abort(Error cause) noexcept {
   if (socket_) {
     ask_kernel_what_arrived();
     await_room(false);
+    transport_.splicer_.forget(*socket_);
   }
   state = State::closing;
   failure = std::move(cause);

@@ -1,6 +1,6 @@
 // A connection to one peer. link_send.cpp and link_receive.cpp have its two directions.
 //
-// Direct access is carried by the stream: the kernel copies from and to the application's buffers,
+// Direct access is carried by the stream: the kernel works on the application's buffers,
 // and a key opens one buffer to one peer, as on a device.
 #pragma once
 
@@ -59,6 +59,7 @@ class Link final : public keel::Link, public Socket::Handler {
     // For LinkOwner::direct_finished. Null for the answer to a peer's read, which a Grant owns.
     void* request = nullptr;
     ListHook hook;
+    bool is_lent = false;
   };
 
   // What stands behind a RemoteKey.
@@ -77,6 +78,8 @@ class Link final : public keel::Link, public Socket::Handler {
   bool stage_control() noexcept;
   size_t stage_chunk() noexcept;
   bool push() noexcept;
+  bool push_buffered(std::span<std::byte> and_then) noexcept;
+  bool note_sent(Moved moved, size_t from_buffer) noexcept;
   void push_soon() noexcept;
   bool has_unpushed() const { return (out_ && out_->size() != 0) || !chunk_.empty(); }
   unsigned transmit() noexcept;
@@ -89,6 +92,8 @@ class Link final : public keel::Link, public Socket::Handler {
   unsigned parse() noexcept;
   void on_frame(const Frame& frame) noexcept;
   Grant* admit(const Span& span, Access access, std::span<std::byte>& bytes) noexcept;
+  void on_receipt(uint64_t count) noexcept;
+  void on_seal(uint64_t count) noexcept;
   void fill_sink(size_t size) noexcept;
   void reject(const char* what) noexcept;
   void broke(int error) noexcept;
@@ -110,10 +115,15 @@ class Link final : public keel::Link, public Socket::Handler {
   List<Bulk> sends_;
   size_t write_count_ = 0;
   List<Bulk> unasked_reads_;
+  // Answers that await their receipt.
+  List<Bulk> lent_;
+  uint64_t owed_receipts_ = 0;
+  uint64_t owed_seals_ = 0;
   // Packets since that poll, up to the length of a burst.
   uint64_t poll_of_burst_ = 0;
   uint8_t burst_ = 0;
   bool is_mid_chunk_ = false;
+  bool is_chunk_lent_ = false;
   bool does_packet_wait_ = false;
   // While packets are delivered, so that their answers share a system call.
   bool is_corked_ = false;
@@ -128,6 +138,7 @@ class Link final : public keel::Link, public Socket::Handler {
   std::span<std::byte> sink_;
   Grant* sink_grant_ = nullptr;
   List<Bulk> reads_;
+  List<Bulk> unsealed_reads_;
   List<Grant> grants_;
   size_t write_grant_count_ = 0;
   bool has_undelivered_ = false;

@@ -113,6 +113,7 @@ void Link::on_frame(const Frame& frame) noexcept {
     case FrameType::read:
       if (std::span<std::byte> bytes; Grant* grant = admit(frame.span, Access::read, bytes)) {
         grant->answer.left = bytes;
+        grant->answer.is_lent = false;
         sends_.push_back(grant->answer);
         push_soon();
       }
@@ -122,6 +123,7 @@ void Link::on_frame(const Frame& frame) noexcept {
         return reject("data that was not asked for");
       sink_ = reads_.front().left.first(frame.size);
       reads_.front().left = reads_.front().left.subspan(frame.size);
+      reads_.front().is_lent |= (frame.flags & kLent) != 0;
       return;
     case FrameType::write_data:
       sink_grant_ = admit(frame.span, Access::write, sink_);
@@ -130,6 +132,10 @@ void Link::on_frame(const Frame& frame) noexcept {
       if (frame.span.size > pushed_) return reject("an acknowledgement of more than was sent");
       arrived_ = std::max(arrived_, frame.span.size);
       return;
+    case FrameType::receipt:
+      return on_receipt(frame.span.size);
+    case FrameType::seal:
+      return on_seal(frame.span.size);
     case FrameType::goodbye:
       fate = Fate::closed;
       return abort({FI_ESHUTDOWN, "the peer closed its endpoint"});
@@ -138,11 +144,31 @@ void Link::on_frame(const Frame& frame) noexcept {
   }
 }
 
+// A key that ended before this has aborted the link, so each buffer has stood until now.
+void Link::on_receipt(uint64_t count) noexcept {
+  for (; count != 0; --count, ++owed_seals_) {
+    if (lent_.empty()) return reject("a receipt for nothing that was lent");
+    finish(lent_.front());
+  }
+  push_soon();
+}
+
+void Link::on_seal(uint64_t count) noexcept {
+  for (; count != 0 && state == State::ready; --count) {
+    if (unsealed_reads_.empty()) return reject("a seal for nothing that has arrived");
+    finish(unsealed_reads_.front());
+  }
+}
+
 void Link::fill_sink(size_t size) noexcept {
   sink_ = sink_.subspan(size);
-  if (sink_.empty() && std::exchange(sink_grant_, nullptr) == nullptr &&
-      reads_.front().left.empty())
-    finish(reads_.front());
+  if (!sink_.empty() || std::exchange(sink_grant_, nullptr) != nullptr ||
+      !reads_.front().left.empty())
+    return;
+  if (!reads_.front().is_lent) return finish(reads_.front());
+  move_to(unsealed_reads_, reads_.front());
+  ++owed_receipts_;
+  push_soon();
 }
 
 }  // namespace keel::tcp

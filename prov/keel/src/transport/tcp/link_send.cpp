@@ -6,6 +6,8 @@ namespace {
 
 // Packets can pass a large transfer between two of its chunks.
 constexpr size_t kChunkSize = 1 << 20;
+// From here on, lending saves more than the round trip for its seal costs.
+constexpr size_t kSmallestLent = 896 << 10;
 // From here on, a second piece in the system call costs less than a copy.
 constexpr size_t kSmallestUncopied = 2 << 10;
 // More than the kernel charges a send buffer for a segment, beyond its bytes.
@@ -45,8 +47,8 @@ std::byte* Link::reserve(size_t size) noexcept {
 }
 
 void Link::stage(Frame frame, Urgency urgency) noexcept {
-  frame.flags = (urgency == Urgency::confirm ? kWantsAckFrame : 0) |
-                (burst_ >= kBurstLength ? kWantsQuickAck : 0);
+  frame.flags |= (urgency == Urgency::confirm ? kWantsAckFrame : 0) |
+                 (burst_ >= kBurstLength ? kWantsQuickAck : 0);
   std::memcpy(out_->back(), &frame, sizeof frame);
   out_->end += sizeof frame;
   staged_ += sizeof frame + frame.size;
@@ -90,26 +92,40 @@ bool Link::offer(const PacketHeader& header, const IoList& message, Range part,
   return true;
 }
 
+// Returns whether the connection stands.
+bool Link::note_sent(Moved moved, size_t from_buffer) noexcept {
+  out_->begin += from_buffer;
+  chunk_ = chunk_.subspan(moved.bytes - from_buffer);
+  pushed_ += moved.bytes;
+  transport_.stats().tcp_sent_bytes += moved.bytes;
+  if (moved.error != 0) stop_sending(moved.error);
+  return moved.error == 0;
+}
+
+bool Link::push_buffered(std::span<std::byte> and_then) noexcept {
+  if (out_->size() == 0 && and_then.empty()) return true;
+  iovec pieces[] = {{out_->front(), out_->size()}, {and_then.data(), and_then.size()}};
+  const size_t first = out_->size() != 0 ? 0 : 1;
+  const Moved moved = socket_->send({pieces + first, pieces + (and_then.empty() ? 1 : 2)});
+  return note_sent(moved, std::min(moved.bytes, out_->size()));
+}
+
 // Returns whether the kernel now has all that was staged.
 bool Link::push() noexcept {
-  if (has_unpushed()) {
-    iovec pieces[] = {{out_->front(), out_->size()}, {chunk_.data(), chunk_.size()}};
-    const size_t first = out_->size() != 0 ? 0 : 1;
-    const Moved moved = socket_->send({pieces + first, pieces + (chunk_.empty() ? 1 : 2)});
-    if (moved.error != 0) {
-      stop_sending(moved.error);
-      return false;
-    }
-    const size_t from_buffer = std::min(moved.bytes, out_->size());
-    out_->begin += from_buffer;
-    chunk_ = chunk_.subspan(moved.bytes - from_buffer);
-    pushed_ += moved.bytes;
-    transport_.stats().tcp_sent_bytes += moved.bytes;
+  if (is_chunk_lent_ && !chunk_.empty()) {
+    if (!push_buffered({})) return false;
+    const std::optional<Moved> lent =
+        out_->size() == 0 ? transport_.splicer_.send(*socket_, chunk_) : Moved();
+    is_chunk_lent_ = lent.has_value();
+    transport_.stats().tcp_spliced_bytes += lent ? lent->bytes : 0;
+    if (lent && !note_sent(*lent, 0)) return false;
   }
+  if (!is_chunk_lent_ && has_unpushed() && !push_buffered(chunk_)) return false;
   if (has_unpushed()) {
     await_room(true);
     return false;
   }
+  is_chunk_lent_ = false;
   transport_.buffers_.take_if_empty(out_);
   return true;
 }
@@ -119,6 +135,7 @@ void Link::stop_sending(int error) noexcept {
   send_error_ = error;
   out_->begin = out_->end;
   chunk_ = {};
+  is_chunk_lent_ = false;
   if (error == EFAULT || error == ENOMEM || error == ENOBUFS) broke(error);
 }
 
@@ -128,11 +145,15 @@ void Link::push_soon() noexcept {
 
 // Returns false if some are left.
 bool Link::stage_control() noexcept {
-  while (owes_ack_ || !unasked_reads_.empty()) {
+  while (owes_ack_ || owed_receipts_ != 0 || owed_seals_ != 0 || !unasked_reads_.empty()) {
     if (is_mid_chunk_ || !transport_.buffers_.fill(out_) || out_->room() < sizeof(Frame))
       return false;
     if (std::exchange(owes_ack_, false)) {
       stage(Frame::of(FrameType::ack, {0, 0, received_}));
+    } else if (owed_receipts_ != 0) {
+      stage(Frame::of(FrameType::receipt, {0, 0, std::exchange(owed_receipts_, 0)}));
+    } else if (owed_seals_ != 0) {
+      stage(Frame::of(FrameType::seal, {0, 0, std::exchange(owed_seals_, 0)}));
     } else {
       Bulk& bulk = unasked_reads_.front();
       stage(Frame::of(FrameType::read, {bulk.remote.key, bulk.remote.address, bulk.left.size()}));
@@ -147,8 +168,14 @@ size_t Link::stage_chunk() noexcept {
   if (!transport_.buffers_.fill(out_) || out_->room() < sizeof(Frame)) return 0;
   Bulk& bulk = sends_.front();
   const size_t size = std::min(bulk.left.size(), kChunkSize);
-  stage(Frame::of(bulk.request != nullptr ? FrameType::write_data : FrameType::read_data,
-                  {bulk.remote.key, bulk.remote.address, size}, size));
+  Frame frame = Frame::of(bulk.request != nullptr ? FrameType::write_data : FrameType::read_data,
+                          {bulk.remote.key, bulk.remote.address, size}, size);
+  // Only an answer's buffer stays as it is until the peer has it. A write's is a region.
+  is_chunk_lent_ = bulk.request == nullptr && (size >= kSmallestLent || bulk.is_lent) &&
+                   transport_.splicer_.is_free();
+  bulk.is_lent = bulk.is_lent || is_chunk_lent_;
+  frame.flags = is_chunk_lent_ ? kLent : 0;
+  stage(frame);
   chunk_ = bulk.left.first(size);
   bulk.left = bulk.left.subspan(size);
   bulk.remote = bulk.remote + size;
@@ -172,7 +199,7 @@ unsigned Link::transmit() noexcept {
     if (std::exchange(is_mid_chunk_, false)) {
       if (!sends_.front().left.empty()) continue;
       write_count_ -= sends_.front().request != nullptr ? 1 : 0;
-      finish(sends_.front());
+      sends_.front().is_lent ? move_to(lent_, sends_.front()) : finish(sends_.front());
       continue;
     }
     if (!is_staged) push_soon();

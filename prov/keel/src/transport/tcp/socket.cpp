@@ -1,5 +1,6 @@
 #include "transport/tcp/socket.h"
 
+#include <fcntl.h>
 #include <linux/sock_diag.h>
 #include <linux/sockios.h>
 #include <linux/tcp.h>
@@ -127,6 +128,11 @@ Moved Socket::send(std::span<iovec> pieces) const noexcept {
   return outcome_of(pieces.size() == 1 ? ::send(descriptor_.get(), pieces[0].iov_base,
                                                 pieces[0].iov_len, MSG_NOSIGNAL)
                                        : sendmsg(descriptor_.get(), &message, MSG_NOSIGNAL));
+}
+
+Moved Socket::send_from_pipe(const UniqueFd& pipe, size_t size, bool has_more) const noexcept {
+  return outcome_of(splice(pipe.get(), nullptr, descriptor_.get(), nullptr, size,
+                           SPLICE_F_NONBLOCK | (has_more ? SPLICE_F_MORE : 0)));
 }
 
 Moved Socket::receive(std::span<iovec> pieces) const noexcept {

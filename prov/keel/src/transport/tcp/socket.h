@@ -74,6 +74,8 @@ class Socket {
     iovec piece{data, size};
     return send({&piece, 1});
   }
+  // May raise SIGPIPE.
+  Moved send_from_pipe(const UniqueFd& pipe, size_t size, bool has_more) const noexcept;
   Moved receive(std::span<iovec> pieces) const noexcept;
   // Whether the handler also hears of room to write.
   void watch_output(bool watches) noexcept;

@@ -127,7 +127,10 @@ void Transport::service() noexcept {
 void Transport::tick() noexcept {
   is_tight_loop_ = polls_ - std::exchange(polls_at_tick_, polls_) >= kPollsOfTightLoop;
   is_quiet_ = !std::exchange(had_traffic_, false);
-  if (is_quiet_) streak_ = 0;
+  if (is_quiet_) {
+    streak_ = 0;
+    splicer_.close_if_idle();
+  }
   if (listener_.is_short()) listener_.on_ready(EPOLLIN);
   const Nanos time = coarse_now();
   List<Link, &Link::in_timed_> turn;

@@ -4,6 +4,7 @@
 #include "transport/tcp/accept.h"
 #include "transport/tcp/link.h"
 #include "transport/tcp/routes.h"
+#include "transport/tcp/splicer.h"
 
 namespace keel::tcp {
 
@@ -48,6 +49,7 @@ class Transport final : public keel::Transport {
   const Routes& routes_;
   Listener listener_;
   BufferPool buffers_;
+  Splicer splicer_;
   IdTable<Link::Grant, Link::Key> grants_;
 
   // Owns every link.
