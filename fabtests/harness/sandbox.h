@@ -1,6 +1,7 @@
 // What container runtimes do to a process. Each call affects only its caller.
 #pragma once
 
+#include <cerrno>
 #include <initializer_list>
 #include <string>
 
@@ -12,8 +13,8 @@ void enter_namespaces(int flags);
 void enter_user_namespace_of(int pid);
 // Needs a mount namespace. An empty `size` means the default.
 void mount_tmpfs(const std::string& directory, const std::string& size = {});
-// From now on these system calls fail with EPERM.
-void deny_calls(std::initializer_list<long> numbers);
+// From now on these system calls fail.
+void deny_calls(std::initializer_list<long> numbers, int error = EPERM);
 void deny_single_copy();
 // Gives up root, if the caller has it.
 void become_user(unsigned uid);

@@ -98,7 +98,7 @@ TEST_IN(kLong, an_unused_address_costs_at_most_128_bytes) {
     constexpr size_t kCount = 100000;
     const size_t before = resident_bytes();
     for (size_t id = 1; id <= kCount; ++id) {
-      const std::string text = "fi_keel://2/1/1/" + std::to_string(id) + "/0/127.0.0.1";
+      const std::string text = "fi_keel://3/1/1/" + std::to_string(id) + "/0/127.0.0.1";
       CHECK_EQ(fi_av_insertsvc(endpoint.vector(), text.c_str(), nullptr, nullptr, 0, nullptr), 1);
     }
     CHECK_THAT((resident_bytes() - before) / kCount, <=, 128);

@@ -95,7 +95,7 @@ uint16_t port_of(const Endpoint& endpoint) {
 
 fi_addr_t insert_other_node(const Endpoint& endpoint) {
   fi_addr_t peer = 0;
-  CHECK_EQ(fi_av_insertsvc(endpoint.vector(), "fi_keel://2/3/1234/5678/9/127.0.0.1", nullptr, &peer,
+  CHECK_EQ(fi_av_insertsvc(endpoint.vector(), "fi_keel://3/3/1234/5678/9/127.0.0.1", nullptr, &peer,
                            0, nullptr),
            1);
   return peer;

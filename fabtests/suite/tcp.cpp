@@ -60,7 +60,7 @@ TEST_IN(kTcp, a_large_message_is_spliced_or_else_copied) {
   for (const long denied : {-1L, long{SYS_vmsplice}, long{SYS_splice}, long{SYS_pipe2}}) {
     run_pair([&](Rank& rank, Endpoint& endpoint) {
       constexpr size_t kSize = 9 * kMiB + 1;
-      if (denied >= 0) deny_calls({denied});
+      if (denied >= 0) deny_calls({denied}, denied == SYS_splice ? EACCES : EPERM);
       for (uint64_t round = 0; round < 2; ++round) {
         Bytes bytes(kSize, round + rank.index);
         rank.index == 0 ? endpoint.send_now(1, bytes.data(), kSize)
@@ -116,6 +116,16 @@ TEST_IN(kTcp, a_buffer_that_is_taken_back_from_a_splice_is_not_received) {
   });
 }
 
+// Its target would not learn that the bytes had changed.
+TEST_IN(kTcp, an_rma_write_is_not_spliced) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    exercise(endpoint, 1 - rank.index, 2 * kMiB);
+    // Of a message, a read and a write each way, the message alone.
+    CHECK_EQ(direct_bytes(endpoint), 6 * kMiB);
+    CHECK_EQ(endpoint.counter("tcp_spliced_bytes"), 2 * kMiB);
+  });
+}
+
 TEST_IN(kTcp, a_splice_to_a_dead_peer_raises_no_signal) {
   run(2, [](Rank& rank) {
     std::signal(SIGPIPE, SIG_DFL);
@@ -168,7 +178,7 @@ TEST_IN(kTcp, strangers_cost_little_and_disturb_no_job) {
       std::mt19937 random(1);
       std::string noise(4000, 0);
       for (char& byte : noise) byte = static_cast<char>(random());
-      const std::string start = "kl\2";
+      const std::string start = "kl\3";
       const std::string refused[] = {"GET / HTTP/1.1\r\n\r\n", noise, "kl\1",
                                      start + std::string(200, 0), start + noise};
       for (const std::string& bytes : refused) {

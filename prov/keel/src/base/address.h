@@ -19,7 +19,7 @@ namespace keel {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 // Covers addresses, handshakes, ring layout and packets.
-constexpr uint8_t kProtocolVersion = 2;
+constexpr uint8_t kProtocolVersion = 3;
 
 // An IPv6 address, or an IPv4 address mapped into one. All zeros means none.
 struct Ip {

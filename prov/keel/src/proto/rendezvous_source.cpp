@@ -39,6 +39,9 @@ void Rendezvous::announce(End& source) noexcept {
   // An inject's copy is too small to be worth a key.
   if ((request.flags & FI_INJECT) == 0 && suits_direct(request.data, size))
     source.rkey = request.peer->link->make_rkey(request.data.front(), size, Access::read);
+  // An RMA write's target is told of no failure.
+  if (source.rkey && request.kind() == Kind::message)
+    request.peer->link->allow_lending(source.rkey);
   send_soon(source, State::must_send_rts);
 }
 

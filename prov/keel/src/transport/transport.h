@@ -186,6 +186,9 @@ class Link {
     return {};
   }
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
+  // For a key that admits a read: the reader's application hears if the read fails, so it does no
+  // harm that bytes which change after a failure may still reach its buffer.
+  virtual void allow_lending(const RemoteKey& /*rkey*/) noexcept {}
   // For a key that admits a write: takes it back, unless the peer has begun to use it.
   virtual bool recall(const RemoteKey& /*rkey*/) noexcept { return false; }
   // Whether the peer has finished that write, if the link can tell without a packet.

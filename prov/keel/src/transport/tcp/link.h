@@ -29,6 +29,9 @@ class Link final : public keel::Link, public Socket::Handler {
 
   RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
+  void allow_lending(const RemoteKey& rkey) noexcept override {
+    static_cast<Grant*>(rkey.handle)->answer.may_be_lent = true;
+  }
   Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
   Direct write(const std::byte* from, size_t size, RemoteBuffer to,
                void* request) noexcept override;
@@ -59,6 +62,7 @@ class Link final : public keel::Link, public Socket::Handler {
     // For LinkOwner::direct_finished. Null for the answer to a peer's read, which a Grant owns.
     void* request = nullptr;
     ListHook hook;
+    bool may_be_lent = false;
     bool is_lent = false;
   };
 

@@ -170,9 +170,8 @@ size_t Link::stage_chunk() noexcept {
   const size_t size = std::min(bulk.left.size(), kChunkSize);
   Frame frame = Frame::of(bulk.request != nullptr ? FrameType::write_data : FrameType::read_data,
                           {bulk.remote.key, bulk.remote.address, size}, size);
-  // Only an answer's buffer stays as it is until the peer has it. A write's is a region.
-  is_chunk_lent_ = bulk.request == nullptr && (size >= kSmallestLent || bulk.is_lent) &&
-                   transport_.splicer_.is_free();
+  is_chunk_lent_ =
+      bulk.may_be_lent && (size >= kSmallestLent || bulk.is_lent) && transport_.splicer_.is_free();
   bulk.is_lent = bulk.is_lent || is_chunk_lent_;
   frame.flags = is_chunk_lent_ ? kLent : 0;
   stage(frame);

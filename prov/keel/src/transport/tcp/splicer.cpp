@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "base/log.h"
@@ -12,6 +13,8 @@ namespace {
 
 // A larger pipe gains little, and 128 of these use up a user's share (fs.pipe-user-pages-soft).
 constexpr int kPipeSize = 512 << 10;
+
+constexpr int kConnectionErrors[] = {EPIPE, ECONNRESET, ETIMEDOUT, EHOSTUNREACH, ENETUNREACH};
 
 // splice has no MSG_NOSIGNAL.
 class SigpipeBlock {
@@ -81,12 +84,12 @@ std::optional<Moved> Splicer::send(const Socket& socket, std::span<std::byte> by
   if (moved.error == 0) return moved;
   block.discard_pending();
   close();
-  // A seccomp filter, or a kernel that lacks the calls.
-  is_denied_ = moved.error == EPERM || moved.error == ENOSYS || moved.error == EINVAL;
+  // The kernel reports these once, so a copy would not meet them again.
+  if (std::ranges::count(kConnectionErrors, moved.error) != 0) return moved;
+  // Some memory has no pages to lend. Anything else that lasts is a seccomp filter, or the like.
+  is_denied_ = moved.error != EFAULT && moved.error != ENOMEM;
   if (is_denied_)
     log::info([&] { return "TCP copies large messages: splice: " + errno_text(moved.error); });
-  // Memory that has no pages to lend, or none to spare for the attempt.
-  if (!is_denied_ && moved.error != EFAULT && moved.error != ENOMEM) return moved;
   if (moved.bytes == 0) return {};
   return Moved{moved.bytes, 0};
 }

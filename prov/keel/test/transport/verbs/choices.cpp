@@ -30,5 +30,5 @@ TEST(a_verbs_hello_of_another_version_is_refused_by_name) {
   CHECK_HAS(thrown_by([&] { Hello::parse(&hello, 20); }), "malformed");
   ++hello.version;
   CHECK_HAS(thrown_by([&] { Hello::parse(&hello, 3); }),
-            "the peer has version 3 and this keel has version 2");
+            "the peer has version 4 and this keel has version 3");
 }
