@@ -17,7 +17,7 @@ using namespace keel::proto;
 namespace {
 
 // A peer that has the endpoint's address, and after the handshake writes whatever it likes.
-class RoguePeer final : tcp::Socket::Handler {
+class RoguePeer final : public tcp::Socket::Handler {
  public:
   explicit RoguePeer(core::Worker& worker) : line_({address, key_, worker.address()}) {
     address.flags = Address::kTcp;
