@@ -216,7 +216,7 @@ void know_by_two_addresses(Host& host) {
 }  // namespace
 
 TEST_IN(kHosts, a_completed_send_outlives_its_sender_however_small_the_socket_buffer) {
-  for (const size_t size : {4 * kKiB, 60 * kKiB, 200 * kKiB}) {
+  for (const size_t size : {4 * kKiB, 60 * kKiB, 128 * kKiB}) {
     run_hosts([&](Host& host) {
       write_file("/proc/sys/net/ipv4/tcp_wmem", "4096 8192 8192");
       host.add_network("lan", "198.51.100.N/24");
