@@ -7,8 +7,8 @@
 
 namespace keel {
 
-uint64_t hash_bytes(const void* data, size_t size, uint64_t seed) {
-  uint64_t state = mix(seed + size);
+uint64_t hash_bytes(const void* data, size_t size) {
+  uint64_t state = mix(size);
   for (size_t i = 0; i < size; ++i) state = mix(state + static_cast<const uint8_t*>(data)[i] + 1);
   return state;
 }

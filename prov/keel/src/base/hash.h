@@ -17,7 +17,7 @@ constexpr uint64_t mix(uint64_t value) {
 }
 
 // Part of the wire format: both ends must compute the same value, which rules out std::hash.
-uint64_t hash_bytes(const void* data, size_t size, uint64_t seed = 0);
+uint64_t hash_bytes(const void* data, size_t size);
 
 // Cryptographic: it tells nothing of its input, and cannot be made without the key. A key has 16 to
 // 64 bytes, or none.

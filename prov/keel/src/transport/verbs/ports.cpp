@@ -1,7 +1,6 @@
 #include "transport/verbs/ports.h"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
 #include <net/if.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <cstring>
 
 #include "base/files.h"
+#include "base/interfaces.h"
 #include "base/shortage.h"
 #include "transport/verbs/handles.h"
 
@@ -43,34 +43,29 @@ void add_ports_of(ibv_device* device, std::vector<Port>& ports) {
   }
 }
 
-bool is_candidate(const ifaddrs& interface) {
-  if (interface.ifa_addr == nullptr || (interface.ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
-    return false;
-  // A link-local address means nothing without its interface, which peers do not know.
-  if (interface.ifa_addr->sa_family == AF_INET6)
-    return !IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<sockaddr_in6*>(interface.ifa_addr)->sin6_addr);
-  return interface.ifa_addr->sa_family == AF_INET;
+// A link-local IPv6 address means nothing without its interface, which peers do not know.
+bool is_candidate(const Interface& interface) {
+  return (interface.flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
+         (interface.ip.is_v4() || !interface.ip.is_link_local());
 }
 
 // The connection manager knows best which port and GID serve an address, so bind to each.
 std::vector<Port> addressed_ports(const std::vector<Port>& ports) {
   const auto channel = open_channel();
-  ifaddrs* list = nullptr;
-  checked(getifaddrs(&list), "list network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> interfaces(list, freeifaddrs);
-
   std::vector<Port> addressed;
-  for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
-    if (!is_candidate(*each)) continue;
+  for (const Interface& each : find_interfaces()) {
+    if (!is_candidate(each)) continue;
     const auto id = create_id(*channel, nullptr);
-    if (rdma_bind_addr(id.get(), each->ifa_addr) != 0 || id->verbs == nullptr) continue;
+    sockaddr_storage name = each.ip.with_port(0);
+    if (rdma_bind_addr(id.get(), reinterpret_cast<sockaddr*>(&name)) != 0 || id->verbs == nullptr)
+      continue;
     for (Port port : ports) {
       if (port.device != ibv_get_device_name(id->verbs->device) || port.number != id->port_num)
         continue;
       char gid[INET6_ADDRSTRLEN];
       port.gid = inet_ntop(AF_INET6, &id->route.addr.addr.ibaddr.sgid, gid, sizeof gid);
-      port.interface = each->ifa_name;
-      port.ip = Ip::of(*each->ifa_addr);
+      port.interface = each.name;
+      port.ip = each.ip;
       addressed.push_back(port);
     }
   }
