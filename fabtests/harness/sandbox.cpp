@@ -76,6 +76,17 @@ void shell(const std::string& command) {
     fail(__FILE__, __LINE__, "failed: " + command);
 }
 
+Shortage::Shortage(int resource, size_t spare) : resource_(resource) {
+  const int lowest_free = dup(STDIN_FILENO);
+  close(lowest_free);
+  const size_t used = resource == RLIMIT_NOFILE
+                          ? static_cast<size_t>(lowest_free)
+                          : std::stoul(read_file("/proc/self/statm")) * getpagesize();
+  getrlimit(resource, &before_);
+  const rlimit limit{used + spare, before_.rlim_max};
+  CHECK(setrlimit(resource, &limit) == 0);
+}
+
 CapturedErrors::CapturedErrors()
     : saved_(dup(STDERR_FILENO)), file_(memfd_create("stderr", MFD_CLOEXEC)) {
   CHECK(dup2(file_, STDERR_FILENO) >= 0);

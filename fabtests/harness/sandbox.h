@@ -1,6 +1,8 @@
 // What container runtimes do to a process. Each call affects only its caller.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <cerrno>
 #include <initializer_list>
 #include <string>
@@ -27,6 +29,19 @@ size_t count_entries(const std::string& directory);
 size_t resident_bytes();
 // Whether a userfaultfd watches the area that holds this address.
 bool is_watched(const void* address);
+
+// Leaves the process this many more descriptors or bytes of address space, until it is destroyed.
+class Shortage {
+ public:
+  Shortage(int resource, size_t spare);
+  Shortage(const Shortage&) = delete;
+  Shortage& operator=(const Shortage&) = delete;
+  ~Shortage() { setrlimit(resource_, &before_); }
+
+ private:
+  const int resource_;
+  rlimit before_{};
+};
 
 // Keeps what the process writes to stderr while it exists.
 class CapturedErrors {

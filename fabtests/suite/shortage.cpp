@@ -14,28 +14,6 @@ using std::chrono::milliseconds;
 
 namespace {
 
-// Leaves the process this many more descriptors or bytes of address space, until it is destroyed.
-class Shortage {
- public:
-  Shortage(int resource, size_t spare) : resource_(resource) {
-    const int lowest_free = dup(STDIN_FILENO);
-    close(lowest_free);
-    const size_t used = resource == RLIMIT_NOFILE
-                            ? static_cast<size_t>(lowest_free)
-                            : std::stoul(read_file("/proc/self/statm")) * getpagesize();
-    getrlimit(resource, &before_);
-    const rlimit limit{used + spare, before_.rlim_max};
-    CHECK(setrlimit(resource, &limit) == 0);
-  }
-  Shortage(const Shortage&) = delete;
-  Shortage& operator=(const Shortage&) = delete;
-  ~Shortage() { setrlimit(resource_, &before_); }
-
- private:
-  const int resource_;
-  rlimit before_{};
-};
-
 // Each rank sends before it receives, and one of them is short meanwhile.
 void first_contact(int resource, size_t spare, size_t short_rank, bool must_strike) {
   run_pair([&](Rank& rank, Endpoint& endpoint) {

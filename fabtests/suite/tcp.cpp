@@ -1,7 +1,6 @@
 // What is particular to TCP on one host: its port is open to anyone, and it must cost others
 // nothing.
 #include <arpa/inet.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -209,19 +208,13 @@ TEST_IN(kTcp, a_stranger_is_not_a_peer_that_waits_for_a_descriptor) {
   run(1, [](Rank&) {
     Endpoint endpoint;
     const Stranger strangers[] = {Stranger(port_of(endpoint)), Stranger(port_of(endpoint))};
-    const int lowest_free = dup(STDIN_FILENO);
-    close(lowest_free);
-    rlimit limit{};
-    getrlimit(RLIMIT_NOFILE, &limit);
-    const rlimit none_left{static_cast<rlim_t>(lowest_free), limit.rlim_max};
-    CHECK(setrlimit(RLIMIT_NOFILE, &none_left) == 0);
+    const Shortage shortage(RLIMIT_NOFILE, 0);
     strangers[0].say("k");
     strangers[1].say("?");
     for (Patience patience("the hang-up"); !strangers[1].is_dropped(); patience.spend()) {
       endpoint.poll();
       CHECK_EQ(endpoint.counter("shortage_retries"), 0);
     }
-    setrlimit(RLIMIT_NOFILE, &limit);
   });
 }
 

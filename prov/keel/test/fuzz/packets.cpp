@@ -94,7 +94,8 @@ class Target {
       worker_.progress();
     }
     // After a goodbye, receives that name the peer just stay unmatched.
-    if (peer_->fate == Fate::closed) protocols().rx.fail_receives_from(*peer_, peer_->failure);
+    if (rogue_ && peer_->fate == Fate::closed)
+      protocols().rx.fail_receives_from(*peer_, peer_->failure);
     const auto count = [](size_t, const Completion& completion) {
       if (void* completed = completion.entry.op_context) ++*static_cast<int*>(completed);
     };
