@@ -50,6 +50,15 @@ struct fi_keel_cache_trial {
   char status[FI_KEEL_TEXT_MAX];
 };
 
+struct fi_keel_async_progress {
+  /* Set by the caller to sizeof this structure. */
+  size_t size;
+  /* Whether peers are served while the application makes no call. */
+  int works;
+  /* How, or why not. */
+  char status[FI_KEEL_TEXT_MAX];
+};
+
 struct fi_keel_ops_domain {
   size_t size;
   /* Visits the counters that FI_KEEL_STATS prints. */
@@ -58,6 +67,7 @@ struct fi_keel_ops_domain {
                       void* argument);
   /* Tries a registration cache with the domain's settings. The domain's own is not touched. */
   int (*try_cache)(struct fid_domain* domain, struct fi_keel_cache_trial* trial);
+  int (*async_progress)(struct fid_domain* domain, struct fi_keel_async_progress* progress);
 };
 
 enum fi_keel_path {

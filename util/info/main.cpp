@@ -63,6 +63,11 @@ void print_trials(const Json& survey) {
                    " ns" +
                    (cache["tried_on_device"].get<bool>() ? "" : " (tried without a device)"));
   }
+  if (survey.contains("async_progress")) {
+    const Json& progress = survey["async_progress"];
+    line("async progress",
+         (progress["on"].get<bool>() ? "on: " : "off: ") + text_of(progress["status"]));
+  }
   if (!survey.contains("local_path")) return;
   line("within this node",
        text_of(survey["local_path"]["path"]) + ": " + text_of(survey["local_path"]["reason"]));

@@ -256,6 +256,15 @@ class Survey {
     if (trial.works == 0)
       note("the registration cache is off", trial.status,
            "large verbs transfers are copied meanwhile");
+
+    fi_keel_async_progress progress{sizeof progress, 0, {}};
+    client::check(endpoint.domain_extension().async_progress(endpoint.domain(), &progress),
+                  "async_progress");
+    report_["async_progress"] = {{"on", progress.works != 0}, {"status", progress.status}};
+    if (progress.works == 0 && settings_.async_progress)
+      note("peers will wait while a process computes", progress.status,
+           "allow each process one more thread (ulimit -u, or the container's pids limit) and two "
+           "more descriptors");
   }
 
   void describe_verbs_pair() {

@@ -1,8 +1,11 @@
 #include "base/event_set.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
+
+#include <algorithm>
 
 #include "base/error.h"
 
@@ -10,8 +13,12 @@ namespace keel {
 
 EventSet::EventSet() : epoll_(checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll set")) {}
 
-void EventSet::add(int fd, uint64_t tag) {
-  epoll_event event{EPOLLIN, {.u64 = tag}};
+void EventSet::add(int fd, uint64_t tag) { insert(fd, EPOLLIN, tag); }
+
+void EventSet::add_edge_triggered(int fd, uint64_t tag) { insert(fd, EPOLLIN | EPOLLET, tag); }
+
+void EventSet::insert(int fd, uint32_t events, uint64_t tag) {
+  epoll_event event{events, {.u64 = tag}};
   checked(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "add to an epoll set");
 }
 
@@ -25,6 +32,12 @@ void EventSet::remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullp
 bool EventSet::wait(int timeout_ms) const {
   epoll_event event;
   return epoll_wait(epoll_.get(), &event, 1, timeout_ms) > 0;
+}
+
+void EventSet::wait_precisely(std::optional<Nanos> timeout) const {
+  pollfd set{epoll_.get(), POLLIN, 0};
+  const timespec span = to_timespec(std::max<Nanos>(timeout.value_or(0), 0));
+  ppoll(&set, 1, timeout ? &span : nullptr, nullptr);
 }
 
 std::span<epoll_event> EventSet::take(std::span<epoll_event> room) const {

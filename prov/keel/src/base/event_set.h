@@ -3,6 +3,7 @@
 
 #include <sys/epoll.h>
 
+#include <optional>
 #include <span>
 
 #include "base/clock.h"
@@ -16,15 +17,21 @@ class EventSet {
   EventSet();
 
   void add(int fd, uint64_t tag = 0);
+  // The member is reported once for each event, whether or not anyone takes that from it.
+  void add_edge_triggered(int fd, uint64_t tag);
   void change(int fd, uint32_t events, uint64_t tag);
   void remove(int fd);
   // A negative timeout waits for ever. Returns whether a member is readable.
   bool wait(int timeout_ms) const;
+  // The same to the nanosecond. With no timeout it waits for ever.
+  void wait_precisely(std::optional<Nanos> timeout) const;
   // Fills the front of `room` with the members that are ready now, and returns that part.
   std::span<epoll_event> take(std::span<epoll_event> room) const;
   int fd() const { return epoll_.get(); }
 
  private:
+  void insert(int fd, uint32_t events, uint64_t tag);
+
   UniqueFd epoll_;
 };
 

@@ -7,6 +7,9 @@
 #include <bit>
 #include <cstdint>
 
+#include "base/clock.h"
+#include "base/threads.h"
+
 namespace keel {
 namespace {
 
@@ -16,7 +19,19 @@ std::atomic<uint64_t> marked[kDescriptorLimit / 64];
 std::atomic<int> words_used{0};
 unsigned generation = 0;
 
-void close_marked() {
+// Each side counts itself and then reads the other's count, in sequentially consistent steps.
+std::atomic<unsigned> forks{0};
+std::atomic<unsigned> guards{0};
+
+// A fork from a signal handler may hold a lock that the guard's owner is waiting for.
+void await_guards() {
+  ++forks;
+  const Nanos deadline = now() + kSecond;
+  for (Backoff backoff; guards != 0 && now() < deadline;) backoff.pause();
+}
+
+void enter_child() {
+  forks = guards = 0;
   ++generation;
   for (int word = 0; word < words_used.load(); ++word)
     for (uint64_t bits = marked[word].exchange(0); bits != 0; bits &= bits - 1)
@@ -25,7 +40,10 @@ void close_marked() {
 
 void watch_forks() {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] { pthread_atfork(nullptr, nullptr, close_marked); });
+  pthread_once(&once, [] {
+    pthread_atfork(
+        await_guards, [] { --forks; }, enter_child);
+  });
 }
 
 }  // namespace
@@ -48,5 +66,12 @@ unsigned fork_generation() {
   watch_forks();
   return generation;
 }
+
+ForkGuard::ForkGuard() {
+  watch_forks();
+  for (Backoff backoff; ++guards, forks != 0; backoff.pause()) --guards;
+}
+
+ForkGuard::~ForkGuard() { --guards; }
 
 }  // namespace keel

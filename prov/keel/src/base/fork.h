@@ -12,4 +12,14 @@ void keep_on_fork(int fd);
 // has lost its descriptors and must be left alone.
 unsigned fork_generation();
 
+// While one exists, another thread's fork waits. A background thread holds one while it works, or
+// the child could inherit a lock that is taken, or a descriptor that has yet to be marked.
+class ForkGuard {
+ public:
+  ForkGuard();
+  ForkGuard(const ForkGuard&) = delete;
+  ForkGuard& operator=(const ForkGuard&) = delete;
+  ~ForkGuard();
+};
+
 }  // namespace keel

@@ -42,4 +42,8 @@ void debug(const auto& line) noexcept {
 // what the user must hear: a wrong setting, or why a job stands still.
 void tell_user(std::string_view line) noexcept;
 
+// The application may have its own logger behind libfabric's, so a background thread only keeps
+// its lines. This writes them, on a thread that the application has called us on.
+void write_deferred() noexcept;
+
 }  // namespace keel::log

@@ -100,6 +100,11 @@ constexpr SettingSpec kSpecs[] = {
      parse_eager_limit},
     {"FI_KEEL_SINGLE_COPY", "single_copy", "auto", "auto, on or off",
      "Single copy within a node; auto uses it where it measures faster", parse_single_copy},
+    {"FI_KEEL_ASYNC_PROGRESS", "async_progress", "on", "on or off",
+     "A sleeping thread serves peers while the application computes",
+     [](std::string_view text, Settings& settings) {
+       return lowered(text) == "auto" || assign(parse_switch(text), settings.async_progress);
+     }},
     {"FI_KEEL_SHM_DIR", "shm_dir", "/dev/shm", "an absolute path",
      "Directory where processes in different network namespaces meet", parse_shm_dir},
     {"FI_KEEL_STATS", "stats", "off", "on or off",

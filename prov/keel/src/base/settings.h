@@ -32,6 +32,7 @@ struct Settings {
   std::string shm_dir = "/dev/shm";
   SingleCopy single_copy = SingleCopy::automatic;
   std::optional<size_t> eager_limit;
+  bool async_progress = true;
   bool print_stats = false;
 
   std::string cache_monitor = "userfaultfd";

@@ -53,6 +53,9 @@ struct Stats {
   uint64_t credit_waits = 0;
   uint64_t credit_overdrafts = 0;
   uint64_t shortage_retries = 0;
+  uint64_t async_progress_runs = 0;
+  uint64_t nudges_sent = 0;
+  uint64_t mapping_probes = 0;
 };
 
 struct StatField {
@@ -107,6 +110,9 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(credit_waits),
     KEEL_STAT(credit_overdrafts),
     KEEL_STAT(shortage_retries),
+    KEEL_STAT(async_progress_runs),
+    KEEL_STAT(nudges_sent),
+    KEEL_STAT(mapping_probes),
 #undef KEEL_STAT
 };
 static_assert(sizeof kStatFields / sizeof(StatField) == sizeof(Stats) / sizeof(uint64_t));

@@ -1,4 +1,5 @@
-// Sending, progress and sleep. worker_close.cpp has the end.
+// Sending, progress and sleep. worker_async.cpp has progress in the background, and
+// worker_close.cpp the end.
 #include "core/worker.h"
 
 #include "base/hash.h"
@@ -21,6 +22,13 @@ constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kTrimInterval = kSecond;
 constexpr PortRange kDynamicPorts{49152, 65535};
 
+// Only the holder of the worker's lock writes it.
+unsigned count_up(std::atomic<unsigned>& count) {
+  const unsigned next = count.load(std::memory_order_relaxed) + 1;
+  count.store(next, std::memory_order_relaxed);
+  return next;
+}
+
 }  // namespace
 
 memory::Cache* Resources::cache() const {
@@ -31,9 +39,11 @@ memory::Cache* Resources::cache() const {
 
 Worker::Worker(Resources& resources, const Options& options)
     : lock(resources.threaded),
+      membership_(resources.bias, lock),
       auth_key_(options.auth_key),
       self_(options.address),
       protocols_(options.protocols, resources.regions, peers_, resources.clock, stats_) {
+  events_.add(bells_.fd());
   open_transports(resources, options.service);
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
@@ -48,8 +58,15 @@ Worker::Worker(Resources& resources, const Options& options)
 // The transports that listen share one port number, so one that is taken means starting again.
 void Worker::open_transports(Resources& resources, std::optional<uint16_t> service) {
   const bool is_fixed = service.value_or(0) != 0;
-  const TransportContext context{resources.settings, self_,  is_fixed, auth_key_,
-                                 resources.clock,    stats_, events_,  *this};
+  const TransportContext context{resources.settings,
+                                 self_,
+                                 is_fixed,
+                                 auth_key_,
+                                 resources.clock,
+                                 stats_,
+                                 events_,
+                                 bells_,
+                                 *this};
   const std::optional<PortRange>& allowed = resources.settings.port_range;
   const PortRange range = allowed.value_or(kDynamicPorts);
   const Address bare = self_;
@@ -149,7 +166,7 @@ bool Worker::progress() noexcept {
   if (protocols_.has_busy_peers()) work += flush();
   if (work != 0) {
     idle_polls_ = 0;
-    if (++busy_polls_ % kBusyPollsPerClockRead == 0) attend();
+    if (count_up(busy_polls_) % kBusyPollsPerClockRead == 0) attend();
     rouse_if_needed();
     return true;
   }
@@ -162,6 +179,8 @@ bool Worker::progress() noexcept {
 }
 
 void Worker::attend() noexcept {
+  count_up(attends_);
+  protocols_.nudges.look_if_due();
   if (protocols_.rendezvous.may_steal()) protocols_.rendezvous.steal_stalled();
   protocols_.completions.retry();
   const Nanos time = protocols_.clock.coarse_now();
@@ -173,6 +192,7 @@ void Worker::attend() noexcept {
   if (gap > kLongestTick) clock_mask_ = 0;
   if (ticked || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0)) service();
   if (!ticked) return;
+  log::write_deferred();
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
   connections_.check_some(time);
@@ -185,7 +205,10 @@ void Worker::attend() noexcept {
 }
 
 void Worker::service() noexcept {
+  // First, so that a bell which rings from here on is not forgotten.
+  if (has_unheard_bell_.load(std::memory_order_relaxed)) has_unheard_bell_.store(false);
   if (!events_.wait(0)) return;
+  is_armed_ = false;
   if (timer_) timer_->set(0);
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->service();
@@ -240,23 +263,38 @@ bool Worker::prepare_to_sleep() noexcept {
   service();
   // From here on, whatever consumes a wake-up or finds work clears this again.
   has_sleepers_ = true;
+  if (!arm_wakeups() || !has_sleepers_) return false;
+  // Even with no peers, since another thread may add one.
+  timer_->set(longest_sleep(needs_ticks()));
+  return true;
+}
+
+// Returns false if there is work to do first.
+bool Worker::arm_wakeups() noexcept {
+  is_armed_ = true;
   clock_mask_ = 0;
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->request_wakeups();
   const bool may_steal = protocols_.rendezvous.may_steal();
   if (may_steal) protocols_.rendezvous.steal_stalled();
   bool is_idle = !progress() && !may_steal;
+  if (protocols_.nudges.awaits_any()) protocols_.nudges.look(true);
   for (const TransportSlot& slot : transports_)
     if (slot.transport && !slot.transport->can_sleep()) is_idle = false;
-  if (!is_idle || !has_sleepers_) return false;
-  // Even with no peers, since another thread may add one.
-  timer_->set(needs_ticks() ? kSleeperTick : connections_.time_between_checks());
-  return true;
+  return is_idle && is_armed_;
+}
+
+Nanos Worker::longest_sleep(bool wants_ticks) const noexcept {
+  const Nanos longest = wants_ticks ? kSleeperTick : connections_.time_between_checks();
+  return std::min(longest, protocols_.nudges.time_to_look().value_or(longest));
 }
 
 bool Worker::needs_ticks() const noexcept {
+  return protocols_.flow.needs_ticks() || has_timed_work();
+}
+
+bool Worker::has_timed_work() const noexcept {
   return shortage_ || was_short_ || protocols_.completions.has_backlog() ||
-         protocols_.flow.needs_ticks() ||
          std::ranges::any_of(transports_, [](const TransportSlot& slot) {
            return slot.transport && slot.transport->needs_ticks();
          });

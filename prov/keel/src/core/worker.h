@@ -11,8 +11,8 @@ namespace keel::core {
 
 // What the workers of a domain share.
 struct Resources {
-  // Whether the application, or a thread of ours, may make calls side by side.
-  explicit Resources(bool is_threaded) : threaded(is_threaded), regions(is_threaded) {}
+  // Whether the application, or the thread of FI_PROGRESS_AUTO, may make calls side by side.
+  explicit Resources(bool is_threaded) : threaded(is_threaded), regions(is_threaded, bias) {}
 
   // The registration cache of the first driver that has one, or null.
   memory::Cache* cache() const;
@@ -20,6 +20,7 @@ struct Resources {
   const bool threaded;
   Settings settings;
   Clock clock;
+  LockBias bias;
   memory::RegionTable regions;
   std::vector<std::unique_ptr<Driver>> drivers;
 };
@@ -113,6 +114,27 @@ class Worker final : public LinkOwner {
       rouse_for_backlog();
   }
 
+  // For AsyncProgress, in worker_async.cpp. The first five need no lock.
+  // Readable when a peer nudges or calls; and when there is any work, after `prepare_to_doze`.
+  int bell_fd() const { return bells_.fd(); }
+  int event_fd() const { return events_.fd(); }
+  void note_bell() noexcept { has_unheard_bell_.store(true); }
+  // Whether a bell is unanswered, or an operation may be unfinished.
+  bool needs_attention() const noexcept {
+    return has_unheard_bell_.load() || protocols_.nudges.awaits_any();
+  }
+  // It changes within microseconds while anyone polls in a loop.
+  unsigned pulse() const noexcept {
+    return busy_polls_.load(std::memory_order_relaxed) + attends_.load(std::memory_order_relaxed);
+  }
+  // A poll in the application's stead. `has_event` says that a descriptor has become readable.
+  bool progress_in_background(bool has_event) noexcept;
+  // Returns nothing if there is work to do first, and otherwise how long the thread may sleep.
+  std::optional<Nanos> prepare_to_doze() noexcept;
+  // Whether something that no peer will remind us of is unfinished.
+  bool has_errands() const noexcept;
+  void count_background_run() noexcept { ++stats_.async_progress_runs; }
+
   // Closing takes many steps, between which the lock is free. First what has been reported as sent
   // gets a limited time to leave. Then the worker waits until no peer can write to our memory.
   // Returns true when that is over.
@@ -155,7 +177,10 @@ class Worker final : public LinkOwner {
   [[gnu::noinline]] void attend() noexcept;
   void service() noexcept;
   void check_shortage(Nanos time) noexcept;
+  bool arm_wakeups() noexcept;
+  Nanos longest_sleep(bool wants_ticks) const noexcept;
   bool needs_ticks() const noexcept;
+  bool has_timed_work() const noexcept;
   void rouse() noexcept;
   [[gnu::noinline]] void rouse_for_backlog() noexcept;
 
@@ -166,7 +191,9 @@ class Worker final : public LinkOwner {
 
   bool has_sleepers_ = false;
   unsigned idle_polls_ = 0;
-  unsigned busy_polls_ = 0;
+  // Written under the lock, and atomic only for `pulse`.
+  std::atomic<unsigned> busy_polls_{0};
+  std::atomic<unsigned> attends_{0};
   // An idle poll reads the clock if its number has none of these bits.
   unsigned clock_mask_ = 0;
   Nanos last_tick_ = 0;
@@ -174,10 +201,15 @@ class Worker final : public LinkOwner {
   shm::Transport* shm_ = nullptr;
   std::vector<Transport*> others_;
 
+  const LockBias::Member membership_;
   const AuthKey auth_key_;
   Address self_;
   Stats stats_;
   EventSet events_;
+  EventSet bells_;
+  std::atomic<bool> has_unheard_bell_{false};
+  // Whatever takes a wake-up from a descriptor clears this.
+  bool is_armed_ = false;
   std::optional<Timer> timer_;
   PeerTable peers_;
   proto::Protocols protocols_;

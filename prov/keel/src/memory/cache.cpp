@@ -1,6 +1,7 @@
 #include "memory/cache.h"
 
 #include "base/log.h"
+#include "base/threads.h"
 
 namespace keel::memory {
 namespace {
@@ -29,11 +30,19 @@ Cache::Cache(Registrar& registrar, const Settings& settings)
   }
 }
 
-Cache::~Cache() { detach(); }
+Cache::~Cache() {
+  detach();
+  destroy_dead();
+}
 
 bool Cache::is_on() {
   if (state_ == State::unstarted) start();
   return state_ == State::on;
+}
+
+// An imported monitor is the application's code.
+bool Cache::may_call_monitor() {
+  return monitor_ == &own_monitor_.hooks() || !is_background_thread();
 }
 
 bool Cache::enabled() {
@@ -61,9 +70,14 @@ Stats Cache::counters() {
 }
 
 void Cache::collect() noexcept {
-  if (!has_dead_.load(std::memory_order_relaxed)) return;
+  if (!has_dead_.load()) return;
   const std::lock_guard call(calls_);
   destroy_dead();
+}
+
+void Cache::remind_with(Reminder* reminder) {
+  const std::lock_guard lock(mutex_);
+  reminder_ = reminder;
 }
 
 void Cache::start() {
@@ -146,6 +160,7 @@ void Cache::notify(fid_mem_monitor* monitor, const void* data, size_t size) {
   if (cache == nullptr || size == 0) return;
   const std::lock_guard lock(cache->mutex_);
   cache->uncounted_invalidations_ += cache->retire_over(Range::of(data, size).whole_pages());
+  if (cache->reminder_ != nullptr && !cache->dead_.empty()) cache->reminder_->set();
 }
 
 Registration* Cache::acquire(Range range, unsigned rights) noexcept {
@@ -160,7 +175,7 @@ Registration* Cache::acquire(Range range, unsigned rights) noexcept {
 }
 
 Registration* Cache::find_or_create(Range range, unsigned rights) {
-  if (is_on()) {
+  if (is_on() && may_call_monitor()) {
     if (Registration* entry = find(range, rights)) {
       // Asking may deliver the very notification that retires the entry, so look afterwards.
       const bool valid =
@@ -316,12 +331,16 @@ void Cache::destroy_dead() {
     has_dead_.store(false, std::memory_order_relaxed);
     stats_.mr_invalidations += std::exchange(uncounted_invalidations_, 0);
   }
-  dead.clear_and_dispose([this](Registration* entry) {
-    if (entry->handle_ != nullptr) {
-      registrar_.unpin(entry->handle_);
-      --pinned_entries_;
-      pinned_bytes_ -= entry->range_.whole_pages().size();
-    }
+  for (Registration& entry : dead) {
+    if (entry.handle_ == nullptr) continue;
+    registrar_.unpin(entry.handle_);
+    --pinned_entries_;
+    pinned_bytes_ -= entry.range_.whole_pages().size();
+  }
+  unpinned_.splice(unpinned_.end(), dead);
+  if (unpinned_.empty()) return;
+  if (!may_call_monitor()) return has_dead_.store(true);
+  unpinned_.clear_and_dispose([this](Registration* entry) {
     if (entry->subscribed_to_ == monitor_serial_)
       monitor_->export_ops->unsubscribe(monitor_, entry->range_.pointer(), entry->range_.size());
     delete entry;
@@ -376,7 +395,7 @@ void Cache::retire(Registration& entry) {
   if (entry.users_ != 0) return;
   entry.queued_.unlink();
   dead_.push_back(entry);
-  has_dead_.store(true, std::memory_order_relaxed);
+  has_dead_.store(true);
 }
 
 }  // namespace keel::memory

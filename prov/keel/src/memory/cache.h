@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "base/list.h"
 #include "base/range.h"
+#include "base/reminder.h"
 #include "base/settings.h"
 #include "base/stats.h"
 #include "memory/monitor.h"
@@ -90,6 +91,8 @@ class Cache {
   bool evict_idle();
   // Deregisters what notifications have retired, which they cannot do themselves.
   void collect() noexcept;
+  // It is set whenever a notification leaves something to collect. Null ends that.
+  void remind_with(Reminder* reminder);
 
  private:
   struct StartOf {
@@ -108,6 +111,7 @@ class Cache {
   enum class State { unstarted, on, off };
 
   bool is_on();
+  bool may_call_monitor();
   int attach(fid_mem_monitor& monitor);
   void detach();
   static int close_imported(fid* monitor);
@@ -147,6 +151,8 @@ class Cache {
   Monitor own_monitor_{Monitor::Client::own_cache};
   fid_mem_monitor* monitor_ = nullptr;
   unsigned monitor_serial_ = 1;
+  // Unpinned by a background thread, which could not end their subscriptions.
+  Queue unpinned_;
   std::array<Refusal, 16> refusals_;
   size_t next_refusal_ = 0;
   std::set<std::string, std::less<>> reasons_logged_;
@@ -160,6 +166,7 @@ class Cache {
   Queue idle_;
   Queue dead_;
   uint64_t uncounted_invalidations_ = 0;
+  Reminder* reminder_ = nullptr;
   // A hint that spares `collect` the lock.
   std::atomic<bool> has_dead_{false};
 };

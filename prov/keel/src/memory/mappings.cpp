@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 
 #include <cinttypes>
 #include <cstdio>
@@ -28,8 +29,14 @@ struct AreaQuery {
 };
 constexpr unsigned kFullQuerySize = 104;
 constexpr unsigned long kQueryRequest = _IOC(_IOC_READ | _IOC_WRITE, 'f', 17, kFullQuerySize);
+constexpr uint64_t kAreaReadable = 0x01;
+constexpr uint64_t kAreaWritable = 0x02;
 constexpr uint64_t kAreaShared = 0x08;
 constexpr uint64_t kCoveringOrNext = 0x10;
+
+// MADV_POPULATE_READ and MADV_POPULATE_WRITE, from Linux 5.14.
+constexpr int kPopulateRead = 22;
+constexpr int kPopulateWrite = 23;
 
 bool parse_line(const char* line, Area& area) {
   char rights[5] = {};
@@ -40,6 +47,8 @@ bool parse_line(const char* line, Area& area) {
                   &area.range.end, rights, &major, &minor, &inode) != 6)
     return false;
   area.anonymous = rights[3] == 'p' && (inode | major | minor) == 0;
+  area.readable = rights[0] == 'r';
+  area.writable = rights[1] == 'w';
   return true;
 }
 
@@ -58,6 +67,16 @@ std::vector<Area> MemoryMap::areas_from(Range range) {
   return areas;
 }
 
+bool MemoryMap::allows(Range range, bool writes) {
+  for (const Area& area : areas_from(range)) {
+    if (range.empty() || area.range.start > range.start ||
+        !(writes ? area.writable : area.readable))
+      break;
+    range.start = area.range.end;
+  }
+  return range.empty();
+}
+
 bool MemoryMap::query(Range range, std::vector<Area>& areas) const {
   for (uintptr_t address = range.start;;) {
     AreaQuery query{};
@@ -66,7 +85,10 @@ bool MemoryMap::query(Range range, std::vector<Area>& areas) const {
     query.query_address = address;
     if (ioctl(file_.get(), kQueryRequest, &query) != 0) return errno == ENOENT;
     const bool has_file = (query.inode | query.device_major | query.device_minor) != 0;
-    areas.push_back({{query.start, query.end}, (query.flags & kAreaShared) == 0 && !has_file});
+    areas.push_back({{query.start, query.end},
+                     (query.flags & kAreaShared) == 0 && !has_file,
+                     (query.flags & kAreaReadable) != 0,
+                     (query.flags & kAreaWritable) != 0});
     if (query.start >= range.end) return true;
     address = query.end;
   }
@@ -89,6 +111,29 @@ void MemoryMap::parse(Range range, std::vector<Area>& areas) const {
       if (area.range.start >= range.end) return;
     }
     pending.erase(0, start);
+  }
+}
+
+bool is_mapped(Range range) noexcept {
+  const Range pages = range.whole_pages();
+  return pages.contains(range) &&
+         (msync(pages.pointer(), pages.size(), MS_ASYNC) == 0 || errno != ENOMEM);
+}
+
+bool is_accessible(Range range, bool writes) noexcept {
+  // With a length of 0 the kernel checks only that it knows the advice.
+  static const bool can_populate = madvise(nullptr, 0, kPopulateRead) == 0;
+  const Range pages = range.whole_pages();
+  if (!can_populate || !pages.contains(range)) return is_mapped(range);
+  if (madvise(pages.pointer(), pages.size(), writes ? kPopulateWrite : kPopulateRead) == 0)
+    return true;
+  if (errno == EFAULT || errno == EHWPOISON) return false;
+  if (errno != EINVAL) return is_mapped(range);
+  // The access is not allowed, or the pages are a device's, which cannot be faulted in this way.
+  try {
+    return MemoryMap().allows(pages, writes);
+  } catch (const std::exception&) {
+    return false;
   }
 }
 

@@ -13,6 +13,8 @@ struct Area {
   Range range;
   // Private and backed by no file: the only memory whose every change userfaultfd reports.
   bool anonymous = false;
+  bool readable = false;
+  bool writable = false;
 };
 
 class MemoryMap {
@@ -21,6 +23,8 @@ class MemoryMap {
 
   // The areas that overlap `range`, in order, and then the first one above it.
   std::vector<Area> areas_from(Range range);
+  // Whether the range has no gap, and each area in it grants that access.
+  bool allows(Range range, bool writes);
 
  private:
   bool query(Range range, std::vector<Area>& areas) const;
@@ -29,5 +33,11 @@ class MemoryMap {
   UniqueFd file_;
   bool can_query_ = true;
 };
+
+// Whether every page of the range has a mapping, of any kind. It is one cheap system call.
+bool is_mapped(Range range) noexcept;
+// Whether this process could read, or write, the range without a signal. It faults the pages in.
+// Before Linux 5.14 it is only `is_mapped`.
+bool is_accessible(Range range, bool writes) noexcept;
 
 }  // namespace keel::memory

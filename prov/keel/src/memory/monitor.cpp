@@ -18,6 +18,8 @@ class MonitorService {
   static MonitorService& join(Monitor& monitor);
   void leave(Monitor& monitor);
 
+  const Userfault& userfault() const { return userfault_; }
+
   int subscribe(Monitor& monitor, Range range) {
     const int failure = table_.subscribe(&monitor, range);
     settle(monitor);
@@ -188,6 +190,8 @@ Monitor::Monitor(Client client) : client_(client) {
 Monitor* Monitor::of(fid_mem_monitor* hooks) {
   return hooks->export_ops == &hook_table ? reinterpret_cast<Handle*>(hooks)->monitor : nullptr;
 }
+
+const std::atomic<uint64_t>& Monitor::epoch() const { return service_->userfault().reads(); }
 
 int Monitor::start() {
   try {

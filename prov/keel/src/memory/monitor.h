@@ -28,6 +28,8 @@ class Monitor {
   fid_mem_monitor& hooks() { return handle_.hooks; }
   // The monitor behind `hooks`, or null if they are not keel's.
   static Monitor* of(fid_mem_monitor* hooks);
+  // For a monitor that is started. While this keeps its value, no watched memory has been unmapped.
+  const std::atomic<uint64_t>& epoch() const;
   // Why `start` failed.
   const Error& failure() const { return failure_; }
 

@@ -7,7 +7,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "base/threads.h"
+#include "base/lock.h"
+#include "base/range.h"
 
 namespace keel::memory {
 
@@ -33,6 +34,7 @@ struct Region {
     const bool is_inside = address >= remote_start && offset <= size && length <= size - offset;
     return is_inside ? Verdict::allowed : Verdict::out_of_range;
   }
+  Range range() const { return {start, start + size}; }
   std::byte* at(uint64_t address) const {
     return reinterpret_cast<std::byte*>(start + (address - remote_start));
   }
@@ -42,7 +44,7 @@ struct Region {
 // each worker's lock and revoke it there.
 class RegionTable {
  public:
-  explicit RegionTable(bool threaded) : lock_(threaded) {}
+  RegionTable(bool threaded, LockBias& bias) : lock_(threaded), membership_(bias, lock_) {}
 
   // False if the key is taken.
   bool add(Region& region) {
@@ -61,6 +63,7 @@ class RegionTable {
 
  private:
   OptionalLock lock_;
+  LockBias::Member membership_;
   std::unordered_map<uint64_t, Region*> regions_;
 };
 

@@ -48,6 +48,8 @@ class Userfault {
   // Waits until the event that the reader has in hand, if any, is in the log.
   void await_reader() const;
   bool has_events() const { return head_.load() != tail_.load() || overflowed_.load(); }
+  // It changes before any call that unmaps watched memory returns.
+  const std::atomic<uint64_t>& reads() const { return reads_; }
   bool log_touches(Range range) const;
 
   // For one consumer at a time. An event stays in the log until it has been acted on.

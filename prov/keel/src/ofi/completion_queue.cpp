@@ -112,8 +112,9 @@ inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sou
   if (worker == nullptr || entries == nullptr || !queue.empty())
     return poll_and_take(entries, count, sources);
   if (worker->lock.try_enter_alone()) {
-    const std::lock_guard guard(worker->lock, std::adopt_lock);
-    if (worker->glance()) return -FI_EAGAIN;
+    const bool is_idle = worker->glance();
+    worker->lock.leave_alone();
+    if (is_idle) return -FI_EAGAIN;
   }
   return sources == nullptr ? poll_into(entries, count) : poll_and_take(entries, count, sources);
 }
@@ -122,6 +123,9 @@ ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
   core::Worker& worker = *workers().sole();
   auto* first = static_cast<fi_cq_tagged_entry*>(entries);
   std::unique_lock guard(worker.lock);
+  // Asynchronous progress may have added a completion since the caller looked.
+  if (!queue.empty()) [[unlikely]]
+    return take_any(static_cast<std::byte*>(entries), count, nullptr);
   queue.lend(first, entry_size_ == sizeof *first ? count : 0);
   const bool worked = worker.progress();
   ssize_t result = queue.reclaim() - first;

@@ -79,10 +79,43 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
   mr = &registration_table;
   resources.settings = current_settings();
   resources.drivers = open_drivers({resources.settings, source_address(address_format, *info).ip});
-  if (progresses_itself(info)) followers_.push_back(&progress_thread_.emplace().workers());
+  if (progresses_itself(info)) {
+    followers_.push_back(&progress_thread_.emplace().workers());
+    progress_status_ = "FI_PROGRESS_AUTO: a thread is woken by all traffic";
+  } else {
+    start_async_progress();
+  }
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   registry.domains.push_back(this);
+}
+
+void Domain::start_async_progress() {
+  if (!resources.settings.async_progress) {
+    progress_status_ = "FI_KEEL_ASYNC_PROGRESS is off";
+    return;
+  }
+  try {
+    // libfabric calls `at_exit` only after the application's destructors have freed its buffers.
+    [[maybe_unused]] static const int once = std::atexit(stop_threads);
+    async_progress_.emplace(resources);
+    progress_status_ = "a thread sleeps until a peer waits";
+    if (!LockBias::is_supported())
+      progress_status_ += "; membarrier is denied, so each call takes a lock";
+  } catch (const Error& error) {
+    progress_status_ = error.text();
+    log::warn("peers will wait while this process computes: " + progress_status_);
+  }
+}
+
+void Domain::stop_threads() noexcept {
+  guarded([] {
+    auto& registry = per_process<Registry>();
+    if (const std::unique_lock guard = core::lock_at_exit(registry.mutex))
+      for (Domain* domain : registry.domains)
+        if (domain->async_progress_) domain->async_progress_->stop();
+    return 0;
+  });
 }
 
 Domain::~Domain() {
@@ -90,6 +123,8 @@ Domain::~Domain() {
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   std::erase(registry.domains, this);
+  async_progress_.reset();
+  log::write_deferred();
   guarded([&] {
     print_stats(true);
     return 0;
@@ -135,6 +170,14 @@ void Domain::add(Endpoint& endpoint) {
   }
   endpoints_.push_back(&endpoint);
   workers_.push_back(&worker);
+}
+
+void Domain::enable(core::Worker& worker) {
+  if (async_progress_) async_progress_->attach(worker);
+}
+
+void Domain::disable(core::Worker& worker) noexcept {
+  if (async_progress_) async_progress_->detach(worker);
 }
 
 void Domain::close(Endpoint& endpoint) noexcept {
@@ -209,11 +252,13 @@ void Domain::at_exit() noexcept {
     std::vector<Domain*> domains;
     std::vector<core::Worker*> workers;
     for (Domain* domain : registry.domains) {
+      if (domain->async_progress_) domain->async_progress_->stop();
       if (!guards.emplace_back(core::lock_at_exit(domain->mutex))) continue;
       domains.push_back(domain);
       workers.insert(workers.end(), domain->workers_.begin(), domain->workers_.end());
     }
     const bool is_undisturbed = core::flush_at_exit(workers);
+    log::write_deferred();
     for (Domain* domain : domains) domain->print_stats(is_undisturbed);
     return 0;
   });

@@ -6,6 +6,7 @@
 #include <functional>
 #include <mutex>
 
+#include "core/async_progress.h"
 #include "core/progress_thread.h"
 #include "ofi/event_queue.h"
 
@@ -30,6 +31,13 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // For domains that are never closed: sends what they still owe, and prints their counters.
   static void at_exit() noexcept;
 
+  // Whether some thread drives the endpoints while the application does not, and which or why not.
+  bool has_background_progress() const { return progress_thread_ || async_progress_; }
+  const std::string& progress_status() const { return progress_status_; }
+  // From now on its peers are served whether or not the application polls.
+  void enable(core::Worker& worker);
+  void disable(core::Worker& worker) noexcept;
+
   // The rest take `mutex` themselves.
   void add(Endpoint& endpoint);
   // Closes its worker, which may take long. Meanwhile the other workers are driven, since they may
@@ -52,6 +60,8 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   const AuthKey auth_key;
 
  private:
+  void start_async_progress();
+  static void stop_threads() noexcept;
   void drive_others(const core::Worker& closing) noexcept;
   Stats sum_stats(bool may_lock);
   void print_stats(bool may_lock);
@@ -65,6 +75,8 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // The counters of endpoints that have closed.
   Stats closed_stats_;
   std::optional<core::ProgressThread> progress_thread_;
+  std::optional<core::AsyncProgress> async_progress_;
+  std::string progress_status_;
   bool printed_stats_ = false;
 };
 

@@ -23,11 +23,16 @@ core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
   std::optional<uint16_t> service;
   if (source.has(Address::kNamed) && source.port != 0) service = source.port;
   if (!service && domain.address_format != FI_FORMAT_UNSPEC) service = 0;
+  const Settings& settings = domain.resources.settings;
+  using Check = memory::MappingCheck::Method;
   return {Address::of_new_endpoint(),
           own_key.present() ? own_key : domain.auth_key,
           service,
-          {info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
-           (info.tx_attr->msg_order & ~kFreeOrders) != 0}};
+          {.queue_limit = info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
+           .orders_rma = (info.tx_attr->msg_order & ~kFreeOrders) != 0,
+           .nudges_peers = settings.async_progress,
+           .mapping_check =
+               settings.cache_monitor == "disabled" ? Check::probes : Check::probes_and_monitor}};
 }
 
 ssize_t cancel(fid* handle, void* context) {
@@ -121,6 +126,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
 }
 
 Endpoint::~Endpoint() {
+  domain_->disable(worker_);
   for (const auto& queue : queues_) queue->workers().detach(worker_);
   for (const auto& counter : counters_) counter->workers().detach(worker_);
   if (vector_) {
@@ -193,13 +199,15 @@ void Endpoint::bind_counter(Counter& counter, uint64_t flags) {
 
 int Endpoint::control(int command, void* argument) {
   const std::lock_guard outer(domain_->mutex);
-  const std::lock_guard inner(worker_.lock);
   if (command == FI_ENABLE) {
     require(vector_.has_value(), FI_ENOAV, "fi_enable: no address vector is bound");
     require(!queues_.empty() || !counters_.empty(), FI_ENOCQ,
             "fi_enable: no completion queue or counter is bound");
+    domain_->enable(worker_);
+    const std::lock_guard inner(worker_.lock);
     enabled_ = true;
   } else if (command == FI_GETOPSFLAG || command == FI_SETOPSFLAG) {
+    const std::lock_guard inner(worker_.lock);
     exchange_flags(command,
                    required(static_cast<uint64_t*>(argument), "fi_control: the argument is null"));
   } else {

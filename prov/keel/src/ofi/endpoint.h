@@ -78,8 +78,15 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   template <class Body>
   static bool try_transfer(fid_ep* handle, Body body) noexcept {
     Endpoint& endpoint = of(handle);
-    if (!endpoint.worker_.lock.try_enter()) return false;
-    const std::lock_guard lock(endpoint.worker_.lock, std::adopt_lock);
+    OptionalLock& lock = endpoint.worker_.lock;
+    // Two copies, so that neither has to find out how it entered.
+    if (lock.try_enter_alone()) [[likely]] {
+      const bool is_done = endpoint.enabled_ && body(endpoint);
+      lock.leave_alone();
+      return is_done;
+    }
+    if (!lock.try_enter_shared()) return false;
+    const std::lock_guard guard(lock, std::adopt_lock);
     return endpoint.enabled_ && body(endpoint);
   }
 

@@ -76,6 +76,15 @@ int try_cache(fid_domain* handle, fi_keel_cache_trial* trial) {
   });
 }
 
+int describe_progress(fid_domain* handle, fi_keel_async_progress* progress) {
+  return guarded([&] {
+    const Domain& domain = domain_of(handle);
+    sized(progress).works = domain.has_background_progress() ? 1 : 0;
+    give_text(domain.progress_status().c_str(), progress->status, sizeof progress->status);
+    return 0;
+  });
+}
+
 PathReport path_of(const core::PeerEntry& peer, const Address& self) {
   const auto plain = [](fi_keel_path path, std::string reason) {
     return PathReport{path, FI_KEEL_STAGING_RING, std::move(reason)};
@@ -149,7 +158,8 @@ int copy_choice(fid_ep* handle, size_t length, fi_keel_copy_choice* choice) {
 
 fi_keel_ops_fabric fabric_extensions = {sizeof fabric_extensions, each_endpoint, export_monitor,
                                         release_monitor};
-fi_keel_ops_domain domain_extensions = {sizeof domain_extensions, each_counter, try_cache};
+fi_keel_ops_domain domain_extensions = {sizeof domain_extensions, each_counter, try_cache,
+                                        describe_progress};
 fi_keel_ops_endpoint endpoint_extensions = {sizeof endpoint_extensions, describe_peer, each_queued,
                                             copy_choice};
 

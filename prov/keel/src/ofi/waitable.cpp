@@ -32,7 +32,10 @@ const char* give_text(const char* text, char* copy, size_t size) {
 }
 
 Waitable::Waitable(Domain& domain, int wait_object, proto::Alarm& alarm)
-    : domain_(domain), alarm_(alarm), workers_(alarm, wants_descriptor(wait_object)) {}
+    : domain_(domain),
+      alarm_(alarm),
+      workers_(alarm, wants_descriptor(wait_object)),
+      membership_(domain.resources.bias, alarm.lock) {}
 
 // Only a region's counter can close before the endpoints that it drives.
 Waitable::~Waitable() { domain_->stop_following(workers_); }

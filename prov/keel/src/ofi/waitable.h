@@ -52,6 +52,8 @@ class Waitable {
   Use<Domain> domain_;
   proto::Alarm& alarm_;
   core::WorkerSet workers_;
+  // After the set, whose own lock is switched on if the alarm's is.
+  LockBias::Member membership_;
   Pacer pacer_;
 };
 

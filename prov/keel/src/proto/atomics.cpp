@@ -8,7 +8,7 @@
 #include <mutex>
 #include <type_traits>
 
-#include "base/threads.h"
+#include "base/lock.h"
 
 namespace keel::proto {
 namespace {

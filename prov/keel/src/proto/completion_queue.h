@@ -14,7 +14,7 @@
 #include "base/assert.h"
 #include "base/error.h"
 #include "base/event_set.h"
-#include "base/threads.h"
+#include "base/lock.h"
 
 namespace keel::proto {
 
@@ -93,9 +93,10 @@ class CompletionQueue {
   void trim() noexcept;
 
   // A reader that finds the queue empty may lend its array while it drives progress, and
-  // successes then go straight there. Only where the lock is switched off.
+  // successes then go straight there. Only for a queue that one thread reads and one worker
+  // writes, under that worker's lock.
   void lend(fi_cq_tagged_entry* entries, size_t count) {
-    KEEL_ASSERT(empty() && !alarm.lock.enabled());
+    KEEL_ASSERT(empty());
     loan_next_ = entries;
     loan_room_ = count;
   }

@@ -36,7 +36,7 @@ Attempt Eager::send(Request& request) {
   } while (request.sent < size);
 
   if (wants_ack) {
-    Replies::await(request);
+    protocols_.replies.await(request);
   } else if (wants_confirmation || size > link.caps.prompt_limit) {
     protocols_.tx.await_confirmation(request);
   } else {

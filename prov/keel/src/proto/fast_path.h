@@ -34,14 +34,13 @@ void Replies::send_acks(Peer& peer, ConcreteLink& link) noexcept {
 }
 
 template <class Fill>
-bool Replies::reply(Peer& peer, Status status, size_t size, Fill fill) {
+bool Replies::reply(Peer& peer, size_t size, Fill fill) {
   PeerState& state = peer.replies;
-  const PacketHeader header = with_status(make_header(Kind::reply, state.acks_owed_), status);
+  const PacketHeader header = make_header(Kind::reply, state.acks_owed_);
   if (std::byte* payload = state.holds_any() ? nullptr : peer.link->reserve(size)) {
-    fill(payload);
-    peer.link->commit(header, size, Urgency::normal);
+    peer.link->commit(with_status(header, fill(payload)), size, Urgency::normal);
   } else if (HeldReply* held = hold(peer, header, size)) {
-    fill(held->payload.data());
+    held->header = with_status(header, fill(held->payload.data()));
   } else {
     return false;
   }
@@ -59,6 +58,7 @@ inline void Replies::await(Request& request) noexcept {
   enqueue(state.awaited_, request, RequestState::awaiting_reply);
   ++state.awaited_count_;
   state.awaited_bytes_ += request.reply_size();
+  protocols_.await(*request.peer);
 }
 
 inline Request& Rx::make_receive(const ReceiveCall& call) {
@@ -154,7 +154,7 @@ bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& cal
   request.entry = completion_of(call);
   request.peer = &peer;
   request.header.kind = header.kind;
-  Replies::await(request);
+  replies.await(request);
   return true;
 }
 

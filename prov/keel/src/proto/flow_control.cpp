@@ -102,7 +102,8 @@ bool FlowControl::has_stalled(Peer& peer, bool was_asleep) noexcept {
 
 unsigned FlowControl::flush(Peer& peer, bool was_asleep) noexcept {
   PeerState& state = peer.flow;
-  if (state.is_starved_ && has_stalled(peer, was_asleep)) {
+  // An application that is away may be merely slow, and must not be flooded meanwhile.
+  if (state.is_starved_ && !protocols_.is_in_background && has_stalled(peer, was_asleep)) {
     log::debug([&] { return protocols_.names.describe(peer) + ": granting an overdraft"; });
     grant(peer, {protocols_.windows.envelopes, state.freed_.payload});
     ++state.epoch_;

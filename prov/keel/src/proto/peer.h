@@ -4,6 +4,7 @@
 #include "proto/disconnect.h"
 #include "proto/eager.h"
 #include "proto/flow_control.h"
+#include "proto/nudges.h"
 #include "proto/rendezvous.h"
 #include "proto/replies.h"
 
@@ -22,6 +23,7 @@ struct Peer {
   Replies::PeerState replies;
   Rendezvous::PeerState rendezvous;
   Disconnect::PeerState disconnect;
+  Nudges::PeerState nudges;
 
   // In the list of Protocols while it has the detour kBusy.
   ListHook in_busy;

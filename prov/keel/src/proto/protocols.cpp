@@ -23,7 +23,8 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       eager(*this),
       replies(*this),
       rendezvous(*this),
-      rma(*this, regions) {}
+      rma(*this, regions, options.mapping_check),
+      nudges(*this, options.nudges_peers) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
   if (is_closing_) return;

@@ -14,6 +14,8 @@ struct ProtocolOptions {
   size_t queue_limit;
   bool orders_rma;
   Windows windows{};
+  bool nudges_peers = false;
+  memory::MappingCheck::Method mapping_check = memory::MappingCheck::Method::none;
 };
 
 class Protocols {
@@ -43,6 +45,8 @@ class Protocols {
     busy_.push_back(peer);
     glances = 0;
   }
+  // For a peer that an operation now waits for.
+  void await(Peer& peer) noexcept { nudges.await(peer, peer.nudges); }
   bool has_busy_peers() const { return !busy_.empty(); }
   // Sends what has been waiting, and adds how much moved to `work`. Returns false if something
   // now waits for memory.
@@ -66,6 +70,9 @@ class Protocols {
 
   // The polls that the worker may yet make without asking `has_busy_peers`.
   int glances = 0;
+  // Set while the thread of asynchronous progress drives them, and the application may be doing
+  // anything else.
+  bool is_in_background = false;
   Stats& stats;
   const Windows windows;
   const Clock clock;
@@ -78,6 +85,7 @@ class Protocols {
   Replies replies;
   Rendezvous rendezvous;
   Rma rma;
+  Nudges nudges;
 
  private:
   static inline bool fits_one_packet(const Peer& peer, size_t size) noexcept;

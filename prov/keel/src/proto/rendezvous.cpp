@@ -22,7 +22,14 @@ RendezvousEnd& Rendezvous::begin(Request& request, End::Role role, End::Purpose 
   ++peer.rendezvous.counts_[static_cast<size_t>(purpose)];
   if (purpose == End::Purpose::own_rma && protocols_.tx.orders_rma())
     peer.detours |= Peer::kOrderedRma;
+  protocols_.await(peer);
   return end;
+}
+
+bool Rendezvous::PeerState::awaits_only_matches() const {
+  return std::ranges::all_of(ends_, [](const End& end) {
+    return end.request.state == State::awaiting_cts && end.purpose != End::Purpose::own_rma;
+  });
 }
 
 RendezvousEnd* Rendezvous::find(const Peer& peer, RequestId id, End::Role role) const noexcept {

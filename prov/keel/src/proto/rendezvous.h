@@ -23,6 +23,8 @@ class Rendezvous {
     bool has_own_rma() const { return how_many(End::Purpose::own_rma) != 0; }
     // A parked inject was complete when it was accepted, so a fence does not wait for it.
     bool delays_fence() const { return has_own_rma() || how_many(End::Purpose::send) != 0; }
+    // Every end is a message that the peer may have no receive for yet.
+    bool awaits_only_matches() const;
     bool has_parked() const { return how_many(End::Purpose::parked_inject) != 0; }
 
    private:

@@ -212,7 +212,12 @@ void Rendezvous::on_fragment(Peer& peer, const Packet& packet) noexcept {
   if (sink->pushed.empty() || packet.header.data != sink->pushed.start ||
       packet.size > sink->pushed.size())
     return peer.reject("data that was not asked for");
-  sink->request.data.copy_in(sink->pushed.start, packet.payload, packet.size);
+  if (sink->purpose != End::Purpose::peer_rma) {
+    sink->request.data.copy_in(sink->pushed.start, packet.payload, packet.size);
+  } else if (!protocols_.rma.store_later(sink->request.data, sink->pushed.start, packet)) {
+    conclude(*sink, Status::not_mapped);
+    return send_soon(*sink, State::must_send_fin);
+  }
   peer.link->pipelined_bytes += packet.size;
   sink->pushed.start += packet.size;
   if (sink->pushed.empty()) has_been_pushed(*sink);

@@ -97,6 +97,7 @@ void Rendezvous::on_cts(Peer& peer, const Packet& packet) noexcept {
 void Rendezvous::push(End& source, const Cts& cts) noexcept {
   Request& request = source.request;
   Peer& peer = *request.peer;
+  protocols_.await(peer);
   source.partner = cts.sink;
   source.pushed = {cts.start, cts.end};
   const Direct outcome = cts.buffer && request.data.contiguous()
@@ -119,9 +120,17 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
     const size_t start = source.pushed.start;
     const Range part{start,
                      std::min<size_t>(source.pushed.end, start + peer.link->caps.packet_limit)};
-    if (!peer.try_send(make_header(Kind::data_fragment, *source.partner, start),
-                       source.request.data, part))
-      break;
+    std::byte* payload = peer.link->reserve(part.size());
+    if (payload == nullptr) break;
+    if (source.purpose != End::Purpose::peer_rma) {
+      peer.link->fill(payload, source.request.data, start, part.size());
+    } else if (!protocols_.rma.load_later(*peer.link, payload, source.request.data, part)) {
+      conclude(source, Status::not_mapped);
+      send_soon(source, State::must_send_written);
+      return packets + 1;
+    }
+    peer.link->commit(make_header(Kind::data_fragment, *source.partner, start), part.size(),
+                      Urgency::normal);
     peer.link->pipelined_bytes += part.size();
     source.pushed.start = part.end;
     if (source.pushed.empty()) sent_everything(source);

@@ -42,7 +42,7 @@ class Replies {
   // Those that are inline are defined in fast_path.h.
   // The initiator's side. The window bounds what a target may have to hold for us.
   inline bool has_room(const Peer& peer, size_t reply_size) const noexcept;
-  static inline void await(Request& request) noexcept;
+  inline void await(Request& request) noexcept;
   void on_answer(Peer& peer, const Packet& packet) noexcept;
 
   // The target's side.
@@ -51,10 +51,10 @@ class Replies {
   static inline void owe_ack(Peer& peer) noexcept;
   template <class ConcreteLink>
   void send_acks(Peer& peer, ConcreteLink& link) noexcept;
-  // `fill` writes the payload at once, even if the reply has to wait. Returns false if the peer
-  // has overstepped its window. Throws std::bad_alloc before `fill`.
+  // `fill` writes the payload at once, even if the reply has to wait, and returns its status.
+  // Returns false if the peer has overstepped its window. Throws std::bad_alloc before `fill`.
   template <class Fill>
-  bool reply(Peer& peer, Status status, size_t size, Fill fill);
+  bool reply(Peer& peer, size_t size, Fill fill);
 
   // Returns how many packets went.
   static unsigned flush(Peer& peer) noexcept;

@@ -27,6 +27,9 @@ fi_cq_tagged_entry access_entry(uint64_t flags, const PacketHeader& header, size
 
 }  // namespace
 
+Rma::Rma(Protocols& protocols, memory::RegionTable& regions, memory::MappingCheck::Method check)
+    : protocols_(protocols), regions_(regions), mappings_(check, protocols.stats) {}
+
 Attempt Rma::send(Request& request) {
   Peer& peer = *request.peer;
   Link& link = *peer.link;
@@ -46,7 +49,7 @@ Attempt Rma::send(Request& request) {
   rma.compare.copy_out(0, payload + ranges + request.data.size(), rma.compare.size());
   link.commit(request.header, ranges + operands, urgency_of(request.flags));
   link.eager_bytes += operands;
-  Replies::await(request);
+  protocols_.replies.await(request);
   return Attempt::started;
 }
 
@@ -65,6 +68,10 @@ inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint
         last_region_ != nullptr
             ? static_cast<Status>(last_region_->check(range.address, range.size, access))
             : Status::unknown_key;
+    if (target.status == Status::ok &&
+        !mappings_.admits(Range::of(last_region_->at(range.address), range.size),
+                          (access & FI_REMOTE_WRITE) != 0, last_region_->range()))
+      target.status = Status::not_mapped;
     if (target.status != Status::ok) [[unlikely]] {
       log_refusal(range, target.status);
       continue;
@@ -75,8 +82,35 @@ inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint
   return true;
 }
 
+inline bool Rma::load(const Link& link, std::byte* payload, const IoList& memory,
+                      Range part) const noexcept {
+  if (protocols_.is_in_background) [[unlikely]]
+    return memory::MappingCheck::copy_out(memory, part.start, payload, part.size());
+  link.fill(payload, memory, part.start, part.size());
+  return true;
+}
+
+inline bool Rma::store(const IoList& memory, size_t offset, const std::byte* from,
+                       size_t size) const noexcept {
+  if (protocols_.is_in_background) [[unlikely]]
+    return memory::MappingCheck::copy_in(memory, offset, from, size);
+  memory.copy_in(offset, from, size);
+  return true;
+}
+
+bool Rma::load_later(const Link& link, std::byte* payload, const IoList& memory,
+                     Range part) noexcept {
+  return mappings_.still_admits(memory, part.start, part.size()) &&
+         load(link, payload, memory, part);
+}
+
+bool Rma::store_later(const IoList& memory, size_t offset, const Packet& packet) noexcept {
+  return mappings_.still_admits(memory, offset, packet.size) &&
+         store(memory, offset, packet.payload, packet.size);
+}
+
 void Rma::refuse(Peer& peer, Status status) {
-  protocols_.replies.reply(peer, status, 0, [](std::byte*) {});
+  protocols_.replies.reply(peer, 0, [&](std::byte*) { return status; });
 }
 
 inline void Rma::require_room_to_report(const PacketHeader& header) const {
@@ -99,7 +133,7 @@ void Rma::on_write(Peer& peer, const Packet& packet) {
     return peer.reject("a malformed write");
   if (target.status != Status::ok) return refuse(peer, target.status);
   require_room_to_report(packet.header);
-  target.memory.copy_in(0, reader.rest(), target.size);
+  if (!store(target.memory, 0, reader.rest(), target.size)) return refuse(peer, Status::not_mapped);
   protocols_.replies.acknowledge(peer);
   peer.link->eager_bytes += target.size;
   count_writes(target.regions);
@@ -115,10 +149,13 @@ void Rma::on_read(Peer& peer, const Packet& packet) {
     return peer.reject("a malformed read");
   if (target.status != Status::ok) return refuse(peer, target.status);
   require_room_to_report(packet.header);
-  if (!protocols_.replies.reply(peer, Status::ok, target.size, [&](std::byte* payload) {
-        peer.link->fill(payload, target.memory, 0, target.size);
-      }))
-    return;
+  const auto fill = [&](std::byte* payload) {
+    if (load(*peer.link, payload, target.memory, {0, target.size})) return Status::ok;
+    // The packet goes all the same, and must not show what its room held before.
+    std::memset(payload, 0, target.size);
+    return target.status = Status::not_mapped;
+  };
+  if (!protocols_.replies.reply(peer, target.size, fill) || target.status != Status::ok) return;
   peer.link->eager_bytes += target.size;
   protocols_.completions.report_access(
       access_entry(FI_RMA | FI_REMOTE_READ, packet.header, target.size), peer);
@@ -152,11 +189,12 @@ void Rma::on_atomic(Peer& peer, const Packet& packet) {
                    {piece, modifies ? operand : nullptr, compares ? operand + target.size : nullptr,
                     result != nullptr ? result + done : nullptr, size});
     });
+    return Status::ok;
   };
   if (!fetches) {
     apply(nullptr);
     protocols_.replies.acknowledge(peer);
-  } else if (!protocols_.replies.reply(peer, Status::ok, target.size, apply)) {
+  } else if (!protocols_.replies.reply(peer, target.size, apply)) {
     return;
   }
   peer.link->eager_bytes += reader.left() + (fetches ? target.size : 0);

@@ -2,14 +2,14 @@
 // Rendezvous. The target checks every key here, on every path.
 #pragma once
 
+#include "memory/mapping_check.h"
 #include "proto/tx.h"
 
 namespace keel::proto {
 
 class Rma {
  public:
-  Rma(Protocols& protocols, memory::RegionTable& regions)
-      : protocols_(protocols), regions_(regions) {}
+  Rma(Protocols& protocols, memory::RegionTable& regions, memory::MappingCheck::Method check);
 
   // The initiator's side. Throws std::bad_alloc, having changed nothing.
   Attempt send(Request& request);
@@ -24,7 +24,11 @@ class Rma {
   // Must follow the region's removal from the table, and come before it is destroyed.
   void forget(const memory::Region& region) noexcept {
     if (last_region_ == &region) last_region_ = nullptr;
+    mappings_.forget(region.range());
   }
+  // For the fragments of a peer's large RMA. They return false if its memory has been unmapped.
+  bool load_later(const Link& link, std::byte* payload, const IoList& memory, Range part) noexcept;
+  bool store_later(const IoList& memory, size_t offset, const Packet& packet) noexcept;
   static void count_writes(const RegionSet& regions) noexcept;
 
  private:
@@ -41,6 +45,9 @@ class Rma {
   // elements of `unit` bytes, a power of two.
   bool resolve(const PacketHeader& header, PayloadReader& reader, uint64_t access, Target& target,
                size_t unit = 1);
+  bool load(const Link& link, std::byte* payload, const IoList& memory, Range part) const noexcept;
+  bool store(const IoList& memory, size_t offset, const std::byte* from,
+             size_t size) const noexcept;
   void refuse(Peer& peer, Status status);
   void require_room_to_report(const PacketHeader& header) const;
   Request& make_served(Peer& peer, const PacketHeader& header, uint64_t flags,
@@ -50,6 +57,7 @@ class Rma {
   memory::RegionTable& regions_;
   // Spares most operations the table, and its lock.
   memory::Region* last_region_ = nullptr;
+  memory::MappingCheck mappings_;
 };
 
 }  // namespace keel::proto

@@ -52,12 +52,14 @@ inline int Tx::accept(Request& request) {
     // An accepted inject must be on its way. It fits in one packet, so none of it has been sent.
     if (request.is_silent() || state.unsent_count_ >= queue_limit_) {
       KEEL_ASSERT(request.sent == 0);
+      protocols_.nudges.note_refusal(peer);
       return -FI_EAGAIN;
     }
     request.keep_operands();
     enqueue(state.queued_, request, RequestState::queued);
     ++state.unsent_count_;
     protocols_.mark_busy(peer);
+    protocols_.await(peer);
   }
   ++accepted;
   return 0;
@@ -99,6 +101,7 @@ void Tx::await_confirmation(Request& request) noexcept {
   if (is_confirmed(request)) return protocols_.completions.complete(request);
   enqueue(peer.tx.unconfirmed_, request, RequestState::awaiting_confirmation);
   protocols_.mark_busy(peer);
+  protocols_.await(peer);
 }
 
 unsigned Tx::confirm(Peer& peer) noexcept {

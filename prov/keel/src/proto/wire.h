@@ -50,7 +50,14 @@ enum PacketFlags : uint8_t {
 };
 
 // In detail[0] of `reply`, `written` and `fin`. The first four are memory::Verdict.
-enum class Status : uint8_t { ok, unknown_key, out_of_range, not_permitted, region_closed };
+enum class Status : uint8_t {
+  ok,
+  unknown_key,
+  out_of_range,
+  not_permitted,
+  region_closed,
+  not_mapped
+};
 
 // Names a request in packets. Only the side that made it can interpret it.
 enum class RequestId : uint64_t {};
@@ -149,6 +156,8 @@ inline Error status_error(Status status) noexcept {
       return {FI_EACCES, "the target's region does not grant this access"};
     case Status::region_closed:
       return {FI_EKEYREJECTED, "the target closed the region during the transfer"};
+    case Status::not_mapped:
+      return {FI_EFAULT, "the target has no memory there that allows this access"};
     default:
       return Error::formatted(FI_EREMOTEIO, "the target reported status %d",
                               static_cast<int>(status));

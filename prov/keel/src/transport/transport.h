@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "base/address.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/event_set.h"
 #include "base/io_list.h"
@@ -130,6 +131,8 @@ struct LinkCaps {
   uint32_t eager_fragment = 0;
   // A longer packet may still be in this process after `commit`, until Link::has_left says not.
   uint32_t prompt_limit = UINT32_MAX;
+  // Well above the time in which a peer that polls gives a sign of life. It is set from the start.
+  Nanos nudge_patience = 100 * kMicrosecond;
 
   // The next packet's share of what is left of an eager message. A short end is not cut off.
   size_t eager_packet(size_t left) const {
@@ -207,6 +210,14 @@ class Link {
   }
   virtual void copy_finished(const CopyPlan& /*plan*/, size_t /*size*/) noexcept {}
 
+  // For asynchronous progress. The defaults are for a link that cannot wake its peer.
+  // A count that changes whenever the peer has done something, other than to nudge us.
+  virtual uint64_t activity() const noexcept { return 0; }
+  // Whether the peer has taken every packet, if the link can tell.
+  virtual bool has_read_all() const noexcept { return false; }
+  // Rings one of the peer's bells. Returns false if it cannot now, or sees that there is no need.
+  virtual bool nudge() noexcept { return false; }
+
   // Called a few times a second. `awaited` says that operations depend on the peer.
   virtual void check_liveness(Nanos time, bool awaited) noexcept = 0;
   // The shortage that keeps it connecting, if any.
@@ -280,6 +291,9 @@ struct TransportContext {
   Stats& stats;
   // For the descriptors that call for `service`.
   EventSet& events;
+  // The same, for those that a peer's nudge or first call makes readable, and ordinary traffic does
+  // not. They also wake the thread of asynchronous progress.
+  EventSet& bells;
   LinkOwner& owner;
 };
 

@@ -46,6 +46,19 @@ void Link::wake_peer() noexcept {
     transport_.wake(*this);
 }
 
+uint64_t Link::activity() const noexcept {
+  return uint64_t{hello_sent_ ? out_.packets_read() : 0} << 32 |
+         (is_receiving ? in_.packets_taken() : 0);
+}
+
+// A link that is connecting has made its call already, and that rang the same bell.
+bool Link::nudge() noexcept {
+  return state == State::ready && !is_to_self() &&
+         (peer_doorbell_ == nullptr ||
+          peer_doorbell_->is_copying.load(std::memory_order_relaxed) == 0) &&
+         transport_.bootstrap_->wake(remote.id, route_);
+}
+
 void Link::check_liveness(Nanos time, bool awaited) noexcept {
   if (state != State::ready || is_to_self()) return;
   if (attention() == RingSegment::kReaderGone) return peer_left();
@@ -180,11 +193,19 @@ void Link::release_rkey(const RemoteKey& rkey) noexcept {
   if (rkey.handle != nullptr) guards_.release(*out_.segment(), rkey.buffer.key);
 }
 
+template <class Copy>
+bool Link::while_copying(Copy copy) const noexcept {
+  transport_.doorbell_->is_copying.store(1, std::memory_order_relaxed);
+  const bool copied = copy();
+  transport_.doorbell_->is_copying.store(0, std::memory_order_relaxed);
+  return copied;
+}
+
 Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
   // A peer that has dropped the link has given its buffers back to its application.
   const bool copied =
-      memory_.read(to, from.address, size) &&
+      while_copying([&] { return memory_.read(to, from.address, size); }) &&
       (out_.segment() == nullptr || out_.segment()->attention.load() != RingSegment::kReaderGone);
   return account(copied, size);
 }
@@ -193,7 +214,8 @@ Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to,
                    void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
   WriteGuard& guard = WriteGuards::guard_of(*in_.segment(), to.key);
-  return account(memory_.write(guard, to.key, from, to.address, size), size);
+  return account(
+      while_copying([&] { return memory_.write(guard, to.key, from, to.address, size); }), size);
 }
 
 Direct Link::account(bool copied, size_t size) noexcept {

@@ -69,6 +69,10 @@ class Link final : public keel::Link {
   CopyPlan plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept override;
   void copy_finished(const CopyPlan& plan, size_t size) noexcept override;
 
+  uint64_t activity() const noexcept override;
+  bool has_read_all() const noexcept override { return hello_sent_ && out_.is_all_read(); }
+  bool nudge() noexcept override;
+
   void check_liveness(Nanos time, bool awaited) noexcept override;
   Error shortage() const noexcept override;
   bool say_goodbye() noexcept override;
@@ -106,6 +110,8 @@ class Link final : public keel::Link {
   static void keep_fetched(const Packet& packet, const std::byte* room) noexcept;
   void advise() noexcept;
   void time_packet(Packet packet, BulkNote note) noexcept;
+  template <class Copy>
+  bool while_copying(Copy copy) const noexcept;
   Direct account(bool copied, size_t size) noexcept;
   void note_refusal() noexcept;
   std::string reason() const;

@@ -206,6 +206,11 @@ class RingWriter {
     return std::exchange(consumed_, consumed) != consumed;
   }
 
+  // As they are now, at the cost of a cache miss.
+  uint32_t packets_read() const {
+    return static_cast<uint32_t>(segment_->consumed.load(std::memory_order_relaxed) >> 32);
+  }
+  bool is_all_read() const { return packets_read() == written_; }
   Advice advice() const { return Advice::of(segment_->advice.load(std::memory_order_relaxed)); }
   Slot& last_slot() const { return position().slot(kSlotCount - 1); }
   bool admits_to_bounce(uint32_t size) {
@@ -374,6 +379,8 @@ struct Doorbell {
   std::atomic<uint32_t> sleeping;
   // Set when the owner closes in good order, before it drops its links or its sockets.
   std::atomic<uint32_t> has_closed;
+  // A hint, set during a single copy: the owner is slow to answer, but is not away.
+  alignas(2 * kLine) std::atomic<uint32_t> is_copying;
 };
 
 // One per endpoint, mapped by all its peers. The bounce buffer takes no memory until it is used.

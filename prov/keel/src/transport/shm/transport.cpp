@@ -25,7 +25,7 @@ Transport::Transport(const TransportContext& context)
   doorbell_ = &segment_memory_.as<SharedSegment>()->doorbell;
   if (!context.settings.use_shm) return;
   bootstrap_.emplace(context.self.id, context.settings.shm_dir, context.auth_key.present(),
-                     context.events);
+                     context.bells);
   if (context.self.has(Address::kNamed)) bootstrap_->listen_as_service(context.self.port);
   context.self.flags |= Address::kShm;
 }

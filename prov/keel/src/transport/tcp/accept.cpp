@@ -19,6 +19,7 @@ constexpr Nanos kLongestRedial = 2 * kSecond;
 Listener::Listener(Transport& transport, UniqueFd socket)
     : transport_(transport), socket_(transport.sockets, std::move(socket), *this) {
   take_spare();
+  transport.context.bells.add(socket_.fd());
 }
 
 void Listener::take_spare() {

@@ -34,6 +34,12 @@ bool Caller::has_proved() const {
   });
 }
 
+std::optional<Ip> Caller::awaited_ip() const {
+  for (const Dial& dial : dials_)
+    if (dial.line && dial.line->handshake.step() != Step::hello) return dial.ip;
+  return {};
+}
+
 void Caller::say_goodbye() noexcept {
   if (!has_proved()) return;
   Frame goodbye = Frame::of(FrameType::goodbye, {});

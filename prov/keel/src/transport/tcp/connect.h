@@ -20,7 +20,9 @@ class Caller {
   bool tick(Nanos time) noexcept;
   // Whether the peer may take this call for a link at any moment.
   bool has_proved() const;
-  // For such a peer, which would otherwise take our end for a death.
+  // The address of a call that has been put through, and awaits the peer's answer.
+  std::optional<Ip> awaited_ip() const;
+  // For a peer that has the proof, and would otherwise take our end for a death.
   void say_goodbye() noexcept;
 
  private:

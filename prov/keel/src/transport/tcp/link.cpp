@@ -9,6 +9,10 @@ namespace {
 constexpr uint32_t kEagerLimit = 128 << 10;
 // An inject, for which even a small socket buffer has room once a third of it is free.
 constexpr uint32_t kPromptLimit = 4096;
+// A nudge costs both sides a connection, and Ethernet takes its time.
+constexpr Nanos kNudgePatience = 300 * kMicrosecond;
+// More than this has arrived while we waited: the bytes are flowing.
+constexpr uint64_t kFlowingBytes = 64 << 10;
 constexpr Nanos kLivenessInterval = kSecond;
 
 }  // namespace
@@ -20,6 +24,7 @@ Link::Link(Transport& transport, const Address& peer)
   caps.eager_limit =
       static_cast<uint32_t>(transport.context.settings.eager_limit.value_or(kEagerLimit));
   caps.prompt_limit = kPromptLimit;
+  caps.nudge_patience = kNudgePatience;
   caps.direct_read = true;
 }
 
@@ -94,6 +99,28 @@ void Link::finish(Bulk& bulk) noexcept {
   if (request == nullptr) return bulk.hook.unlink();
   delete &bulk;
   transport_.context.owner.direct_finished(request);
+}
+
+// A peer that called us may have done so from an address at which it does not listen.
+Ip Link::listening_ip() const {
+  const Ip connected = socket_->peer_ip();
+  const std::vector<Ip> ips = transport_.routes_.towards(remote);
+  return ips.empty() || std::ranges::find(ips, connected) != ips.end() ? connected : ips.front();
+}
+
+bool Link::nudge() noexcept {
+  if (state == State::connecting) {
+    const std::optional<Ip> ip = caller ? caller->awaited_ip() : std::nullopt;
+    return ip && transport_.nudger_.nudge(*ip, remote.port);
+  }
+  if (state != State::ready) return false;
+  ask_kernel_what_arrived();
+  if (arrived_ - std::exchange(arrived_at_nudge_, arrived_) > kFlowingBytes) return false;
+  try {
+    return transport_.nudger_.nudge(listening_ip(), remote.port);
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 // The kernel's keepalive covers an idle connection. With data unsent it would wait for minutes,

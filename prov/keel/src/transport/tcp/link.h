@@ -36,6 +36,9 @@ class Link final : public keel::Link, public Socket::Handler {
   Direct write(const std::byte* from, size_t size, RemoteBuffer to,
                void* request) noexcept override;
 
+  uint64_t activity() const noexcept override { return received_ + (is_receiving ? 1 : 0); }
+  bool nudge() noexcept override;
+
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
   // It touches no buffer of the application's afterwards.
@@ -99,6 +102,7 @@ class Link final : public keel::Link, public Socket::Handler {
   void on_receipt(uint64_t count) noexcept;
   void on_seal(uint64_t count) noexcept;
   void fill_sink(size_t size) noexcept;
+  Ip listening_ip() const;
   void reject(const char* what) noexcept;
   void broke(int error) noexcept;
   void finish(Bulk& bulk) noexcept;
@@ -148,6 +152,7 @@ class Link final : public keel::Link, public Socket::Handler {
   bool has_undelivered_ = false;
   bool owes_quick_ack_ = false;
 
+  uint64_t arrived_at_nudge_ = 0;
   uint32_t segments_seen_ = 0;
   Nanos heard_at_ = 0;
   Nanos next_liveness_check_ = 0;

@@ -1,4 +1,7 @@
 // Frames are read into a buffer, many at a time. A chunk goes straight to where it belongs.
+#include "base/threads.h"
+#include "memory/mapping_check.h"
+#include "memory/mappings.h"
 #include "transport/tcp/transport.h"
 
 namespace keel::tcp {
@@ -8,6 +11,15 @@ namespace {
 constexpr unsigned kReadsPerTurn = 4;
 // While a chunk may come, this bounds how much of it passes through the buffer.
 constexpr size_t kCautiousRead = 1 << 10;
+
+// A region may be unmapped in the middle of a peer's write, as the kernel's copy would find too.
+bool place(std::span<std::byte> to, const std::byte* from) {
+  if (is_background_thread())
+    return memory::MappingCheck::copy_in({to.data(), to.size()}, 0, from, to.size());
+  if (!memory::is_mapped(Range::of(to.data(), to.size()))) return false;
+  std::memcpy(to.data(), from, to.size());
+  return true;
+}
 
 }  // namespace
 
@@ -57,7 +69,10 @@ unsigned Link::parse() noexcept {
   while (state == State::ready && in.size() != 0) {
     if (!sink_.empty()) {
       const size_t size = std::min(in.size(), sink_.size());
-      std::memcpy(sink_.data(), in.front(), size);
+      if (!place(sink_.first(size), in.front())) {
+        broke(EFAULT);
+        break;
+      }
       in.begin += size;
       fill_sink(size);
       continue;

@@ -159,6 +159,11 @@ void Socket::acknowledge_now() const noexcept {
 
 void Socket::keep_alive() const noexcept { set_option(descriptor_, SOL_SOCKET, SO_KEEPALIVE, 1); }
 
+void Socket::reset_on_close() const noexcept {
+  const linger none{1, 0};
+  setsockopt(descriptor_.get(), SOL_SOCKET, SO_LINGER, &none, sizeof none);
+}
+
 void Socket::drop_patience() const noexcept {
   set_option(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
 }

@@ -86,6 +86,7 @@ class Socket {
   // For a caller, once it has spoken. A probe before that stalls a connection that the callee's
   // kernel still holds back.
   void keep_alive() const noexcept;
+  void reset_on_close() const noexcept;
   // The kernel would also apply it to a peer that has merely stopped reading.
   void drop_patience() const noexcept;
 
@@ -96,6 +97,7 @@ class Socket {
   SendBuffer send_buffer() const noexcept;
   size_t unacknowledged() const noexcept;
   uint32_t segments_received() const noexcept;
+  int fd() const { return descriptor_.get(); }
   uint16_t own_port() const noexcept;
   Ip own_ip() const noexcept;
   Ip peer_ip() const noexcept;

@@ -3,6 +3,7 @@
 
 #include "transport/tcp/accept.h"
 #include "transport/tcp/link.h"
+#include "transport/tcp/nudger.h"
 #include "transport/tcp/routes.h"
 #include "transport/tcp/splicer.h"
 
@@ -50,6 +51,7 @@ class Transport final : public keel::Transport {
   Listener listener_;
   BufferPool buffers_;
   Splicer splicer_;
+  Nudger nudger_{sockets};
   IdTable<Link::Grant, Link::Key> grants_;
 
   // Owns every link.

@@ -22,6 +22,7 @@ void forward(const ibv_async_event& event) {
     case IBV_EVENT_CQ_ERR:
       return mailbox(event.element.cq->cq_context)->post({event.event_type, {}});
     case IBV_EVENT_SRQ_ERR:
+    case IBV_EVENT_SRQ_LIMIT_REACHED:
       return mailbox(event.element.srq->srq_context)->post({event.event_type, {}});
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:

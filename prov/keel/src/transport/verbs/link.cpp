@@ -204,8 +204,10 @@ void Link::retire_through(uint64_t id, bool succeeded) {
     if (aftermath.registration != nullptr)
       transport_.device_.cache().release(*aftermath.registration);
     if (aftermath.grant != nullptr) end_grant(*aftermath.grant, succeeded);
-    if (aftermath.finished != nullptr && succeeded && !aborted_)
+    if (aftermath.finished != nullptr && succeeded && !aborted_) {
+      ++activity_;
       transport_.context_.owner.direct_finished(aftermath.finished);
+    }
   }
   for (; state == State::ready && !waiting_.empty() && may_post(waiting_.front());
        waiting_.pop_front())
@@ -307,6 +309,27 @@ Direct Link::start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remo
   Stats& stats = transport_.context_.stats;
   (reads ? stats.verbs_rdma_read_bytes : stats.verbs_rdma_write_bytes) += local.size();
   return Direct::started;
+}
+
+bool Link::send_notice(Notice notice, bool is_solicited) noexcept {
+  if (state != State::ready || has_said_goodbye_ || !make_waiting_room(1)) return false;
+  WorkRequest request;
+  request.work.opcode = IBV_WR_SEND_WITH_IMM;
+  request.work.send_flags = is_solicited ? IBV_SEND_SOLICITED : 0;
+  request.work.imm_data = notice.immediate();
+  submit(request, false);
+  transport_.flush_batch();
+  return true;
+}
+
+void Link::on_notice(Notice notice) noexcept {
+  if (notice.type != Notice::Type::nudge)
+    abort({FI_EIO, "the peer sent a notice of an unknown type"});
+}
+
+// While the device is at work, a nudge would only wait behind that.
+bool Link::nudge() noexcept {
+  return last_signalled_ <= completed_ && send_notice({Notice::Type::nudge}, true);
 }
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.

@@ -5,6 +5,7 @@
 
 #include "base/list.h"
 #include "transport/transport.h"
+#include "transport/verbs/notice.h"
 #include "transport/verbs/queues.h"
 
 namespace keel::verbs {
@@ -28,6 +29,9 @@ class Link final : public keel::Link {
   Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
   Direct write(const std::byte* from, size_t size, RemoteBuffer to,
                void* request) noexcept override;
+
+  uint64_t activity() const noexcept override { return activity_; }
+  bool nudge() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
@@ -77,6 +81,8 @@ class Link final : public keel::Link {
   void submit(const WorkRequest& request, bool signalled);
   void post(const WorkRequest& request);
   void post_marker();
+  bool send_notice(Notice notice, bool is_solicited) noexcept;
+  void on_notice(Notice notice) noexcept;
   Direct start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remote_buffer,
                         void* finished);
   void retire_through(uint64_t id, bool succeeded);
@@ -87,6 +93,7 @@ class Link final : public keel::Link {
   uint64_t completed_ = 0;
   uint64_t confirmed_ = 0;
   uint64_t last_signalled_ = 0;
+  uint64_t activity_ = 0;
   uint32_t inline_limit_ = 0;
   uint32_t buffers_held_ = 0;
   Buffer reserved_;

@@ -13,6 +13,7 @@ constexpr size_t kBuffersPerSendSlab = 32;
 constexpr size_t kFewestSendBuffers = 2;
 constexpr size_t kFirstQueueConnections = 64;
 constexpr size_t kRefillBatch = 16;
+constexpr int kSolicitedOnly = 1;
 // Far longer than a peer that has a receive buffer takes to confirm a send.
 constexpr Nanos kStarvationPatience = 10 * kMillisecond;
 
@@ -38,7 +39,7 @@ Queues::Queues(Device& device, size_t packet_limit, EventSet& events, EventMailb
       own(ibv_create_srq(device.protection_domain(), &shape), "create a shared receive queue");
   for (size_t index = 0; index < receive_slab_.count; ++index) recycle(index | kReceiveFlag);
   refill();
-
+  watch_receive_buffers();
   channel_ = own(ibv_create_comp_channel(device.context()), "create a completion channel");
   set_nonblocking(channel_->fd);
   events.add(channel_->fd);
@@ -121,6 +122,12 @@ void Queues::refill() {
   }
 }
 
+void Queues::watch_receive_buffers() {
+  ibv_srq_attr wanted{};
+  wanted.srq_limit = static_cast<uint32_t>(receive_slab_.count / 4);
+  ibv_modify_srq(receive_queue(), &wanted, IBV_SRQ_LIMIT);
+}
+
 ibv_cq* Queues::claim_completion_queue() {
   for (CompletionQueue& each : completion_queues_) {
     if (each.vacancies == 0) continue;
@@ -135,6 +142,7 @@ ibv_cq* Queues::claim_completion_queue() {
   const auto entries = static_cast<int>(connections * kSendQueueDepth + receive_slab_.count);
   auto queue = own(ibv_create_cq(device_.context(), entries, &mailbox_, channel_.get(), 0),
                    "create a completion queue");
+  ibv_req_notify_cq(queue.get(), kSolicitedOnly);
   completion_queues_.push_back({std::move(queue), connections - 1});
   return completion_queues_.back().queue.get();
 }
@@ -151,7 +159,10 @@ void Queues::request_wakeups() {
 void Queues::acknowledge_wakeups() {
   ibv_cq* queue = nullptr;
   void* context = nullptr;
-  while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) ibv_ack_cq_events(queue, 1);
+  while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) {
+    ibv_ack_cq_events(queue, 1);
+    ibv_req_notify_cq(queue, kSolicitedOnly);
+  }
 }
 
 }  // namespace keel::verbs

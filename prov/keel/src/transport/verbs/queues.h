@@ -42,6 +42,8 @@ class Queues {
   // Posts the buffer again with the next `refill`.
   void recycle(uint64_t id) { spent_.push_back(id); }
   void refill();
+  // Asks for one device event when few are left. A sender that finds none cannot nudge us.
+  void watch_receive_buffers();
 
   // Null data if the caller, which has `held` in flight, must wait for one of those or another's.
   Buffer next_send_buffer(size_t held) noexcept;
@@ -65,6 +67,7 @@ class Queues {
   size_t completion_queue_count() const { return completion_queues_.size(); }
   ibv_cq* completion_queue(size_t index) const { return completion_queues_[index].queue.get(); }
 
+  // Otherwise only a solicited message, or an error, makes the channel readable.
   void request_wakeups();
   void acknowledge_wakeups();
 

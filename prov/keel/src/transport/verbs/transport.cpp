@@ -38,8 +38,8 @@ Transport::Transport(const TransportContext& context, Device& device)
           format("bind to %s port %u", device.port().ip.text().c_str(), port).c_str());
   checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
   set_nonblocking(channel_->fd);
-  context.events.add(channel_->fd);
-  context.events.add(device.context()->async_fd);
+  context.bells.add(channel_->fd);
+  context.bells.add(device.context()->async_fd);
   context.self.flags |= Address::kVerbs;
   context.self.port = ntohs(rdma_get_src_port(listener_.get()));
   context.self.ip = device.port().ip;
@@ -49,8 +49,8 @@ Transport::~Transport() {
   batch_size_ = 0;
   for (Link& link : links_) link.abort(Error(FI_ECANCELED));
   while (!links_.empty()) destroy(links_.front());
-  context_.events.remove(channel_->fd);
-  context_.events.remove(device_.context()->async_fd);
+  context_.bells.remove(channel_->fd);
+  context_.bells.remove(device_.context()->async_fd);
 }
 
 Queues& Transport::open_queues() {
@@ -60,7 +60,7 @@ Queues& Transport::open_queues() {
     queues_.emplace(
         device_,
         std::clamp<size_t>(eager_limit_ + kPacketSlack, kSmallestPacketLimit, kLargestPacketLimit),
-        context_.events, mailbox_);
+        context_.bells, mailbox_);
   }
   return *queues_;
 }
@@ -149,6 +149,11 @@ void Transport::digest(const ibv_wc& completion) {
     established(link);
   }
   link.is_receiving = true;
+  if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
+    queues_->recycle(completion.wr_id);
+    return link.on_notice(Notice::of(completion.imm_data));
+  }
+  ++link.activity_;
   if (completion.opcode != IBV_WC_RECV ||
       (completion.byte_len != 0 && completion.byte_len < sizeof(PacketHeader)))
     link.abort({FI_EIO, "the peer sent a packet without a header"});
@@ -216,7 +221,9 @@ void Transport::fail_all(const char* cause) {
 
 void Transport::read_mailbox() {
   for (const EventMailbox::Event& event : mailbox_.take()) {
-    if (!event.queue_pair) {
+    if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED) {
+      queues_->watch_receive_buffers();
+    } else if (!event.queue_pair) {
       fail_all(ibv_event_type_str(event.type));
     } else if (const auto found = by_number_.find(*event.queue_pair); found != by_number_.end()) {
       found->second->on_device_event(event.type);

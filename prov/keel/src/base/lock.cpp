@@ -1,0 +1,86 @@
+#include "base/lock.h"
+
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+
+namespace keel {
+namespace {
+
+// Far longer than a store takes to become visible to another core.
+constexpr std::chrono::milliseconds kStoreLatency{10};
+
+long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
+
+}  // namespace
+
+void OptionalLock::lock_shared() {
+  // Acquire, to see what the background thread did before it returned the lock.
+  if (Mode seen = Mode::returned;
+      mode_.load(std::memory_order_relaxed) == seen &&
+      mode_.compare_exchange_strong(seen, Mode::off, std::memory_order_acquire) &&
+      try_enter_alone())
+    return;
+  if (take()) return;
+  waiters_.fetch_add(1, std::memory_order_relaxed);
+  Backoff backoff;
+  do backoff.pause();
+  while (is_held_.load(std::memory_order_relaxed) || !take());
+  waiters_.fetch_sub(1, std::memory_order_relaxed);
+}
+
+LockBias::Member::Member(LockBias& bias, OptionalLock& lock) : bias_(bias), lock_(lock) {
+  if (lock.enabled()) return;
+  const std::lock_guard guard(bias.mutex_);
+  if (bias.is_revoked_) lock.enable();
+  bias.members_.push_back(*this);
+}
+
+LockBias::Member::~Member() {
+  const std::lock_guard guard(bias_.mutex_);
+  hook_.unlink();
+}
+
+bool LockBias::is_supported() noexcept {
+  const long commands = membarrier(MEMBARRIER_CMD_QUERY);
+  return commands > 0 && (commands & MEMBARRIER_CMD_PRIVATE_EXPEDITED) != 0;
+}
+
+void LockBias::prepare() noexcept { membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED); }
+
+void LockBias::switch_all(OptionalLock::Mode mode) {
+  is_revoked_ = mode == OptionalLock::Mode::on;
+  for (Member& member : members_) member.lock_.mode_.store(mode);
+}
+
+void LockBias::give_up() noexcept {
+  const std::lock_guard guard(mutex_);
+  switch_all(OptionalLock::Mode::on);
+  is_given_up_ = true;
+}
+
+// The application marks itself inside and then reads the mode. We set the mode and then read the
+// mark. membarrier puts a fence between the two steps of each, so one of us sees the other.
+bool LockBias::revoke(const std::atomic<bool>& stop) noexcept {
+  const std::lock_guard guard(mutex_);
+  if (is_revoked_) return true;
+  switch_all(OptionalLock::Mode::on);
+  // A seccomp filter may have been added since the domain was opened.
+  if (!members_.empty() && membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) != 0) {
+    is_given_up_ = true;
+    std::this_thread::sleep_for(kStoreLatency);
+  }
+  for (const Member& member : members_)
+    for (Backoff backoff; member.lock_.is_inside_.load(std::memory_order_acquire); backoff.pause())
+      if (stop.load(std::memory_order_relaxed)) return false;
+  return true;
+}
+
+void LockBias::restore() noexcept {
+  const std::lock_guard guard(mutex_);
+  if (is_revoked_ && !is_given_up_) switch_all(OptionalLock::Mode::returned);
+}
+
+}  // namespace keel

@@ -1,0 +1,70 @@
+// A thread that stands in for an application which has stopped polling, under FI_PROGRESS_MANUAL.
+//
+// It sleeps without a timeout. A peer that has waited wakes it by one of a worker's bells, and an
+// unfinished operation of our own by the reminder. If the application turns out to be polling, the
+// thread takes no lock of the worker's. Otherwise it serves that worker, and sleeps on all its
+// descriptors, until the application is back or nothing has happened for a while.
+#pragma once
+
+#include <list>
+#include <thread>
+
+#include "core/worker.h"
+
+namespace keel::core {
+
+class AsyncProgress {
+ public:
+  // Throws if the thread cannot be started. The domain must have no other object yet.
+  explicit AsyncProgress(Resources& resources);
+  AsyncProgress(const AsyncProgress&) = delete;
+  AsyncProgress& operator=(const AsyncProgress&) = delete;
+  ~AsyncProgress();
+
+  // The caller of these must hold no worker's lock.
+  void attach(Worker& worker);
+  void detach(Worker& worker) noexcept;
+  // For a process that exits. It waits only briefly, since its thread may hold a lock.
+  void stop() noexcept;
+
+ private:
+  struct Ward {
+    Worker& worker;
+    // As a tag for epoll: an event for a worker that has gone must not reach its successor.
+    uint64_t number;
+    // The worker's pulse when we last looked, or last let go of it.
+    unsigned pulse = 0;
+    // When to look again, or to wake while serving.
+    std::optional<Nanos> due{};
+    Nanos grace = 0;
+    bool was_rung = false;
+    bool has_event = false;
+    bool is_served = false;
+    // All its descriptors are in our set.
+    bool is_dozing = false;
+    std::optional<Nanos> last_work{};
+    Nanos served_since = 0;
+  };
+
+  void run() noexcept;
+  std::optional<Nanos> take_turn() noexcept;
+  bool read_events(Nanos time) noexcept;
+  void examine(Ward& ward, Nanos time) noexcept;
+  void serve(Ward& ward) noexcept;
+  bool serve_locked(Ward& ward) noexcept;
+  void leave(Ward& ward) noexcept;
+
+  Resources& resources_;
+  Reminder reminder_;
+  EventSet events_;
+  // Guards the list and its members. It is taken after the domain's mutex and before a worker's
+  // lock.
+  OptionalLock lock_{true};
+  std::list<Ward> wards_;
+  uint64_t wards_made_ = 0;
+  std::atomic<bool> is_stopping_{false};
+  std::atomic<bool> has_stopped_{false};
+  std::thread thread_;
+};
+
+}  // namespace keel::core

@@ -1,0 +1,31 @@
+// A worker's progress in the background, while its application is away.
+#include "core/worker.h"
+
+namespace keel::core {
+
+bool Worker::progress_in_background(bool has_event) noexcept {
+  protocols_.is_in_background = true;
+  if (has_event) service();
+  const bool worked = progress();
+  if (!worked && protocols_.nudges.awaits_any()) protocols_.nudges.look(has_event);
+  protocols_.is_in_background = false;
+  return worked;
+}
+
+// A starved sender's patience is left out, since only the application's polls grant an overdraft.
+std::optional<Nanos> Worker::prepare_to_doze() noexcept {
+  protocols_.is_in_background = true;
+  service();
+  const bool is_idle = arm_wakeups();
+  protocols_.is_in_background = false;
+  return is_idle ? std::optional(longest_sleep(has_timed_work())) : std::nullopt;
+}
+
+bool Worker::has_errands() const noexcept {
+  return protocols_.nudges.awaits_any() ||
+         std::ranges::any_of(transports_, [](const TransportSlot& slot) {
+           return slot.transport && slot.transport->has_packets();
+         });
+}
+
+}  // namespace keel::core

@@ -1,0 +1,104 @@
+#include "proto/nudges.h"
+
+#include "proto/protocols.h"
+
+namespace keel::proto {
+namespace {
+
+constexpr Nanos kLookInterval = 25 * kMicrosecond;
+// So that looking takes a small part of the time, however many peers there are.
+constexpr Nanos kLookIntervalPerPeer = 2 * kMicrosecond;
+// One nudge nearly always does. More follow in case it was lost, and ever more rarely, since the
+// peer may be stopped or have no thread.
+constexpr Nanos kBackOff = 8;
+constexpr Nanos kLongestDelay = 60 * kSecond;
+// While the link sees that the peer, or the network, is at work.
+constexpr Nanos kLongestPostponement = 4 * kMillisecond;
+// A send that waits for its receive may wait for hours, and the peer's thread cannot help that.
+constexpr uint8_t kMostNudgesForMatch = 2;
+
+}  // namespace
+
+void Nudges::enlist(Peer& peer) noexcept {
+  peer.nudges.peer_ = &peer;
+  awaited_.push_back(peer.nudges);
+  earliest_due_ = 0;
+  if (!awaits_any_.load(std::memory_order_relaxed)) {
+    awaits_any_.store(true);
+    if (reminder != nullptr) reminder->set();
+  }
+}
+
+// It is no news, or a caller that retries would keep the nudges from becoming rarer.
+void Nudges::note_refusal(Peer& peer) noexcept {
+  peer.nudges.was_refused_ = true;
+  if (!peer.nudges.hook_.is_linked()) enlist(peer);
+}
+
+// For anything but a rendezvous. A receive that names the peer is no reason: if the peer has sent
+// the message, its own thread sees to that.
+bool Nudges::is_waiting(Peer& peer) noexcept {
+  return std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy() ||
+         peer.replies.awaits_any();
+}
+
+// Returns whether the peer stays in the list.
+bool Nudges::consider(Peer& peer, Nanos time) noexcept {
+  PeerState& state = peer.nudges;
+  const bool waits_otherwise = is_waiting(peer);
+  if (!waits_otherwise && !peer.rendezvous.is_active()) return false;
+  if (peer.link == nullptr || !is_on_) {
+    state.activity_.reset();
+    state.due_ = time + kLongestDelay;
+    return true;
+  }
+  Link& link = *peer.link;
+  const uint64_t activity = link.activity();
+  const bool has_stirred = std::exchange(state.activity_, activity) != activity;
+  const bool has_news = std::exchange(state.has_news_, false);
+  if (has_news) state.nudges_for_match_ = 0;
+  if (has_stirred || (has_news && state.delay_ > link.caps.nudge_patience)) {
+    state.delay_ = link.caps.nudge_patience;
+    state.due_ = time + state.delay_;
+  }
+  if (time < state.due_) return true;
+
+  // Once the peer has seen the RTS, the next step is its own, and it nudges us in turn.
+  const bool awaits_match = !waits_otherwise && peer.rendezvous.awaits_only_matches();
+  if (awaits_match && (link.has_read_all() || state.nudges_for_match_ == kMostNudgesForMatch))
+    return false;
+  if (link.nudge()) {
+    ++protocols_.stats.nudges_sent;
+    state.nudges_for_match_ += awaits_match ? 1 : 0;
+    state.delay_ = std::min(state.delay_ * kBackOff, kLongestDelay);
+  } else {
+    state.delay_ = std::max(state.delay_, std::min(2 * state.delay_, kLongestPostponement));
+  }
+  state.due_ = time + state.delay_;
+  return true;
+}
+
+void Nudges::look(bool insists) noexcept {
+  const Nanos time = protocols_.clock.now();
+  if (time < next_look_ && !insists) return;
+  next_look_ = time + kLookInterval;
+  earliest_due_ = time + kLongestDelay;
+  for (auto each = awaited_.begin(); each != awaited_.end();) {
+    PeerState& state = *each++;
+    next_look_ += kLookIntervalPerPeer;
+    if (consider(*state.peer_, time)) {
+      earliest_due_ = std::min(earliest_due_, state.due_);
+    } else {
+      state.hook_.unlink();
+    }
+  }
+  // Relaxed: a thread that misses this only looks once more.
+  if (awaited_.empty()) awaits_any_.store(false, std::memory_order_relaxed);
+}
+
+std::optional<Nanos> Nudges::time_to_look() const noexcept {
+  if (awaited_.empty()) return {};
+  return std::max(earliest_due_ - protocols_.clock.now(), kLookInterval);
+}
+
+}  // namespace keel::proto

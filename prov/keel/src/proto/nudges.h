@@ -1,0 +1,74 @@
+// Wakes the asynchronous progress of a peer that we have waited for, and that has not stirred.
+//
+// The same list says that operations of ours are unfinished, so that our own thread takes them up
+// if the application leaves. Peers leave the list only when it is looked at, which spares each
+// operation the cost of that.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "base/clock.h"
+#include "base/list.h"
+#include "base/reminder.h"
+
+namespace keel::proto {
+
+struct Peer;
+class Protocols;
+
+class Nudges {
+ public:
+  class PeerState {
+   private:
+    friend class Nudges;
+
+    ListHook hook_;
+    Peer* peer_ = nullptr;
+    // An operation has begun, or has been refused for lack of room, since the last look.
+    bool has_news_ = false;
+    bool was_refused_ = false;
+    uint8_t nudges_for_match_ = 0;
+    // The link's count at the last look. If it stays, the peer is nudged at `due_`.
+    std::optional<uint64_t> activity_;
+    Nanos delay_ = 0;
+    Nanos due_ = 0;
+  };
+
+  Nudges(Protocols& protocols, bool is_on) : protocols_(protocols), is_on_(is_on) {}
+
+  // An operation now waits for the peer.
+  void await(Peer& peer, PeerState& state) noexcept {
+    state.has_news_ = true;
+    if (!state.hook_.is_linked()) [[unlikely]]
+      enlist(peer);
+  }
+  // One that cannot be queued has found no room.
+  void note_refusal(Peer& peer) noexcept;
+
+  // Nudges the peers that are due. The first may be called as often as one likes.
+  void look_if_due() noexcept {
+    if (!awaited_.empty()) look(false);
+  }
+  void look(bool insists) noexcept;
+  // How long a sleeper may leave that undone.
+  std::optional<Nanos> time_to_look() const noexcept;
+
+  // It needs no lock. The reminder, if there is one, is set whenever this becomes true.
+  bool awaits_any() const { return awaits_any_.load(); }
+  Reminder* reminder = nullptr;
+
+ private:
+  [[gnu::noinline]] void enlist(Peer& peer) noexcept;
+  static bool is_waiting(Peer& peer) noexcept;
+  bool consider(Peer& peer, Nanos time) noexcept;
+
+  Protocols& protocols_;
+  const bool is_on_;
+  List<PeerState, &PeerState::hook_> awaited_;
+  std::atomic<bool> awaits_any_{false};
+  Nanos next_look_ = 0;
+  Nanos earliest_due_ = 0;
+};
+
+}  // namespace keel::proto
