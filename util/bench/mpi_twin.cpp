@@ -8,8 +8,8 @@
 #include <cstdio>
 #include <vector>
 
+#include "bench/computing.h"
 #include "bench/footprint.h"
-#include "bench/two_sided.h"
 
 namespace {
 
@@ -74,28 +74,33 @@ double strided_ping_pong(const World& world, size_t size, size_t steps) {
 }
 
 // On the program's own memory, since an MPI maps a window that it allocates into every rank.
-double one_sided(const World& world, const std::string& work, size_t size, size_t steps) {
+double one_sided(const World& world, const std::string& name, size_t size, size_t steps) {
+  const bool is_target_busy = name.starts_with("busy-");
+  const std::string work = name.substr(is_target_busy ? 5 : 0);
   const bool writes = work == "write";
   const Buffer exposed(size, writes ? 0 : 1);
   const Buffer local(size, writes ? 1 : 0);
   const int count = static_cast<int>(size);
   MPI_Win window = MPI_WIN_NULL;
   MPI_Win_create(exposed.data(), count, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
-  double time = 0;
-  if (world.rank == 0) {
-    uint64_t expected = keel::client::pattern_word(1, 0);
-    MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, window);
-    time = time_steps(steps, [&, adds = work == "fetch-add"] {
-      const uint64_t one = 1;
-      uint64_t previous = 0;
-      adds     ? MPI_Fetch_and_op(&one, &previous, MPI_UINT64_T, 1, 0, MPI_SUM, window)
-      : writes ? MPI_Put(local.data(), count, MPI_BYTE, 1, 0, count, MPI_BYTE, window)
-               : MPI_Get(local.data(), count, MPI_BYTE, 1, 0, count, MPI_BYTE, window);
-      MPI_Win_flush(1, window);
-      expect(!adds || previous == expected++);
-    });
-    MPI_Win_unlock(1, window);
-  }
+  uint64_t expected = keel::client::pattern_word(1, 0);
+  const auto step = [&, adds = work == "fetch-add"] {
+    const uint64_t one = 1;
+    uint64_t previous = 0;
+    adds     ? MPI_Fetch_and_op(&one, &previous, MPI_UINT64_T, 1, 0, MPI_SUM, window)
+    : writes ? MPI_Put(local.data(), count, MPI_BYTE, 1, 0, count, MPI_BYTE, window)
+             : MPI_Get(local.data(), count, MPI_BYTE, 1, 0, count, MPI_BYTE, window);
+    MPI_Win_flush(1, window);
+    expect(!adds || previous == expected++);
+  };
+  const auto meet = [] { MPI_Barrier(MPI_COMM_WORLD); };
+  const bool is_first = world.rank == 0;
+  if (is_first) MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, window);
+  const double time = is_target_busy
+                          ? keel::bench::access_to_busy_target(is_first, steps, meet, step)
+                      : is_first ? time_steps(steps, step)
+                                 : 0;
+  if (is_first) MPI_Win_unlock(1, window);
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Win_free(&window);
   if (work == (world.rank == 0 ? "read" : "write")) (writes ? exposed : local).expect(1);
@@ -160,9 +165,11 @@ double run(const World& world, const std::string& work, size_t size, size_t step
     return token_hops(world, steps);
   if (world.size != 2) return -1;
   if (work == "strided") return strided_ping_pong(world, size, steps);
-  if (work == "read" || work == "write" || work == "fetch-add")
+  if (work == "read" || work == "write" || work == "fetch-add" || work.starts_with("busy-"))
     return one_sided(world, work, size, steps);
   MpiMessenger link(world.rank);
+  if (work.starts_with("overlap-"))
+    return keel::bench::overlap(link, work == "overlap-send", size, steps);
   return keel::bench::run_two_sided(link, work, size, steps);
 }
 

@@ -9,9 +9,9 @@
 namespace keel::bench {
 namespace {
 
-double figure_of(const Results& results, std::vector<double> rounds) {
+double figure_of(const Results& results, std::vector<double> rounds, bool is_share = false) {
   std::sort(rounds.begin(), rounds.end());
-  return rounds[results.by_median ? rounds.size() / 2 : 0];
+  return rounds[results.by_median ? rounds.size() / 2 : is_share ? rounds.size() - 1 : 0];
 }
 
 // The first contender's time over the best of the others', or a negative number. Medians are
@@ -19,6 +19,7 @@ double figure_of(const Results& results, std::vector<double> rounds) {
 double ratio_of(const Results& results, size_t row) {
   const std::vector<double>& own = results.rounds[row][0];
   double worst = -1;
+  if (results.rows[row].is_share()) return worst;
   for (size_t contender = 1; contender < results.contenders.size(); ++contender) {
     const std::vector<double>& rival = results.rounds[row][contender];
     if (own[0] <= 0 || rival[0] <= 0) continue;
@@ -61,7 +62,7 @@ void print_table(const Results& results) {
   for (size_t r = 0; r < results.rows.size(); ++r) {
     std::vector<std::string>& line = lines.emplace_back(1, results.rows[r].label());
     for (const auto& rounds : results.rounds[r])
-      line.push_back(cell(results.rows[r], figure_of(results, rounds)));
+      line.push_back(cell(results.rows[r], figure_of(results, rounds, results.rows[r].is_share())));
     char ratio[32] = "-";
     if (const double value = ratio_of(results, r); value > 0)
       std::snprintf(ratio, sizeof ratio, "%.2f", value);
@@ -91,7 +92,7 @@ void print_json(const Results& results) {
     Json figures = Json::array();
     Json every_round = Json::array();
     for (const auto& rounds : results.rounds[r]) {
-      figures.push_back(or_null(figure_of(results, rounds)));
+      figures.push_back(or_null(figure_of(results, rounds, row.is_share())));
       every_round.push_back(rounds[0] < 0 ? Json() : Json(rounds));
     }
     rows.push_back({{"work", row.work},
@@ -99,6 +100,7 @@ void print_json(const Results& results) {
                     {"label", row.label()},
                     {"unit", row.is_count()    ? "count"
                              : row.is_memory() ? "KiB"
+                             : row.is_share()  ? "%"
                                                : "ns"},
                     {"figures", figures},
                     {"ratio", or_null(ratio_of(results, r))},

@@ -36,6 +36,11 @@ constexpr Work kWorks[] = {
     {"read", "RMA read, @", 1, 1024 * kMiB},
     {"write", "RMA write, @", 1, 1024 * kMiB},
     {"fetch-add", "fetch-and-add, @", 8, 8},
+    {"busy-read", "RMA read, target computing, @", 1, 1024 * kMiB},
+    {"busy-write", "RMA write, target computing, @", 1, 1024 * kMiB},
+    {"busy-fetch-add", "fetch-and-add, target computing, @", 8, 8},
+    {"overlap-send", "% of a send hidden by computing, @", 1, 1024 * kMiB},
+    {"overlap-receive", "% of a receive hidden by computing, @", 1, 1024 * kMiB},
     {"posted", "match among # receives", 1, kMiB},
     {"posted-any-source", "match among # any-source receives", 1, kMiB},
     {"posted-any-tag", "match among # any-tag receives", 1, kMiB},
@@ -138,6 +143,12 @@ std::vector<Row> rows_of(const std::string& name) {
             {"fetch-add", 8}};
   if (name == "crowd")
     return {{"token-ring", 24}, {"allreduce", 8}, {"alltoall", 32 * kKiB}, {"resident", 0}};
+  if (name == "busy")
+    return {{"busy-write", 8},
+            {"busy-read", 8},
+            {"busy-fetch-add", 8},
+            {"overlap-send", 4 * kMiB},
+            {"overlap-receive", 4 * kMiB}};
   if (name == "sizes") return sizes();
   if (name == "steps") return steps();
   if (name == "scale") return scale();
@@ -156,7 +167,7 @@ std::vector<Row> rows_of(const std::string& name) {
   if (work == nullptr || colon == std::string::npos)
     throw std::runtime_error(
         "\"" + name +
-        "\" is not quick, table, mpi, crowd, sizes, steps, scale, cache, verbs or WORK:SIZE");
+        "\" is not quick, table, mpi, crowd, busy, sizes, steps, scale, cache, verbs or WORK:SIZE");
   const std::optional<size_t> size = parse_size(name.substr(colon + 1));
   if (!size || *size < work->least || *size > work->most)
     throw std::runtime_error("the size in \"" + name + "\" must be from " +

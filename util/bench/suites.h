@@ -15,6 +15,8 @@ struct Row {
   bool is_count() const { return work.find('/') != std::string::npos; }
   // Whether it is memory, in KiB.
   bool is_memory() const { return work == "resident" || work == "crowd-cost"; }
+  // Whether it is a percentage, of which more is better.
+  bool is_share() const { return work.starts_with("overlap"); }
   std::string label() const;
 };
 

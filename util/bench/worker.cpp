@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "bench/child.h"
-#include "bench/two_sided.h"
+#include "bench/computing.h"
 #include "client/job.h"
 
 namespace keel::bench {
@@ -49,7 +49,7 @@ class Pair {
   void meet();
   void send_delivered(const void* data, size_t size, uint64_t tag);
   double delivered(const std::string& work, size_t size, size_t steps);
-  double one_sided(const std::string& work, size_t size, size_t steps);
+  double one_sided(const std::string& name, size_t size, size_t steps);
   double with_idle_peers(size_t count, size_t steps);
   double counted(const std::string& work, size_t size, size_t steps);
 
@@ -107,7 +107,9 @@ double Pair::delivered(const std::string& work, size_t size, size_t steps) {
   return time;
 }
 
-double Pair::one_sided(const std::string& work, size_t size, size_t steps) {
+double Pair::one_sided(const std::string& name, size_t size, size_t steps) {
+  const bool is_target_busy = name.starts_with("busy-");
+  const std::string work = name.substr(is_target_busy ? 5 : 0);
   const bool writes = work == "write";
   const Buffer buffer(size, is_first_ == writes ? 1 : 0);
   client::Window window{};
@@ -128,7 +130,10 @@ double Pair::one_sided(const std::string& work, size_t size, size_t steps) {
     if (work == "fetch-add" && previous != expected++)
       throw std::runtime_error("WRONG DATA was fetched");
   };
-  const double time = is_first_ ? time_steps(steps, step) : 0;
+  const double time = is_target_busy ? access_to_busy_target(
+                                           is_first_, steps, [&] { meet(); }, step)
+                      : is_first_ ? time_steps(steps, step)
+                                  : 0;
   meet();
   if (work != "fetch-add") buffer.expect(1);
   return time;
@@ -173,8 +178,9 @@ double Pair::counted(const std::string& work, size_t size, size_t steps) {
 double Pair::run(const std::string& work, size_t size, size_t steps) {
   meet();
   double result = run_two_sided(*this, work, size, steps);
-  if (work == "read" || work == "write" || work == "fetch-add")
+  if (work == "read" || work == "write" || work == "fetch-add" || work.starts_with("busy-"))
     result = one_sided(work, size, steps);
+  if (work.starts_with("overlap-")) result = overlap(*this, work == "overlap-send", size, steps);
   if (work.starts_with("delivered")) result = delivered(work, size, steps);
   if (work == "idle-peers" && options_.provider == "keel") result = with_idle_peers(size, steps);
   if (work.find('/') != std::string::npos) result = counted(work, size, steps);

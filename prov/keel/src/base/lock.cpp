@@ -16,7 +16,8 @@ long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
 
 }  // namespace
 
-void OptionalLock::lock_shared() {
+void OptionalLock::lock_shared() noexcept {
+  leave_alone();
   // Acquire, to see what the background thread did before it returned the lock.
   if (Mode seen = Mode::returned;
       mode_.load(std::memory_order_relaxed) == seen &&

@@ -19,23 +19,21 @@ class OptionalLock {
   bool enabled() const { return mode_.load(std::memory_order_relaxed) != Mode::off; }
 
   void lock() {
-    if (!try_enter_alone()) [[unlikely]]
+    if (!mark_inside()) [[unlikely]]
       lock_shared();
   }
   bool try_lock() { return !is_inside_.load(std::memory_order_acquire) && take(); }
-  // While a thread is inside alone, no other holds the lock.
+  // While a thread is inside alone, no other takes the lock, so it may clear both. The second store
+  // follows the release, so taking a lock does not make it safe to destroy it.
   void unlock() {
-    (is_held_.load(std::memory_order_relaxed) ? is_held_ : is_inside_)
-        .store(false, std::memory_order_release);
+    is_held_.store(false, std::memory_order_release);
+    leave_alone();
   }
 
   // For a fast path, which has another way to go if both fail. The first fails whenever the lock is
   // switched on, and is undone by `leave_alone`.
   bool try_enter_alone() {
-    is_inside_.store(true, std::memory_order_relaxed);
-    // This orders only the compiler. Whoever switches the lock on pays for the processor's fence.
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (!enabled()) [[likely]]
+    if (mark_inside()) [[likely]]
       return true;
     leave_alone();
     return false;
@@ -60,8 +58,15 @@ class OptionalLock {
   // thread cannot: its last `lock` may have erased the mark of an application that is entering.
   enum class Mode : uint8_t { off, on, returned };
 
+  // Returns whether the lock is switched off.
+  bool mark_inside() {
+    is_inside_.store(true, std::memory_order_relaxed);
+    // This orders only the compiler. Whoever switches the lock on pays for the processor's fence.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return !enabled();
+  }
   bool take() { return !is_held_.exchange(true, std::memory_order_acquire); }
-  void lock_shared();
+  void lock_shared() noexcept;
 
   std::atomic<Mode> mode_;
   std::atomic<bool> is_inside_{false};
@@ -70,7 +75,7 @@ class OptionalLock {
 };
 
 // The locks of a domain that are switched off. Its one background thread revokes their bias before
-// it takes any of them, and restores it when it has nothing left to do.
+// it takes any of them, and restores it before it sleeps.
 class LockBias {
  public:
   // It ignores a lock that is switched on already. No thread may be using the lock yet.

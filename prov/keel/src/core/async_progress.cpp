@@ -97,15 +97,14 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
   }
 
   std::optional<Nanos> next;
-  bool serves_any = false;
   for (Ward& ward : wards_) {
     const bool is_due = ward.due ? time >= *ward.due : was_reminded;
     if (!ward.is_served && is_due) examine(ward, time);
     if (ward.is_served && (ward.has_event || is_due || was_reminded)) serve(ward);
-    serves_any = serves_any || ward.is_served;
     if (ward.due) next = std::min(next.value_or(*ward.due), *ward.due);
   }
-  if (!serves_any) resources_.bias.restore();
+  // The application may be back at any moment, and must not pay for locks while we sleep.
+  if (next != 0) resources_.bias.restore();
   return next;
 }
 
@@ -143,7 +142,7 @@ void AsyncProgress::examine(Ward& ward, Nanos time) noexcept {
     // It is in a long copy, or makes calls that do not poll.
     ward.grace = std::clamp(2 * ward.grace, kGrace, kLongestReminder);
     ward.due = time + ward.grace;
-  } else if (resources_.bias.revoke(is_stopping_)) {
+  } else {
     ward.is_served = ward.has_event = true;
     ward.last_work.reset();
     ward.served_since = time;
@@ -152,6 +151,7 @@ void AsyncProgress::examine(Ward& ward, Nanos time) noexcept {
 
 void AsyncProgress::serve(Ward& ward) noexcept {
   Worker& worker = ward.worker;
+  if (worker.pulse() != ward.pulse || !resources_.bias.revoke(is_stopping_)) return leave(ward);
   give_way(worker.lock, is_stopping_);
   std::unique_lock guard(worker.lock);
   const bool stays = worker.pulse() == ward.pulse && serve_locked(ward);
@@ -201,6 +201,7 @@ void AsyncProgress::leave(Ward& ward) noexcept {
   // The application may have come back only briefly, and not have seen what woke us.
   if (ward.has_event) ward.worker.note_bell();
   ward.is_served = ward.is_dozing = ward.was_rung = ward.has_event = false;
+  ward.pulse = ward.worker.pulse();
   ward.due.reset();
   ward.grace = 0;
   if (ward.worker.needs_attention()) reminder_.set();

@@ -10,7 +10,7 @@ namespace {
 // In polls. Descriptors cost a system call, so they are read once per clock tick, or sooner
 // while nothing else is happening.
 constexpr unsigned kBusyPollsPerClockRead = 128;
-constexpr unsigned kTightPollsPerClockRead = 32;
+constexpr unsigned kTightPollsPerClockRead = 64;
 constexpr unsigned kIdlePollsPerStallCheck = 64;
 constexpr unsigned kIdlePollsPerService = 4096;
 // Enough to take a first hello and then drain a full ring.
