@@ -20,18 +20,9 @@ inline double median_of(std::vector<double> figures) {
   return figures[figures.size() / 2];
 }
 
-inline void compute_for(std::chrono::milliseconds time) {
+inline void compute_for(std::chrono::nanoseconds time) {
   for (const auto end = std::chrono::steady_clock::now() + time;
        std::chrono::steady_clock::now() < end;) {
-  }
-}
-
-// A fixed amount of work, so that it takes longer if another thread borrows the core.
-inline void compute(size_t rounds) {
-  uint64_t state = 1;
-  for (size_t i = 0; i < rounds; ++i) {
-    state = state * 6364136223846793005 + 1;
-    asm volatile("" : "+r"(state));
   }
 }
 
@@ -48,42 +39,34 @@ double access_to_busy_target(bool is_first, size_t steps, Meet meet, Access acce
   return median_of(times);
 }
 
-// The first side starts a send or a receive, computes, and then waits; the other only waits.
-// Returns the percentage of the transfer's own time that the first side saves over doing one after
-// the other.
+// The first side starts a send or a receive, computes for 10 ms, and then waits; the other only
+// waits. Returns the percentage of the first side's time in those calls that the computing saves.
 template <class Messenger>
 double overlap(Messenger& link, bool first_sends, size_t size, size_t steps) {
   const bool sends = link.is_first() == first_sends;
   const Buffer buffer(size, sends ? 1 : 0);
   char token = 0;
-  const auto transfer = [&](size_t work) {
-    // The first side speaks last, so that it has begun before it hears of the message.
-    link.is_first() ? link.receive(&token, 1, 1) : link.send(&token, 1, 1);
-    link.wait_all();
-    link.is_first() ? link.send(&token, 1, 1) : link.receive(&token, 1, 1);
-    link.wait_all();
-    return nanoseconds_of([&] {
-      sends ? link.send(buffer.data(), size, 0) : link.receive(buffer.data(), size, 0);
-      if (link.is_first()) compute(work);
-      link.wait_all();
-    });
+  const auto start = [&] {
+    sends ? link.send(buffer.data(), size, 0) : link.receive(buffer.data(), size, 0);
   };
-  const auto median_time = [&](auto measure) {
-    std::vector<double> times(steps);
-    std::ranges::generate(times, measure);
+  const auto time_in_calls = [&](std::chrono::milliseconds computing) {
+    std::vector<double> times;
+    for (size_t step = 0; step < steps; ++step) {
+      // The first side speaks last, so that it has begun before it hears of the message.
+      for (const bool speaks : {!link.is_first(), link.is_first()}) {
+        speaks ? link.send(&token, 1, 1) : link.receive(&token, 1, 1);
+        link.wait_all();
+      }
+      times.push_back(nanoseconds_of(start));
+      if (link.is_first()) compute_for(computing);
+      times.back() += nanoseconds_of([&] { link.wait_all(); });
+    }
     return median_of(times);
   };
-  const double alone = median_time([&] { return transfer(0); });
-  // The computing lasts five times as long as the transfer.
-  constexpr size_t kTrialRounds = 100000;
-  const double trial = median_time([] { return nanoseconds_of([] { compute(kTrialRounds); }); });
-  const auto work = static_cast<size_t>(kTrialRounds * 5 * alone / trial);
-  const double added = median_time([&] {
-    const double computing = link.is_first() ? nanoseconds_of([&] { compute(work); }) : 0;
-    return transfer(work) - computing;
-  });
+  const double alone = time_in_calls(std::chrono::milliseconds(0));
+  const double left = time_in_calls(std::chrono::milliseconds(10));
   buffer.expect(1);
-  return 100 * std::clamp(1 - added / alone, 0.0, 1.0);
+  return 100 * std::clamp(1 - left / alone, 0.0, 1.0);
 }
 
 }  // namespace keel::bench

@@ -8,6 +8,8 @@ namespace {
 
 // An application that polls shows a pulse within this time.
 constexpr Nanos kGrace = 40 * kMicrosecond;
+// More than one tick of the usual clocks.
+constexpr Nanos kClearlyAway = 5 * kMillisecond;
 // The reminder comes soon where the thread has been of use, and rarely where it has not.
 constexpr Nanos kShortestReminder = 250 * kMicrosecond;
 constexpr Nanos kLongestReminder = 16 * kMillisecond;
@@ -123,7 +125,8 @@ bool AsyncProgress::read_events(Nanos time) noexcept {
       ward->worker.note_bell();
       if (std::exchange(ward->was_rung, true) && ward->due) continue;
       ward->pulse = ward->worker.pulse();
-      ward->due = time + (ward->grace = kGrace);
+      ward->grace = coarse_now() - ward->worker.last_polled() > kClearlyAway ? 0 : kGrace;
+      ward->due = time + ward->grace;
     }
   }
   return was_reminded;

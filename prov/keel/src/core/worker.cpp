@@ -171,8 +171,8 @@ bool Worker::progress() noexcept {
     return true;
   }
   // The first after work reads the clock too, since the application may have computed in between.
-  if ((++idle_polls_ & clock_mask_) <= 1 &&
-      (idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_tick_))
+  if ((++idle_polls_ & clock_mask_) <= 1 && (idle_polls_ % kIdlePollsPerStallCheck == 0 ||
+                                             protocols_.clock.coarse_now() != last_polled()))
       [[unlikely]]
     attend();
   return false;
@@ -184,7 +184,8 @@ void Worker::attend() noexcept {
   if (protocols_.rendezvous.may_steal()) protocols_.rendezvous.steal_stalled();
   protocols_.completions.retry();
   const Nanos time = protocols_.clock.coarse_now();
-  const Nanos gap = time - std::exchange(last_tick_, time);
+  const Nanos gap = time - last_polled();
+  last_tick_.store(time, std::memory_order_relaxed);
   const bool ticked = gap != 0;
   // Twice within a tick means a tight loop, in which a few polls more or less take no time. It
   // has ended if a tick was missed.

@@ -114,7 +114,7 @@ class Worker final : public LinkOwner {
       rouse_for_backlog();
   }
 
-  // For AsyncProgress, in worker_async.cpp. The first five need no lock.
+  // For AsyncProgress, in worker_async.cpp. The first six need no lock.
   // Readable when a peer nudges or calls; and when there is any work, after `prepare_to_doze`.
   int bell_fd() const { return bells_.fd(); }
   int event_fd() const { return events_.fd(); }
@@ -127,6 +127,8 @@ class Worker final : public LinkOwner {
   unsigned pulse() const noexcept {
     return busy_polls_.load(std::memory_order_relaxed) + attends_.load(std::memory_order_relaxed);
   }
+  // By the coarse clock. A poll in a loop brings it up to date at each tick.
+  Nanos last_polled() const noexcept { return last_tick_.load(std::memory_order_relaxed); }
   // A poll in the application's stead. `has_event` says that a descriptor has become readable.
   bool progress_in_background(bool has_event) noexcept;
   // Returns nothing if there is work to do first, and otherwise how long the thread may sleep.
@@ -196,7 +198,8 @@ class Worker final : public LinkOwner {
   std::atomic<unsigned> attends_{0};
   // An idle poll reads the clock if its number has none of these bits.
   unsigned clock_mask_ = 0;
-  Nanos last_tick_ = 0;
+  // Atomic only for `last_polled`.
+  std::atomic<Nanos> last_tick_{0};
   // The one transport whose calls are inlined, and those others that need polls.
   shm::Transport* shm_ = nullptr;
   std::vector<Transport*> others_;

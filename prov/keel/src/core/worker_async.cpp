@@ -5,8 +5,11 @@ namespace keel::core {
 
 bool Worker::progress_in_background(bool has_event) noexcept {
   protocols_.is_in_background = true;
+  for (Transport* transport : others_) transport->hurry();
+  // The peer is waiting for the answer, and the bell can be taken afterwards.
+  bool worked = progress();
   if (has_event) service();
-  const bool worked = progress();
+  if (has_event && !worked) worked = progress();
   if (!worked && protocols_.nudges.awaits_any()) protocols_.nudges.look(has_event);
   protocols_.is_in_background = false;
   return worked;

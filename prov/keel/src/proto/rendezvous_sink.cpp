@@ -54,27 +54,23 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept 
   Link& link = *peer.link;
   const IoList& into = sink.request.data;
   const size_t size = std::min(rts.size, into.size());
-  // Our application is using this core, whereas the source is probably waiting. So its share of the
-  // split is everything.
-  const bool spares_core = protocols_.is_in_background && link.caps.direct_needs_cpu;
   collect_written(peer);
   sink.partner = rts.source;
   sink.size = size;
   sink.to_read = {0, size};
   if (rts.buffer && link.caps.direct_read && suits_direct(into, size)) {
     sink.remote = rts.buffer;
-    const Transfer transfer =
-        sink.purpose == End::Purpose::receive ? Transfer::message : Transfer::rma_write;
-    sink.plan = spares_core ? CopyPlan{CopyMethod::split, transfer, false, {}, {}}
-                            : link.plan_copy(size, transfer, rts.buffer);
+    sink.plan = link.plan_copy(
+        size, sink.purpose == End::Purpose::receive ? Transfer::message : Transfer::rma_write,
+        rts.buffer);
   }
   if (sink.plan.method == CopyMethod::split) {
     KEEL_ASSERT(link.caps.direct_needs_cpu);
-    const size_t share = spares_core ? 0 : size / 2;
-    sink.rkey = link.make_rkey(into.front() + share, size - share, Access::write);
+    const size_t half = size / 2;
+    sink.rkey = link.make_rkey(into.front() + half, size - half, Access::write);
     if (sink.rkey) {
-      sink.to_read.end = share;
-      ask_for(sink, {share, size});
+      sink.to_read.end = half;
+      ask_for(sink, {half, size});
     } else {
       sink.plan.method = CopyMethod::direct;
     }

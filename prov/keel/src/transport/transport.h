@@ -313,6 +313,8 @@ class Transport {
   virtual bool needs_polls() const noexcept { return true; }
   // Delivers what has arrived. Returns how much happened.
   virtual unsigned poll() noexcept = 0;
+  // The next poll must not leave out what a tight loop looks at only now and then.
+  virtual void hurry() noexcept {}
   // What the last poll cost beyond a glance at memory, in such glances.
   virtual unsigned extra_poll_cost() const noexcept { return 0; }
   // Handles what the descriptors have to say.

@@ -10,7 +10,7 @@ namespace keel::tcp {
 
 class Transport;
 
-class Listener final : Socket::Handler {
+class Listener final : public Socket::Handler {
  public:
   Listener(Transport& transport, UniqueFd socket);
 

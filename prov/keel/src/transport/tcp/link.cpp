@@ -10,7 +10,7 @@ constexpr uint32_t kEagerLimit = 128 << 10;
 // An inject, for which even a small socket buffer has room once a third of it is free.
 constexpr uint32_t kPromptLimit = 4096;
 // A nudge costs both sides a connection, and Ethernet takes its time.
-constexpr Nanos kNudgePatience = 300 * kMicrosecond;
+constexpr Nanos kNudgePatience = 200 * kMicrosecond;
 // More than this has arrived while we waited: the bytes are flowing.
 constexpr uint64_t kFlowingBytes = 64 << 10;
 constexpr Nanos kLivenessInterval = kSecond;

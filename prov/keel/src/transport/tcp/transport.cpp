@@ -73,7 +73,8 @@ unsigned Transport::scan() noexcept {
   ++stats().tcp_polls;
   sockets.each_ready([&](Socket& socket, uint32_t events) {
     if (auto* link = dynamic_cast<Link*>(socket.handler)) note_traffic(*link);
-    work += socket.handler->on_ready(events);
+    // A caller may be only a nudge for what has just been read, and `service` will take it.
+    if (work == 0 || socket.handler != &listener_) work += socket.handler->on_ready(events);
   });
   return work;
 }
@@ -118,7 +119,7 @@ unsigned Transport::extra_poll_cost() const noexcept {
 
 // A poll would drop nothing that this finds, so links are left to the next one.
 void Transport::service() noexcept {
-  polls_until_scan_ = 0;
+  hurry();
   sockets.each_ready([](Socket& socket, uint32_t events) {
     if (dynamic_cast<Link*>(socket.handler) == nullptr) socket.handler->on_ready(events);
   });

@@ -25,7 +25,8 @@ class Transport final : public keel::Transport {
   void service() noexcept override;
   void tick() noexcept override;
   bool needs_ticks() const noexcept override { return !timed_.empty() || listener_.is_short(); }
-  void request_wakeups() noexcept override { polls_until_scan_ = 0; }
+  void hurry() noexcept override { polls_until_scan_ = 0; }
+  void request_wakeups() noexcept override { hurry(); }
   bool can_sleep() noexcept override { return !has_packets(); }
   bool has_packets() const noexcept override { return !due_.empty() || !closing_.empty(); }
 
