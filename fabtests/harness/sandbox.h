@@ -15,7 +15,7 @@ void enter_namespaces(int flags);
 void enter_user_namespace_of(int pid);
 // Needs a mount namespace. An empty `size` means the default.
 void mount_tmpfs(const std::string& directory, const std::string& size = {});
-// From now on these system calls fail.
+// From now on these system calls fail, in every thread.
 void deny_calls(std::initializer_list<long> numbers, int error = EPERM);
 void deny_single_copy();
 // Gives up root, if the caller has it.

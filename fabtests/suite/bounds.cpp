@@ -209,8 +209,8 @@ TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
       });
       if (life == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
     }
-    if (rank.index == 0)
-      CHECK(resident_bytes() < memory + 512 * kKiB &&
-            count_entries("/proc/self/fd") == descriptors);
+    if (rank.index != 0) return;
+    CHECK_THAT(resident_bytes(), <, memory + 512 * kKiB);
+    CHECK_EQ(count_entries("/proc/self/fd"), descriptors);
   });
 }

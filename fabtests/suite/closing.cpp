@@ -40,6 +40,7 @@ int peek(Endpoint& endpoint, fi_addr_t from) {
 }  // namespace
 
 TEST_IN(kAll, a_peer_that_has_closed_fails_sends_but_no_receive) {
+  const Setting silent = no_async_progress();
   enum Contact { kBothWays, kUnanswered, kNone };
   for (const Contact contact : {kBothWays, kUnanswered, kNone}) {
     run(2, [&](Rank& rank) {
@@ -113,6 +114,7 @@ TEST_IN(kAll, injects_arrive_though_their_sender_exits_without_closing) {
 }
 
 TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
+  const Setting silent = no_async_progress();
   const TemporaryDirectory directory;
   Options options;
   options.adjust_hints = [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_SAFE; };
@@ -218,6 +220,7 @@ TEST_IN(kAll, removing_an_address_releases_its_link_and_either_side_can_open_ano
 }
 
 TEST_IN(kShm, messages_on_a_reopened_link_outlive_a_sender_that_closes) {
+  const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -249,6 +252,7 @@ TEST_IN(kShm, messages_on_a_reopened_link_outlive_a_sender_that_closes) {
 }
 
 TEST_IN(kVerbs, a_peer_that_closes_just_after_accepting_is_not_taken_for_dead) {
+  const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);

@@ -27,6 +27,7 @@ void await_sleep(Rank& rank, size_t other) {
 }  // namespace
 
 TEST_IN(kAll, each_completion_level_waits_for_what_it_promises) {
+  const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
     char letter = 0;
@@ -130,6 +131,7 @@ TEST_IN(kAll, a_blocking_read_sleeps_and_is_woken) {
 }
 
 TEST_IN(kContainers, a_blocking_read_returns_a_message_that_it_had_to_fetch_itself) {
+  const Setting silent = no_async_progress();
   run(2, sleeping(), [](Rank& rank, Endpoint& endpoint) {
     CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
     rank.barrier();

@@ -188,6 +188,7 @@ TEST_IN(kDisposable, yama_scopes_above_0_copy_through_shared_memory) {
 }
 
 TEST_IN(kContainers, permission_lost_within_a_message_loses_nothing) {
+  const Setting silent = no_async_progress();
   // In the opening rounds, the first large message is pipelined, the second read, the third split.
   for (size_t lost_at = 0; lost_at < 3; ++lost_at) {
     for (const size_t loser : {0, 1}) {
@@ -215,6 +216,7 @@ TEST_IN(kContainers, permission_lost_within_a_message_loses_nothing) {
 
 // The target does the copy, and learns of the loss only when it tries.
 TEST_IN(kContainers, permission_lost_with_an_rma_pending_loses_nothing) {
+  const Setting silent = no_async_progress();
   for (const bool writes : {true, false}) {
     run_pair_with("FI_KEEL_SINGLE_COPY", "on", [&](Rank& rank, Endpoint& endpoint) {
       CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);

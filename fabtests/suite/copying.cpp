@@ -44,6 +44,7 @@ TEST_IN(kContainers, a_window_of_messages_does_not_flatter_the_split_method) {
 }
 
 TEST_IN(kContainers, a_receiver_finishes_while_its_sender_computes) {
+  const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
     // The opening rounds go through all three methods.
@@ -68,6 +69,7 @@ TEST_IN(kContainers, a_receiver_finishes_while_its_sender_computes) {
 }
 
 TEST_IN(kContainers, a_window_of_split_messages_does_not_run_out_of_gates) {
+  const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
     // Each size has opening rounds of its own, of which two are split.
@@ -167,6 +169,7 @@ TEST_IN(kContainers, an_offered_answer_is_right_whether_or_not_it_is_fetched) {
 }
 
 TEST_IN(kContainers, an_answer_that_could_be_offered_completes_while_its_receiver_computes) {
+  const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
     rank.barrier();

@@ -204,6 +204,7 @@ TEST_IN(kAll, a_stopped_peer_is_not_declared_dead) {
 // Either the caller or the one it calls is away. Which has the higher id is chance, so there are
 // two jobs of each kind.
 TEST_IN(kVerbs, a_peer_that_computes_during_the_handshake_is_waited_for) {
+  const Setting silent = no_async_progress();
   run_job(4, [](Rank& job) {
     // On a slow machine the caller may leave before its request does, which shows nothing.
     for (int tries = 1; restarts_with_one_away(job.index % 2) == 0; ++tries)

@@ -216,6 +216,7 @@ void know_by_two_addresses(Host& host) {
 }  // namespace
 
 TEST_IN(kHosts, a_completed_send_outlives_its_sender_however_small_the_socket_buffer) {
+  const Setting silent = no_async_progress();
   for (const size_t size : {4 * kKiB, 60 * kKiB, 128 * kKiB}) {
     run_hosts([&](Host& host) {
       write_file("/proc/sys/net/ipv4/tcp_wmem", "4096 8192 8192");
@@ -313,6 +314,7 @@ TEST_IN(kHosts, endpoints_listen_within_the_port_range_until_it_is_used_up) {
 
 // Each takes up to the silence limit, so they run at once.
 TEST_IN(kHosts, a_vanished_host_is_told_from_other_long_waits) {
+  const Setting silent = no_async_progress();
   const std::function<void(Host&)> cases[] = {[](Host& host) { vanish(host, true, true); },
                                               [](Host& host) { vanish(host, true, false); },
                                               [](Host& host) { vanish(host, false, true); },

@@ -187,6 +187,7 @@ TEST_IN(kAll, an_inject_frees_its_buffer_and_carries_data) {
 }
 
 TEST_IN(kShm | kTcp, a_sender_that_only_injects_gets_its_credit_back) {
+  const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);

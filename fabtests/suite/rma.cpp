@@ -3,16 +3,6 @@
 
 using namespace keel::test;
 
-namespace {
-
-Options with_mr_mode(int mode) {
-  Options options;
-  options.adjust_hints = [mode](fi_info& hints) { hints.domain_attr->mr_mode = mode; };
-  return options;
-}
-
-}  // namespace
-
 TEST_IN(kAll, rma_is_exact_with_either_addressing) {
   for (const int mode : {0, FI_MR_VIRT_ADDR | FI_MR_PROV_KEY}) {
     run(2, with_mr_mode(mode), [&](Rank& rank, Endpoint& endpoint) {
@@ -78,8 +68,10 @@ TEST_IN(kAll, rma_takes_iovs_on_both_sides) {
 }
 
 TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
-  for (const char* single_copy : {"on", "off"}) {
-    run_pair_with("FI_KEEL_SINGLE_COPY", single_copy, [](Rank& rank, Endpoint& endpoint) {
+  for (const bool is_direct : {true, false}) {
+    const Setting single_copy("FI_KEEL_SINGLE_COPY", is_direct ? "on" : "off");
+    const int mode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | (is_direct ? FI_MR_ALLOCATED : 0);
+    run(2, with_mr_mode(mode), [&](Rank& rank, Endpoint& endpoint) {
       constexpr size_t kSize = 128 * kKiB;
       Shared closed(rank, endpoint, kSize, 1);
       const Shared open(rank, endpoint, kSize, 1);
@@ -87,13 +79,14 @@ TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
       const Shared writable(rank, endpoint, kSize, 1, FI_REMOTE_WRITE);
       Bytes bytes(kSize, 0);
       Request request;
-      // This leaves the region's memory in the target's cache.
+      // Without FI_MR_ALLOCATED, this leaves the region's memory in the target's cache.
       if (rank.index == 0)
         endpoint.read(1, bytes.data(), kSize, closed.at(1), request), endpoint.wait(request);
       rank.barrier();
       closed.region.reset();
       rank.barrier();
-      if (rank.index == 1 && on_verbs()) CHECK_EQ(endpoint.counter("mr_entries"), 4);
+      if (rank.index == 1 && on_verbs())
+        CHECK_EQ(endpoint.counter("mr_entries"), is_direct ? 0 : 4);
 
       for (const size_t size : {size_t{8}, kSize}) {
         if (rank.index == 1) break;
@@ -125,6 +118,9 @@ TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
       rank.barrier();
       CHECK(closed.bytes.has(1) && open.bytes.has(1) && readable.bytes.has(1) &&
             writable.bytes.has(1));
+      // All but the atomics and the unknown key have been tried on the device first.
+      if (rank.index == 0 && on_verbs())
+        CHECK_EQ(endpoint.counter("verbs_rma_redone"), is_direct ? 16 : 0);
       exercise(endpoint, 1 - rank.index, kSize);
     });
   }
@@ -132,25 +128,25 @@ TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
 
 // tcp.cpp has the same for TCP, which no setting makes pipeline a plain buffer.
 TEST_IN(kShm | kVerbs, closing_a_region_ends_the_transfers_that_use_it) {
-  run_pair_with(on_verbs() ? "FI_MR_CACHE_MAX_COUNT" : "FI_KEEL_SINGLE_COPY", "0",
-                [](Rank& rank, Endpoint& endpoint) {
-                  Shared shared(rank, endpoint, large(32 * kMiB, 8 * kMiB), 1);
-                  greet(endpoint, 1 - rank.index);
-                  if (rank.index == 0) {
-                    const Bytes bytes(shared.bytes.size(), 2);
-                    Request request;
-                    endpoint.write(1, bytes.data(), bytes.size(), shared.at(1), request);
-                    CHECK_EQ(endpoint.outcome(request), FI_EKEYREJECTED);
-                    CHECK_HAS(request.error_text, "closed the region");
-                  } else {
-                    rank.wait_until("the write to begin",
-                                    [&] { return path_counter(endpoint, "pipelined_bytes") != 0; });
-                    shared.region.reset();
-                    fill_pattern(shared.bytes.data(), shared.bytes.size(), 3);
-                  }
-                  greet(endpoint, 1 - rank.index);
-                  CHECK(shared.bytes.has(rank.index == 0 ? 1 : 3));
-                });
+  const Setting pipelined(on_verbs() ? "FI_MR_CACHE_MAX_COUNT" : "FI_KEEL_SINGLE_COPY", "0");
+  run(2, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
+    Shared shared(rank, endpoint, large(32 * kMiB, 8 * kMiB), 1);
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 0) {
+      const Bytes bytes(shared.bytes.size(), 2);
+      Request request;
+      endpoint.write(1, bytes.data(), bytes.size(), shared.at(1), request);
+      CHECK_EQ(endpoint.outcome(request), FI_EKEYREJECTED);
+      CHECK_HAS(request.error_text, "closed the region");
+    } else {
+      rank.wait_until("the write to begin",
+                      [&] { return path_counter(endpoint, "pipelined_bytes") != 0; });
+      shared.region.reset();
+      fill_pattern(shared.bytes.data(), shared.bytes.size(), 3);
+    }
+    greet(endpoint, 1 - rank.index);
+    CHECK(shared.bytes.has(rank.index == 0 ? 1 : 3));
+  });
 }
 
 TEST_IN(kAll, a_requested_key_is_unique_until_its_region_closes) {

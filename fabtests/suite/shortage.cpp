@@ -105,6 +105,7 @@ TEST_IN(kLong | kVerbs | kTcp, a_passing_lack_of_address_space_loses_nothing) {
 }
 
 TEST_IN(kLong, a_message_outlives_its_sender_while_its_receiver_is_short) {
+  const Setting silent = no_async_progress();
   for (const bool has_called_too : {false, true}) {
     run(2, [&](Rank& rank) {
       Endpoint endpoint;
@@ -136,6 +137,7 @@ TEST_IN(kLong, a_message_outlives_its_sender_while_its_receiver_is_short) {
 
 // With a key, a caller keeps its socket until it is answered.
 TEST_IN(kLong, callers_that_await_answers_leave_descriptors_for_answering) {
+  const Setting silent = no_async_progress();
   Options options;
   options.adjust_hints = [](fi_info& hints) {
     hints.ep_attr->auth_key = reinterpret_cast<uint8_t*>(strdup("key"));
@@ -158,6 +160,7 @@ TEST_IN(kLong, callers_that_await_answers_leave_descriptors_for_answering) {
 }
 
 TEST_IN(kLong, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
+  const Setting silent = no_async_progress();
   Options options;
   options.wait_object = FI_WAIT_FD;
   run(2, options, [](Rank& rank, Endpoint& endpoint) {
@@ -211,6 +214,7 @@ TEST_IN(kLong | kTcp, a_lack_of_descriptors_that_lasts_is_named_and_the_pair_wor
 
 // The two cases run side by side, each as its own user in its own network namespace.
 TEST_IN(kContainers, descriptors_in_flight_are_waited_for_if_a_computing_peer_holds_them) {
+  const Setting silent = no_async_progress();
   CHECK_EQ(geteuid(), 0);
   run(2, [](Rank& rank) {
     const bool is_held_by_peer = rank.index == 0;

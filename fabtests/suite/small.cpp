@@ -178,6 +178,7 @@ TEST_IN(kShm, a_tight_loop_sees_a_message_at_its_next_poll_or_peek) {
 }
 
 TEST_IN(kShm, a_tight_loop_sends_what_is_queued_at_its_next_poll) {
+  const Setting silent = no_async_progress();
   run(1, [](Rank&) {
     Neighbours pair;
     const uint64_t word = 0;
@@ -199,6 +200,7 @@ TEST_IN(kShm, a_tight_loop_sends_what_is_queued_at_its_next_poll) {
 }
 
 TEST_IN(kShm | kTcp, delivery_is_reported_once_the_receiver_has_the_bytes_and_no_sooner) {
+  const Setting silent = no_async_progress();
   run(1, [](Rank&) {
     Neighbours pair;
     // Alone, in runs, and more than the ring holds; with a receive, and unexpected.
@@ -236,6 +238,7 @@ TEST_IN(kShm | kTcp, delivery_is_reported_once_the_receiver_has_the_bytes_and_no
 }
 
 TEST_IN(kShm, a_rank_that_polls_rarely_after_a_tight_wait_soon_finds_a_new_peer) {
+  const Setting silent = no_async_progress();
   run(1, [](Rank&) {
     Neighbours pair;
     Request request;

@@ -4,7 +4,10 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <algorithm>
+#include <csignal>
 #include <cstdio>
+#include <filesystem>
 #include <sstream>
 
 #include "client/installation.h"
@@ -51,10 +54,39 @@ void run(size_t ranks, const Options& options, const std::function<void(Rank&, E
 
 void run_pair_with(const char* setting, const char* value,
                    const std::function<void(Rank&, Endpoint&)>& body) {
-  setenv(setting, value, 1);
-  const std::string problem = thrown_by([&] { run_pair(body); });
-  unsetenv(setting);
-  CHECK_EQ(problem, "");
+  const Setting scoped(setting, value);
+  run_pair(body);
+}
+
+Options with_mr_mode(int mode) {
+  Options options;
+  options.adjust_hints = [mode](fi_info& hints) { hints.domain_attr->mr_mode = mode; };
+  return options;
+}
+
+void while_computing(Rank& rank, const std::function<void()>& body) {
+  const auto polling = std::exchange(rank.while_waiting, nullptr);
+  body();
+  rank.while_waiting = polling;
+}
+
+// Each thread stops by itself.
+void while_stopped(Rank& rank, size_t other, const std::function<void()>& body) {
+  const pid_t pid = rank.pid_of(other);
+  CHECK(kill(pid, SIGSTOP) == 0);
+  rank.wait_until("the stop", [&] {
+    return std::ranges::all_of(
+        std::filesystem::directory_iterator("/proc/" + std::to_string(pid) + "/task"),
+        [](const auto& task) {
+          return read_file(task.path() / "stat").find(") T ") != std::string::npos;
+        });
+  });
+  body();
+  CHECK(kill(pid, SIGCONT) == 0);
+}
+
+bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer) {
+  return std::string(endpoint.path(peer).reason).find("rxe") != std::string::npos;
 }
 
 uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix) {

@@ -1,6 +1,7 @@
 // What the many-process tests share. They reach keel through the public interface alone.
 #pragma once
 
+#include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -51,6 +52,26 @@ void run(size_t ranks, const std::function<void(Rank&)>& body);
 void run(size_t ranks, const Options& options, const std::function<void(Rank&, Endpoint&)>& body);
 inline void run_pair(const std::function<void(Rank&, Endpoint&)>& body) { run(2, {}, body); }
 
+// An environment variable, for the jobs that are run while this exists.
+class Setting {
+ public:
+  Setting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  Setting(const Setting&) = delete;
+  Setting& operator=(const Setting&) = delete;
+  ~Setting() { unsetenv(name_); }
+
+ private:
+  const char* const name_;
+};
+// For a test that needs a rank which does not poll to stay silent.
+inline Setting no_async_progress() { return {"FI_KEEL_ASYNC_PROGRESS", "off"}; }
+
+Options with_mr_mode(int mode);
+// Runs `body` while the rank's waits do not poll.
+void while_computing(Rank& rank, const std::function<void()>& body);
+// Runs `body` while the other rank's process is stopped.
+void while_stopped(Rank& rank, size_t other, const std::function<void()>& body);
+
 void run_pair_with(const char* setting, const char* value,
                    const std::function<void(Rank&, Endpoint&)>& body);
 
@@ -71,6 +92,30 @@ fi_addr_t insert_other_node(const Endpoint& endpoint);
 void limit_memlock(size_t bytes);
 // Keeps polling, to show that something does not happen.
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time);
+
+// A monitor as an application would write one: it knows of changes because it makes them.
+struct OwnMonitor {
+  static OwnMonitor& of(fid_mem_monitor* hooks) {
+    auto& monitor = *reinterpret_cast<OwnMonitor*>(hooks);
+    if (std::this_thread::get_id() != monitor.owner) monitor.was_called_elsewhere = true;
+    return monitor;
+  }
+
+  fid_mem_monitor hooks{{FI_CLASS_MEM_MONITOR, nullptr, nullptr}, &table, nullptr};
+  fi_ops_mem_monitor table{
+      sizeof table,
+      [](fid_mem_monitor* self) { return ++of(self).running, 0; },
+      [](fid_mem_monitor* self) { --of(self).running; },
+      [](fid_mem_monitor* self, const void*, size_t) { return ++of(self).subscriptions, 0; },
+      [](fid_mem_monitor* self, const void*, size_t) { --of(self).subscriptions; },
+      [](fid_mem_monitor* self, const void*, size_t) { return of(self), true; }};
+  int running = 0;
+  int subscriptions = 0;
+  std::thread::id owner = std::this_thread::get_id();
+  bool was_called_elsewhere = false;
+};
+// Other devices may lack memory windows, and have other limits.
+bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer);
 
 struct Bytes : std::vector<std::byte> {
   Bytes(size_t size, uint64_t seed) : vector(size) { fill_pattern(data(), size, seed); }

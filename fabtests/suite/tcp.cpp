@@ -73,6 +73,7 @@ TEST_IN(kTcp, a_large_message_is_spliced_or_else_copied) {
 }
 
 TEST_IN(kTcp, a_stalled_splice_holds_up_no_other_peer) {
+  const Setting silent = no_async_progress();
   run(3, {}, [](Rank& rank, Endpoint& endpoint) {
     Bytes bytes(32 * kMiB, rank.index);
     Request stalled;
@@ -96,6 +97,7 @@ TEST_IN(kTcp, a_stalled_splice_holds_up_no_other_peer) {
 
 // The receiver's socket then holds the sender's own pages, with other bytes in them.
 TEST_IN(kTcp, a_buffer_that_is_taken_back_from_a_splice_is_not_received) {
+  const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -126,6 +128,7 @@ TEST_IN(kTcp, an_rma_write_is_not_spliced) {
 }
 
 TEST_IN(kTcp, a_splice_to_a_dead_peer_raises_no_signal) {
+  const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     std::signal(SIGPIPE, SIG_DFL);
     Endpoint endpoint;
@@ -219,6 +222,7 @@ TEST_IN(kTcp, a_stranger_is_not_a_peer_that_waits_for_a_descriptor) {
 }
 
 TEST_IN(kTcp, a_silent_crowd_pushes_no_caller_out) {
+  const Setting silent = no_async_progress();
   run(1, [](Rank&) {
     Endpoint endpoint;
     std::vector<std::unique_ptr<Stranger>> crowd(100);
@@ -229,6 +233,7 @@ TEST_IN(kTcp, a_silent_crowd_pushes_no_caller_out) {
 }
 
 TEST_IN(kTcp, a_send_with_fi_more_leaves_without_another_call) {
+  const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
@@ -261,6 +266,7 @@ TEST_IN(kTcp, ranks_that_share_memory_never_poll_for_tcp) {
 
 // The kernel writes straight into the region, so closing it waits for that to end.
 TEST_IN(kTcp, nothing_is_written_to_a_region_once_it_has_closed) {
+  const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Shared shared(rank, endpoint, 64 * kMiB, 1);
     greet(endpoint, 1 - rank.index);

@@ -28,27 +28,6 @@ void expect_cache(Endpoint& endpoint, uint64_t misses, uint64_t hits) {
   CHECK_EQ(endpoint.counter("mr_hits"), hits);
 }
 
-// Other devices may lack memory windows, and have other limits.
-bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer) {
-  return std::string(endpoint.path(peer).reason).find("rxe") != std::string::npos;
-}
-
-// A monitor as an application would write one: it knows of changes because it makes them.
-struct OwnMonitor {
-  static OwnMonitor& of(fid_mem_monitor* hooks) { return *reinterpret_cast<OwnMonitor*>(hooks); }
-
-  fid_mem_monitor hooks{{FI_CLASS_MEM_MONITOR, nullptr, nullptr}, &table, nullptr};
-  fi_ops_mem_monitor table{
-      sizeof table,
-      [](fid_mem_monitor* self) { return ++of(self).running, 0; },
-      [](fid_mem_monitor* self) { --of(self).running; },
-      [](fid_mem_monitor* self, const void*, size_t) { return ++of(self).subscriptions, 0; },
-      [](fid_mem_monitor* self, const void*, size_t) { --of(self).subscriptions; },
-      [](fid_mem_monitor*, const void*, size_t) { return true; }};
-  int running = 0;
-  int subscriptions = 0;
-};
-
 }  // namespace
 
 TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
@@ -93,7 +72,7 @@ TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
 }
 
 TEST_IN(kVerbs, registering_pins_a_buffer_but_not_a_vast_region) {
-  run(1, {}, [](Rank&, Endpoint& endpoint) {
+  run(1, with_mr_mode(0), [](Rank&, Endpoint& endpoint) {
     for (const size_t size : {kSize, 64 * kMiB}) {
       const HugeBuffer buffer(size);
       Window window{};
@@ -244,6 +223,7 @@ TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
 
 // Each takes half of what the others have left, which is nothing after the sixth.
 TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
+  const Setting silent = no_async_progress();
   constexpr size_t kStalled = 7;
   constexpr size_t kHealthy = kStalled + 1;
   run(kStalled + 2, [](Rank& rank) {

@@ -156,26 +156,29 @@ class Endpoint {
     retry(name, call);
   }
 
-  void send(fi_addr_t to, const void* data, size_t size, uint64_t tag, Request& request) {
+  void send(fi_addr_t to, const void* data, size_t size, uint64_t tag, Request& request,
+            void* desc = nullptr) {
     start("fi_tsend", request,
-          [&] { return fi_tsend(get(), data, size, nullptr, to, tag, &request); });
+          [&] { return fi_tsend(get(), data, size, desc, to, tag, &request); });
   }
   void inject(fi_addr_t to, const void* data, size_t size, uint64_t tag) {
     retry("fi_tinject", [&] { return fi_tinject(get(), data, size, to, tag); });
   }
   void receive(fi_addr_t from, void* data, size_t size, uint64_t tag, Request& request,
-               uint64_t ignore = 0) {
+               uint64_t ignore = 0, void* desc = nullptr) {
     start("fi_trecv", request,
-          [&] { return fi_trecv(get(), data, size, nullptr, from, tag, ignore, &request); });
+          [&] { return fi_trecv(get(), data, size, desc, from, tag, ignore, &request); });
   }
-  void read(fi_addr_t from, void* data, size_t size, Window window, Request& request) {
+  void read(fi_addr_t from, void* data, size_t size, Window window, Request& request,
+            void* desc = nullptr) {
     start("fi_read", request, [&] {
-      return fi_read(get(), data, size, nullptr, from, window.address, window.key, &request);
+      return fi_read(get(), data, size, desc, from, window.address, window.key, &request);
     });
   }
-  void write(fi_addr_t to, const void* data, size_t size, Window window, Request& request) {
+  void write(fi_addr_t to, const void* data, size_t size, Window window, Request& request,
+             void* desc = nullptr) {
     start("fi_write", request, [&] {
-      return fi_write(get(), data, size, nullptr, to, window.address, window.key, &request);
+      return fi_write(get(), data, size, desc, to, window.address, window.key, &request);
     });
   }
   void fetch_add(fi_addr_t at, const uint64_t& addend, uint64_t& previous, Window window,

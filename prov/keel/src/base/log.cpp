@@ -21,9 +21,6 @@ constexpr size_t kLongestPiece = 800;
 
 const fi_provider* attached_provider = nullptr;
 
-// As they were at the start, for a background thread.
-bool levels_enabled[3] = {};
-
 struct Deferred {
   static constexpr size_t kMostLines = 1000;
 
@@ -39,7 +36,8 @@ void defer(std::optional<Level> level, std::string_view line) noexcept {
   try {
     auto& deferred = per_process<Deferred>();
     const std::lock_guard guard(deferred.mutex);
-    if (deferred.lines.size() < Deferred::kMostLines) {
+    // Lines for the log must not crowd out those for the user.
+    if (deferred.lines.size() < (level ? 1 : 2) * Deferred::kMostLines) {
       deferred.lines.emplace_back(level, line);
     } else {
       ++deferred.dropped;
@@ -60,13 +58,12 @@ bool debugging = false;
 
 void attach(const fi_provider* provider) {
   attached_provider = provider;
-  for (const Level level : {Level::warn, Level::info, Level::debug})
-    levels_enabled[static_cast<size_t>(level)] = is_enabled(level);
   debugging = is_enabled(Level::debug);
 }
 
 bool is_enabled(Level level) noexcept {
-  if (is_background_thread()) return levels_enabled[static_cast<size_t>(level)];
+  // Asking may call the application's logger too, so that waits until the line is written.
+  if (is_background_thread()) return level != Level::debug || debugging;
   return attached_provider != nullptr &&
          fi_log_enabled(attached_provider, level_for(level), FI_LOG_CORE) != 0;
 }

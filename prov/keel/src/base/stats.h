@@ -56,6 +56,10 @@ struct Stats {
   uint64_t async_progress_runs = 0;
   uint64_t nudges_sent = 0;
   uint64_t mapping_probes = 0;
+  uint64_t verbs_work_requests = 0;
+  uint64_t verbs_rma_requests = 0;
+  uint64_t verbs_rma_redone = 0;
+  uint64_t mr_region_bytes = 0;
 };
 
 struct StatField {
@@ -113,6 +117,10 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(async_progress_runs),
     KEEL_STAT(nudges_sent),
     KEEL_STAT(mapping_probes),
+    KEEL_STAT(verbs_work_requests),
+    KEEL_STAT(verbs_rma_requests),
+    KEEL_STAT(verbs_rma_redone),
+    KEEL_STAT(mr_region_bytes),
 #undef KEEL_STAT
 };
 static_assert(sizeof kStatFields / sizeof(StatField) == sizeof(Stats) / sizeof(uint64_t));

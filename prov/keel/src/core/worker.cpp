@@ -44,7 +44,7 @@ Worker::Worker(Resources& resources, const Options& options)
       self_(options.address),
       protocols_(options.protocols, resources.regions, peers_, resources.clock, stats_) {
   events_.add(bells_.fd());
-  open_transports(resources, options.service);
+  open_transports(resources, options);
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
       connections_.inlined_transport = shm_ = shm;
@@ -56,11 +56,13 @@ Worker::Worker(Resources& resources, const Options& options)
 }
 
 // The transports that listen share one port number, so one that is taken means starting again.
-void Worker::open_transports(Resources& resources, std::optional<uint16_t> service) {
+void Worker::open_transports(Resources& resources, const Options& options) {
+  const std::optional<uint16_t> service = options.service;
   const bool is_fixed = service.value_or(0) != 0;
   const TransportContext context{resources.settings,
                                  self_,
                                  is_fixed,
+                                 options.one_sided,
                                  auth_key_,
                                  resources.clock,
                                  stats_,
@@ -99,7 +101,7 @@ void Worker::open_transports(Resources& resources, std::optional<uint16_t> servi
 
 [[gnu::flatten, gnu::noinline]] int Worker::send(fi_addr_t to, const proto::SendCall& call) {
   PeerEntry& peer = peers_.at(to);
-  if (peer.detours != 0 ||
+  if (peer.detours != 0 || peer.link->caps.spares_copy(call.data.size(), call.desc) ||
       !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)
                         : protocols_.send_at_once(peer, *peer.link, call)))
     return submit(protocols_.tx.prepare(peer, call));

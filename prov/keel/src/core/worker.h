@@ -33,6 +33,7 @@ class Worker final : public LinkOwner {
     // If set, the endpoint also answers to this service number, or to a free one for 0.
     std::optional<uint16_t> service;
     proto::ProtocolOptions protocols;
+    OneSidedRoles one_sided{};
   };
 
   Worker(Resources& resources, const Options& options);
@@ -165,13 +166,20 @@ class Worker final : public LinkOwner {
   void direct_finished(void* request) noexcept override {
     protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));
   }
+  void one_sided_finished(void* request, bool succeeded) noexcept override {
+    protocols_.one_sided.finished(*static_cast<proto::Request*>(request), succeeded);
+  }
+  bool counts_remote_access() noexcept override {
+    return protocols_.completions.counter_for(FI_REMOTE_READ) != nullptr ||
+           protocols_.completions.counter_for(FI_REMOTE_WRITE) != nullptr;
+  }
   void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
   void link_down(Link& link) noexcept override { connections_.link_down(link); }
 
  private:
   enum class Phase : uint8_t { open, flushing, halting, closed };
 
-  void open_transports(Resources& resources, std::optional<uint16_t> service);
+  void open_transports(Resources& resources, const Options& options);
 
   [[gnu::noinline]] unsigned poll_others() noexcept;
   [[gnu::noinline]] unsigned flush() noexcept;

@@ -19,9 +19,7 @@ int unsupported(Arguments...) {
 }  // namespace
 
 Cache::Cache(Registrar& registrar, const Settings& settings)
-    : registrar_(registrar),
-      settings_(settings),
-      max_bytes_(std::min(settings.cache_max_size, registrar.pin_budget())) {
+    : registrar_(registrar), settings_(settings), budget_(registrar.pin_budget()) {
   if (settings.cache_monitor == "disabled") {
     status_ = "FI_MR_CACHE_MONITOR is disabled; unset it to turn the cache on";
   } else if (settings.cache_max_count == 0 || settings.cache_max_size == 0) {
@@ -66,6 +64,7 @@ Stats Cache::counters() {
   destroy_dead();
   stats_.mr_entries = pinned_entries_;
   stats_.mr_bytes = pinned_bytes_;
+  stats_.mr_region_bytes = set_aside_;
   return stats_;
 }
 
@@ -136,7 +135,8 @@ void Cache::import_monitor(fid_mem_monitor& monitor) {
     throw Error(FI_EBUSY, "the monitor already drives a domain");
   if (monitor_ != nullptr && monitor_ != &own_monitor_.hooks())
     throw Error(FI_EBUSY, "the domain already has an imported monitor");
-  if (settings_.cache_monitor == "disabled" || settings_.cache_max_count == 0 || max_bytes_ == 0)
+  if (settings_.cache_monitor == "disabled" || settings_.cache_max_count == 0 ||
+      settings_.cache_max_size == 0 || budget_ == 0)
     throw Error(FI_ENOSYS, "the registration cache is off: " + status_);
 
   detach();
@@ -187,7 +187,7 @@ Registration* Cache::find_or_create(Range range, unsigned rights) {
       if (!entry->retired_.load()) ++stats_.mr_invalidations;
       discard(*entry);
     }
-    if (range.whole_pages().size() > max_bytes_) {
+    if (range.whole_pages().size() > max_bytes()) {
       explain_copy(range,
                    "it exceeds what may be pinned; raise FI_MR_CACHE_MAX_SIZE, or the memlock "
                    "limit (ulimit -l) to twice the buffer");
@@ -267,7 +267,8 @@ Registration& Cache::insert(Range range, unsigned rights, bool merge) {
     merged = merged.joined(old->range_);
     merged_rights |= old->rights_;
   }
-  if (merge && merged.size() <= max_bytes_ && merged.size() / kLargestMergeGrowth <= range.size()) {
+  if (merge && merged.size() <= max_bytes() &&
+      merged.size() / kLargestMergeGrowth <= range.size()) {
     entry->range_ = merged;
     entry->rights_ = merged_rights;
   }
@@ -280,8 +281,8 @@ int Cache::pin(Registration& entry) {
   destroy_dead();
   // The kernel charges for whole pages.
   const size_t size = entry.range_.whole_pages().size();
-  if (size > max_bytes_) return FI_EAGAIN;
-  while (pinned_entries_ >= settings_.cache_max_count || pinned_bytes_ > max_bytes_ - size)
+  if (size > max_bytes()) return FI_EAGAIN;
+  while (pinned_entries_ >= settings_.cache_max_count || pinned_bytes_ > max_bytes() - size)
     if (!evict_one()) return FI_EAGAIN;
 
   Registrar::Pinned pinned = registrar_.pin(entry.range_, entry.rights_);
@@ -305,6 +306,21 @@ bool Cache::evict_one() {
   ++stats_.mr_evictions;
   destroy_dead();
   return true;
+}
+
+bool Cache::set_aside(size_t size) noexcept {
+  const std::lock_guard call(calls_);
+  if (size > budget_ - set_aside_) return false;
+  destroy_dead();
+  while (pinned_bytes_ > budget_ - set_aside_ - size)
+    if (!evict_one()) return false;
+  set_aside_ += size;
+  return true;
+}
+
+void Cache::give_back(size_t size) noexcept {
+  const std::lock_guard call(calls_);
+  set_aside_ -= size;
 }
 
 bool Cache::evict_idle() {

@@ -87,6 +87,10 @@ class Cache {
   // Null if the memory cannot be watched or pinned: the caller then copies it.
   Registration* acquire(Range range, unsigned rights) noexcept;
   void release(Registration& registration) noexcept;
+  // Shares the budget with memory that is pinned apart from the cache. The first returns false if
+  // there is no room even without idle entries.
+  bool set_aside(size_t size) noexcept;
+  void give_back(size_t size) noexcept;
   // Returns whether there was anything to evict.
   bool evict_idle();
   // Deregisters what notifications have retired, which they cannot do themselves.
@@ -110,6 +114,7 @@ class Cache {
   };
   enum class State { unstarted, on, off };
 
+  size_t max_bytes() const { return std::min(settings_.cache_max_size, budget_ - set_aside_); }
   bool is_on();
   bool may_call_monitor();
   int attach(fid_mem_monitor& monitor);
@@ -138,7 +143,7 @@ class Cache {
 
   Registrar& registrar_;
   const Settings& settings_;
-  const size_t max_bytes_;
+  const size_t budget_;
 
   // Held throughout each public call, and so guards the members down to the next mutex. The
   // monitor's notifications do not take it.
@@ -146,6 +151,7 @@ class Cache {
   Stats stats_;
   size_t pinned_entries_ = 0;
   size_t pinned_bytes_ = 0;
+  size_t set_aside_ = 0;
   State state_ = State::unstarted;
   std::string status_;
   Monitor own_monitor_{Monitor::Client::own_cache};

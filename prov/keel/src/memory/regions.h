@@ -14,8 +14,13 @@ namespace keel::memory {
 
 enum class Verdict : uint8_t { allowed, unknown_key, out_of_range, not_permitted };
 
-// Its key is never a verbs key: the owner checks every access, so no cached registration can
-// widen a region or outlive it.
+// The `desc` of a call. It may be anything, so it is only ever looked up. Those of regions that a
+// device pins are odd, and all others that keel gives out are even.
+enum class Desc : uintptr_t { none };
+inline Desc desc_of(void* desc) { return static_cast<Desc>(reinterpret_cast<uintptr_t>(desc)); }
+inline bool may_be_pinned(Desc desc) { return (static_cast<uintptr_t>(desc) & 1) != 0; }
+
+// Its key never leads to a cached registration, which could widen the region or outlive it.
 struct Region {
   uint64_t key = 0;
   uintptr_t start = 0;
@@ -24,6 +29,9 @@ struct Region {
   uint64_t remote_start = 0;
   // FI_REMOTE_READ and FI_REMOTE_WRITE.
   uint64_t access = 0;
+  // Set if a device pins it; and whether that device also serves peers that have the key.
+  Desc desc = Desc::none;
+  bool has_device_key = false;
   // For the layer above: what counts remote writes to the region. It is bound while workers may
   // be using the region, so it is stored with release and loaded with acquire.
   std::atomic<void*> write_counter = nullptr;

@@ -71,8 +71,11 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
     : Object(context),
       resources(needs_lock(info)),
       address_format(info->addr_format),
-      mr_mode(info->domain_attr->mr_mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY
-                                                         : info->domain_attr->mr_mode),
+      mr_mode(info->domain_attr->mr_mode == kBasicMrMode
+                  ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED
+                  : info->domain_attr->mr_mode),
+      has_device_keys((mr_mode & FI_MR_ALLOCATED) != 0 && (mr_mode & FI_MR_PROV_KEY) != 0 &&
+                      (info->caps & FI_RMA_EVENT) == 0),
       auth_key(AuthKey::of(info->domain_attr->auth_key, info->domain_attr->auth_key_size)),
       fabric_(fabric) {
   ops = &domain_table;
@@ -225,11 +228,14 @@ void Domain::stop_following(core::WorkerSet& follower) noexcept {
 void Domain::revoke(const memory::Region& region) noexcept {
   const Nanos deadline = now() + kRevokePatience;
   for (Backoff backoff;; backoff.pause()) {
+    const bool is_unpinned = std::ranges::all_of(
+        resources.drivers, [&](const auto& driver) { return driver->unpin(region); });
+    if (region.access == 0) return;
     const std::lock_guard guard(mutex);
-    bool is_clear = true;
+    bool is_clear = is_unpinned;
     for (core::Worker* worker : workers_) {
       const std::lock_guard worker_guard(worker->lock);
-      if (worker->revoke(region, now() > deadline)) continue;
+      if (worker->revoke(region, now() > deadline) && is_unpinned) continue;
       is_clear = false;
       if (worker->is_open()) worker->progress();
     }

@@ -46,7 +46,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // A follower is attached to every worker, as a region's counter must be.
   void follow(core::WorkerSet& follower);
   void stop_following(core::WorkerSet& follower) noexcept;
-  // Returns once no peer can reach a region that has left the table.
+  // Returns once no peer can reach a region that has left the table, and unpins it.
   void revoke(const memory::Region& region) noexcept;
   Stats stats();
   // Throws FI_ENODEV, with the reason, if no transport has one.
@@ -57,6 +57,8 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   core::Resources resources;
   const uint32_t address_format;
   const int mr_mode;
+  // Whether a region's key may be one that a device serves alone.
+  const bool has_device_keys;
   const AuthKey auth_key;
 
  private:

@@ -24,15 +24,19 @@ core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
   if (source.has(Address::kNamed) && source.port != 0) service = source.port;
   if (!service && domain.address_format != FI_FORMAT_UNSPEC) service = 0;
   const Settings& settings = domain.resources.settings;
+  const bool has_rma = (info.caps & FI_RMA) != 0;
   using Check = memory::MappingCheck::Method;
-  return {Address::of_new_endpoint(),
-          own_key.present() ? own_key : domain.auth_key,
-          service,
-          {.queue_limit = info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
-           .orders_rma = (info.tx_attr->msg_order & ~kFreeOrders) != 0,
-           .nudges_peers = settings.async_progress,
-           .mapping_check =
-               settings.cache_monitor == "disabled" ? Check::probes : Check::probes_and_monitor}};
+  return {
+      Address::of_new_endpoint(),
+      own_key.present() ? own_key : domain.auth_key,
+      service,
+      {.queue_limit = info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
+       .orders_rma = (info.tx_attr->msg_order & ~kFreeOrders) != 0,
+       .orders_rma_after_messages = (info.tx_attr->msg_order & (FI_ORDER_RAS | FI_ORDER_WAS)) != 0,
+       .nudges_peers = settings.async_progress,
+       .mapping_check =
+           settings.cache_monitor == "disabled" ? Check::probes : Check::probes_and_monitor},
+      {has_rma, has_rma && domain.has_device_keys}};
 }
 
 ssize_t cancel(fid* handle, void* context) {

@@ -119,6 +119,11 @@ inline IoList buffer_of(const void* data, size_t size) {
 }
 IoList buffer_of(const iovec* parts, size_t count);
 
+// Only a buffer in one piece is accessed directly.
+inline memory::Desc desc_of(void** descs, size_t count) {
+  return descs != nullptr && count == 1 ? memory::desc_of(descs[0]) : memory::Desc::none;
+}
+
 constexpr uint64_t kTransmitFlags = kTransmitOpFlags | FI_REMOTE_CQ_DATA | FI_MORE | FI_FENCE;
 
 inline void require_injectable(uint64_t flags, size_t size) {

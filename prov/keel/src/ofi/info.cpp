@@ -144,13 +144,16 @@ void echo(const Enum& asked, Enum& given, int fallback) {
   std::memcpy(&given, &value, sizeof given);
 }
 
-// No mode bit is needed. Those that choose how regions are addressed are taken if offered,
-// except with FI_RMA_EVENT: programs that count events per region, upstream's fi_multi_mr among
-// them, offer every bit and then use keys and offsets of their own.
+// No mode bit is needed. Those that choose how regions are addressed, and the one that lets a
+// device pin them, are taken if offered, except with FI_RMA_EVENT: programs that count events per
+// region, upstream's fi_multi_mr among them, offer every bit and then use keys and offsets of their
+// own.
 int answer_mr_mode(int offered, uint64_t caps, uint32_t version) {
   if (offered == kBasicMrMode || offered == kScalableMrMode) return offered;
   if (version != 0 && version < FI_VERSION(1, 5)) return kScalableMrMode;
-  return (caps & FI_RMA_EVENT) != 0 ? 0 : offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY);
+  return (caps & FI_RMA_EVENT) != 0
+             ? 0
+             : offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED);
 }
 
 void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given) {

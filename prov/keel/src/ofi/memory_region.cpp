@@ -72,21 +72,39 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   region_.remote_start = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset;
   region_.access = attributes.access & kRemoteAccess;
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
-  warm_cache(domain.resources, range);
-  // A key is ignored without remote access, so such regions may share one.
-  while (region_.access != 0) {
-    // Random, so that the key of a closed region does not come back.
-    if (chooses_key) region_.key = random_id() >> 1;
-    if (domain.resources.regions.add(region_)) break;
-    require(chooses_key, FI_ENOKEY, "fi_mr_reg: the requested key is in use");
+  if ((domain.mr_mode & FI_MR_ALLOCATED) != 0) {
+    pin(domain.has_device_keys && region_.access != 0);
+  } else {
+    warm_cache(domain.resources, range);
+  }
+  try {
+    enter_table(chooses_key);
+  } catch (...) {
+    domain.revoke(region_);
+    throw;
   }
   key = region_.access == 0 && chooses_key ? 0 : region_.key;
-  mem_desc = this;
+  mem_desc = region_.desc != memory::Desc::none ? reinterpret_cast<void*>(region_.desc) : this;
+}
+
+void MemoryRegion::pin(bool wants_key) {
+  for (const auto& driver : domain_->resources.drivers)
+    if (region_.desc == memory::Desc::none) driver->pin(region_, wants_key);
+}
+
+// A key is ignored without remote access, so such regions may share one.
+void MemoryRegion::enter_table(bool chooses_key) {
+  while (region_.access != 0) {
+    // Random, so that the key of a closed region does not come back.
+    if (chooses_key && !region_.has_device_key) region_.key = random_id() >> 1;
+    if (domain_->resources.regions.add(region_)) return;
+    require(chooses_key && !region_.has_device_key, FI_ENOKEY,
+            "fi_mr_reg: the requested key is in use");
+  }
 }
 
 MemoryRegion::~MemoryRegion() {
-  if (region_.access == 0) return;
-  domain_->resources.regions.remove(region_);
+  if (region_.access != 0) domain_->resources.regions.remove(region_);
   domain_->revoke(region_);
 }
 
@@ -101,6 +119,12 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
           "fi_mr_bind: only FI_REMOTE_WRITE can be counted");
   require(!counter_, FI_EINVAL, "fi_mr_bind: the region has a counter already");
   domain_->follow(counter.workers());
+  // Without FI_RMA_EVENT the region may have a device's key, and a device counts nothing. Once that
+  // key fails, peers turn to the protocols, and no later region gets a key that could be the same.
+  if (region_.has_device_key) {
+    for (const auto& driver : domain_->resources.drivers) driver->stop_serving_alone();
+    domain_->revoke(region_);
+  }
   counter_.emplace(counter);
   region_.write_counter.store(&counter.counts, std::memory_order_release);
   return 0;

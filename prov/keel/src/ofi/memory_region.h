@@ -1,4 +1,5 @@
-// fid_mr. A region is only a key: its pages are pinned by the cache, which may let them go.
+// fid_mr. Under FI_MR_ALLOCATED a device may pin a region. Otherwise it is only a key, and its
+// pages are pinned by the cache, which may let them go.
 #pragma once
 
 #include "ofi/counter.h"
@@ -18,6 +19,9 @@ class MemoryRegion : public Object<MemoryRegion, fid_mr, FI_CLASS_MR> {
   }
 
  private:
+  void pin(bool wants_key);
+  void enter_table(bool chooses_key);
+
   Use<Domain> domain_;
   memory::Region region_;
   std::optional<Use<Counter>> counter_;

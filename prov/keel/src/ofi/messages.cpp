@@ -21,26 +21,27 @@ uint64_t implied_send_flags(const Endpoint& endpoint, uint64_t extra) {
 }
 
 [[gnu::noinline]] ssize_t send_any_buffer(fid_ep* handle, const void* buffer, size_t size,
-                                          fi_addr_t to, uint64_t tag, uint64_t data, void* context,
-                                          uint64_t extra) {
+                                          void* desc, fi_addr_t to, uint64_t tag, uint64_t data,
+                                          void* context, uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     return send(endpoint, to,
-                {buffer_of(buffer, size), tag, data, context, implied_send_flags(endpoint, extra)});
+                {buffer_of(buffer, size), tag, data, context, implied_send_flags(endpoint, extra),
+                 memory::desc_of(desc)});
   });
 }
 
 // `Extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts. Each call gets a
 // copy of the fast path, in which its flags are known.
 template <uint64_t Extra>
-[[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, fi_addr_t to,
-                                     uint64_t tag, uint64_t data, void* context) {
+[[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc,
+                                     fi_addr_t to, uint64_t tag, uint64_t data, void* context) {
   const auto try_send = [&](Endpoint& endpoint) {
     return endpoint.worker().try_send(
         to, {{buffer, size}, tag, data, context, implied_send_flags(endpoint, Extra)});
   };
   if ((buffer != nullptr || size == 0) && Endpoint::try_transfer(handle, try_send)) [[likely]]
     return 0;
-  return send_any_buffer(handle, buffer, size, to, tag, data, context, Extra);
+  return send_any_buffer(handle, buffer, size, desc, to, tag, data, context, Extra);
 }
 
 // Without flags of its own, a call takes the endpoint's.
@@ -51,7 +52,8 @@ template <uint64_t Extra>
     const uint64_t all =
         kind | (flags ? own.given(*flags & ~kOwnMessageFlags, kTransmitFlags) : own.implied());
     return send(endpoint, call.addr,
-                {buffer_of(call.msg_iov, call.iov_count), call.tag, call.data, call.context, all});
+                {buffer_of(call.msg_iov, call.iov_count), call.tag, call.data, call.context, all,
+                 desc_of(call.desc, call.iov_count)});
   });
 }
 
@@ -84,17 +86,19 @@ uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
   return kind | (endpoint.receive_flags.implied() & (kind == FI_TAGGED ? ~FI_MULTI_RECV : ~0ULL));
 }
 
+template <uint64_t Kind>
 [[gnu::flatten, gnu::noinline]] ssize_t receive_any_buffer(fid_ep* handle, void* buffer,
-                                                           size_t size, fi_addr_t from,
+                                                           size_t size, void* desc, fi_addr_t from,
                                                            uint64_t tag, uint64_t ignore,
-                                                           void* context, uint64_t kind) {
+                                                           void* context) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     proto::ReceiveCall wanted{buffer_of(buffer, size),
                               tag,
                               ignore,
                               nullptr,
                               context,
-                              implied_receive_flags(endpoint, kind) & ~kProbeFlags};
+                              implied_receive_flags(endpoint, Kind) & ~kProbeFlags,
+                              memory::desc_of(desc)};
     return receive(endpoint, from, wanted);
   });
 }
@@ -107,8 +111,8 @@ bool find_source(Endpoint& endpoint, fi_addr_t from, proto::Peer*& source) {
 }
 
 template <uint64_t Kind>
-[[gnu::flatten]] ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, fi_addr_t from,
-                                        uint64_t tag, uint64_t ignore, void* context) {
+ssize_t post_buffer(fid_ep* handle, void* buffer, size_t size, void* desc, fi_addr_t from,
+                    uint64_t tag, uint64_t ignore, void* context) {
   // A receive that only joins the queue leaves no work behind, so no sleeper need be roused.
   const auto try_post = [&](Endpoint& endpoint) {
     proto::Peer* source = nullptr;
@@ -118,11 +122,29 @@ template <uint64_t Kind>
                                              ignore,
                                              source,
                                              context,
-                                             implied_receive_flags(endpoint, Kind)});
+                                             implied_receive_flags(endpoint, Kind),
+                                             memory::desc_of(desc)});
   };
   if (is_buffer(buffer, size) && Endpoint::try_transfer(handle, try_post)) [[likely]]
     return 0;
-  return receive_any_buffer(handle, buffer, size, from, tag, ignore, context, Kind);
+  return receive_any_buffer<Kind>(handle, buffer, size, desc, from, tag, ignore, context);
+}
+
+template <uint64_t Kind>
+[[gnu::flatten, gnu::noinline]] ssize_t receive_large(fid_ep* handle, void* buffer, size_t size,
+                                                      void* desc, fi_addr_t from, uint64_t tag,
+                                                      uint64_t ignore, void* context) {
+  return post_buffer<Kind>(handle, buffer, size, desc, from, tag, ignore, context);
+}
+
+// A small buffer is never accessed directly, so its copy of the fast path keeps no `desc`.
+template <uint64_t Kind>
+[[gnu::flatten]] ssize_t receive_buffer(fid_ep* handle, void* buffer, size_t size, void* desc,
+                                        fi_addr_t from, uint64_t tag, uint64_t ignore,
+                                        void* context) {
+  if (size >= proto::Rendezvous::kSmallestDirect) [[unlikely]]
+    return receive_large<Kind>(handle, buffer, size, desc, from, tag, ignore, context);
+  return post_buffer<Kind>(handle, buffer, size, nullptr, from, tag, ignore, context);
 }
 
 [[gnu::noinline]] ssize_t receive_vector(fid_ep* handle, const fi_msg_tagged& call,
@@ -138,7 +160,8 @@ template <uint64_t Kind>
                               call.ignore,
                               nullptr,
                               call.context,
-                              all};
+                              all,
+                              has_buffer ? desc_of(call.desc, call.iov_count) : memory::Desc::none};
     return receive(endpoint, call.addr, wanted);
   });
 }
@@ -168,9 +191,8 @@ constexpr uint64_t kWithData = FI_REMOTE_CQ_DATA;
 fi_ops_msg message_table = {
     .size = sizeof(fi_ops_msg),
     .recv =
-        [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t from,
-           void* context) {
-          return receive_buffer<FI_MSG>(endpoint, buffer, size, from, 0, 0, context);
+        [](fid_ep* endpoint, void* buffer, size_t size, void* desc, fi_addr_t from, void* context) {
+          return receive_buffer<FI_MSG>(endpoint, buffer, size, desc, from, 0, 0, context);
         },
     .recvv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t from,
@@ -183,9 +205,9 @@ fi_ops_msg message_table = {
                                  : -FI_EINVAL;
         },
     .send =
-        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t to,
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, fi_addr_t to,
            void* context) {
-          return send_buffer<FI_MSG>(endpoint, buffer, size, to, 0, 0, context);
+          return send_buffer<FI_MSG>(endpoint, buffer, size, desc, to, 0, 0, context);
         },
     .sendv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t to,
@@ -199,27 +221,25 @@ fi_ops_msg message_table = {
         },
     .inject =
         [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t to) {
-          return send_buffer<FI_MSG | FI_INJECT>(endpoint, buffer, size, to, 0, 0, nullptr);
+          return send_buffer<FI_MSG | FI_INJECT>(endpoint, buffer, size, nullptr, to, 0, 0,
+                                                 nullptr);
         },
     .senddata =
-        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, uint64_t data,
            fi_addr_t to, void* context) {
-          return send_buffer<FI_MSG | kWithData>(endpoint, buffer, size, to, 0, data, context);
+          return send_buffer<FI_MSG | kWithData>(endpoint, buffer, size, desc, to, 0, data,
+                                                 context);
         },
     .injectdata =
         [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t to) {
-          return send_buffer<FI_MSG | FI_INJECT | kWithData>(endpoint, buffer, size, to, 0, data,
-                                                             nullptr);
+          return send_buffer<FI_MSG | FI_INJECT | kWithData>(endpoint, buffer, size, nullptr, to, 0,
+                                                             data, nullptr);
         },
 };
 
 fi_ops_tagged tagged_table = {
     .size = sizeof(fi_ops_tagged),
-    .recv =
-        [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t from,
-           uint64_t tag, uint64_t ignore, void* context) {
-          return receive_buffer<FI_TAGGED>(endpoint, buffer, size, from, tag, ignore, context);
-        },
+    .recv = receive_buffer<FI_TAGGED>,
     .recvv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t from,
            uint64_t tag, uint64_t ignore, void* context) {
@@ -228,9 +248,9 @@ fi_ops_tagged tagged_table = {
         },
     .recvmsg = receive_tagged,
     .send =
-        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t to,
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, fi_addr_t to,
            uint64_t tag, void* context) {
-          return send_buffer<FI_TAGGED>(endpoint, buffer, size, to, tag, 0, context);
+          return send_buffer<FI_TAGGED>(endpoint, buffer, size, desc, to, tag, 0, context);
         },
     .sendv =
         [](fid_ep* endpoint, const iovec* parts, void** desc, size_t count, fi_addr_t to,
@@ -243,18 +263,20 @@ fi_ops_tagged tagged_table = {
         },
     .inject =
         [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t to, uint64_t tag) {
-          return send_buffer<FI_TAGGED | FI_INJECT>(endpoint, buffer, size, to, tag, 0, nullptr);
+          return send_buffer<FI_TAGGED | FI_INJECT>(endpoint, buffer, size, nullptr, to, tag, 0,
+                                                    nullptr);
         },
     .senddata =
-        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, uint64_t data,
            fi_addr_t to, uint64_t tag, void* context) {
-          return send_buffer<FI_TAGGED | kWithData>(endpoint, buffer, size, to, tag, data, context);
+          return send_buffer<FI_TAGGED | kWithData>(endpoint, buffer, size, desc, to, tag, data,
+                                                    context);
         },
     .injectdata =
         [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t to,
            uint64_t tag) {
-          return send_buffer<FI_TAGGED | FI_INJECT | kWithData>(endpoint, buffer, size, to, tag,
-                                                                data, nullptr);
+          return send_buffer<FI_TAGGED | FI_INJECT | kWithData>(endpoint, buffer, size, nullptr, to,
+                                                                tag, data, nullptr);
         },
 };
 

@@ -22,6 +22,7 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
   proto::Request& request = endpoint.protocols().tx.prepare_rma(
       endpoint.worker().peers().at(call.addr), writes ? proto::Kind::write : proto::Kind::read,
       call.context, flags, FI_RMA | direction, call.data);
+  request.desc = desc_of(call.desc, call.iov_count);
   proto::RmaArguments& rma = request.rma();
   (writes ? request.data : rma.result) = local;
   request.header.length = static_cast<uint32_t>(call.rma_iov_count);
@@ -35,7 +36,7 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
 }
 
 // `extra` has the direction, and FI_REMOTE_CQ_DATA if `data` counts.
-[[gnu::flatten]] ssize_t move_buffer(fid_ep* handle, const void* buffer, size_t size,
+[[gnu::flatten]] ssize_t move_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc,
                                      fi_addr_t peer, uint64_t address, uint64_t key, uint64_t data,
                                      void* context, uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
@@ -43,18 +44,18 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
     const uint64_t flags =
         (extra & FI_INJECT) != 0 ? extra : extra | endpoint.transmit_flags.implied();
     return start(endpoint, buffer_of(buffer, size),
-                 {nullptr, nullptr, 0, peer, &range, 1, context, data}, flags,
+                 {nullptr, &desc, 1, peer, &range, 1, context, data}, flags,
                  extra & (FI_READ | FI_WRITE));
   });
 }
 
 template <uint64_t Direction>
-ssize_t move_vector(fid_ep* handle, const iovec* parts, void** /*desc*/, size_t count,
-                    fi_addr_t peer, uint64_t address, uint64_t key, void* context) {
+ssize_t move_vector(fid_ep* handle, const iovec* parts, void** desc, size_t count, fi_addr_t peer,
+                    uint64_t address, uint64_t key, void* context) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     const IoList local = buffer_of(parts, count);
     const fi_rma_iov range{address, local.size(), key};
-    return start(endpoint, local, {nullptr, nullptr, 0, peer, &range, 1, context, 0},
+    return start(endpoint, local, {parts, desc, count, peer, &range, 1, context, 0},
                  endpoint.transmit_flags.implied(), Direction);
   });
 }
@@ -73,35 +74,36 @@ ssize_t move_message(fid_ep* handle, const fi_msg_rma* call, uint64_t flags) {
 fi_ops_rma rma_table = {
     .size = sizeof(fi_ops_rma),
     .read =
-        [](fid_ep* endpoint, void* buffer, size_t size, void* /*desc*/, fi_addr_t peer,
+        [](fid_ep* endpoint, void* buffer, size_t size, void* desc, fi_addr_t peer,
            uint64_t address, uint64_t key, void* context) {
-          return move_buffer(endpoint, buffer, size, peer, address, key, 0, context, FI_READ);
+          return move_buffer(endpoint, buffer, size, desc, peer, address, key, 0, context, FI_READ);
         },
     .readv = move_vector<FI_READ>,
     .readmsg = move_message<FI_READ>,
     .write =
-        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, fi_addr_t peer,
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, fi_addr_t peer,
            uint64_t address, uint64_t key, void* context) {
-          return move_buffer(endpoint, buffer, size, peer, address, key, 0, context, FI_WRITE);
+          return move_buffer(endpoint, buffer, size, desc, peer, address, key, 0, context,
+                             FI_WRITE);
         },
     .writev = move_vector<FI_WRITE>,
     .writemsg = move_message<FI_WRITE>,
     .inject =
         [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t peer, uint64_t address,
            uint64_t key) {
-          return move_buffer(endpoint, buffer, size, peer, address, key, 0, nullptr,
+          return move_buffer(endpoint, buffer, size, nullptr, peer, address, key, 0, nullptr,
                              FI_WRITE | FI_INJECT);
         },
     .writedata =
-        [](fid_ep* endpoint, const void* buffer, size_t size, void* /*desc*/, uint64_t data,
+        [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, uint64_t data,
            fi_addr_t peer, uint64_t address, uint64_t key, void* context) {
-          return move_buffer(endpoint, buffer, size, peer, address, key, data, context,
+          return move_buffer(endpoint, buffer, size, desc, peer, address, key, data, context,
                              FI_WRITE | FI_REMOTE_CQ_DATA);
         },
     .injectdata =
         [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t peer,
            uint64_t address, uint64_t key) {
-          return move_buffer(endpoint, buffer, size, peer, address, key, data, nullptr,
+          return move_buffer(endpoint, buffer, size, nullptr, peer, address, key, data, nullptr,
                              FI_WRITE | FI_INJECT | FI_REMOTE_CQ_DATA);
         },
 };

@@ -9,7 +9,8 @@ Attempt Eager::send(Request& request) {
   const CreditCost cost = CreditCost::of_eager(size);
   const bool wants_ack = (request.header.flags & kWantsAck) != 0;
   if (request.sent == 0) {
-    const bool is_large = size > std::max<size_t>(link.caps.eager_limit, kFreePayload) &&
+    const bool is_large = (size > std::max<size_t>(link.caps.eager_limit, kFreePayload) ||
+                           link.caps.spares_copy(size, request.desc)) &&
                           (request.flags & FI_INJECT) == 0;
     if (is_large || !peer.flow.has_payload(cost) || (request.flags & FI_MATCH_COMPLETE) != 0)
       return protocols_.rendezvous.start_send(request);

@@ -63,6 +63,7 @@ inline void Replies::await(Request& request) noexcept {
 
 inline Request& Rx::make_receive(const ReceiveCall& call) {
   Request& receive = protocols_.completions.make_request(call.context, call.flags);
+  receive.desc = call.desc;
   receive.data = call.into;
   return receive;
 }

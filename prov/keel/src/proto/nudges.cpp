@@ -39,7 +39,7 @@ void Nudges::note_refusal(Peer& peer) noexcept {
 // the message, its own thread sees to that.
 bool Nudges::is_waiting(Peer& peer) noexcept {
   return std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy() ||
-         peer.replies.awaits_any();
+         peer.replies.awaits_any() || peer.one_sided.is_active();
 }
 
 // Returns whether the peer stays in the list.

@@ -5,6 +5,7 @@
 #include "proto/eager.h"
 #include "proto/flow_control.h"
 #include "proto/nudges.h"
+#include "proto/one_sided.h"
 #include "proto/rendezvous.h"
 #include "proto/replies.h"
 
@@ -22,6 +23,7 @@ struct Peer {
   Tx::PeerState tx;
   Replies::PeerState replies;
   Rendezvous::PeerState rendezvous;
+  OneSidedRma::PeerState one_sided;
   Disconnect::PeerState disconnect;
   Nudges::PeerState nudges;
 
@@ -40,12 +42,16 @@ struct Peer {
   // No exchange is under way.
   bool is_quiet() const {
     return !tx.has_unconfirmed() && !replies.awaits_any() && !replies.is_busy() &&
-           !rendezvous.is_active() && !eager.is_assembling() && !rx.has_unmatched_rts();
+           !rendezvous.is_active() && !eager.is_assembling() && !rx.has_unmatched_rts() &&
+           !one_sided.is_active();
   }
   // An operation depends on it.
   bool is_awaited() const {
     return rx.is_named() || tx.has_unsent() || replies.awaits_any() || rendezvous.is_active() ||
-           eager.is_assembling();
+           eager.is_assembling() || one_sided.is_active();
+  }
+  void note_end_of_rma() {
+    if (!rendezvous.has_own_rma() && !one_sided.is_active()) detours &= ~kOrderedRma;
   }
 
   // Sends one packet, with that part of `data` as its payload, unless the link has no room.

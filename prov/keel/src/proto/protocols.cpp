@@ -24,6 +24,7 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       replies(*this),
       rendezvous(*this),
       rma(*this, regions, options.mapping_check),
+      one_sided(*this, options.orders_rma_after_messages),
       nudges(*this, options.nudges_peers) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
@@ -131,6 +132,7 @@ void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {
   peer.failure = cause;
   peer.fate = fate;
   rendezvous.fail_all(peer, cause);
+  one_sided.fail_all(peer, cause);
   tx.fail_unconfirmed(peer, cause);
   replies.fail_awaited(peer, cause);
   Replies::drop_owed(peer);
@@ -149,7 +151,7 @@ void Protocols::begin_close() noexcept {
 
 void Protocols::begin_close(Peer& peer) noexcept {
   const Error cause(FI_ECANCELED);
-  tx.fail_unsent(peer, cause);
+  tx.fail_unsent(peer, cause, true);
   eager.fail_assembly(peer, cause);
   rendezvous.begin_close(peer);
   flow.reset(peer);

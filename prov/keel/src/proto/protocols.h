@@ -14,6 +14,8 @@ struct ProtocolOptions {
   size_t queue_limit;
   bool orders_rma;
   Windows windows{};
+  // Whether the order that was asked for includes RMA after a message.
+  bool orders_rma_after_messages = false;
   bool nudges_peers = false;
   memory::MappingCheck::Method mapping_check = memory::MappingCheck::Method::none;
 };
@@ -63,9 +65,10 @@ class Protocols {
   // They only send what peers are owed, and ignore what comes.
   void begin_close() noexcept;
   void begin_close(Peer& peer) noexcept;
-  // Whether a packet that the peer is owed has yet to be sent.
+  // Whether a packet that the peer is owed has yet to be sent. An inject that its device has
+  // dropped is one too.
   static bool owes(const Peer& peer) {
-    return peer.replies.is_busy() || peer.rendezvous.has_pending();
+    return peer.replies.is_busy() || peer.rendezvous.has_pending() || peer.tx.has_redone();
   }
 
   // The polls that the worker may yet make without asking `has_busy_peers`.
@@ -85,6 +88,7 @@ class Protocols {
   Replies replies;
   Rendezvous rendezvous;
   Rma rma;
+  OneSidedRma one_sided;
   Nudges nudges;
 
  private:

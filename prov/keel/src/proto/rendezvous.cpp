@@ -2,12 +2,6 @@
 #include "proto/protocols.h"
 
 namespace keel::proto {
-namespace {
-
-// Below this, a system call or a registration costs more than any copy.
-constexpr size_t kSmallestDirect = 4096;
-
-}  // namespace
 
 bool Rendezvous::suits_direct(const IoList& data, size_t size) {
   return data.contiguous() && size >= kSmallestDirect;
@@ -62,7 +56,7 @@ void Rendezvous::finish(End& end) noexcept {
   Request& request = end.request;
   Peer& peer = *request.peer;
   --peer.rendezvous.counts_[static_cast<size_t>(end.purpose)];
-  if (!peer.rendezvous.has_own_rma()) peer.detours &= ~Peer::kOrderedRma;
+  peer.note_end_of_rma();
   ids_.remove(end.id);
   request.end_rendezvous();
   protocols_.completions.complete(request);
@@ -81,23 +75,30 @@ void Rendezvous::send_soon(End& end, State state) noexcept {
   if (end.outcome) protocols_.completions.report_early(request);
 }
 
+bool Rendezvous::send_last(End& end, Kind kind) noexcept {
+  Link& link = *end.request.peer->link;
+  if (link.reserve(0) == nullptr) return false;
+  link.return_rkey(std::exchange(end.partner_key, {}));
+  link.commit(with_status(make_header(kind, *end.partner), end.outcome.value_or(Status::ok)), 0,
+              Urgency::normal);
+  return true;
+}
+
 // If the packet goes, the request leaves the pending queue, and may be gone.
 bool Rendezvous::send_control(End& end) noexcept {
   Request& request = end.request;
   Peer& peer = *request.peer;
-  const Status status = end.outcome.value_or(Status::ok);
   switch (request.state) {
     case State::must_send_rts:
       return send_rts(end);
     case State::must_send_cts:
       return send_cts(end);
     case State::must_send_written:
-      if (!peer.try_send(with_status(make_header(Kind::written, *end.partner), status)))
-        return false;
+      if (!send_last(end, Kind::written)) return false;
       sent_everything(end);
       return true;
     case State::must_send_fin:
-      if (!peer.try_send(with_status(make_header(Kind::fin, *end.partner), status))) return false;
+      if (!send_last(end, Kind::fin)) return false;
       break;
     default:
       KEEL_ASSERT(request.state == State::must_send_payload);
@@ -169,7 +170,13 @@ bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
   auto& ends = peer.rendezvous.ends_;
   for (auto each = ends.begin(); each != ends.end();) {
     End& end = *each++;
-    if (std::ranges::find(end.regions, &region) == end.regions.end()) continue;
+    if (std::ranges::find(end.regions, &region) == end.regions.end()) {
+      // An operation of ours that works on the region keeps its key alive.
+      if (region.has_device_key && end.request.desc == region.desc &&
+          (end.rkey || end.is_in_flight))
+        is_clear = false;
+      continue;
+    }
     if (end.is_in_flight ||
         (end.rkey && !peer.link->recall(end.rkey) && !peer.link->was_written(end.rkey))) {
       is_clear = false;

@@ -50,6 +50,9 @@ class Rendezvous {
     Nanos last_data_ = 0;
   };
 
+  // Below this, a system call or a registration costs more than any copy.
+  static constexpr size_t kSmallestDirect = 4096;
+
   explicit Rendezvous(Protocols& protocols) : protocols_(protocols) {}
 
   // Must come before any noexcept call that begins a rendezvous. Throws std::bad_alloc.
@@ -102,6 +105,7 @@ class Rendezvous {
   void finish(End& end) noexcept;
   void send_soon(End& end, State state) noexcept;
   bool send_control(End& end) noexcept;
+  static bool send_last(End& end, Kind kind) noexcept;
   static bool send_opening(End& end, Kind kind, const void* head, size_t size) noexcept;
   static bool suits_direct(const IoList& data, size_t size);
 

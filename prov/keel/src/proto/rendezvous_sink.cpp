@@ -45,6 +45,7 @@ void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& 
   sink.regions = regions;
   if (status == Status::ok) return begin_sink(sink, rts, true);
   sink.partner = rts.source;
+  sink.partner_key = rts.buffer;
   conclude(sink, status);
   send_soon(sink, State::must_send_fin);
 }
@@ -56,6 +57,7 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept 
   const size_t size = std::min(rts.size, into.size());
   collect_written(peer);
   sink.partner = rts.source;
+  sink.partner_key = rts.buffer;
   sink.size = size;
   sink.to_read = {0, size};
   if (rts.buffer && link.caps.direct_read && suits_direct(into, size)) {
@@ -67,7 +69,7 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept 
   if (sink.plan.method == CopyMethod::split) {
     KEEL_ASSERT(link.caps.direct_needs_cpu);
     const size_t half = size / 2;
-    sink.rkey = link.make_rkey(into.front() + half, size - half, Access::write);
+    sink.rkey = link.make_rkey(sink.request.part({half, size}), Access::write);
     if (sink.rkey) {
       sink.to_read.end = half;
       ask_for(sink, {half, size});
@@ -88,7 +90,7 @@ void Rendezvous::begin_read(End& sink) noexcept {
   sink.size = into.size();
   if (suits_direct(into, sink.size)) sink.plan = link.plan_copy(sink.size, Transfer::rma_read, {});
   if (sink.plan.method == CopyMethod::direct)
-    sink.rkey = link.make_rkey(into.front(), sink.size, Access::write);
+    sink.rkey = link.make_rkey(sink.request.part({0, sink.size}), Access::write);
   if (!sink.rkey) sink.plan.method = CopyMethod::pipelined;
   ask_for(sink, {0, sink.size});
 }
@@ -137,8 +139,8 @@ bool Rendezvous::send_cts(End& sink) noexcept {
 Direct Rendezvous::read(End& sink, Range range) noexcept {
   if (!sink.remote) return Direct::refused;
   Request& request = sink.request;
-  const Direct outcome = request.peer->link->read(request.data.front() + range.start, range.size(),
-                                                  sink.remote + range.start, &request);
+  const Direct outcome =
+      request.peer->link->read(request.part(range), sink.remote + range.start, &request);
   if (outcome == Direct::refused) {
     sink.remote = {};
     sink.plan.started.reset();

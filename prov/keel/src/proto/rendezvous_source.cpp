@@ -38,7 +38,7 @@ void Rendezvous::announce(End& source) noexcept {
   const size_t size = request.data.size();
   // An inject's copy is too small to be worth a key.
   if ((request.flags & FI_INJECT) == 0 && suits_direct(request.data, size))
-    source.rkey = request.peer->link->make_rkey(request.data.front(), size, Access::read);
+    source.rkey = request.peer->link->make_rkey(request.part({0, size}), Access::read);
   // An RMA write's target is told of no failure.
   if (source.rkey && request.kind() == Kind::message)
     request.peer->link->allow_lending(source.rkey);
@@ -74,6 +74,7 @@ void Rendezvous::serve_read(Request& request, const Cts& cts, const RegionSet& r
   source.regions = regions;
   if (status == Status::ok) return push(source, cts);
   source.partner = cts.sink;
+  source.partner_key = cts.buffer;
   conclude(source, status);
   send_soon(source, State::must_send_written);
 }
@@ -99,10 +100,10 @@ void Rendezvous::push(End& source, const Cts& cts) noexcept {
   Peer& peer = *request.peer;
   protocols_.await(peer);
   source.partner = cts.sink;
+  source.partner_key = cts.buffer;
   source.pushed = {cts.start, cts.end};
   const Direct outcome = cts.buffer && request.data.contiguous()
-                             ? peer.link->write(request.data.front() + cts.start,
-                                                source.pushed.size(), cts.buffer, &request)
+                             ? peer.link->write(request.part(source.pushed), cts.buffer, &request)
                              : Direct::refused;
   if (outcome == Direct::refused) {
     enqueue(peer.rendezvous.streams_, request, State::sending_data);
@@ -129,6 +130,8 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
       send_soon(source, State::must_send_written);
       return packets + 1;
     }
+    if (part.end == source.pushed.end)
+      peer.link->return_rkey(std::exchange(source.partner_key, {}));
     peer.link->commit(make_header(Kind::data_fragment, *source.partner, start), part.size(),
                       Urgency::normal);
     peer.link->pipelined_bytes += part.size();

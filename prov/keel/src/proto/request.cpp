@@ -26,7 +26,7 @@ struct StateRule {
 
 constexpr StateRule kRules[] = {
     {created, "created", 0},
-    {queued, "queued", any_of({created})},
+    {queued, "queued", any_of({created, awaiting_device})},
     {awaiting_credit, "awaiting_credit", any_of({created, queued})},
     {awaiting_confirmation, "awaiting_confirmation", kUnsent},
     {awaiting_reply, "awaiting_reply", kUnsent},
@@ -37,7 +37,8 @@ constexpr StateRule kRules[] = {
     {sending_data, "sending_data", any_of({created}) | kSource},
     {awaiting_fin, "awaiting_fin", kSource},
     {awaiting_data, "awaiting_data", any_of({must_send_cts})},
-    {awaiting_device, "awaiting_device", kUnmatched | kSink | any_of({must_send_written})},
+    {awaiting_device, "awaiting_device",
+     kUnsent | kUnmatched | kSink | any_of({must_send_written})},
     {must_send_rts, "must_send_rts", kUnsent},
     {must_send_cts, "must_send_cts", kUnsent | kUnmatched | kSink},
     {must_send_written, "must_send_written", any_of({created}) | kSource},

@@ -43,7 +43,7 @@ enum class RequestState : uint8_t {
   awaiting_fin,
   // The sink.
   awaiting_data,
-  // Either end, while a device does its read or write.
+  // Either end, while a device does its read or write. Also an RMA in the list of OneSidedRma.
   awaiting_device,
   // Either end, in the pending queue until the link has room for that packet.
   must_send_rts,
@@ -89,6 +89,8 @@ struct RendezvousEnd {
   std::optional<RequestId> partner;
   ListHook in_peer;
   RemoteKey rkey;
+  // The partner's key, whether or not it is used. Our last packet returns it.
+  RemoteBuffer partner_key;
   // A device is at work on the buffer.
   bool is_in_flight = false;
   // The outcome has been decided, and only the partner remains to be told.
@@ -121,6 +123,8 @@ struct alignas(64) Request : match::Posted {
     // Holds the operands of an FI_INJECT call that had to wait.
     std::unique_ptr<std::byte[]> copy;
     std::optional<Error> failure;
+    // An RMA that a device has failed, and that now goes through its target's protocols.
+    bool is_redone = false;
   };
 
   Request() {}  // NOLINT(modernize-use-equals-default): the unions need it
@@ -144,6 +148,7 @@ struct alignas(64) Request : match::Posted {
   // Its flags also choose the queue and the counter. With none, nothing is reported.
   fi_cq_tagged_entry entry;
   // The bytes to send, or the room to receive them.
+  memory::Desc desc;
   IoList data;
 
   // Unset for a receive that is not matched yet.
@@ -162,6 +167,7 @@ struct alignas(64) Request : match::Posted {
   };
 
   bool has_extras() const { return has_extras_; }
+  bool is_redone() const { return has_extras_ && extras_.is_redone; }
   Extras& extras() {
     if (!std::exchange(has_extras_, true)) std::construct_at(&extras_);
     return extras_;
@@ -187,6 +193,8 @@ struct alignas(64) Request : match::Posted {
     has_rendezvous_ = false;
   }
 
+  // For `data` in one piece.
+  LocalBuffer part(Range range) const { return {data.front() + range.start, range.size(), desc}; }
   Kind kind() const { return kind_of(header); }
   // The bytes that its reply will bring.
   size_t reply_size() { return kind() != Kind::message ? rma().result.size() : 0; }

@@ -33,6 +33,9 @@ Rma::Rma(Protocols& protocols, memory::RegionTable& regions, memory::MappingChec
 Attempt Rma::send(Request& request) {
   Peer& peer = *request.peer;
   Link& link = *peer.link;
+  if (link.caps.one_sided)
+    if (const std::optional<Attempt> attempt = protocols_.one_sided.try_start(request))
+      return *attempt;
   const RmaArguments& rma = request.rma();
   const size_t ranges = request.header.length * sizeof(TargetRange);
   const size_t operands = request.data.size() + rma.compare.size();
@@ -211,6 +214,7 @@ Request& Rma::make_served(Peer& peer, const PacketHeader& header, uint64_t flags
   Request& request = protocols_.completions.make_request(
       nullptr, (header.flags & kHasData) != 0 ? FI_COMPLETION : 0);
   request.peer = &peer;
+  request.desc = target.regions[0] != nullptr ? target.regions[0]->desc : memory::Desc::none;
   request.data = target.memory;
   request.entry = access_entry(flags, header, target.size);
   return request;

@@ -46,7 +46,8 @@ Request* Rx::carve(Request& buffer, size_t size) {
                                 0,
                                 nullptr,
                                 buffer.entry.op_context,
-                                buffer.flags & ~FI_MULTI_RECV});
+                                buffer.flags & ~FI_MULTI_RECV,
+                                buffer.desc});
   part.extras().buffer = &buffer;
   ++buffer.parts;
   ++buffer.entry.len;

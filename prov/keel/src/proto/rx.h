@@ -19,6 +19,7 @@ struct ReceiveCall {
   void* context;
   // The FI_* flags of the call, with FI_TAGGED or FI_MSG.
   uint64_t flags;
+  memory::Desc desc = memory::Desc::none;
 };
 
 // Copies the part of a packet that the buffer has room for.

@@ -6,6 +6,7 @@ Request& Tx::prepare(Peer& peer, const SendCall& call) {
   Request& request = protocols_.completions.make_request(call.context, call.flags);
   request.entry = completion_of(call);
   request.peer = &peer;
+  request.desc = call.desc;
   request.data = call.data;
   request.sent = 0;
   request.header = Eager::header_of(call);
@@ -18,6 +19,7 @@ Request& Tx::prepare_rma(Peer& peer, Kind kind, void* context, uint64_t flags,
   Request& request = protocols_.completions.make_request(context, flags);
   request.entry = {context, completion_flags, 0, nullptr, 0, 0};
   request.peer = &peer;
+  request.desc = memory::Desc::none;
   request.sent = 0;
   request.header = make_header(kind, 0, cq_data);
   if ((flags & FI_REMOTE_CQ_DATA) != 0) request.header.flags = kHasData;
@@ -71,9 +73,13 @@ inline bool Tx::may_start(Request& request) noexcept {
   if (!peer.is_ready() || peer.replies.holds_any() || peer.rendezvous.has_pending()) return false;
   if (request.sent != 0) return true;
   if ((request.flags & FI_FENCE) != 0 &&
-      (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed()))
+      (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed() ||
+       peer.one_sided.is_active()))
     return false;
-  if (orders_rma_ && peer.rendezvous.has_own_rma()) return false;
+  // Whether an RMA may follow those that are with the device depends on which way it goes.
+  if (orders_rma_ && (peer.rendezvous.has_own_rma() ||
+                      (request.kind() == Kind::message && peer.one_sided.is_active())))
+    return false;
   return !peer.disconnect.holds_back() || Disconnect::try_resume(peer);
 }
 
@@ -86,6 +92,18 @@ Attempt Tx::start(Request& request) {
   }
   if (!may_start(request)) return Attempt::no_room;
   return is_message ? protocols_.eager.send(request) : protocols_.rma.send(request);
+}
+
+void Tx::redo(Request& request) noexcept {
+  PeerState& state = request.peer->tx;
+  request.unlink();
+  request.enter(RequestState::queued);
+  request.extras().is_redone = true;
+  // Any fence has been satisfied.
+  request.flags &= ~FI_FENCE;
+  state.queued_.insert(std::ranges::find_if_not(state.queued_, &Request::is_redone), request);
+  ++state.unsent_count_;
+  protocols_.mark_busy(*request.peer);
 }
 
 // Even the lowest level waits until the sender may compute without holding its receiver up.
@@ -136,10 +154,16 @@ void Tx::flush(Peer& peer, unsigned& work) {
   }
 }
 
-void Tx::fail_unsent(Peer& peer, const Error& cause) noexcept {
-  for (RequestQueue* queue : {&peer.tx.awaiting_credit_, &peer.tx.queued_})
-    while (!queue->empty()) protocols_.completions.fail(queue->front(), cause);
-  peer.tx.unsent_count_ = 0;
+// An inject is in a queue only if it is being redone, and then its caller takes it for sent.
+void Tx::fail_unsent(Peer& peer, const Error& cause, bool spares_injects) noexcept {
+  for (RequestQueue* queue : {&peer.tx.awaiting_credit_, &peer.tx.queued_}) {
+    for (auto each = queue->begin(); each != queue->end();) {
+      Request& request = *each++;
+      if (spares_injects && request.is_silent()) continue;
+      --peer.tx.unsent_count_;
+      protocols_.completions.fail(request, cause);
+    }
+  }
 }
 
 void Tx::fail_unconfirmed(Peer& peer, const Error& cause) noexcept {

@@ -15,6 +15,7 @@ struct SendCall {
   void* context;
   // The FI_* flags of the call, with FI_TAGGED or FI_MSG.
   uint64_t flags;
+  memory::Desc desc = memory::Desc::none;
 };
 
 // What came of an attempt to start an operation. Once started, the request may be gone.
@@ -34,6 +35,7 @@ class Tx {
   class PeerState {
    public:
     bool has_unsent() const { return unsent_count_ != 0; }
+    bool has_redone() const { return !queued_.empty() && queued_.front().is_redone(); }
     bool has_unconfirmed() const { return !unconfirmed_.empty(); }
     bool is_busy() const { return has_unsent() || has_unconfirmed(); }
 
@@ -61,12 +63,14 @@ class Tx {
 
   // For a message that completes when the transport says that it has arrived.
   void await_confirmation(Request& request) noexcept;
+  // Queues an RMA that has been started once, ahead of all that has not.
+  void redo(Request& request) noexcept;
   bool orders_rma() const { return orders_rma_; }
 
   // Continues what had to wait, and adds what moved to `work`. Throws std::bad_alloc.
   void flush(Peer& peer, unsigned& work);
   unsigned confirm(Peer& peer) noexcept;
-  void fail_unsent(Peer& peer, const Error& cause) noexcept;
+  void fail_unsent(Peer& peer, const Error& cause, bool spares_injects = false) noexcept;
   void fail_unconfirmed(Peer& peer, const Error& cause) noexcept;
 
  private:

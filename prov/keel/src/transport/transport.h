@@ -23,6 +23,7 @@
 #include "base/range.h"
 #include "base/settings.h"
 #include "base/stats.h"
+#include "memory/regions.h"
 
 namespace keel {
 
@@ -70,6 +71,15 @@ struct RemoteBuffer {
 
 enum class Access { read, write };
 
+// A part of the application's memory, with the `desc` that its call came with.
+struct LocalBuffer {
+  std::byte* data = nullptr;
+  size_t size = 0;
+  memory::Desc desc = memory::Desc::none;
+
+  Range range() const { return Range::of(data, size); }
+};
+
 // Opens a local buffer to one peer until it is released.
 struct RemoteKey {
   RemoteBuffer buffer;
@@ -81,6 +91,10 @@ struct RemoteKey {
 // How a direct read or write went. `started` is followed by LinkOwner::direct_finished, unless
 // the link goes down first. After `refused` the bytes must travel in packets.
 enum class Direct { finished, started, refused };
+
+// How an RMA that the peer's device serves alone has begun. `started` is followed by
+// LinkOwner::one_sided_finished, unless the link goes down first.
+enum class OneSided { started, later, refused };
 
 // How a large payload reaches its sink: in packets, by direct access, or with the sink reading
 // one half while the source writes the other.
@@ -133,7 +147,14 @@ struct LinkCaps {
   uint32_t prompt_limit = UINT32_MAX;
   // Well above the time in which a peer that polls gives a sign of life. It is set from the start.
   Nanos nudge_patience = 100 * kMicrosecond;
+  // The eager limit for memory that the application has pinned, if that is lower.
+  uint32_t pinned_eager_limit = UINT32_MAX;
+  // Whether `access` may work.
+  bool one_sided = false;
 
+  bool spares_copy(size_t size, memory::Desc desc) const {
+    return size > pinned_eager_limit && memory::may_be_pinned(desc);
+  }
   // The next packet's share of what is left of an eager message. A short end is not cut off.
   size_t eager_packet(size_t left) const {
     return eager_fragment != 0 && left > eager_fragment + eager_fragment / 2
@@ -185,10 +206,11 @@ class Link {
 
   // Direct access. The defaults are for a link that has none. A packet is delivered only after
   // the writes that were started before it.
-  virtual RemoteKey make_rkey(std::byte* /*data*/, size_t /*size*/, Access /*access*/) noexcept {
-    return {};
-  }
+  virtual RemoteKey make_rkey(LocalBuffer /*buffer*/, Access /*access*/) noexcept { return {}; }
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
+  // Between `reserve` and `commit`: with that packet we are done with a key of the peer's. The
+  // last packet of every transfer must say so, since a link may rely on it to end the key.
+  virtual void return_rkey(RemoteBuffer /*buffer*/) noexcept {}
   // For a key that admits a read: the reader's application hears if the read fails, so it does no
   // harm that bytes which change after a failure may still reach its buffer.
   virtual void allow_lending(const RemoteKey& /*rkey*/) noexcept {}
@@ -196,13 +218,17 @@ class Link {
   virtual bool recall(const RemoteKey& /*rkey*/) noexcept { return false; }
   // Whether the peer has finished that write, if the link can tell without a packet.
   virtual bool was_written(const RemoteKey& /*rkey*/) const noexcept { return false; }
-  virtual Direct read(std::byte* /*to*/, size_t /*size*/, RemoteBuffer /*from*/,
-                      void* /*request*/) noexcept {
+  virtual Direct read(LocalBuffer /*to*/, RemoteBuffer /*from*/, void* /*request*/) noexcept {
     return Direct::refused;
   }
-  virtual Direct write(const std::byte* /*from*/, size_t /*size*/, RemoteBuffer /*to*/,
-                       void* /*request*/) noexcept {
+  virtual Direct write(LocalBuffer /*from*/, RemoteBuffer /*to*/, void* /*request*/) noexcept {
     return Direct::refused;
+  }
+  // An RMA on a region of the peer's, by the application's own address and key. Reads and writes
+  // keep their order among themselves, except that a write may pass a read, and none with packets.
+  virtual OneSided access(Access /*access*/, LocalBuffer /*local*/, RemoteBuffer /*region*/,
+                          void* /*request*/) noexcept {
+    return OneSided::refused;
   }
   // Only a link whose direct access needs the CPU may choose to split. An RMA read has no `source`.
   virtual CopyPlan plan_copy(size_t /*size*/, Transfer transfer, RemoteBuffer /*source*/) noexcept {
@@ -269,6 +295,11 @@ class LinkOwner {
   // before any that follows it.
   virtual bool deliver(Link& link, const Packet& packet) noexcept = 0;
   virtual void direct_finished(void* request) noexcept = 0;
+  // They end in the order in which they began. After one that fails, those that were started behind
+  // it fail too, and have had no effect.
+  virtual void one_sided_finished(void* request, bool succeeded) noexcept = 0;
+  // Whether peers' RMA must be counted, which no device can do.
+  virtual bool counts_remote_access() noexcept = 0;
   // A peer's call has to wait for a shortage of ours. Repeated at each tick while that is so.
   virtual void cannot_accept(const Error& cause) noexcept = 0;
   // All that arrived has been delivered, and the link is halted. It is destroyed when this
@@ -279,6 +310,12 @@ class LinkOwner {
   ~LinkOwner() = default;
 };
 
+// What an endpoint has to do with RMA that a device serves alone.
+struct OneSidedRoles {
+  bool initiator = false;
+  bool target = false;
+};
+
 struct TransportContext {
   const Settings& settings;
   // Each transport adds its flag and its IP addresses as it opens. One that listens at a port takes
@@ -286,6 +323,7 @@ struct TransportContext {
   Address& self;
   // Whether the application chose that port, so that no other will do.
   bool is_port_fixed;
+  OneSidedRoles one_sided;
   const AuthKey& auth_key;
   Clock clock;
   Stats& stats;
@@ -354,6 +392,14 @@ class Driver {
   virtual bool has_device() const { return false; }
   // The registration cache, if the transport registers memory.
   virtual memory::Cache* cache() { return nullptr; }
+
+  // For a region whose pages stay in place. Sets its `desc` if the device will use them, and, if
+  // `wants_key` and the device can serve peers alone, its `key`.
+  virtual void pin(memory::Region& /*region*/, bool /*wants_key*/) {}
+  // Returns false, and must be called again, while a transfer keeps the device's key alive.
+  virtual bool unpin(const memory::Region& /*region*/) noexcept { return true; }
+  // Peers' RMA is to go through the protocols from now on, once their keys fail.
+  virtual void stop_serving_alone() noexcept {}
 };
 
 struct DriverContext {

@@ -17,6 +17,8 @@ struct Pipe {
     std::byte* local = nullptr;
     size_t size = 0;
     RemoteBuffer remote;
+    // For a packet: the key that it gives back.
+    uint64_t returned_key = 0;
   };
 
   Address from;
@@ -29,6 +31,11 @@ struct Pipe {
   // Nothing more will travel.
   bool is_broken = false;
   bool has_reader_gone = false;
+  // For a pipe of puts and gets that the reader's device serves. Once one has failed, so do all
+  // until the writer has heard of them.
+  bool is_one_sided = false;
+  bool is_flushing = false;
+  std::vector<std::pair<void*, bool>> outcomes;
 };
 
 class SimLink final : public Link {
@@ -40,6 +47,7 @@ class SimLink final : public Link {
     caps = {kSmallestPacketLimit, network.shape.eager_limit,
             network.shape.direct != DirectAccess::none,
             network.shape.direct == DirectAccess::by_cpu};
+    caps.one_sided = network.shape.direct == DirectAccess::by_device && network.serve_alone;
     if (caps.direct_needs_cpu) caps.eager_fragment = kSmallestPacketLimit * 2 / 3;
   }
 
@@ -56,24 +64,32 @@ class SimLink final : public Link {
     network_.expect(std::exchange(is_reserved_, false), "a commit has no reservation");
     Pipe::Item& item = post();
     item.header = header;
+    item.returned_key = std::exchange(returned_key_, 0);
     item.payload.assign(room_, room_ + size);
   }
   uint64_t sent() const noexcept override { return out->sent; }
   uint64_t arrived() const noexcept override { return out ? out->confirmed : 0; }
-  bool settle() noexcept override { return !out || out->confirmed == out->sent; }
+  bool settle() noexcept override {
+    return (!out || out->confirmed == out->sent) &&
+           (!rma || (rma->travelling.empty() && rma->outcomes.empty()));
+  }
 
-  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override {
+  RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override {
     const InTest test;
     is_reserved_ = false;
     if (!caps.direct_read || network_.one_in(network_.direct_refusal_odds)) return {};
-    network_.keys_.emplace(++network_.keys_made_, Network::Key{data, size, access});
+    network_.keys_.emplace(++network_.keys_made_, Network::Key{buffer.data, buffer.size, access});
     keys_.push_back(network_.keys_made_);
-    return {{reinterpret_cast<uintptr_t>(data), network_.keys_made_}};
+    return {{reinterpret_cast<uintptr_t>(buffer.data), network_.keys_made_}};
   }
   void release_rkey(const RemoteKey& rkey) noexcept override {
+    network_.expect(caps.direct_needs_cpu || state != State::ready ||
+                        network_.keys_.at(rkey.buffer.key).is_returned,
+                    "a transfer has ended, and its key has not been returned");
     network_.expect(network_.keys_.erase(rkey.buffer.key) == 1, "a key is released twice");
     std::erase(keys_, rkey.buffer.key);
   }
+  void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
   bool recall(const RemoteKey& rkey) noexcept override {
     if (!caps.direct_needs_cpu || was_written(rkey)) return false;
     network_.keys_.at(rkey.buffer.key).use = Network::Key::Use::recalled;
@@ -83,18 +99,37 @@ class SimLink final : public Link {
     return caps.direct_needs_cpu &&
            network_.keys_.find(rkey.buffer.key)->second.use == Network::Key::Use::written;
   }
-  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override {
-    return copy(Access::read, to, size, from, request);
+  Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override {
+    return copy(Access::read, to.data, to.size, from, request);
   }
-  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
-               void* request) noexcept override {
-    return copy(Access::write, const_cast<std::byte*>(from), size, to, request);
+  Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override {
+    return copy(Access::write, from.data, from.size, to, request);
+  }
+  OneSided access(Access access, LocalBuffer local, RemoteBuffer region,
+                  void* request) noexcept override {
+    const InTest test;
+    is_reserved_ = false;
+    if (network_.one_in(network_.direct_refusal_odds)) return OneSided::refused;
+    if (!rma) {
+      rma = network_.pipes_.emplace_back(std::make_shared<Pipe>());
+      rma->from = out->from;
+      rma->to = out->to;
+      rma->is_broken = out->is_broken;
+      rma->is_one_sided = true;
+    }
+    if (rma->is_flushing || rma->travelling.size() >= network_.shape.capacity)
+      return OneSided::later;
+    rma->travelling.push_back({{}, {}, request, access, local.data, local.size, region});
+    return OneSided::started;
   }
   CopyPlan plan_copy(size_t /*size*/, Transfer transfer,
                      RemoteBuffer /*source*/) noexcept override {
     const size_t methods = caps.direct_needs_cpu && transfer != Transfer::rma_read ? 3 : 2;
     return {static_cast<CopyMethod>(network_.below(methods)), transfer, false, network_.time, {}};
   }
+
+  uint64_t activity() const noexcept override { return delivered; }
+  bool nudge() noexcept override { return state == State::ready; }
 
   void check_liveness(Nanos /*time*/, bool /*awaited*/) noexcept override {
     ++network_.liveness_checks;
@@ -120,6 +155,7 @@ class SimLink final : public Link {
     state = State::closing;
     failure = std::move(cause);
     fate = peer_fate;
+    if (rma) rma->is_broken = true;
     if (!out) return;
     out->is_broken = true;
     out->travelling.clear();
@@ -127,6 +163,8 @@ class SimLink final : public Link {
 
   std::shared_ptr<Pipe> out;
   std::shared_ptr<Pipe> in;
+  std::shared_ptr<Pipe> rma;
+  uint64_t delivered = 0;
   bool is_aborted = false;
 
  private:
@@ -153,6 +191,7 @@ class SimLink final : public Link {
   Network& network_;
   const uint64_t self_;
   bool is_reserved_ = false;
+  uint64_t returned_key_ = 0;
   std::vector<uint64_t> keys_;
   std::byte room_[kSmallestPacketLimit];
 };
@@ -282,16 +321,24 @@ class SimTransport final : public Transport {
     if (link.out && !link.is_aborted)
       for (void* request : std::exchange(link.out->finished, {}))
         in_keel([&] { context_.owner.direct_finished(request); }), ++work;
+    if (link.rma && !link.is_aborted) {
+      for (const auto& outcome : std::exchange(link.rma->outcomes, {}))
+        in_keel([&] { context_.owner.one_sided_finished(outcome.first, outcome.second); }), ++work;
+      if (link.rma->travelling.empty()) link.rma->is_flushing = false;
+    }
     for (size_t left = 1 + network_.below(8); left != 0; --left, ++work) {
       if (!link.in || link.in->arrived.empty() || link.is_aborted) break;
       const Pipe::Item& item = link.in->arrived.front();
       const Packet packet{item.header, item.payload.data(), item.payload.size()};
+      if (const auto key = network_.keys_.find(item.returned_key); key != network_.keys_.end())
+        key->second.is_returned = true;
       if (!in_keel([&] { return context_.owner.deliver(link, packet); })) {
         ++network_.redeliveries;
         break;
       }
       if (network_.on_delivery) network_.on_delivery(link.remote.id, context_.self.id, packet);
       link.in->arrived.pop_front();
+      ++link.delivered;
     }
     return work;
   }
@@ -321,7 +368,8 @@ void Network::expect(bool condition, const char* what) {
 
 std::byte* Network::resolve(RemoteBuffer buffer, size_t size, Access access) {
   const auto found = keys_.find(buffer.key);
-  if (found == keys_.end() || found->second.use != Key::Use::open) return nullptr;
+  if (found == keys_.end() || found->second.use != Key::Use::open || found->second.is_returned)
+    return nullptr;
   Key& key = found->second;
   auto* memory = reinterpret_cast<std::byte*>(buffer.address);
   const bool is_covered =
@@ -335,7 +383,17 @@ std::byte* Network::resolve(RemoteBuffer buffer, size_t size, Access access) {
 void Network::carry(Pipe& pipe) {
   Pipe::Item item = std::move(pipe.travelling.front());
   pipe.travelling.pop_front();
-  if (item.request == nullptr) {
+  if (pipe.is_one_sided) {
+    std::byte* memory = pipe.is_flushing || departed_.contains(pipe.to)
+                            ? nullptr
+                            : serve_alone(pipe.to, item.remote, item.size, item.access);
+    pipe.is_flushing = memory == nullptr;
+    pipe.outcomes.emplace_back(item.request, memory != nullptr);
+    ++(memory != nullptr ? served_alone : flushed);
+    if (memory == nullptr) return;
+    item.access == Access::read ? std::memcpy(item.local, memory, item.size)
+                                : std::memcpy(memory, item.local, item.size);
+  } else if (item.request == nullptr) {
     pipe.arrived.push_back(std::move(item));
   } else if (std::byte* memory = resolve(item.remote, item.size, item.access)) {
     item.access == Access::read ? std::memcpy(item.local, memory, item.size)

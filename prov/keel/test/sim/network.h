@@ -60,11 +60,17 @@ class Network {
   // Called just after a packet has been taken.
   std::function<void(uint64_t from, uint64_t to, const Packet&)> on_delivery;
 
+  // If set before the links are made, a device serves puts and gets. It gives the target's memory,
+  // or null to refuse.
+  std::function<std::byte*(uint64_t target, RemoteBuffer region, size_t size, Access)> serve_alone;
+
   std::string fault;
   size_t liveness_checks = 0;
   size_t redeliveries = 0;
   size_t full_links = 0;
   size_t direct_copies = 0;
+  size_t served_alone = 0;
+  size_t flushed = 0;
   size_t open_keys() const { return keys_.size(); }
 
  private:
@@ -76,6 +82,7 @@ class Network {
     size_t size;
     Access access;
     enum class Use { open, recalled, written } use = Use::open;
+    bool is_returned = false;
   };
 
   // Null unless the key is open for that.

@@ -84,6 +84,19 @@ void Node::progress() {
   worker->progress();
 }
 
+void Node::progress_in_background() {
+  const InKeel keel;
+  worker->progress_in_background(false);
+}
+
+std::byte* Node::reach(RemoteBuffer region, size_t size, Access access) {
+  const memory::Region* found = resources.regions.find(region.key);
+  const uint64_t right = access == Access::read ? FI_REMOTE_READ : FI_REMOTE_WRITE;
+  return found != nullptr && found->check(region.address, size, right) == memory::Verdict::allowed
+             ? found->at(region.address)
+             : nullptr;
+}
+
 bool Node::close_step() {
   if (const InKeel keel; !worker->close_step()) return false;
   worker.reset();

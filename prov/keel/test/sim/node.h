@@ -51,6 +51,9 @@ class Node {
   int receive(uint64_t source, proto::ReceiveCall wanted);
   int access(uint64_t target, const RmaCall& rma);
   void progress();
+  void progress_in_background();
+  // What its device would let a peer reach.
+  std::byte* reach(RemoteBuffer region, size_t size, Access access);
   // Returns true, having destroyed the worker, when it has closed.
   bool close_step();
 

@@ -29,6 +29,8 @@ struct Coverage {
   size_t redeliveries = 0;
   size_t full_links = 0;
   size_t direct_copies = 0;
+  size_t served_alone = 0;
+  size_t flushed = 0;
   size_t parked_payloads = 0;
   size_t resumes = 0;
 };
@@ -61,8 +63,16 @@ class Schedule {
  public:
   Schedule(uint64_t seed, Coverage& coverage)
       : network_(seed, shape_for(seed)), coverage_(coverage) {
-    const proto::ProtocolOptions options{
-        size_t{2} << below(6), one_in(4), {40, 16384, 4, 2 * kSmallestPacketLimit}};
+    const proto::ProtocolOptions options{size_t{2} << below(6),
+                                         one_in(4),
+                                         {40, 16384, 4, 2 * kSmallestPacketLimit},
+                                         one_in(8),
+                                         true};
+    if (one_in(2))
+      network_.serve_alone = [this](uint64_t target, RemoteBuffer region, size_t size,
+                                    Access access) {
+        return players_[target - 1].node.reach(region, size, access);
+      };
     for (uint64_t id = 1, count = 2 + below(3); id <= count; ++id)
       players_.emplace_back(network_, id, options);
     network_.connect_refusal_odds = one_in(3) ? 2 : 0;
@@ -271,7 +281,7 @@ class Schedule {
       coverage_.stats += stats;
       return model_.closed(node.id);
     }
-    node.progress();
+    one_in(8) ? node.progress_in_background() : node.progress();
     revoke(player);
   }
 
@@ -397,6 +407,8 @@ class Schedule {
     coverage_.redeliveries += network_.redeliveries;
     coverage_.full_links += network_.full_links;
     coverage_.direct_copies += network_.direct_copies;
+    coverage_.served_alone += network_.served_alone;
+    coverage_.flushed += network_.flushed;
   }
 
   Network network_;
@@ -442,6 +454,7 @@ TEST(seeded_schedules_agree_with_the_model) {
   if (last - first < 999) return;
   for (const size_t count :
        {heap.failures, coverage.redeliveries, coverage.full_links, coverage.direct_copies,
+        coverage.served_alone, coverage.flushed, coverage.stats.nudges_sent,
         coverage.parked_payloads, coverage.resumes, coverage.stats.credit_waits,
         coverage.stats.credit_overdrafts, coverage.stats.links_released, coverage.stats.peers_lost,
         coverage.stats.shortage_retries})

@@ -173,10 +173,10 @@ void Link::copy_finished(const CopyPlan& plan, size_t size) noexcept {
 
 // The peer decides whether it may read, so an address is all that a reader needs. Only a key
 // that holds a guard has a handle.
-RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept {
-  const auto address = reinterpret_cast<uintptr_t>(data);
+RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
+  const auto address = reinterpret_cast<uintptr_t>(buffer.data);
   if (access == Access::read)
-    return {{address, transport_.repeats_.is_repeat(data, size) ? kRepeatKey : 0}};
+    return {{address, transport_.repeats_.is_repeat(buffer.data, buffer.size) ? kRepeatKey : 0}};
   const uint64_t ticket = can_be_written() ? guards_.open(*out_.segment()) : 0;
   return ticket != 0 ? RemoteKey{{address, ticket}, &guards_} : RemoteKey{};
 }
@@ -201,21 +201,20 @@ bool Link::while_copying(Copy copy) const noexcept {
   return copied;
 }
 
-Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* /*request*/) noexcept {
+Direct Link::read(LocalBuffer to, RemoteBuffer from, void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
   // A peer that has dropped the link has given its buffers back to its application.
   const bool copied =
-      while_copying([&] { return memory_.read(to, from.address, size); }) &&
+      while_copying([&] { return memory_.read(to.data, from.address, to.size); }) &&
       (out_.segment() == nullptr || out_.segment()->attention.load() != RingSegment::kReaderGone);
-  return account(copied, size);
+  return account(copied, to.size);
 }
 
-Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to,
-                   void* /*request*/) noexcept {
+Direct Link::write(LocalBuffer from, RemoteBuffer to, void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
   WriteGuard& guard = WriteGuards::guard_of(*in_.segment(), to.key);
-  return account(
-      while_copying([&] { return memory_.write(guard, to.key, from, to.address, size); }), size);
+  const auto copy = [&] { return memory_.write(guard, to.key, from.data, to.address, from.size); };
+  return account(while_copying(copy), from.size);
 }
 
 Direct Link::account(bool copied, size_t size) noexcept {

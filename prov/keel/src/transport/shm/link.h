@@ -59,13 +59,12 @@ class Link final : public keel::Link {
     return true;
   }
 
-  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
+  RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
   bool recall(const RemoteKey& rkey) noexcept override;
   bool was_written(const RemoteKey& rkey) const noexcept override;
-  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
-  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
-               void* request) noexcept override;
+  Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
+  Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
   CopyPlan plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept override;
   void copy_finished(const CopyPlan& plan, size_t size) noexcept override;
 

@@ -72,10 +72,10 @@ unsigned Link::on_ready(uint32_t events) noexcept {
   return state == State::ready && in_due_.is_linked() ? work + transmit() : work;
 }
 
-RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept {
+RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   try {
     transport_.grants_.reserve();
-    auto* grant = new Grant{*this, {data, size}, access, {}, {}, {}};
+    auto* grant = new Grant{*this, {buffer.data, buffer.size}, access, {}, {}, {}};
     grant->key = transport_.grants_.add(*grant);
     grants_.push_back(*grant);
     write_grant_count_ += access == Access::write ? 1 : 0;

@@ -27,14 +27,13 @@ class Link final : public keel::Link, public Socket::Handler {
   bool has_left(uint64_t count) const noexcept override { return pushed_ >= count; }
   bool settle() noexcept override;
 
-  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
+  RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
   void allow_lending(const RemoteKey& rkey) noexcept override {
     static_cast<Grant*>(rkey.handle)->answer.may_be_lent = true;
   }
-  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
-  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
-               void* request) noexcept override;
+  Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
+  Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
 
   uint64_t activity() const noexcept override { return received_ + (is_receiving ? 1 : 0); }
   bool nudge() noexcept override;

@@ -207,23 +207,23 @@ unsigned Link::transmit() noexcept {
   return pushed_ != before ? 1 : 0;
 }
 
-Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept {
-  auto* bulk = new (std::nothrow) Bulk{{to, size}, from, request, {}};
+Direct Link::read(LocalBuffer to, RemoteBuffer from, void* request) noexcept {
+  auto* bulk = new (std::nothrow) Bulk{{to.data, to.size}, from, request, {}};
   if (bulk == nullptr) return Direct::refused;
   unasked_reads_.push_back(*bulk);
-  transport_.stats().tcp_direct_bytes += size;
+  transport_.stats().tcp_direct_bytes += to.size;
   if (state == State::ready && send_error_ == 0 &&
       (is_corked_ || socket_->watches_output() || !stage_control() || !push()))
     push_soon();
   return Direct::started;
 }
 
-Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to, void* request) noexcept {
-  auto* bulk = new (std::nothrow) Bulk{{const_cast<std::byte*>(from), size}, to, request, {}};
+Direct Link::write(LocalBuffer from, RemoteBuffer to, void* request) noexcept {
+  auto* bulk = new (std::nothrow) Bulk{{from.data, from.size}, to, request, {}};
   if (bulk == nullptr) return Direct::refused;
   sends_.push_back(*bulk);
   ++write_count_;
-  transport_.stats().tcp_direct_bytes += size;
+  transport_.stats().tcp_direct_bytes += from.size;
   push_soon();
   return Direct::started;
 }

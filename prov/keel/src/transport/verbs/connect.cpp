@@ -31,6 +31,9 @@ constexpr uint8_t kMostDoublings = 6;
 // An acceptance is withdrawn only this long after its requester has stopped trusting it.
 constexpr Nanos kAcceptanceMargin = 2 * kSecond;
 constexpr unsigned kMostKnocks = 7;
+// So many links get their queue pairs for RMA at once, and never need the peer's process for it.
+// The others get them at first use, which keeps a large job from tripling its queue pairs.
+constexpr size_t kMostEarlyChannels = 16;
 // Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
 constexpr uint16_t kKnockPort = 0;
 // The management queue pair's, which no connection has.
@@ -96,6 +99,7 @@ Hello Transport::own_hello(uint64_t to, Refusal refusal) const {
   if (refusal == Refusal::none) {
     hello.auth_key = context_.auth_key;
     hello.packet_limit = queues_->packet_limit();
+    hello.serves_alone = context_.one_sided.target ? 1 : 0;
   }
   return hello;
 }
@@ -385,7 +389,9 @@ void Transport::greeted(Link& link, const Hello& hello) {
   context_.owner.identified(link);
   link.caps.packet_limit = std::min(hello.packet_limit, queues_->packet_limit());
   link.caps.eager_limit = static_cast<uint32_t>(eager_limit_);
-  link.enable_queue_pair();
+  if (!context_.settings.eager_limit) link.caps.pinned_eager_limit = kCachedEagerLimit;
+  link.caps.one_sided = context_.one_sided.initiator && hello.serves_alone != 0;
+  link.enable(*link.queue_pair_, [](ibv_qp_attr& /*wanted*/) {});
   link.phase_ = Link::Phase::accepted;
 }
 
@@ -397,6 +403,11 @@ void Transport::established(Link& link) {
   link.phase_ = Link::Phase::established;
   link.state = Link::State::ready;
   link.is_receiving = true;
+  // Before any packet, so a peer that has had one from us has also done its part.
+  if (link.caps.one_sided && channels_opened_early_ < kMostEarlyChannels) {
+    ++channels_opened_early_;
+    if (RmaChannel* channel = link.rma_channel()) channel->open();
+  }
   context_.owner.link_ready(link);
   ++context_.stats.peers_connected;
   log::info([&] { return "peer " + link.remote.text() + ": verbs: " + link.reason(); });

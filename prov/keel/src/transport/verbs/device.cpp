@@ -80,6 +80,17 @@ void Device::dispatch_events() noexcept {
   }
 }
 
+Lease Device::lease(LocalBuffer buffer, unsigned rights, bool may_cache) noexcept {
+  if (PinnedRegions::Pin* pinned = regions_.acquire(buffer.desc, buffer.range(), rights))
+    return {nullptr, pinned};
+  return {may_cache ? cache_.acquire(buffer.range(), rights) : nullptr, nullptr};
+}
+
+void Device::end_lease(const Lease& lease) noexcept {
+  if (lease.cached != nullptr) cache_.release(*lease.cached);
+  if (lease.pinned != nullptr) regions_.release(*lease.pinned);
+}
+
 Device::Pinned Device::pin(Range range, unsigned rights) {
   using namespace memory;
   const auto try_pin = [&](unsigned granted, unsigned access) {

@@ -4,7 +4,9 @@
 #include <optional>
 
 #include "memory/cache.h"
+#include "transport/transport.h"
 #include "transport/verbs/handles.h"
+#include "transport/verbs/pinned_regions.h"
 #include "transport/verbs/ports.h"
 
 namespace keel::verbs {
@@ -27,6 +29,20 @@ class EventMailbox {
   std::vector<Event> events_;
 };
 
+// A registration, for as long as one transfer needs it.
+struct Lease {
+  explicit operator bool() const { return cached != nullptr || pinned != nullptr; }
+  ibv_mr& region() const {
+    return cached != nullptr ? *static_cast<ibv_mr*>(cached->handle()) : *pinned->local;
+  }
+  bool is_writable() const {
+    return ((cached != nullptr ? cached->rights() : pinned->rights) & memory::kLocalWrite) != 0;
+  }
+
+  memory::Registration* cached = nullptr;
+  PinnedRegions::Pin* pinned = nullptr;
+};
+
 class Device final : public memory::Registrar {
  public:
   Device(Port port, const Settings& settings);
@@ -43,14 +59,20 @@ class Device final : public memory::Registrar {
   size_t largest_rkey() const { return has_windows_ ? size_t{1} << 31 : SIZE_MAX; }
   memory::Cache& cache() { return cache_; }
 
-  // Whether peers reach this registration through windows; if not, they get its own key.
-  bool uses_windows(const memory::Registration& registration) const {
-    return has_windows_ && (registration.rights() & memory::kLocalWrite) != 0;
-  }
+  PinnedRegions& regions() { return regions_; }
+  bool has_windows() const { return has_windows_; }
+
+  // From the region that the buffer names, or else from the cache if `may_cache`. Without one, the
+  // caller copies the bytes.
+  Lease lease(LocalBuffer buffer, unsigned rights, bool may_cache = true) noexcept;
+  // It takes an empty one too.
+  void end_lease(const Lease& lease) noexcept;
 
   // Passes asynchronous events to their mailboxes.
   void dispatch_events() noexcept;
   bool has_failed() const { return failed_; }
+  // Cleared for good once some region's writes have to be counted.
+  std::atomic<bool> serves_alone{true};
 
   Pinned pin(Range range, unsigned rights) override;
   void unpin(void* handle) override;
@@ -68,6 +90,7 @@ class Device final : public memory::Registrar {
   bool has_windows_ = false;
   std::atomic<bool> failed_{false};
   memory::Cache cache_;
+  PinnedRegions regions_{*this};
 };
 
 }  // namespace keel::verbs

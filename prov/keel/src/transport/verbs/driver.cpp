@@ -33,6 +33,7 @@ class WithDevice final : public WithoutDevice {
  public:
   WithDevice(const DriverContext& context, const std::vector<Port>& ports)
       : WithoutDevice({}, true),
+        shares_node_(context.settings.use_shm),
         device_(choose_port(ports, context.settings.iface, context.source), context.settings) {
     log::info("verbs port " + device_.port().text());
   }
@@ -41,8 +42,17 @@ class WithDevice final : public WithoutDevice {
     return std::make_unique<Transport>(context, device_);
   }
   memory::Cache* cache() override { return &device_.cache(); }
+  void pin(memory::Region& region, bool wants_key) override {
+    device_.regions().pin(region, wants_key && device_.serves_alone,
+                          !shares_node_ || device_.cache().has_started());
+  }
+  bool unpin(const memory::Region& region) noexcept override {
+    return device_.regions().unpin(region.desc);
+  }
+  void stop_serving_alone() noexcept override { device_.serves_alone = false; }
 
  private:
+  const bool shares_node_;
   Device device_;
 };
 

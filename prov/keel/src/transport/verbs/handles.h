@@ -42,6 +42,13 @@ inline void require_success(int result, const char* action) {
   if (result != 0) throw system_error(action, result == -1 ? errno : std::abs(result));
 }
 
+// Puts a queue pair, if there is one, in the error state, which flushes its requests.
+inline void halt(ibv_qp* queue_pair) {
+  ibv_qp_attr wanted{};
+  wanted.qp_state = IBV_QPS_ERR;
+  if (queue_pair != nullptr) ibv_modify_qp(queue_pair, &wanted, IBV_QP_STATE);
+}
+
 // A forked child that kept the channel would keep a dead parent's connections up.
 inline Handle<rdma_event_channel> open_channel() {
   auto channel = own(rdma_create_event_channel(), "open the RDMA connection manager (rdma_ucm)");

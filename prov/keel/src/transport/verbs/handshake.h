@@ -39,7 +39,8 @@ struct Hello {
   AuthKey auth_key;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
-  uint32_t reserved = 0;
+  // Whether the sender's device may serve RMA alone.
+  uint32_t serves_alone = 0;
 
   // The transport may pad the data. Throws an Error that says what is wrong with it.
   static Hello parse(const void* data, size_t size) {

@@ -14,9 +14,8 @@ constexpr uint64_t kSignalInterval = 24;
 constexpr uint8_t kReceiverNotReadyTimer = 12;
 constexpr Nanos kProbeInterval = kSecond;
 
-ibv_mr& region_of(const memory::Registration& registration) {
-  return *static_cast<ibv_mr*>(registration.handle());
-}
+// In a RemoteBuffer's key, above the rkey: it is a window's, which its user must invalidate.
+constexpr uint64_t kWindowKey = uint64_t{1} << 32;
 
 }  // namespace
 
@@ -28,11 +27,10 @@ Link::Link(Transport& transport, const Address& peer, Stats& stats)
 
 // The queue pair has stopped by now, so nothing touches the memory that is released here.
 Link::~Link() {
+  rma_.reset();
   retire_through(posted_, false);
-  for (const WorkRequest& request : waiting_)
-    if (request.aftermath.registration != nullptr)
-      transport_.device_.cache().release(*request.aftermath.registration);
-  while (!grants_.empty()) end_grant(grants_.front(), false);
+  for (const WorkRequest& request : waiting_) transport_.device_.end_lease(request.aftermath.lease);
+  while (!grants_.empty()) end_grant(grants_.front());
   for (; !undelivered_.empty(); undelivered_.pop_front())
     transport_.queues_->recycle(undelivered_.front().id);
   queue_pair_.reset();
@@ -42,6 +40,7 @@ Link::~Link() {
 // A real device's queues count against the memlock limit, which idle registrations may be using.
 void Link::open_queue_pair() {
   if (queue_pair_) return;
+  if (!make_waiting_room(0)) throw std::bad_alloc();
   try {
     create_queue_pair();
   } catch (const Error& error) {
@@ -82,7 +81,7 @@ void Link::create_queue_pair() {
 }
 
 // The connection manager supplies the path, MTU, GID and sequence numbers.
-void Link::enable_queue_pair() {
+void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust) {
   const ibv_device_attr& limits = transport_.device_.limits();
   for (const ibv_qp_state next : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
     ibv_qp_attr wanted{};
@@ -96,7 +95,8 @@ void Link::enable_queue_pair() {
         static_cast<uint8_t>(std::min<int>(wanted.max_dest_rd_atomic, limits.max_qp_rd_atom));
     wanted.max_rd_atomic =
         static_cast<uint8_t>(std::min<int>(wanted.max_rd_atomic, limits.max_qp_init_rd_atom));
-    require_success(ibv_modify_qp(queue_pair_.get(), &wanted, mask), "enable a queue pair");
+    adjust(wanted);
+    require_success(ibv_modify_qp(&queue_pair, &wanted, mask), "enable a queue pair");
   }
 }
 
@@ -116,12 +116,18 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   const auto length = static_cast<uint32_t>(sizeof header + size);
   const bool is_inline = length <= inline_limit_;
   // An unsignalled send would keep its buffer until the connection's next traffic.
-  const bool signalled =
-      !is_inline || urgency == Urgency::confirm || posted_ - last_signalled_ + 1 >= kSignalInterval;
+  // And a bind that has to lead the queue would need a marker to learn that it is empty.
+  const uint64_t returned = std::exchange(returned_key_, 0);
+  const bool shuts_window = (returned & kWindowKey) != 0;
+  const bool clears_way =
+      (std::exchange(has_just_bound_, false) || shuts_window) && transport_.device_.repeats_binds();
+  const bool signalled = !is_inline || clears_way || urgency == Urgency::confirm ||
+                         posted_ - last_signalled_ + 1 >= kSignalInterval;
   std::memcpy(reserved_.data, &header, sizeof header);
 
   WorkRequest request;
-  request.work.opcode = IBV_WR_SEND;
+  request.work.opcode = shuts_window ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
+  request.work.invalidate_rkey = static_cast<uint32_t>(returned);
   request.work.send_flags = (is_inline ? IBV_SEND_INLINE : 0) | (signalled ? IBV_SEND_SIGNALED : 0);
   request.piece = {reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key};
   if (!is_inline) {
@@ -146,9 +152,9 @@ void Link::post(const WorkRequest& request) {
   if ((work.send_flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
 }
 
-// Each grant has a place kept for the invalidation of its window, which cannot be declined.
+// One more place is kept for the answer to a notice, which cannot be declined.
 bool Link::make_waiting_room(size_t requests) noexcept {
-  const size_t needed = waiting_.size() + grant_count_ + requests;
+  const size_t needed = waiting_.size() + requests + 1;
   try {
     if (waiting_.capacity() < needed) waiting_.set_capacity(2 * needed);
     return true;
@@ -189,8 +195,8 @@ void Link::post_marker() {
 }
 
 bool Link::settle() noexcept {
-  if (state != State::ready || posted_ == completed_) return true;
-  if (last_signalled_ != posted_) post_marker();
+  if (state != State::ready || is_idle()) return true;
+  if (posted_ != completed_ && last_signalled_ != posted_) post_marker();
   return false;
 }
 
@@ -201,9 +207,7 @@ void Link::retire_through(uint64_t id, bool succeeded) {
       transport_.queues_->give_back(aftermath.buffer);
       --buffers_held_;
     }
-    if (aftermath.registration != nullptr)
-      transport_.device_.cache().release(*aftermath.registration);
-    if (aftermath.grant != nullptr) end_grant(*aftermath.grant, succeeded);
+    if (aftermath.lease) transport_.device_.end_lease(aftermath.lease);
     if (aftermath.finished != nullptr && succeeded && !aborted_) {
       ++activity_;
       transport_.context_.owner.direct_finished(aftermath.finished);
@@ -215,29 +219,28 @@ void Link::retire_through(uint64_t id, bool succeeded) {
   if (!waiting_.empty()) settle();
 }
 
-RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept {
+RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   Device& device = transport_.device_;
-  if (state != State::ready || size > device.largest_rkey() || !make_waiting_room(2)) return {};
+  if (state != State::ready || buffer.size > device.largest_rkey() || !make_waiting_room(1))
+    return {};
   const bool writes = access == Access::write;
-  memory::Registration* registration = device.cache().acquire(
-      Range::of(data, size),
-      writes ? memory::kLocalWrite | memory::kRemoteWrite : memory::kRemoteRead);
-  if (registration == nullptr) return {};
-  auto* grant = new (std::nothrow) KeyGrant{registration, nullptr, 0, {}};
+  const Lease lease = device.lease(
+      buffer, writes ? memory::kLocalWrite | memory::kRemoteWrite : memory::kRemoteRead);
+  if (!lease) return {};
+  auto* grant = new (std::nothrow) KeyGrant{lease, nullptr, 0, false, {}};
   if (grant == nullptr) {
-    device.cache().release(*registration);
+    device.end_lease(lease);
     return {};
   }
   grants_.push_back(*grant);
-  ++grant_count_;
-  const auto address = reinterpret_cast<uintptr_t>(data);
-  if (!device.uses_windows(*registration)) return {{address, region_of(*registration).rkey}, grant};
+  const auto address = reinterpret_cast<uintptr_t>(buffer.data);
+  if (!device.has_windows() || !lease.is_writable()) return {{address, lease.region().rkey}, grant};
 
   // The window gives this peer these bytes for this transfer, whatever else the registration
-  // covers and however long the cache keeps it.
+  // covers and however long it is kept.
   grant->window = transport_.take_window();
   if (!grant->window) {
-    end_grant(*grant, false);
+    end_grant(*grant);
     return {};
   }
   // The window keeps its old key meanwhile: drivers read that when the request is posted.
@@ -247,89 +250,115 @@ RemoteKey Link::make_rkey(std::byte* data, size_t size, Access access) noexcept 
   request.work.bind_mw = {
       grant->window.get(),
       grant->key,
-      {&region_of(*registration), address, size,
+      {&lease.region(), address, buffer.size,
        static_cast<unsigned>(writes ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ)}};
   submit(request, false);
+  has_just_bound_ = true;
   ++transport_.context_.stats.verbs_window_binds;
-  return {{address, grant->key}, grant};
+  return {{address, kWindowKey | grant->key}, grant};
 }
 
+void Link::note_shut(uint32_t key) noexcept {
+  const auto grant = std::ranges::find_if(
+      grants_, [&](const KeyGrant& each) { return each.window && each.key == key; });
+  if (grant != grants_.end()) grant->is_shut = true;
+}
+
+// The peer's last packet has invalidated the window, so it is shut before the application hears
+// that its buffer is free. Otherwise only stopping the queue pair shuts it that soon.
 void Link::release_rkey(const RemoteKey& rkey) noexcept {
   auto& grant = *static_cast<KeyGrant*>(rkey.handle);
-  if (!grant.window) return end_grant(grant, false);
-  if (state != State::ready) return;
-  WorkRequest request;
-  request.work.opcode = IBV_WR_LOCAL_INV;
-  request.work.invalidate_rkey = grant.key;
-  request.aftermath.grant = &grant;
-  submit(request, true);
+  if (!grant.window || grant.is_shut) return end_grant(grant);
+  if (state == State::ready) abort({FI_EIO, "the peer ended a transfer and kept its key"});
 }
 
-void Link::end_grant(KeyGrant& grant, bool window_is_free) {
-  if (grant.window && window_is_free) {
+void Link::end_grant(KeyGrant& grant) {
+  if (grant.is_shut) {
     grant.window->rkey = grant.key;
     transport_.keep_window(grant.window);
   }
   // A registration cannot end while a window is bound to it.
   grant.window.reset();
-  transport_.device_.cache().release(*grant.registration);
-  --grant_count_;
+  transport_.device_.end_lease(grant.lease);
   delete &grant;
 }
 
-Direct Link::read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept {
-  return start_transfer(IBV_WR_RDMA_READ, Range::of(to, size), from, request);
+Direct Link::read(LocalBuffer to, RemoteBuffer from, void* request) noexcept {
+  return start_transfer(IBV_WR_RDMA_READ, to, from, request);
 }
 
-Direct Link::write(const std::byte* from, size_t size, RemoteBuffer to, void* request) noexcept {
-  return start_transfer(IBV_WR_RDMA_WRITE, Range::of(from, size), to, request);
+Direct Link::write(LocalBuffer from, RemoteBuffer to, void* request) noexcept {
+  return start_transfer(IBV_WR_RDMA_WRITE, from, to, request);
 }
 
-Direct Link::start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remote_buffer,
+Direct Link::start_transfer(ibv_wr_opcode opcode, LocalBuffer local, RemoteBuffer remote_buffer,
                             void* finished) {
   const bool reads = opcode == IBV_WR_RDMA_READ;
   Device& device = transport_.device_;
-  if (state != State::ready || !make_waiting_room(local.size() / device.largest_transfer() + 1))
+  if (state != State::ready || !make_waiting_room(local.size / device.largest_transfer() + 1))
     return Direct::refused;
-  memory::Registration* registration =
-      device.cache().acquire(local, reads ? memory::kLocalWrite : memory::kLocalRead);
-  if (registration == nullptr) return Direct::refused;
-
-  for (size_t done = 0; done < local.size();) {
-    const size_t size = std::min(local.size() - done, device.largest_transfer());
+  const Lease lease = device.lease(local, reads ? memory::kLocalWrite : memory::kLocalRead);
+  if (!lease) return Direct::refused;
+  for (size_t done = 0; done < local.size;) {
+    const size_t size = std::min(local.size - done, device.largest_transfer());
     WorkRequest request;
     request.work.opcode = opcode;
     request.work.wr.rdma = {remote_buffer.address + done, static_cast<uint32_t>(remote_buffer.key)};
-    request.piece = {local.start + done, static_cast<uint32_t>(size),
-                     region_of(*registration).lkey};
+    request.piece = {local.range().start + done, static_cast<uint32_t>(size), lease.region().lkey};
     done += size;
-    if (done == local.size()) request.aftermath = {{}, registration, finished, nullptr};
+    if (done == local.size) request.aftermath = {{}, lease, finished};
     submit(request, true);
   }
   Stats& stats = transport_.context_.stats;
-  (reads ? stats.verbs_rdma_read_bytes : stats.verbs_rdma_write_bytes) += local.size();
+  (reads ? stats.verbs_rdma_read_bytes : stats.verbs_rdma_write_bytes) += local.size;
   return Direct::started;
+}
+
+RmaChannel* Link::rma_channel() noexcept {
+  if (!rma_) rma_.reset(new (std::nothrow) RmaChannel(transport_, *this));
+  return rma_.get();
+}
+
+OneSided Link::access(Access access, LocalBuffer local, RemoteBuffer region,
+                      void* request) noexcept {
+  RmaChannel* channel = rma_channel();
+  return channel != nullptr ? channel->access(access, local, region, request) : OneSided::refused;
 }
 
 bool Link::send_notice(Notice notice, bool is_solicited) noexcept {
   if (state != State::ready || has_said_goodbye_ || !make_waiting_room(1)) return false;
+  post_notice(notice, is_solicited);
+  return true;
+}
+
+void Link::post_notice(Notice notice, bool is_solicited) noexcept {
   WorkRequest request;
   request.work.opcode = IBV_WR_SEND_WITH_IMM;
   request.work.send_flags = is_solicited ? IBV_SEND_SOLICITED : 0;
   request.work.imm_data = notice.immediate();
   submit(request, false);
   transport_.flush_batch();
-  return true;
+}
+
+// A peer asks one thing at a time, so only one that breaks the protocol can find no room.
+void Link::send_answer(Notice notice) noexcept {
+  if (waiting_.full()) return abort({FI_EIO, "the peer sent a notice out of turn"});
+  if (state == State::ready && !has_said_goodbye_) post_notice(notice, false);
 }
 
 void Link::on_notice(Notice notice) noexcept {
-  if (notice.type != Notice::Type::nudge)
-    abort({FI_EIO, "the peer sent a notice of an unknown type"});
+  if (notice.type == Notice::Type::nudge || state != State::ready) return;
+  if (notice.type < Notice::Type::open || notice.type > Notice::Type::declined)
+    return abort({FI_EIO, "the peer sent a notice of an unknown type"});
+  ++activity_;
+  RmaChannel* channel = rma_channel();
+  channel != nullptr ? channel->on_notice(notice) : send_answer({Notice::Type::declined});
 }
 
 // While the device is at work, a nudge would only wait behind that.
 bool Link::nudge() noexcept {
-  return last_signalled_ <= completed_ && send_notice({Notice::Type::nudge}, true);
+  return last_signalled_ <= completed_ && (!rma_ || rma_->is_idle()) &&
+         send_notice({Notice::Type::nudge}, true);
 }
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.

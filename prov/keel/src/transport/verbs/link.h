@@ -2,11 +2,13 @@
 #pragma once
 
 #include <boost/circular_buffer.hpp>
+#include <functional>
 
 #include "base/list.h"
 #include "transport/transport.h"
 #include "transport/verbs/notice.h"
 #include "transport/verbs/queues.h"
+#include "transport/verbs/rma_channel.h"
 
 namespace keel::verbs {
 
@@ -24,11 +26,14 @@ class Link final : public keel::Link {
   uint64_t arrived() const noexcept override { return confirmed_; }
   bool settle() noexcept override;
 
-  RemoteKey make_rkey(std::byte* data, size_t size, Access access) noexcept override;
+  RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
-  Direct read(std::byte* to, size_t size, RemoteBuffer from, void* request) noexcept override;
-  Direct write(const std::byte* from, size_t size, RemoteBuffer to,
-               void* request) noexcept override;
+  void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
+  Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
+  Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
+
+  OneSided access(Access access, LocalBuffer local, RemoteBuffer region,
+                  void* request) noexcept override;
 
   uint64_t activity() const noexcept override { return activity_; }
   bool nudge() noexcept override;
@@ -42,24 +47,26 @@ class Link final : public keel::Link {
 
  private:
   friend class Transport;
+  friend class RmaChannel;
   enum class Phase : uint8_t { resolving, requested, postponed, accepted, established };
 
   // What stands behind a RemoteKey.
   struct KeyGrant {
-    memory::Registration* registration;
+    Lease lease;
     // Null if the peer has the registration's own key.
     Handle<ibv_mw> window;
     uint32_t key;
+    // The peer has invalidated the window.
+    bool is_shut;
     ListHook hook;
   };
 
   // What ends with a work request.
   struct Aftermath {
     Buffer buffer;
-    memory::Registration* registration = nullptr;
+    Lease lease;
     // For LinkOwner::direct_finished.
     void* finished = nullptr;
-    KeyGrant* grant = nullptr;
   };
 
   struct WorkRequest {
@@ -73,7 +80,10 @@ class Link final : public keel::Link {
   void open_queue_pair();
   void create_queue_pair();
   void replace_queue_pair();
-  void enable_queue_pair();
+  void enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust);
+  // Null if there is no memory for it.
+  RmaChannel* rma_channel() noexcept;
+  bool is_idle() const { return posted_ == completed_ && (!rma_ || rma_->is_idle()); }
 
   bool has_room() const { return posted_ - completed_ < kSendQueueDepth - 1; }
   bool make_waiting_room(size_t requests) noexcept;
@@ -82,11 +92,14 @@ class Link final : public keel::Link {
   void post(const WorkRequest& request);
   void post_marker();
   bool send_notice(Notice notice, bool is_solicited) noexcept;
+  void post_notice(Notice notice, bool is_solicited) noexcept;
+  void send_answer(Notice notice) noexcept;
   void on_notice(Notice notice) noexcept;
-  Direct start_transfer(ibv_wr_opcode opcode, Range local, RemoteBuffer remote_buffer,
+  Direct start_transfer(ibv_wr_opcode opcode, LocalBuffer local, RemoteBuffer remote_buffer,
                         void* finished);
   void retire_through(uint64_t id, bool succeeded);
-  void end_grant(KeyGrant& grant, bool window_is_free);
+  void note_shut(uint32_t key) noexcept;
+  void end_grant(KeyGrant& grant);
 
   Transport& transport_;
   uint64_t posted_ = 0;
@@ -101,7 +114,10 @@ class Link final : public keel::Link {
   boost::circular_buffer<WorkRequest> waiting_;
   Aftermath aftermaths_[kSendQueueDepth + 1];
   List<KeyGrant> grants_;
-  size_t grant_count_ = 0;
+  // What the next packet gives back to the peer.
+  uint64_t returned_key_ = 0;
+  bool has_just_bound_ = false;
+  std::unique_ptr<RmaChannel> rma_;
   // Packets that have come. They wait here only while there is no memory for them.
   List<Received> undelivered_;
 

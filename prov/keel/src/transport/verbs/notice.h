@@ -11,6 +11,10 @@ struct Notice {
   enum class Type : uint8_t {
     // It is sent as a solicited event, and has done its work by arriving.
     nudge = 1,
+    // For RmaChannel. The first two name the sender's queue pair.
+    open,
+    opened,
+    declined,
   };
 
   static Notice of(uint32_t immediate) {

@@ -28,6 +28,8 @@ class Queues {
  public:
   // Set in the id of every receive request, since a failed completion has no valid opcode.
   static constexpr uint64_t kReceiveFlag = uint64_t{1} << 63;
+  // Set in those of an RmaChannel.
+  static constexpr uint64_t kOneSidedFlag = uint64_t{1} << 62;
 
   // Throws an Error that names the memlock limit if even the fewest buffers do not fit.
   Queues(Device& device, size_t packet_limit, EventSet& events, EventMailbox& mailbox);

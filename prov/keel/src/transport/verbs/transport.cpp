@@ -4,7 +4,6 @@
 namespace keel::verbs {
 namespace {
 
-constexpr size_t kCachedEagerLimit = 16 << 10;
 // Without a cache every byte is copied anyway, so a handshake buys nothing for longer.
 constexpr size_t kUncachedEagerLimit = 256 << 10;
 // Room for the fields that precede the data of an RMA packet.
@@ -17,12 +16,6 @@ Error completion_error(ibv_wc_status status) {
   if (status == IBV_WC_RETRY_EXC_ERR)
     return {FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down"};
   return Error::formatted(FI_EIO, "the connection failed: %s", ibv_wc_status_str(status));
-}
-
-void stop(ibv_qp* queue_pair) {
-  ibv_qp_attr wanted{};
-  wanted.qp_state = IBV_QPS_ERR;
-  if (queue_pair != nullptr) ibv_modify_qp(queue_pair, &wanted, IBV_QP_STATE);
 }
 
 }  // namespace
@@ -97,7 +90,7 @@ ibv_send_wr& Transport::add_to_batch(const ibv_send_wr& work, const ibv_sge& pie
 }
 
 void Transport::post_batch() {
-  batch_size_ = 0;
+  context_.stats.verbs_work_requests += std::exchange(batch_size_, 0);
   ++context_.stats.verbs_post_calls;
   ibv_send_wr* rejected = nullptr;
   if (const int failure = ibv_post_send(batch_link_->queue_pair_.get(), batch_, &rejected))
@@ -132,6 +125,7 @@ void Transport::digest(const ibv_wc& completion) {
   if (found == by_number_.end()) return;
   Link& link = *found->second;
 
+  if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
   if (!succeeded) {
     close(link, completion_error(completion.status));
     if (!is_receive) link.retire_through(completion.wr_id, false);
@@ -154,6 +148,7 @@ void Transport::digest(const ibv_wc& completion) {
     return link.on_notice(Notice::of(completion.imm_data));
   }
   ++link.activity_;
+  if ((completion.wc_flags & IBV_WC_WITH_INV) != 0) link.note_shut(completion.invalidated_rkey);
   if (completion.opcode != IBV_WC_RECV ||
       (completion.byte_len != 0 && completion.byte_len < sizeof(PacketHeader)))
     link.abort({FI_EIO, "the peer sent a packet without a header"});
@@ -210,7 +205,8 @@ void Transport::close(Link& link, Error cause) {
     link.receives_ended_ = true;
     return;
   }
-  stop(link.queue_pair_.get());
+  halt(link.queue_pair_.get());
+  if (link.rma_) link.rma_->stop();
   rdma_disconnect(link.id_.get());
   if (was_ready) link.post_marker();
 }
@@ -226,7 +222,9 @@ void Transport::read_mailbox() {
     } else if (!event.queue_pair) {
       fail_all(ibv_event_type_str(event.type));
     } else if (const auto found = by_number_.find(*event.queue_pair); found != by_number_.end()) {
-      found->second->on_device_event(event.type);
+      // An RmaChannel learns all that it needs from its completions.
+      Link& link = *found->second;
+      if (link.queue_pair_->qp_num == *event.queue_pair) link.on_device_event(event.type);
     }
   }
 }
@@ -238,8 +236,7 @@ unsigned Transport::reap() {
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
     const Nanos waited = time - link.closed_at_;
-    const bool drained =
-        link.posted_ == link.completed_ && (link.receives_ended_ || waited > kReceiveGrace);
+    const bool drained = link.is_idle() && (link.receives_ended_ || waited > kReceiveGrace);
     // One more empty poll must follow the moment at which the last completion was written.
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
     if (!link.undelivered_.empty()) continue;

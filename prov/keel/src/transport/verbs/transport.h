@@ -29,6 +29,8 @@ class Transport final : public keel::Transport {
 
  private:
   friend class Link;
+  friend class RmaChannel;
+  static constexpr uint32_t kCachedEagerLimit = 16 << 10;
   static constexpr int kPollBatch = 16;
   static constexpr size_t kBatchSize = 16;
   // With the device's own fields, this makes a request of 256 bytes on common hardware.
@@ -94,6 +96,7 @@ class Transport final : public keel::Transport {
   std::unordered_map<uint32_t, Link*> by_number_;
 
   bool has_undelivered_ = false;
+  size_t channels_opened_early_ = 0;
 
   Link* batch_link_ = nullptr;
   size_t batch_size_ = 0;

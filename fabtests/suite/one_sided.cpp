@@ -1,0 +1,314 @@
+// Puts and gets that the device serves alone, and memory that the application has registered.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+
+namespace {
+
+constexpr size_t kSize = 128 * kKiB;
+constexpr int kByOffset = FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+constexpr uint64_t kLocalAccess = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
+
+uint64_t work_requests(const Endpoint& endpoint) { return endpoint.counter("verbs_work_requests"); }
+
+void put_and_get(Endpoint& endpoint, fi_addr_t peer, Window window, size_t size, uint64_t seed) {
+  Bytes bytes(size, seed);
+  Request request;
+  endpoint.write(peer, bytes.data(), size, window, request);
+  endpoint.wait(request);
+  fill_pattern(bytes.data(), size, 0);
+  endpoint.read(peer, bytes.data(), size, window, request);
+  endpoint.wait(request);
+  CHECK(bytes.has(seed));
+}
+
+std::byte* map(size_t size, int flags, int fd = -1) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+  CHECK(data != MAP_FAILED);
+  return static_cast<std::byte*>(data);
+}
+
+}  // namespace
+
+TEST_IN(kVerbs, a_put_and_a_get_are_one_work_request_each_at_a_stopped_target) {
+  for (const int mode : {kByOffset, kByOffset | FI_MR_VIRT_ADDR}) {
+    run(2, with_mr_mode(mode), [&](Rank& rank, Endpoint& endpoint) {
+      CHECK_EQ(endpoint.info().domain_attr->mr_mode, mode);
+      greet(endpoint, 1 - rank.index);
+      const Shared shared(rank, endpoint, kMiB + 3, 0);
+      if (rank.index == 0) {
+        while_stopped(rank, 1, [&] {
+          // Inline, through a buffer of keel's, and from the cache.
+          uint64_t expected = 0;
+          for (const size_t size : {size_t{8}, 10 * kKiB, kMiB}) {
+            const uint64_t packets = endpoint.counter("verbs_sends");
+            put_and_get(endpoint, 1, shared.at(1, 3), size, size);
+            CHECK_EQ(endpoint.counter("verbs_rma_requests"), expected += 2);
+            CHECK_EQ(endpoint.counter("verbs_sends"), packets);
+          }
+        });
+      }
+      rank.barrier();
+      if (rank.index == 1)
+        CHECK(has_pattern(&shared.bytes[3], kMiB, kMiB) && has_pattern(shared.bytes.data(), 3, 0));
+    });
+  }
+}
+
+TEST_IN(kVerbs, a_refused_put_loses_no_other_operation_in_either_direction) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    constexpr size_t kCount = 100;
+    const fi_addr_t peer = 1 - rank.index;
+    const Shared shared(rank, endpoint, kCount * 8, 0);
+    const Bytes bytes(kCount * 8, 1);
+    const auto is_bad = [&](size_t i) { return i % 40 == 5 + 10 * rank.index; };
+    std::vector<Request> requests(kCount);
+    std::vector<Request> refused(kCount);
+    for (size_t i = 0; i < kCount; ++i) {
+      if (is_bad(i)) endpoint.write(peer, bytes.data(), 8, shared.at(peer, kCount * 8), refused[i]);
+      if (i % 2 == 0) {
+        endpoint.write(peer, &bytes[8 * i], 8, shared.at(peer, 8 * i), requests[i]);
+      } else {
+        const Window window = shared.at(peer, 8 * i);
+        endpoint.retry("fi_inject_write", [&] {
+          return fi_inject_write(endpoint.get(), Bytes(8 * i + 8, 1).data() + 8 * i, 8, peer,
+                                 window.address, window.key);
+        });
+      }
+      endpoint.inject(peer, &i, sizeof i, 0);
+    }
+    for (size_t i = 0, number = 0; i < kCount; ++i) {
+      endpoint.receive_now(peer, &number, sizeof number);
+      CHECK_EQ(number, i);
+      if (i % 2 == 0) endpoint.wait(requests[i]);
+      if (is_bad(i)) CHECK_EQ(endpoint.outcome(refused[i]), FI_EACCES);
+    }
+    Request fence;
+    send_with(endpoint, peer, nullptr, 0, 1, fence, FI_FENCE);
+    endpoint.receive_now(peer, nullptr, 0, 1);
+    CHECK(shared.bytes.has(1) && endpoint.counter("verbs_rma_redone") >= 3);
+    endpoint.wait(fence);
+    rank.barrier();
+    if (rank.index == 0)
+      while_stopped(rank, 1, [&] { put_and_get(endpoint, 1, shared.at(1), 8, 2); });
+  });
+}
+
+TEST_IN(kVerbs, nothing_lands_in_a_region_once_it_has_closed) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Shared shared(rank, endpoint, kSize, 0);
+    if (rank.index == 1) {
+      rank.await(0, 1);
+      shared.region.reset();
+      fill_pattern(shared.bytes.data(), kSize, 2);
+      rank.await(0, 2);
+      return CHECK(shared.bytes.has(2) && endpoint.counter("mr_region_bytes") == 0);
+    }
+    const Bytes bytes(kSize, 1);
+    Request request;
+    for (Patience patience("a refusal"); request.error == 0;
+         patience.check_clock(), rank.reach(1)) {
+      endpoint.write(1, bytes.data(), kSize, shared.at(1), request);
+      endpoint.outcome(request);
+    }
+    CHECK(request.error == FI_EKEYREJECTED && endpoint.counter("verbs_rma_redone") == 1);
+    rank.reach(2);
+  });
+}
+
+TEST_IN(kVerbs, registered_memory_of_any_kind_is_neither_copied_nor_registered_again) {
+  // Only a throw-away machine is sure to have huge pages.
+  const bool has_huge_pages = std::getenv("KEEL_TEST_DISPOSABLE") != nullptr &&
+                              read_file("/proc/sys/vm/nr_hugepages") != "0\n";
+  for (const char* entries : {"100", "0"}) {
+    run_pair_with("FI_MR_CACHE_MAX_COUNT", entries, [&](Rank& rank, Endpoint& endpoint) {
+      const fi_addr_t peer = 1 - rank.index;
+      const int file = memfd_create("file", 0);
+      CHECK(ftruncate(file, kSize) == 0);
+      std::vector<std::byte*> kinds{map(kSize, MAP_PRIVATE | MAP_ANONYMOUS),
+                                    map(kSize, MAP_SHARED | MAP_ANONYMOUS),
+                                    map(kSize, MAP_SHARED, file), map(kSize, MAP_PRIVATE, file)};
+      if (has_huge_pages) kinds.push_back(map(2 * kMiB, MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB));
+      uint64_t seed = 0;
+      for (std::byte* data : kinds) {
+        Window window{};
+        const auto region = endpoint.open_region(
+            data, kSize, kLocalAccess | (rank.index == 1 ? FI_REMOTE_READ | FI_REMOTE_WRITE : 0),
+            window);
+        window = rank.gather(window)[1];
+        void* desc = fi_mr_desc(region.get());
+        Request request;
+        // Each way as a message, then as a put, a put with data and a get. The size is one that
+        // would be eager without the cache.
+        constexpr size_t kPart = 32 * kKiB;
+        for (size_t step = 0; step < 5; ++step) {
+          const bool has_bytes = rank.index == (step == 1 || step == 4 ? 1 : 0);
+          fill_pattern(data, kPart, ++seed + (has_bytes ? 0 : 100));
+          rank.barrier();
+          request.done = true;
+          if (step < 2) {
+            has_bytes ? endpoint.send(peer, data, kPart, 0, request, desc)
+                      : endpoint.receive(peer, data, kPart, 0, request, 0, desc);
+          } else if (rank.index == 0 && step == 3) {
+            endpoint.start("fi_writedata", request, [&] {
+              return fi_writedata(endpoint.get(), data, kPart, desc, 1, 1, window.address,
+                                  window.key, &request);
+            });
+          } else if (rank.index == 0) {
+            has_bytes ? endpoint.write(1, data, kPart, window, request, desc)
+                      : endpoint.read(1, data, kPart, window, request, desc);
+          }
+          endpoint.wait(request);
+          rank.barrier();
+          CHECK(has_pattern(data, kPart, seed));
+        }
+        CHECK_EQ(endpoint.counter("mr_region_bytes"), kSize);
+      }
+      for (const char* name :
+           {"mr_misses", "mr_refusals", "verbs_eager_bytes", "verbs_pipelined_bytes"})
+        CHECK_EQ(name + std::to_string(endpoint.counter(name)), name + std::string("0"));
+    });
+  }
+}
+
+// As in an MPI that closes its regions some time after their memory has been freed.
+TEST_IN(kVerbs, a_region_is_used_only_by_a_call_that_names_it) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const HugeBuffer buffer(2 * kSize);
+    Window window{};
+    const auto region = endpoint.open_region(buffer.data, kSize, kLocalAccess, window);
+    CHECK(endpoint.counter("mr_region_bytes") == kSize &&
+          madvise(buffer.data, kSize, MADV_DONTNEED) == 0);
+    uint64_t seed = 0;
+    // No desc, one that means nothing, and one whose region is too short.
+    for (void* desc : {static_cast<void*>(nullptr), static_cast<void*>(buffer.data + 1),
+                       fi_mr_desc(region.get())}) {
+      const size_t size = desc == fi_mr_desc(region.get()) ? 2 * kSize : kSize;
+      fill_pattern(buffer.data, size, ++seed + 100 * rank.index);
+      Request request;
+      rank.index == 0 ? endpoint.send(1, buffer.data, size, 0, request, desc)
+                      : endpoint.receive(0, buffer.data, size, 0, request, 0, desc);
+      endpoint.wait(request);
+      CHECK(has_pattern(buffer.data, size, seed));
+    }
+    CHECK(endpoint.counter("mr_misses") == 2 && endpoint.counter("mr_hits") == 1);
+  });
+}
+
+TEST_IN(kVerbs, a_region_may_close_under_a_send_that_names_it) {
+  for (const uint64_t remote_access : {uint64_t{0}, uint64_t{FI_REMOTE_READ}}) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      Bytes bytes(kSize, rank.index);
+      greet(endpoint, 1 - rank.index);
+      if (rank.index == 1) {
+        rank.await(0, 1);
+        endpoint.receive_now(0, bytes.data(), kSize);
+        return CHECK(bytes.has(0));
+      }
+      Window window{};
+      auto region = endpoint.open_region(bytes.data(), kSize, FI_SEND | remote_access, window);
+      Request request;
+      endpoint.send(1, bytes.data(), kSize, 0, request, fi_mr_desc(region.get()));
+      // A key has to end with its region, so then the close waits for the send.
+      if (remote_access != 0) rank.reach(1);
+      region.reset();
+      CHECK_EQ(endpoint.counter("mr_region_bytes") == 0, remote_access != 0);
+      rank.reach(1);
+      endpoint.wait(request);
+      CHECK(endpoint.counter("mr_region_bytes") == 0 && endpoint.counter("mr_misses") == 0);
+    });
+  }
+}
+
+TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_one_for_its_window) {
+  const Setting no_nudges = no_async_progress();
+  for (const bool is_writable : {true, false}) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      const HugeBuffer buffer(32 * kKiB);
+      fill_pattern(buffer.data, buffer.size, rank.index);
+      // No window can be bound to read-only memory.
+      if (rank.index == 0 && !is_writable)
+        CHECK(mprotect(buffer.data, buffer.size, PROT_READ) == 0);
+      greet(endpoint, 1 - rank.index);
+      // The least of several, since a probe of the peer or a signal may add one now and then.
+      uint64_t least = UINT64_MAX;
+      for (int round = 0; round < 5; ++round) {
+        const uint64_t before = work_requests(endpoint);
+        rank.index == 0 ? endpoint.send_now(1, buffer.data, buffer.size)
+                        : endpoint.receive_now(0, buffer.data, buffer.size);
+        const std::vector<uint64_t> both = rank.gather(work_requests(endpoint) - before);
+        least = std::min(least, both[0] + both[1]);
+      }
+      const bool has_window = rank.gather(endpoint.counter("verbs_window_binds"))[0] != 0;
+      CHECK(has_pattern(buffer.data, buffer.size, 0) &&
+            (has_window == is_writable || !is_soft_roce(endpoint, 1 - rank.index)));
+      CHECK_EQ(least, has_window ? 4 : 3);
+    });
+  }
+}
+
+TEST_IN(kVerbs, writes_are_counted_even_without_fi_rma_event) {
+  for (const bool by_region : {true, false}) {
+    run(2, [&](Rank& rank) {
+      Owned<fid_cntr> writes;
+      Options options;
+      options.before_enable = [&](Endpoint& endpoint) {
+        writes = open_counter(endpoint);
+        if (!by_region)
+          check(fi_ep_bind(endpoint.get(), &writes->fid, FI_REMOTE_WRITE), "fi_ep_bind");
+      };
+      Endpoint endpoint(options);
+      join(rank, endpoint);
+      greet(endpoint, 1 - rank.index);
+      {
+        const Shared shared(rank, endpoint, kSize, 0);
+        if (by_region)
+          check(fi_mr_bind(shared.region.get(), &writes->fid, FI_REMOTE_WRITE), "fi_mr_bind");
+        rank.barrier();
+        for (uint64_t round = 1; round <= 3; ++round)
+          put_and_get(endpoint, 1 - rank.index, shared.at(1 - rank.index), kSize, round);
+        rank.barrier();
+        CHECK(fi_cntr_read(writes.get()) == 3 &&
+              endpoint.counter("verbs_rma_requests") == (by_region ? 1 : 0));
+      }
+      endpoint.close();
+      writes.reset();
+    });
+  }
+}
+
+TEST_IN(kVerbs, a_region_beyond_the_memlock_limit_is_served_by_its_process) {
+  run(2, [](Rank& rank) {
+    limit_memlock(8 * kMiB);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const Shared fitting(rank, endpoint, 3 * kMiB, 0);
+    const Shared beyond(rank, endpoint, 3 * kMiB, 0);
+    const fi_addr_t peer = 1 - rank.index;
+    put_and_get(endpoint, peer, beyond.at(peer), kSize, 1);
+    CHECK_EQ(endpoint.counter("verbs_rma_requests"), 0);
+    put_and_get(endpoint, peer, fitting.at(peer), kSize, 2);
+    CHECK_EQ(endpoint.counter("verbs_rma_requests"), 2);
+    rank.barrier();
+  });
+}
+
+TEST_IN(kVerbs, a_link_beyond_the_first_few_gets_its_queue_pairs_at_first_use) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const Shared shared(rank, endpoint, 8, 0);
+    std::vector<Endpoint> others;
+    others.reserve(17);
+    for (size_t i = 0; i < 17; ++i) {
+      const Name name = rank.index == 1 ? others.emplace_back(endpoint, Options()).name() : Name();
+      const Name theirs = rank.gather(name)[1];
+      // Each target is served by its thread alone.
+      if (rank.index == 0) put_and_get(endpoint, endpoint.insert(theirs), shared.at(1), 8, i);
+    }
+    if (rank.index == 0) CHECK_EQ(endpoint.counter("verbs_rma_requests"), 2 * 17);
+    rank.barrier();
+  });
+}

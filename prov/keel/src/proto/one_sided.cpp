@@ -1,0 +1,73 @@
+#include "proto/one_sided.h"
+
+#include "proto/protocols.h"
+
+namespace keel::proto {
+namespace {
+
+const IoList& buffer_of(Request& request) {
+  return request.kind() == Kind::write ? request.data : request.rma().result;
+}
+
+}  // namespace
+
+// A device checks no key for an empty range, and cannot report CQ data.
+bool OneSidedRma::suits(Request& request) const {
+  return !follows_messages_ && request.kind() != Kind::atomic && request.header.length == 1 &&
+         (request.header.flags & kHasData) == 0 && buffer_of(request).contiguous() &&
+         buffer_of(request).size() != 0 && !request.is_redone();
+}
+
+// The two ways keep no order between them, so a requested order waits for the other to be empty.
+std::optional<Attempt> OneSidedRma::try_start(Request& request) {
+  const OneSided outcome = suits(request) ? start(request) : OneSided::refused;
+  if (outcome == OneSided::started) return Attempt::started;
+  if (outcome == OneSided::later ||
+      (protocols_.tx.orders_rma() && request.peer->one_sided.is_active()))
+    return Attempt::no_room;
+  return {};
+}
+
+OneSided OneSidedRma::start(Request& request) {
+  Peer& peer = *request.peer;
+  PeerState& state = peer.one_sided;
+  const bool writes = request.kind() == Kind::write;
+  const bool is_ordered = protocols_.tx.orders_rma();
+  if (is_ordered && (peer.replies.awaits_any() || (writes && state.reads_ != 0)))
+    return OneSided::later;
+  // An inject may have to be made again.
+  request.keep_operands();
+  const IoList& buffer = buffer_of(request);
+  const TargetRange& range = request.rma().ranges[0];
+  const OneSided outcome = peer.link->access(writes ? Access::write : Access::read,
+                                             {buffer.front(), buffer.size(), request.desc},
+                                             {range.address, range.key}, &request);
+  if (outcome != OneSided::started) return outcome;
+  enqueue(state.in_flight_, request, RequestState::awaiting_device);
+  state.reads_ += writes ? 0 : 1;
+  if (is_ordered) peer.detours |= Peer::kOrderedRma;
+  protocols_.await(peer);
+  return outcome;
+}
+
+void OneSidedRma::retire(Request& request) noexcept {
+  Peer& peer = *request.peer;
+  request.unlink();
+  peer.one_sided.reads_ -= request.kind() == Kind::write ? 0 : 1;
+  peer.note_end_of_rma();
+}
+
+void OneSidedRma::finished(Request& request, bool succeeded) noexcept {
+  retire(request);
+  succeeded ? protocols_.completions.complete(request) : protocols_.tx.redo(request);
+}
+
+void OneSidedRma::fail_all(Peer& peer, const Error& cause) noexcept {
+  while (peer.one_sided.is_active()) {
+    Request& request = peer.one_sided.in_flight_.front();
+    retire(request);
+    protocols_.completions.fail(request, cause);
+  }
+}
+
+}  // namespace keel::proto

@@ -1,0 +1,227 @@
+#include "transport/verbs/rma_channel.h"
+
+#include "base/log.h"
+#include "transport/verbs/region_key.h"
+#include "transport/verbs/transport.h"
+
+namespace keel::verbs {
+namespace {
+
+constexpr uint32_t kWantedInline = 64;
+// After a shortage or a refusal, and after the peer's end has been silent.
+constexpr Nanos kShortPause = kSecond;
+constexpr Nanos kLongPause = 60 * kSecond;
+// A device may give a new queue pair an old one's number, so each starts its packets' numbers far
+// from the last.
+constexpr uint32_t kSequenceStride = 0x3779b1;
+
+}  // namespace
+
+RmaChannel::~RmaChannel() {
+  close(0);
+  // The queue pair has gone, so nothing touches the memory that is released here.
+  while (!is_idle()) retire(operations_[++completed_ % operations_.size()]);
+}
+
+// No query gives the inline limit, so ask for none if the device declines.
+Handle<ibv_qp> RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
+                                             uint32_t& inline_limit) const {
+  for (const uint32_t wanted : {inline_limit, 0U}) {
+    ibv_qp_init_attr shape{};
+    shape.qp_context = &transport_.mailbox_;
+    shape.send_cq = shape.recv_cq = completions;
+    shape.cap = {depth, 1, 1, 1, wanted};
+    shape.qp_type = IBV_QPT_RC;
+    Handle<ibv_qp> made(ibv_create_qp(transport_.device_.protection_domain(), &shape));
+    inline_limit = std::min(wanted, shape.cap.max_inline_data);
+    if (made) return made;
+  }
+  throw system_error("create a queue pair");
+}
+
+// It takes the link's own path.
+void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) const {
+  link_.enable(own, [&](ibv_qp_attr& wanted) {
+    wanted.dest_qp_num = other;
+    wanted.rq_psn = (wanted.rq_psn + generation * kSequenceStride) & 0xffffff;
+    wanted.sq_psn = (wanted.sq_psn + generation * kSequenceStride) & 0xffffff;
+    if (!is_target) wanted.qp_access_flags = 0;
+  });
+}
+
+void RmaChannel::open() noexcept {
+  try {
+    completion_queue_ = transport_.queues_->claim_completion_queue();
+    inline_limit_ = kWantedInline;
+    initiator_ = create_queue_pair(completion_queue_, kDepth, inline_limit_);
+    transport_.by_number_[initiator_->qp_num] = &link_;
+    if (!link_.send_notice({Notice::Type::open, initiator_->qp_num}, false)) throw Error(FI_ENOMEM);
+    ++own_generation_;
+    state_ = State::opening;
+  } catch (...) {
+    const Error error = current_error();
+    log::info(
+        [&] { return "RMA to " + link_.remote.text() + " goes by packets: " + error.what(); });
+    close(kShortPause);
+  }
+}
+
+void RmaChannel::close(Nanos pause) noexcept {
+  if (initiator_) transport_.by_number_.erase(initiator_->qp_num);
+  initiator_.reset();
+  if (completion_queue_ != nullptr)
+    transport_.queues_->release_completion_queue(std::exchange(completion_queue_, nullptr));
+  state_ = State::closed;
+  next_try_ = coarse_now() + pause;
+}
+
+void RmaChannel::answer(uint32_t initiator) noexcept {
+  const TransportContext& context = transport_.context_;
+  ++peer_generation_;
+  target_.reset();
+  try {
+    if (context.one_sided.target && transport_.device_.serves_alone &&
+        !context.owner.counts_remote_access()) {
+      uint32_t inline_limit = 0;
+      // It completes nothing, so it takes no room in the queue.
+      target_ = create_queue_pair(link_.completion_queue_, 1, inline_limit);
+      connect(*target_, initiator, peer_generation_, true);
+    }
+  } catch (...) {
+    const Error error = current_error();
+    log::info(
+        [&] { return "RMA from " + link_.remote.text() + " goes by packets: " + error.what(); });
+    target_.reset();
+  }
+  link_.send_answer(target_ ? Notice{Notice::Type::opened, target_->qp_num}
+                            : Notice{Notice::Type::declined});
+}
+
+void RmaChannel::on_notice(Notice notice) noexcept {
+  if (notice.type == Notice::Type::open) return answer(notice.queue_pair);
+  if (state_ != State::opening) return link_.abort({FI_EIO, "the peer sent a notice out of turn"});
+  if (notice.type != Notice::Type::opened) return close(kShortPause);
+  try {
+    connect(*initiator_, notice.queue_pair, own_generation_, false);
+    state_ = State::open;
+  } catch (...) {
+    close(kShortPause);
+  }
+}
+
+OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer region,
+                            void* request) noexcept {
+  Device& device = transport_.device_;
+  Queues& queues = *transport_.queues_;
+  const std::optional<RegionKey> key = RegionKey::parse(region.key);
+  const size_t requests = (local.size - 1) / device.largest_transfer() + 1;
+  if (!key || requests > kDepth) return OneSided::refused;
+  if (state_ == State::closed && coarse_now() >= next_try_) open();
+  if (state_ == State::closed) return OneSided::refused;
+  if (state_ != State::open || posted_ - completed_ + requests > kDepth) return OneSided::later;
+
+  const bool writes = access == Access::write;
+  const bool is_inline = writes && local.size <= inline_limit_;
+  const bool fits_buffer = local.size <= queues.packet_limit();
+  Operation operation{request, {}, {}, {}};
+  Buffer source{local.data, 0};
+  if (!is_inline) {
+    operation.lease =
+        device.lease(local, writes ? memory::kLocalRead : memory::kLocalWrite, !fits_buffer);
+    if (operation.lease) {
+      source.key = operation.lease.region().lkey;
+    } else if (!fits_buffer) {
+      return OneSided::refused;
+    } else if (queues.next_send_buffer(link_.buffers_held_).data == nullptr) {
+      return OneSided::later;
+    } else {
+      source = operation.bounce = queues.take_send_buffer();
+      ++link_.buffers_held_;
+      if (writes) std::memcpy(source.data, local.data, local.size);
+      if (!writes) operation.copy_to = {local.data, local.size};
+      link_.eager_bytes += local.size;
+    }
+  }
+
+  // The application may have held sends back for this, its last operation.
+  transport_.flush_batch();
+  for (size_t done = 0; done < local.size;) {
+    const size_t size = std::min(local.size - done, device.largest_transfer());
+    ibv_send_wr work{};
+    work.opcode = writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+    work.send_flags = IBV_SEND_SIGNALED | (is_inline ? IBV_SEND_INLINE : 0);
+    work.wr.rdma = {region.address + key->offset + done, key->rkey};
+    const ibv_sge piece{reinterpret_cast<uintptr_t>(source.data + done),
+                        static_cast<uint32_t>(size), source.key};
+    done += size;
+    if (post(work, piece, done == local.size ? operation : Operation())) continue;
+    // The link is closing, and that fails the operation.
+    retire(operation);
+    break;
+  }
+  Stats& stats = transport_.context_.stats;
+  if (operation.bounce.data == nullptr)
+    (writes ? stats.verbs_rdma_write_bytes : stats.verbs_rdma_read_bytes) += local.size;
+  return OneSided::started;
+}
+
+bool RmaChannel::post(ibv_send_wr work, ibv_sge piece, const Operation& operation) noexcept {
+  work.wr_id = (posted_ + 1) | Queues::kOneSidedFlag;
+  work.sg_list = &piece;
+  work.num_sge = 1;
+  ibv_send_wr* rejected = nullptr;
+  if (const int failure = ibv_post_send(initiator_.get(), &work, &rejected)) {
+    transport_.close(link_, system_error("post to the send queue", std::abs(failure)));
+    return false;
+  }
+  operations_[++posted_ % operations_.size()] = operation;
+  Stats& stats = transport_.context_.stats;
+  ++stats.verbs_post_calls;
+  ++stats.verbs_work_requests;
+  ++stats.verbs_rma_requests;
+  return true;
+}
+
+void RmaChannel::retire(const Operation& operation) noexcept {
+  transport_.device_.end_lease(operation.lease);
+  if (operation.bounce.data == nullptr) return;
+  transport_.queues_->give_back(operation.bounce);
+  --link_.buffers_held_;
+}
+
+// Every request is signalled, so each has a completion, and they come in order.
+void RmaChannel::digest(const ibv_wc& completion) noexcept {
+  if (is_idle()) return;
+  const Operation operation = operations_[++completed_ % operations_.size()];
+  if (completion.status != IBV_WC_SUCCESS && state_ == State::open) {
+    state_ = State::flushing;
+    pause_after_flush_ = completion.status == IBV_WC_RETRY_EXC_ERR ? kLongPause : 0;
+    halt(initiator_.get());
+  }
+  const bool succeeded = state_ == State::open;
+  // What fails on a link that is closing is failed with the link.
+  const bool reports = operation.request != nullptr && !link_.aborted_ &&
+                       (succeeded || link_.state == Link::State::ready);
+  if (succeeded && reports && !operation.copy_to.empty())
+    std::memcpy(operation.copy_to.data(), operation.bounce.data, operation.copy_to.size());
+  retire(operation);
+  if (succeeded) {
+    link_.heard_from_ = true;
+    ++link_.activity_;
+  }
+  if (reports) {
+    transport_.context_.stats.verbs_rma_redone += succeeded ? 0 : 1;
+    transport_.context_.owner.one_sided_finished(operation.request, succeeded);
+  }
+  if (state_ != State::flushing || !is_idle() || link_.state != Link::State::ready) return;
+  close(pause_after_flush_);
+  // Now, while the peer has to attend to what is redone anyway.
+  if (pause_after_flush_ == 0) open();
+}
+
+void RmaChannel::stop() noexcept {
+  target_.reset();
+  halt(initiator_.get());
+}
+
+}  // namespace keel::verbs

@@ -1,0 +1,79 @@
+// The queue pairs on which one link's puts and gets go straight to the peer's device.
+//
+// A wrong key, range or right puts both ends of a connection in the error state, so these are apart
+// from the link's own, and are replaced when that happens. Each direction has its own pair. What a
+// failed one flushes has therefore had no effect, whereas a shared pair would also flush the other
+// side's writes that had landed, and those must not be made again.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "transport/verbs/notice.h"
+#include "transport/verbs/queues.h"
+
+namespace keel::verbs {
+
+class Link;
+class Transport;
+
+class RmaChannel {
+ public:
+  RmaChannel(Transport& transport, Link& link) : transport_(transport), link_(link) {}
+  RmaChannel(const RmaChannel&) = delete;
+  RmaChannel& operator=(const RmaChannel&) = delete;
+  ~RmaChannel();
+
+  // Asks the peer for its end of our direction. That needs its process, this once.
+  void open() noexcept;
+  void on_notice(Notice notice) noexcept;
+
+  OneSided access(Access access, LocalBuffer local, RemoteBuffer region, void* request) noexcept;
+  void digest(const ibv_wc& completion) noexcept;
+  bool is_idle() const { return posted_ == completed_; }
+  // Ends the peer's access, and flushes ours.
+  void stop() noexcept;
+
+ private:
+  // With its spare entry, a power of two.
+  static constexpr uint32_t kDepth = 31;
+
+  enum class State : uint8_t { closed, opening, open, flushing };
+
+  // What ends with a work request. Only the last of an operation has any.
+  struct Operation {
+    void* request = nullptr;
+    Lease lease;
+    // In place of a lease. A read is copied from there when it ends.
+    Buffer bounce;
+    std::span<std::byte> copy_to;
+  };
+
+  Handle<ibv_qp> create_queue_pair(ibv_cq* completions, uint32_t depth,
+                                   uint32_t& inline_limit) const;
+  void connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) const;
+  void answer(uint32_t initiator) noexcept;
+  void close(Nanos pause) noexcept;
+  bool post(ibv_send_wr work, ibv_sge piece, const Operation& operation) noexcept;
+  void retire(const Operation& operation) noexcept;
+
+  Transport& transport_;
+  Link& link_;
+
+  State state_ = State::closed;
+  // After a failure that may last, puts and gets go by packets until then.
+  Nanos next_try_ = 0;
+  Nanos pause_after_flush_ = 0;
+  uint32_t inline_limit_ = 0;
+  uint64_t posted_ = 0;
+  uint64_t completed_ = 0;
+  std::array<Operation, kDepth + 1> operations_;
+  ibv_cq* completion_queue_ = nullptr;
+  Handle<ibv_qp> initiator_;
+  Handle<ibv_qp> target_;
+  // The openings that each side has asked for, which both count.
+  uint32_t own_generation_ = 0;
+  uint32_t peer_generation_ = 0;
+};
+
+}  // namespace keel::verbs
