@@ -95,6 +95,7 @@ TEST_IN(kVerbs, a_refused_put_loses_no_other_operation_in_either_direction) {
     rank.barrier();
     if (rank.index == 0)
       while_stopped(rank, 1, [&] { put_and_get(endpoint, 1, shared.at(1), 8, 2); });
+    rank.barrier();
   });
 }
 

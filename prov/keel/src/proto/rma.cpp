@@ -39,7 +39,8 @@ Attempt Rma::send(Request& request) {
   const RmaArguments& rma = request.rma();
   const size_t ranges = request.header.length * sizeof(TargetRange);
   const size_t operands = request.data.size() + rma.compare.size();
-  if (operands > link.caps.packet_limit - ranges || rma.result.size() > link.caps.packet_limit)
+  if (operands > link.caps.packet_limit - ranges || rma.result.size() > link.caps.packet_limit ||
+      link.caps.spares_copy(request.entry.len, request.desc))
     return protocols_.rendezvous.start_rma(request);
 
   std::byte* payload = protocols_.replies.has_room(peer, rma.result.size())

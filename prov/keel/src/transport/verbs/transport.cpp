@@ -12,6 +12,10 @@ constexpr size_t kPacketSlack = 128;
 constexpr Nanos kReceiveGrace = 20 * kMillisecond;
 constexpr Nanos kClosePatience = kSecond;
 
+// Soft RoCE passes on the kernel's bit for this, which to libibverbs means a good IP checksum. No
+// reliable connection reports those.
+constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
+
 Error completion_error(ibv_wc_status status) {
   if (status == IBV_WC_RETRY_EXC_ERR)
     return {FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down"};
@@ -148,7 +152,7 @@ void Transport::digest(const ibv_wc& completion) {
     return link.on_notice(Notice::of(completion.imm_data));
   }
   ++link.activity_;
-  if ((completion.wc_flags & IBV_WC_WITH_INV) != 0) link.note_shut(completion.invalidated_rkey);
+  if ((completion.wc_flags & kInvalidated) != 0) link.note_shut(completion.invalidated_rkey);
   if (completion.opcode != IBV_WC_RECV ||
       (completion.byte_len != 0 && completion.byte_len < sizeof(PacketHeader)))
     link.abort({FI_EIO, "the peer sent a packet without a header"});
