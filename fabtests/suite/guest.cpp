@@ -240,8 +240,10 @@ TEST_IN(kVerbs, the_applications_monitor_is_called_only_on_its_own_thread) {
         rank.await(0, 1);
       });
       endpoint.wait(request);
-      CHECK(bytes.has(0) && endpoint.counter("verbs_pipelined_bytes") == kSize);
-      CHECK(endpoint.counter("mr_bytes") == 0 && monitor.subscriptions == 0);
+      CHECK(bytes.has(0));
+      CHECK_EQ(endpoint.counter("verbs_pipelined_bytes"), kSize);
+      CHECK_EQ(endpoint.counter("mr_bytes"), 0);
+      CHECK(endpoint.counter("mr_misses") == 1 && monitor.subscriptions == 0);
     }
     rank.barrier();
     CHECK(!monitor.was_called_elsewhere);

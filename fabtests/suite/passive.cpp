@@ -162,6 +162,36 @@ TEST_IN(kAll, a_computing_receiver_takes_a_window_of_injects_and_no_more) {
   });
 }
 
+// The thread is asleep over the first put, whose target is stopped.
+TEST_IN(kAll, one_stalled_operation_does_not_hide_the_next) {
+  run(3, by_software(), [](Rank& rank, Endpoint& endpoint) {
+    const Shared shared(rank, endpoint, 8, rank.index);
+    for (const fi_addr_t peer : {1, 2})
+      if (rank.index == 0 || rank.index == peer) greet(endpoint, peer - rank.index);
+    Request requests[2];
+    while_computing(rank, [&] {
+      rank.barrier();
+      if (rank.index == 2) {
+        const auto* word = reinterpret_cast<const volatile uint64_t*>(shared.bytes.data());
+        rank.wait_until("the put", [&] { return *word == pattern_word(0, 0); });
+        rank.reach(1);
+      } else if (rank.index == 0) {
+        while_stopped(rank, 1, [&] {
+          for (const fi_addr_t peer : {1, 2}) {
+            rest();
+            endpoint.write(peer, shared.bytes.data(), 8, shared.at(peer), requests[peer - 1]);
+          }
+          rank.await(2, 1);
+        });
+      }
+    });
+    if (rank.index == 0)
+      for (Request& request : requests) endpoint.wait(request);
+    rank.barrier();
+    CHECK(shared.bytes.has(0) && (rank.index != 2 || runs(endpoint) > 0));
+  });
+}
+
 TEST_IN(kAll, an_initiator_that_sleeps_nudges_too) {
   Options options = by_software();
   options.wait_object = FI_WAIT_UNSPEC;

@@ -101,6 +101,13 @@ struct OwnMonitor {
     return monitor;
   }
 
+  OwnMonitor() = default;
+  OwnMonitor(const OwnMonitor&) = delete;
+  OwnMonitor& operator=(const OwnMonitor&) = delete;
+  ~OwnMonitor() {
+    if (running != 0) fi_close(&hooks.fid);
+  }
+
   fid_mem_monitor hooks{{FI_CLASS_MEM_MONITOR, nullptr, nullptr}, &table, nullptr};
   fi_ops_mem_monitor table{
       sizeof table,

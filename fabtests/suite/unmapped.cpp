@@ -95,7 +95,10 @@ TEST_IN(kShm, memory_that_is_used_much_is_trusted_until_it_is_unmapped) {
         CHECK_EQ(was_watched, kind == kWatched && trial.works != 0);
         const uint64_t probes = endpoint.counter("mapping_probes");
         CHECK(was_watched ? probes < kRounds : probes == 3 * kRounds);
-        CHECK(munmap(pages, 4 * kKiB) == 0);
+        // Something that allows no access takes its place.
+        CHECK(munmap(pages, 4 * kKiB) == 0 &&
+              mmap(pages, 4 * kKiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE,
+                   -1, 0) == pages);
       }
       rank.barrier();
       if (rank.index == 0)
@@ -109,43 +112,52 @@ TEST_IN(kShm, memory_that_is_used_much_is_trusted_until_it_is_unmapped) {
 // The target makes no call, so its munmap comes at any moment of its thread's work.
 TEST_IN(kShm | kTcp, memory_may_be_unmapped_under_a_stream_of_puts_and_gets) {
   const Setting pipelined("FI_KEEL_SINGLE_COPY", "off");
-  run(2, changeable(), [](Rank& rank, Endpoint& endpoint) {
-    // Over TCP, a larger transfer that is caught in the middle ends the link.
-    const size_t size = on_tcp() ? 60 * kKiB : kSize;
-    std::byte* const pages = map(size);
-    Window window{};
-    const auto region = endpoint.open_region(pages, size, FI_REMOTE_READ | FI_REMOTE_WRITE, window);
-    window = rank.gather(window)[1];
-    if (rank.index == 1) {
-      while_computing(rank, [&] {
-        // One page of the middle comes and goes, which is too small for other mappings to move in.
-        for (Patience patience("the initiator"); rank.step_of(0) == 0; patience.check_clock()) {
-          std::byte* const page = pages + 32 * kKiB;
-          std::this_thread::sleep_for(std::chrono::microseconds(300));
-          CHECK(munmap(page, 4 * kKiB) == 0);
-          std::this_thread::sleep_for(std::chrono::microseconds(100));
-          CHECK(mmap(page, 4 * kKiB, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == page);
-        }
-      });
-      return;
-    }
-    Bytes bytes(size, 1);
-    size_t failures = 0;
-    size_t successes = 0;
-    for (Patience patience("both outcomes"); failures < 1000 || successes < 1000;
-         patience.check_clock()) {
-      Request requests[4];
-      const Window small{window.address + 32 * kKiB, window.key};
-      endpoint.write(1, bytes.data(), size, window, requests[0]);
-      endpoint.write(1, bytes.data(), 4 * kKiB, small, requests[1]);
-      endpoint.read(1, bytes.data(), size, window, requests[2]);
-      endpoint.read(1, bytes.data(), 4 * kKiB, small, requests[3]);
-      for (Request& request : requests) {
-        CHECK(endpoint.outcome(request) == 0 || request.error == FI_EFAULT);
-        ++(request.error == 0 ? successes : failures);
+  for (const fi_progress progress : {FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO}) {
+    Options options;
+    options.adjust_hints = [&](fi_info& hints) {
+      changeable().adjust_hints(hints);
+      hints.domain_attr->data_progress = progress;
+    };
+    run(2, options, [](Rank& rank, Endpoint& endpoint) {
+      // Over TCP, a larger transfer that is caught in the middle ends the link.
+      const size_t size = on_tcp() ? 60 * kKiB : kSize;
+      std::byte* const pages = map(size);
+      Window window{};
+      const auto region =
+          endpoint.open_region(pages, size, FI_REMOTE_READ | FI_REMOTE_WRITE, window);
+      window = rank.gather(window)[1];
+      if (rank.index == 1) {
+        while_computing(rank, [&] {
+          // One page of the middle comes and goes, which is too small for other mappings to move
+          // in.
+          for (Patience patience("the initiator"); rank.step_of(0) == 0; patience.check_clock()) {
+            std::byte* const page = pages + 32 * kKiB;
+            std::this_thread::sleep_for(std::chrono::microseconds(300));
+            CHECK(munmap(page, 4 * kKiB) == 0);
+            std::this_thread::sleep_for(std::chrono::microseconds(100));
+            CHECK(mmap(page, 4 * kKiB, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == page);
+          }
+        });
+        return;
       }
-    }
-    rank.reach(1);
-  });
+      Bytes bytes(size, 1);
+      size_t failures = 0;
+      size_t successes = 0;
+      for (Patience patience("both outcomes"); failures < 1000 || successes < 1000;
+           patience.check_clock()) {
+        Request requests[4];
+        const Window small{window.address + 32 * kKiB, window.key};
+        endpoint.write(1, bytes.data(), size, window, requests[0]);
+        endpoint.write(1, bytes.data(), 4 * kKiB, small, requests[1]);
+        endpoint.read(1, bytes.data(), size, window, requests[2]);
+        endpoint.read(1, bytes.data(), 4 * kKiB, small, requests[3]);
+        for (Request& request : requests) {
+          CHECK(endpoint.outcome(request) == 0 || request.error == FI_EFAULT);
+          ++(request.error == 0 ? successes : failures);
+        }
+      }
+      rank.reach(1);
+    });
+  }
 }

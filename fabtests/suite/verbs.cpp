@@ -189,6 +189,8 @@ TEST_IN(kVerbs, memory_of_another_userfaultfd_is_copied) {
 }
 
 TEST_IN(kVerbs, an_applications_own_monitor_drives_the_cache) {
+  // What the thread receives is copied, and would not count.
+  const Setting counted = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     OwnMonitor monitor;
     check(fi_import_fid(&endpoint.domain()->fid, &monitor.hooks.fid, 0), "fi_import_fid");

@@ -137,12 +137,12 @@ void AsyncProgress::examine(Ward& ward, Nanos time) noexcept {
   Worker& worker = ward.worker;
   ward.due.reset();
   const bool has_polled = std::exchange(ward.pulse, worker.pulse()) != ward.pulse;
-  if (!worker.needs_attention() || has_polled) {
+  if (!worker.needs_attention() || (has_polled && !worker.has_unheard_bell())) {
     ward.was_rung = false;
     ward.grace = 0;
     if (worker.needs_attention()) reminder_.set();
-  } else if (worker.lock.looks_held()) {
-    // It is in a long copy, or makes calls that do not poll.
+  } else if (has_polled || worker.lock.looks_held()) {
+    // It has yet to take the bell, is in a long copy, or makes calls that do not poll.
     ward.grace = std::clamp(2 * ward.grace, kGrace, kLongestReminder);
     ward.due = time + ward.grace;
   } else {
@@ -154,7 +154,8 @@ void AsyncProgress::examine(Ward& ward, Nanos time) noexcept {
 
 void AsyncProgress::serve(Ward& ward) noexcept {
   Worker& worker = ward.worker;
-  if (worker.pulse() != ward.pulse || !resources_.bias.revoke(is_stopping_)) return leave(ward);
+  if (is_stopping_ || worker.pulse() != ward.pulse || !resources_.bias.revoke(is_stopping_))
+    return leave(ward);
   give_way(worker.lock, is_stopping_);
   std::unique_lock guard(worker.lock);
   const bool stays = worker.pulse() == ward.pulse && serve_locked(ward);
@@ -202,11 +203,12 @@ bool AsyncProgress::serve_locked(Ward& ward) noexcept {
 void AsyncProgress::leave(Ward& ward) noexcept {
   if (ward.is_dozing) events_.remove(ward.worker.event_fd());
   // The application may have come back only briefly, and not have seen what woke us.
-  if (ward.has_event) ward.worker.note_bell();
-  ward.is_served = ward.is_dozing = ward.was_rung = ward.has_event = false;
+  ward.was_rung = std::exchange(ward.has_event, false);
+  if (ward.was_rung) ward.worker.note_bell();
+  ward.is_served = ward.is_dozing = false;
   ward.pulse = ward.worker.pulse();
-  ward.due.reset();
-  ward.grace = 0;
+  ward.grace = ward.was_rung ? kGrace : 0;
+  ward.due = ward.was_rung ? std::optional(now() + kGrace) : std::nullopt;
   if (ward.worker.needs_attention()) reminder_.set();
 }
 

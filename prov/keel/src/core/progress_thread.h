@@ -20,7 +20,7 @@ class ProgressThread {
   void run() noexcept;
 
   proto::Alarm alarm_{true};
-  WorkerSet workers_{alarm_, true};
+  WorkerSet workers_{alarm_, true, Poller::automatic_progress};
   // Set under the alarm's lock, so that the thread sees it or is woken.
   std::atomic<bool> is_stopping_{false};
   std::thread thread_;

@@ -193,7 +193,9 @@ void Worker::attend() noexcept {
   // has ended if a tick was missed.
   if (!ticked) clock_mask_ = kTightPollsPerClockRead - 1;
   if (gap > kLongestTick) clock_mask_ = 0;
-  if (ticked || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0)) service();
+  // Until a bell has been taken, some cannot ring again.
+  if (ticked || has_unheard_bell() || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0))
+    service();
   if (!ticked) return;
   log::write_deferred();
   for (const TransportSlot& slot : transports_)
@@ -209,7 +211,7 @@ void Worker::attend() noexcept {
 
 void Worker::service() noexcept {
   // First, so that a bell which rings from here on is not forgotten.
-  if (has_unheard_bell_.load(std::memory_order_relaxed)) has_unheard_bell_.store(false);
+  if (has_unheard_bell()) has_unheard_bell_.store(false);
   if (!events_.wait(0)) return;
   is_armed_ = false;
   if (timer_) timer_->set(0);
@@ -253,6 +255,12 @@ bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
   return is_clear;
 }
 
+void Worker::end_links_that_hold(memory::Desc desc) noexcept {
+  for (PeerEntry& peer : peers_.all())
+    if (peer.link != nullptr && peer.link->holds(desc))
+      peer.link->abort({FI_ETIMEDOUT, "a region was closed under a transfer that names it"});
+}
+
 int Worker::wait_fd() {
   if (!timer_) {
     Timer timer;
@@ -269,6 +277,7 @@ bool Worker::prepare_to_sleep() noexcept {
   if (!arm_wakeups() || !has_sleepers_) return false;
   // Even with no peers, since another thread may add one.
   timer_->set(longest_sleep(needs_ticks()));
+  is_timer_short_ = false;
   return true;
 }
 
@@ -316,7 +325,10 @@ void Worker::rouse_for_backlog() noexcept {
       std::ranges::any_of(transports_, [](const TransportSlot& slot) {
         return slot.transport && slot.transport->has_packets();
       }))
-    rouse();
+    return rouse();
+  // The answer will usually wake the sleeper first.
+  if (protocols_.nudges.has_news() && !std::exchange(is_timer_short_, true))
+    timer_->set(LinkCaps().nudge_patience);
 }
 
 }  // namespace keel::core

@@ -9,6 +9,8 @@
 
 namespace keel::core {
 
+using Poller = proto::Protocols::Poller;
+
 // What the workers of a domain share.
 struct Resources {
   // Whether the application, or the thread of FI_PROGRESS_AUTO, may make calls side by side.
@@ -103,6 +105,8 @@ class Worker final : public LinkOwner {
   // must drive progress and call it again. `insists` aborts the links that are in the way.
   bool revoke(const memory::Region& region, bool insists) noexcept;
 
+  void end_links_that_hold(memory::Desc desc) noexcept;
+
   // Readable when a sleeper should call `progress`.
   int wait_fd();
   // Returns false if there is work to do first.
@@ -115,14 +119,15 @@ class Worker final : public LinkOwner {
       rouse_for_backlog();
   }
 
-  // For AsyncProgress, in worker_async.cpp. The first six need no lock.
+  // For AsyncProgress, in worker_async.cpp. Those down to `last_polled` need no lock.
   // Readable when a peer nudges or calls; and when there is any work, after `prepare_to_doze`.
   int bell_fd() const { return bells_.fd(); }
   int event_fd() const { return events_.fd(); }
   void note_bell() noexcept { has_unheard_bell_.store(true); }
-  // Whether a bell is unanswered, or an operation may be unfinished.
+  bool has_unheard_bell() const noexcept { return has_unheard_bell_.load(); }
+  // That, or an operation may be unfinished.
   bool needs_attention() const noexcept {
-    return has_unheard_bell_.load() || protocols_.nudges.awaits_any();
+    return has_unheard_bell() || protocols_.nudges.awaits_any();
   }
   // It changes within microseconds while anyone polls in a loop.
   unsigned pulse() const noexcept {
@@ -169,6 +174,7 @@ class Worker final : public LinkOwner {
   void one_sided_finished(void* request, bool succeeded) noexcept override {
     protocols_.one_sided.finished(*static_cast<proto::Request*>(request), succeeded);
   }
+  bool is_closing() const noexcept override { return !is_open(); }
   bool counts_remote_access() noexcept override {
     return protocols_.completions.counter_for(FI_REMOTE_READ) != nullptr ||
            protocols_.completions.counter_for(FI_REMOTE_WRITE) != nullptr;
@@ -222,6 +228,7 @@ class Worker final : public LinkOwner {
   // Whatever takes a wake-up from a descriptor clears this.
   bool is_armed_ = false;
   std::optional<Timer> timer_;
+  bool is_timer_short_ = false;
   PeerTable peers_;
   proto::Protocols protocols_;
   std::vector<TransportSlot> transports_;

@@ -4,23 +4,23 @@
 namespace keel::core {
 
 bool Worker::progress_in_background(bool has_event) noexcept {
-  protocols_.is_in_background = true;
+  protocols_.poller = Poller::async_progress;
   for (Transport* transport : others_) transport->hurry();
   // The peer is waiting for the answer, and the bell can be taken afterwards.
   bool worked = progress();
   if (has_event) service();
   if (has_event && !worked) worked = progress();
   if (!worked && protocols_.nudges.awaits_any()) protocols_.nudges.look(has_event);
-  protocols_.is_in_background = false;
+  protocols_.poller = Poller::application;
   return worked;
 }
 
 // A starved sender's patience is left out, since only the application's polls grant an overdraft.
 std::optional<Nanos> Worker::prepare_to_doze() noexcept {
-  protocols_.is_in_background = true;
+  protocols_.poller = Poller::async_progress;
   service();
   const bool is_idle = arm_wakeups();
-  protocols_.is_in_background = false;
+  protocols_.poller = Poller::application;
   return is_idle ? std::optional(longest_sleep(has_timed_work())) : std::nullopt;
 }
 

@@ -2,8 +2,8 @@
 
 namespace keel::core {
 
-WorkerSet::WorkerSet(proto::Alarm& alarm, bool can_sleep)
-    : lock_(alarm.lock.enabled()), alarm_(alarm) {
+WorkerSet::WorkerSet(proto::Alarm& alarm, bool can_sleep, Poller poller)
+    : lock_(alarm.lock.enabled()), alarm_(alarm), poller_(poller) {
   if (can_sleep) events_.emplace().add(alarm.enable());
 }
 
@@ -47,7 +47,7 @@ std::unique_lock<OptionalLock> WorkerSet::prepare_to_sleep() noexcept {
   alarm_guard.unlock();
   for (Worker* worker : workers_) {
     const std::lock_guard worker_guard(worker->lock);
-    if (!worker->prepare_to_sleep()) return {};
+    if (!as_poller(*worker, &Worker::prepare_to_sleep)) return {};
   }
   alarm_guard.lock();
   if (alarm_.rings() != rings) return {};

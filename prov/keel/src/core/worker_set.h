@@ -9,7 +9,7 @@ namespace keel::core {
 class WorkerSet {
  public:
   // `alarm` is rung for whatever a sleeper waits for.
-  WorkerSet(proto::Alarm& alarm, bool can_sleep);
+  WorkerSet(proto::Alarm& alarm, bool can_sleep, Poller poller = Poller::application);
   WorkerSet(const WorkerSet&) = delete;
   WorkerSet& operator=(const WorkerSet&) = delete;
   ~WorkerSet();
@@ -25,7 +25,7 @@ class WorkerSet {
     unsigned cost = 1;
     for (Worker* worker : workers_) {
       const std::lock_guard worker_guard(worker->lock);
-      worked |= worker->progress();
+      worked |= as_poller(*worker, &Worker::progress);
       if (!worked) cost += worker->extra_poll_cost();
     }
     idle_cost_.store(cost, std::memory_order_relaxed);
@@ -48,6 +48,14 @@ class WorkerSet {
   int wait_fd() const { return events_ ? events_->fd() : -1; }
 
  private:
+  bool as_poller(Worker& worker, bool (Worker::*step)() noexcept) const noexcept {
+    if (poller_ == Poller::application) [[likely]]
+      return (worker.*step)();
+    worker.protocols().poller = poller_;
+    const bool result = (worker.*step)();
+    worker.protocols().poller = Poller::application;
+    return result;
+  }
   void find_sole() {
     if (!lock_.enabled()) sole_ = workers_.size() == 1 ? workers_.front() : nullptr;
   }
@@ -59,6 +67,7 @@ class WorkerSet {
   // It is read without the lock, and is only a hint.
   std::atomic<unsigned> idle_cost_{1};
   proto::Alarm& alarm_;
+  const Poller poller_;
   std::optional<EventSet> events_;
 };
 

@@ -42,12 +42,17 @@ MappingCheck::MappingCheck(Method method, Stats& stats) : method_(method), stats
 // Before the members that notifications use.
 MappingCheck::~MappingCheck() { monitor_.reset(); }
 
-bool MappingCheck::check(Range range, bool writes, Range region) noexcept {
+bool MappingCheck::check(Range range, bool writes, const Region& region) noexcept {
   if (range.empty()) return true;
   if (const Known* known = find(range, writes)) {
     if (known->is_watched) return true;
     ++stats_.mapping_probes;
-    return is_mapped(range);
+    if (region.keeps_pages) return is_mapped(range);
+    // The area may have given way to one that allows less, and then either end shows that.
+    const Range first{range.start, range.start + 1};
+    return is_accessible(first, writes) &&
+           (first.whole_pages().contains(range) ||
+            (is_accessible({range.end - 1, range.end}, writes) && is_mapped(range)));
   }
   ++stats_.mapping_probes;
   if (!is_accessible(range, writes)) return false;
@@ -55,7 +60,7 @@ bool MappingCheck::check(Range range, bool writes, Range region) noexcept {
   if (probing_cost_ < kPagesBeforeLearning) return true;
   probing_cost_ = 0;
   try {
-    learn(range, region);
+    learn(range, region.range());
   } catch (const std::exception&) {
     // Probes go on working.
   }
@@ -72,6 +77,16 @@ bool MappingCheck::still_admits(const IoList& memory, size_t offset, size_t size
     ++stats_.mapping_probes;
     is_whole = is_whole && is_mapped(range);
   });
+  return is_whole;
+}
+
+bool MappingCheck::probe(const IoList& memory, bool writes) noexcept {
+  bool is_whole = true;
+  memory.visit(0, method_ != Method::none ? memory.size() : 0,
+               [&](std::byte* piece, size_t /*done*/, size_t length) {
+                 ++stats_.mapping_probes;
+                 is_whole = is_whole && is_accessible(Range::of(piece, length), writes);
+               });
   return is_whole;
 }
 

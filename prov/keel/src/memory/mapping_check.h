@@ -13,6 +13,7 @@
 #include "base/range.h"
 #include "base/stats.h"
 #include "memory/monitor.h"
+#include "memory/regions.h"
 
 namespace keel::memory {
 
@@ -27,13 +28,15 @@ class MappingCheck {
   ~MappingCheck();
 
   // Whether `range`, which lies in `region`, can be accessed now.
-  bool admits(Range range, bool writes, Range region) noexcept {
+  bool admits(Range range, bool writes, const Region& region) noexcept {
     // The application's own munmap comes before this load, in its thread or by the worker's lock.
     return (latest_.contains(range) && epoch_->load(std::memory_order_relaxed) == seen_epoch_) ||
            check(range, writes, region);
   }
   // The same, more cheaply, for a later part of what it has admitted.
   bool still_admits(const IoList& memory, size_t offset, size_t size) noexcept;
+  // Asks the kernel, whatever is trusted.
+  bool probe(const IoList& memory, bool writes) noexcept;
   // Stops watching for a region that closes.
   void forget(Range region) noexcept;
 
@@ -51,7 +54,7 @@ class MappingCheck {
     bool is_watched = false;
   };
 
-  bool check(Range range, bool writes, Range region) noexcept;
+  bool check(Range range, bool writes, const Region& region) noexcept;
   const Known* find(Range range, bool writes) noexcept;
   void learn(Range range, Range region);
   bool watch(Range range);

@@ -29,6 +29,8 @@ struct Region {
   uint64_t remote_start = 0;
   // FI_REMOTE_READ and FI_REMOTE_WRITE.
   uint64_t access = 0;
+  // The application has promised that, by FI_MR_ALLOCATED.
+  bool keeps_pages = false;
   // Set if a device pins it; and whether that device also serves peers that have the key.
   Desc desc = Desc::none;
   bool has_device_key = false;

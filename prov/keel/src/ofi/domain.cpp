@@ -34,6 +34,11 @@ bool needs_lock(const fi_info* info) {
   return enum_value(attributes_in(info).threading) != FI_THREAD_DOMAIN || progresses_itself(info);
 }
 
+int mr_mode_of(const fi_info& info) {
+  const int mode = attributes_in(&info).mr_mode;
+  return mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED : mode;
+}
+
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** endpoint, void* context) {
   return open_object<Endpoint>(endpoint, Domain::of(domain), info, context);
 }
@@ -71,11 +76,8 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
     : Object(context),
       resources(needs_lock(info)),
       address_format(info->addr_format),
-      mr_mode(info->domain_attr->mr_mode == kBasicMrMode
-                  ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED
-                  : info->domain_attr->mr_mode),
-      has_device_keys((mr_mode & FI_MR_ALLOCATED) != 0 && (mr_mode & FI_MR_PROV_KEY) != 0 &&
-                      (info->caps & FI_RMA_EVENT) == 0),
+      mr_mode(mr_mode_of(*info)),
+      has_device_keys(gets_device_keys(*info)),
       auth_key(AuthKey::of(info->domain_attr->auth_key, info->domain_attr->auth_key_size)),
       fabric_(fabric) {
   ops = &domain_table;
@@ -99,7 +101,8 @@ void Domain::start_async_progress() {
     return;
   }
   try {
-    // libfabric calls `at_exit` only after the application's destructors have freed its buffers.
+    // libfabric calls `at_exit` last, by when the stack of `main` is in other use, and static
+    // objects have freed their buffers.
     [[maybe_unused]] static const int once = std::atexit(stop_threads);
     async_progress_.emplace(resources);
     progress_status_ = "a thread sleeps until a peer waits";
@@ -132,6 +135,11 @@ Domain::~Domain() {
     print_stats(true);
     return 0;
   });
+}
+
+bool Domain::gets_device_keys(const fi_info& info) {
+  constexpr int kNeeded = FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  return (mr_mode_of(info) & kNeeded) == kNeeded && (info.caps & (FI_RMA | FI_RMA_EVENT)) == FI_RMA;
 }
 
 bool Domain::suits(const fi_info& info) const {
@@ -228,18 +236,28 @@ void Domain::stop_following(core::WorkerSet& follower) noexcept {
 void Domain::revoke(const memory::Region& region) noexcept {
   const Nanos deadline = now() + kRevokePatience;
   for (Backoff backoff;; backoff.pause()) {
-    const bool is_unpinned = std::ranges::all_of(
-        resources.drivers, [&](const auto& driver) { return driver->unpin(region); });
-    if (region.access == 0) return;
     const std::lock_guard guard(mutex);
-    bool is_clear = is_unpinned;
+    bool is_clear = true;
     for (core::Worker* worker : workers_) {
       const std::lock_guard worker_guard(worker->lock);
-      if (worker->revoke(region, now() > deadline) && is_unpinned) continue;
+      if (worker->revoke(region, now() > deadline)) continue;
       is_clear = false;
       if (worker->is_open()) worker->progress();
     }
     if (is_clear) return;
+  }
+}
+
+void Domain::unpin(const memory::Region& region) noexcept {
+  const Nanos deadline = now() + kRevokePatience;
+  const auto is_unpinned = [&](const auto& driver) { return driver->unpin(region); };
+  for (Backoff backoff; !std::ranges::all_of(resources.drivers, is_unpinned); backoff.pause()) {
+    const std::lock_guard guard(mutex);
+    for (core::Worker* worker : workers_) {
+      const std::lock_guard worker_guard(worker->lock);
+      if (now() > deadline) worker->end_links_that_hold(region.desc);
+      if (worker->is_open()) worker->progress();
+    }
   }
 }
 

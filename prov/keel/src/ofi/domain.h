@@ -22,6 +22,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   int bind(struct fid* other, uint64_t flags);
   static void* extension(const char* name);
 
+  static bool gets_device_keys(const fi_info& info);
   // Whether it has the locking, progress and address format that `info` promises.
   bool suits(const fi_info& info) const;
 
@@ -46,8 +47,10 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // A follower is attached to every worker, as a region's counter must be.
   void follow(core::WorkerSet& follower);
   void stop_following(core::WorkerSet& follower) noexcept;
-  // Returns once no peer can reach a region that has left the table, and unpins it.
+  // Returns once no peer can reach a region that has left the table.
   void revoke(const memory::Region& region) noexcept;
+  // Returns once no device serves the region.
+  void unpin(const memory::Region& region) noexcept;
   Stats stats();
   // Throws FI_ENODEV, with the reason, if no transport has one.
   memory::Cache& cache();

@@ -220,6 +220,10 @@ void answer_addresses(const char* node, const char* service, uint64_t flags, con
 void answer_open_domain(const fi_domain_attr& asked, fi_info& info) {
   const Domain* open = Domain::cast(reinterpret_cast<fid*>(asked.domain));
   if (open == nullptr || (open->mr_mode & ~asked.mr_mode) != 0 || !open->suits(info)) return;
+  // Its messages' domain comes first, and would cost its RMA the device's keys.
+  if (open->resources.cache() != nullptr && !open->has_device_keys &&
+      Domain::gets_device_keys(info))
+    return;
   info.domain_attr->domain = asked.domain;
   info.domain_attr->mr_mode = open->mr_mode;
 }

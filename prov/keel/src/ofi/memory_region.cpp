@@ -72,15 +72,16 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   region_.remote_start = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset;
   region_.access = attributes.access & kRemoteAccess;
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
-  if ((domain.mr_mode & FI_MR_ALLOCATED) != 0) {
-    pin(domain.has_device_keys && region_.access != 0);
+  region_.keeps_pages = (domain.mr_mode & FI_MR_ALLOCATED) != 0;
+  if (region_.keeps_pages) {
+    pin(domain.has_device_keys && region_.access != 0 && (flags & FI_RMA_EVENT) == 0);
   } else {
     warm_cache(domain.resources, range);
   }
   try {
     enter_table(chooses_key);
   } catch (...) {
-    domain.revoke(region_);
+    domain.unpin(region_);
     throw;
   }
   key = region_.access == 0 && chooses_key ? 0 : region_.key;
@@ -105,7 +106,8 @@ void MemoryRegion::enter_table(bool chooses_key) {
 
 MemoryRegion::~MemoryRegion() {
   if (region_.access != 0) domain_->resources.regions.remove(region_);
-  domain_->revoke(region_);
+  domain_->unpin(region_);
+  if (region_.access != 0) domain_->revoke(region_);
 }
 
 int MemoryRegion::bind(struct fid* other, uint64_t flags) {
@@ -123,7 +125,7 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
   // key fails, peers turn to the protocols, and no later region gets a key that could be the same.
   if (region_.has_device_key) {
     for (const auto& driver : domain_->resources.drivers) driver->stop_serving_alone();
-    domain_->revoke(region_);
+    domain_->unpin(region_);
   }
   counter_.emplace(counter);
   region_.write_counter.store(&counter.counts, std::memory_order_release);

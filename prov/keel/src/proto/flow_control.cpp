@@ -17,6 +17,7 @@ void FlowControl::reset(Peer& peer) noexcept {
   peer.flow = {};
   const Windows& windows = protocols_.windows;
   peer.flow.credit_ = peer.flow.granted_ = {windows.envelopes, windows.payload};
+  peer.flow.envelopes_received_ = windows.envelopes;
 }
 
 void FlowControl::set_starved(PeerState& state, bool is_starved) noexcept {
@@ -39,6 +40,7 @@ void FlowControl::on_credit(Peer& peer, const Packet& packet) noexcept {
     return peer.reject("more credit than it owed");
   state.credit_.payload += static_cast<uint32_t>(packet.header.tag);
   state.credit_.envelopes += static_cast<uint32_t>(packet.header.data);
+  state.envelopes_received_ += packet.header.data;
   if (packet.header.data != 0) state.has_asked_ = state.must_ask_ = false;
 }
 
@@ -103,7 +105,8 @@ bool FlowControl::has_stalled(Peer& peer, bool was_asleep) noexcept {
 unsigned FlowControl::flush(Peer& peer, bool was_asleep) noexcept {
   PeerState& state = peer.flow;
   // An application that is away may be merely slow, and must not be flooded meanwhile.
-  if (state.is_starved_ && !protocols_.is_in_background && has_stalled(peer, was_asleep)) {
+  if (state.is_starved_ && protocols_.poller != Protocols::Poller::async_progress &&
+      has_stalled(peer, was_asleep)) {
     log::debug([&] { return protocols_.names.describe(peer) + ": granting an overdraft"; });
     grant(peer, {protocols_.windows.envelopes, state.freed_.payload});
     ++state.epoch_;

@@ -35,6 +35,8 @@ class FlowControl {
     // The sender's side.
     bool has_envelopes(CreditCost cost) const { return credit_.envelopes >= cost.envelopes; }
     bool has_payload(CreditCost cost) const { return credit_.payload >= cost.payload; }
+    // A count that grows with each message, for as long as the link lasts.
+    uint64_t envelopes_spent() const { return envelopes_received_ - credit_.envelopes; }
     bool is_waiting() const { return has_asked_; }
     void spend(CreditCost cost) { subtract(credit_, cost); }
 
@@ -63,6 +65,7 @@ class FlowControl {
     // What has been consumed here and not yet repaid, and what has been granted and not yet sent.
     CreditCost freed_{};
     CreditCost owed_{};
+    uint64_t envelopes_received_ = 0;
     bool must_ask_ = false;
     bool has_asked_ = false;
 

@@ -21,12 +21,15 @@ constexpr uint8_t kMostNudgesForMatch = 2;
 
 void Nudges::enlist(Peer& peer) noexcept {
   peer.nudges.peer_ = &peer;
-  awaited_.push_back(peer.nudges);
-  earliest_due_ = 0;
-  if (!awaits_any_.load(std::memory_order_relaxed)) {
-    awaits_any_.store(true);
-    if (reminder != nullptr) reminder->set();
-  }
+  if (!peer.nudges.hook_.is_linked()) awaited_.push_back(peer.nudges);
+  has_news_ = true;
+  awaits_any_.store(true);
+  if (reminder != nullptr) reminder->set();
+}
+
+void Nudges::note_news(Peer& peer) noexcept {
+  peer.nudges.has_news_ = true;
+  enlist(peer);
 }
 
 // It is no news, or a caller that retries would keep the nudges from becoming rarer.
@@ -36,26 +39,27 @@ void Nudges::note_refusal(Peer& peer) noexcept {
 }
 
 // For anything but a rendezvous. A receive that names the peer is no reason: if the peer has sent
-// the message, its own thread sees to that.
+// the message, its own thread sees to that. Nor is an operation that waits its turn at the device.
 bool Nudges::is_waiting(Peer& peer) noexcept {
-  return std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy() ||
-         peer.replies.awaits_any() || peer.one_sided.is_active();
+  const bool is_held_up = std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy();
+  return peer.replies.awaits_any() ||
+         (is_held_up && (!peer.one_sided.is_active() || peer.flow.is_waiting()));
 }
 
 // Returns whether the peer stays in the list.
 bool Nudges::consider(Peer& peer, Nanos time) noexcept {
   PeerState& state = peer.nudges;
+  const bool has_news = std::exchange(state.has_news_, false);
   const bool waits_otherwise = is_waiting(peer);
-  if (!waits_otherwise && !peer.rendezvous.is_active()) return false;
-  if (peer.link == nullptr || !is_on_) {
-    state.activity_.reset();
-    state.due_ = time + kLongestDelay;
-    return true;
+  const bool needs_peer = waits_otherwise || peer.rendezvous.is_active();
+  if (!needs_peer || peer.link == nullptr || !is_on_) {
+    if (peer.link == nullptr || peer.one_sided.is_active()) state.activity_.reset();
+    if (!state.activity_ || !is_on_) state.due_ = time + kLongestDelay;
+    return needs_peer || peer.one_sided.is_active();
   }
   Link& link = *peer.link;
   const uint64_t activity = link.activity();
   const bool has_stirred = std::exchange(state.activity_, activity) != activity;
-  const bool has_news = std::exchange(state.has_news_, false);
   if (has_news) state.nudges_for_match_ = 0;
   if (has_stirred || (has_news && state.delay_ > link.caps.nudge_patience)) {
     state.delay_ = link.caps.nudge_patience;
@@ -65,8 +69,10 @@ bool Nudges::consider(Peer& peer, Nanos time) noexcept {
 
   // Once the peer has seen the RTS, the next step is its own, and it nudges us in turn.
   const bool awaits_match = !waits_otherwise && peer.rendezvous.awaits_only_matches();
-  if (awaits_match && (link.has_read_all() || state.nudges_for_match_ == kMostNudgesForMatch))
-    return false;
+  if (awaits_match && (link.has_read_all() || state.nudges_for_match_ == kMostNudgesForMatch)) {
+    state.due_ = time + kLongestPostponement;
+    return peer.one_sided.is_active();
+  }
   if (link.nudge()) {
     ++protocols_.stats.nudges_sent;
     state.nudges_for_match_ += awaits_match ? 1 : 0;
@@ -83,6 +89,7 @@ void Nudges::look(bool insists) noexcept {
   if (time < next_look_ && !insists) return;
   next_look_ = time + kLookInterval;
   earliest_due_ = time + kLongestDelay;
+  has_news_ = false;
   for (auto each = awaited_.begin(); each != awaited_.end();) {
     PeerState& state = *each++;
     next_look_ += kLookIntervalPerPeer;
@@ -98,6 +105,7 @@ void Nudges::look(bool insists) noexcept {
 
 std::optional<Nanos> Nudges::time_to_look() const noexcept {
   if (awaited_.empty()) return {};
+  if (has_news_) return kLookInterval;
   return std::max(earliest_due_ - protocols_.clock.now(), kLookInterval);
 }
 

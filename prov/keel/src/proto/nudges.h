@@ -39,9 +39,8 @@ class Nudges {
 
   // An operation now waits for the peer.
   void await(Peer& peer, PeerState& state) noexcept {
-    state.has_news_ = true;
-    if (!state.hook_.is_linked()) [[unlikely]]
-      enlist(peer);
+    if (!state.has_news_) [[unlikely]]
+      note_news(peer);
   }
   // One that cannot be queued has found no room.
   void note_refusal(Peer& peer) noexcept;
@@ -54,12 +53,16 @@ class Nudges {
   // How long a sleeper may leave that undone.
   std::optional<Nanos> time_to_look() const noexcept;
 
-  // It needs no lock. The reminder, if there is one, is set whenever this becomes true.
+  // Whether that time may have become shorter since the last look.
+  bool has_news() const noexcept { return has_news_; }
+
+  // It needs no lock. The reminder, if there is one, is set whenever there is more to wait for.
   bool awaits_any() const { return awaits_any_.load(); }
   Reminder* reminder = nullptr;
 
  private:
-  [[gnu::noinline]] void enlist(Peer& peer) noexcept;
+  [[gnu::noinline]] void note_news(Peer& peer) noexcept;
+  void enlist(Peer& peer) noexcept;
   static bool is_waiting(Peer& peer) noexcept;
   bool consider(Peer& peer, Nanos time) noexcept;
 
@@ -67,6 +70,7 @@ class Nudges {
   const bool is_on_;
   List<PeerState, &PeerState::hook_> awaited_;
   std::atomic<bool> awaits_any_{false};
+  bool has_news_ = false;
   Nanos next_look_ = 0;
   Nanos earliest_due_ = 0;
 };

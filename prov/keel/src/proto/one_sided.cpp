@@ -13,9 +13,18 @@ const IoList& buffer_of(Request& request) {
 
 // A device checks no key for an empty range, and cannot report CQ data.
 bool OneSidedRma::suits(Request& request) const {
-  return !follows_messages_ && request.kind() != Kind::atomic && request.header.length == 1 &&
+  return request.kind() != Kind::atomic && request.header.length == 1 &&
          (request.header.flags & kHasData) == 0 && buffer_of(request).contiguous() &&
-         buffer_of(request).size() != 0 && !request.is_redone();
+         buffer_of(request).size() != 0 && !request.is_redone() &&
+         request.peer->link->can_access(request.rma().ranges[0].key);
+}
+
+void OneSidedRma::note_fence(Peer& peer) noexcept {
+  peer.one_sided.fenced_ = peer.flow.envelopes_spent();
+}
+
+void OneSidedRma::note_packet_rma(Peer& peer) noexcept {
+  peer.one_sided.followed_ = peer.flow.envelopes_spent();
 }
 
 // The two ways keep no order between them, so a requested order waits for the other to be empty.
@@ -33,6 +42,12 @@ OneSided OneSidedRma::start(Request& request) {
   PeerState& state = peer.one_sided;
   const bool writes = request.kind() == Kind::write;
   const bool is_ordered = protocols_.tx.orders_rma();
+  // A message that is complete may still wait for its receiver's process. So the first RMA behind
+  // it travels the same way, and its answer frees the rest.
+  if (follows_messages_) note_fence(peer);
+  if (!peer.replies.awaits_any() && !peer.rendezvous.has_own_rma()) state.taken_ = state.followed_;
+  if (state.taken_ < state.fenced_)
+    return state.followed_ < state.fenced_ ? OneSided::refused : OneSided::later;
   if (is_ordered && (peer.replies.awaits_any() || (writes && state.reads_ != 0)))
     return OneSided::later;
   // An inject may have to be made again.
@@ -59,7 +74,9 @@ void OneSidedRma::retire(Request& request) noexcept {
 
 void OneSidedRma::finished(Request& request, bool succeeded) noexcept {
   retire(request);
-  succeeded ? protocols_.completions.complete(request) : protocols_.tx.redo(request);
+  // An endpoint that closes owes only its injects, whose bytes are its own.
+  const bool is_over = succeeded || (protocols_.is_closing() && !request.is_silent());
+  is_over ? protocols_.completions.complete(request) : protocols_.tx.redo(request);
 }
 
 void OneSidedRma::fail_all(Peer& peer, const Error& cause) noexcept {

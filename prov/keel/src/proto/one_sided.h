@@ -21,13 +21,21 @@ class OneSidedRma {
 
     RequestQueue in_flight_;
     size_t reads_ = 0;
+    // Counts of our messages: those that the device must not pass, those that an RMA by packets has
+    // followed, and those that the peer has taken, as the answer to such an RMA has shown.
+    uint64_t fenced_ = 0;
+    uint64_t followed_ = 0;
+    uint64_t taken_ = 0;
   };
 
-  // Nothing tells an initiator when its target has taken a message, so an RMA that must stay behind
-  // messages has to travel with them.
+  // `follows_messages` keeps each operation behind all earlier messages, as a fence does.
   OneSidedRma(Protocols& protocols, bool follows_messages)
       : protocols_(protocols), follows_messages_(follows_messages) {}
 
+  // For any operation that has a fence, when it is about to start.
+  static void note_fence(Peer& peer) noexcept;
+  // Must follow each RMA that has gone by packets, on a link that has a device for them.
+  static void note_packet_rma(Peer& peer) noexcept;
   // Returns nothing if the operation is to go through Rma now. Throws std::bad_alloc, having
   // started nothing.
   std::optional<Attempt> try_start(Request& request);

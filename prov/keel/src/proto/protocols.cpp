@@ -109,6 +109,7 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
 void Protocols::attach(Peer& peer, Link& link) noexcept {
   KEEL_ASSERT(peer.link == nullptr && !peer.failure && peer.is_quiet());
   peer.link = &link;
+  peer.one_sided = {};
   flow.reset(peer);
   if (peer.is_ready()) link_ready(peer);
 }

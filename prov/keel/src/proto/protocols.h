@@ -65,6 +65,7 @@ class Protocols {
   // They only send what peers are owed, and ignore what comes.
   void begin_close() noexcept;
   void begin_close(Peer& peer) noexcept;
+  bool is_closing() const { return is_closing_; }
   // Whether a packet that the peer is owed has yet to be sent. An inject that its device has
   // dropped is one too.
   static bool owes(const Peer& peer) {
@@ -73,9 +74,10 @@ class Protocols {
 
   // The polls that the worker may yet make without asking `has_busy_peers`.
   int glances = 0;
-  // Set while the thread of asynchronous progress drives them, and the application may be doing
-  // anything else.
-  bool is_in_background = false;
+  // Who drives them now. Beside a thread of ours, the application may be doing anything else.
+  enum class Poller : uint8_t { application, automatic_progress, async_progress };
+  Poller poller = Poller::application;
+  bool is_in_background() const { return poller != Poller::application; }
   Stats& stats;
   const Windows windows;
   const Clock clock;

@@ -170,13 +170,7 @@ bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
   auto& ends = peer.rendezvous.ends_;
   for (auto each = ends.begin(); each != ends.end();) {
     End& end = *each++;
-    if (std::ranges::find(end.regions, &region) == end.regions.end()) {
-      // An operation of ours that works on the region keeps its key alive.
-      if (region.has_device_key && end.request.desc == region.desc &&
-          (end.rkey || end.is_in_flight))
-        is_clear = false;
-      continue;
-    }
+    if (std::ranges::find(end.regions, &region) == end.regions.end()) continue;
     if (end.is_in_flight ||
         (end.rkey && !peer.link->recall(end.rkey) && !peer.link->was_written(end.rkey))) {
       is_clear = false;

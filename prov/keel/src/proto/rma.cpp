@@ -32,10 +32,17 @@ Rma::Rma(Protocols& protocols, memory::RegionTable& regions, memory::MappingChec
 
 Attempt Rma::send(Request& request) {
   Peer& peer = *request.peer;
+  if (!peer.link->caps.one_sided) return send_by_packets(request);
+  if (const std::optional<Attempt> attempt = protocols_.one_sided.try_start(request))
+    return *attempt;
+  const Attempt attempt = send_by_packets(request);
+  if (attempt == Attempt::started) OneSidedRma::note_packet_rma(peer);
+  return attempt;
+}
+
+Attempt Rma::send_by_packets(Request& request) {
+  Peer& peer = *request.peer;
   Link& link = *peer.link;
-  if (link.caps.one_sided)
-    if (const std::optional<Attempt> attempt = protocols_.one_sided.try_start(request))
-      return *attempt;
   const RmaArguments& rma = request.rma();
   const size_t ranges = request.header.length * sizeof(TargetRange);
   const size_t operands = request.data.size() + rma.compare.size();
@@ -74,7 +81,7 @@ inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint
             : Status::unknown_key;
     if (target.status == Status::ok &&
         !mappings_.admits(Range::of(last_region_->at(range.address), range.size),
-                          (access & FI_REMOTE_WRITE) != 0, last_region_->range()))
+                          (access & FI_REMOTE_WRITE) != 0, *last_region_))
       target.status = Status::not_mapped;
     if (target.status != Status::ok) [[unlikely]] {
       log_refusal(range, target.status);
@@ -88,7 +95,7 @@ inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint
 
 inline bool Rma::load(const Link& link, std::byte* payload, const IoList& memory,
                       Range part) const noexcept {
-  if (protocols_.is_in_background) [[unlikely]]
+  if (protocols_.is_in_background()) [[unlikely]]
     return memory::MappingCheck::copy_out(memory, part.start, payload, part.size());
   link.fill(payload, memory, part.start, part.size());
   return true;
@@ -96,7 +103,7 @@ inline bool Rma::load(const Link& link, std::byte* payload, const IoList& memory
 
 inline bool Rma::store(const IoList& memory, size_t offset, const std::byte* from,
                        size_t size) const noexcept {
-  if (protocols_.is_in_background) [[unlikely]]
+  if (protocols_.is_in_background()) [[unlikely]]
     return memory::MappingCheck::copy_in(memory, offset, from, size);
   memory.copy_in(offset, from, size);
   return true;
@@ -183,9 +190,12 @@ void Rma::on_atomic(Peer& peer, const Packet& packet) {
       !resolve(packet.header, reader, access, target, datatype_size(datatype)) ||
       target.size > kAtomicLimit || reader.left() != target.size * operands)
     return peer.reject("a malformed atomic");
+  // The kernel cannot make this change for us, and the monitor hears of an munmap only afterwards.
+  if (target.status == Status::ok && protocols_.is_in_background() &&
+      !mappings_.probe(target.memory, modifies))
+    target.status = Status::not_mapped;
   if (target.status != Status::ok) return refuse(peer, target.status);
   require_room_to_report(packet.header);
-
   const auto apply = [&](std::byte* result) {
     target.memory.visit(0, target.size, [&](std::byte* piece, size_t done, size_t size) {
       const std::byte* operand = reader.rest() + done;

@@ -32,6 +32,8 @@ class Rma {
   static void count_writes(const RegionSet& regions) noexcept;
 
  private:
+  Attempt send_by_packets(Request& request);
+
   struct Target {
     Status status = Status::ok;
     // The sum of the ranges, whether or not they are allowed.

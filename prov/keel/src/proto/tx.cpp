@@ -72,10 +72,12 @@ inline bool Tx::may_start(Request& request) noexcept {
   // Packets that the peer waits for go first.
   if (!peer.is_ready() || peer.replies.holds_any() || peer.rendezvous.has_pending()) return false;
   if (request.sent != 0) return true;
-  if ((request.flags & FI_FENCE) != 0 &&
-      (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed() ||
-       peer.one_sided.is_active()))
-    return false;
+  if ((request.flags & FI_FENCE) != 0) {
+    if (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed() ||
+        peer.one_sided.is_active())
+      return false;
+    OneSidedRma::note_fence(peer);
+  }
   // Whether an RMA may follow those that are with the device depends on which way it goes.
   if (orders_rma_ && (peer.rendezvous.has_own_rma() ||
                       (request.kind() == Kind::message && peer.one_sided.is_active())))

@@ -208,6 +208,8 @@ class Link {
   // the writes that were started before it.
   virtual RemoteKey make_rkey(LocalBuffer /*buffer*/, Access /*access*/) noexcept { return {}; }
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
+  // Whether a key that the peer has keeps that pinned region in use.
+  virtual bool holds(memory::Desc /*desc*/) const noexcept { return false; }
   // Between `reserve` and `commit`: with that packet we are done with a key of the peer's. The
   // last packet of every transfer must say so, since a link may rely on it to end the key.
   virtual void return_rkey(RemoteBuffer /*buffer*/) noexcept {}
@@ -224,6 +226,8 @@ class Link {
   virtual Direct write(LocalBuffer /*from*/, RemoteBuffer /*to*/, void* /*request*/) noexcept {
     return Direct::refused;
   }
+  // Whether `access` may take that key now.
+  virtual bool can_access(uint64_t /*key*/) const noexcept { return false; }
   // An RMA on a region of the peer's, by the application's own address and key. Reads and writes
   // keep their order among themselves, except that a write may pass a read, and none with packets.
   virtual OneSided access(Access /*access*/, LocalBuffer /*local*/, RemoteBuffer /*region*/,
@@ -298,6 +302,8 @@ class LinkOwner {
   // They end in the order in which they began. After one that fails, those that were started behind
   // it fail too, and have had no effect.
   virtual void one_sided_finished(void* request, bool succeeded) noexcept = 0;
+  // From then on, the application's buffers may be gone.
+  virtual bool is_closing() const noexcept = 0;
   // Whether peers' RMA must be counted, which no device can do.
   virtual bool counts_remote_access() noexcept = 0;
   // A peer's call has to wait for a shortage of ours. Repeated at each tick while that is so.

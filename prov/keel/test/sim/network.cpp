@@ -105,6 +105,7 @@ class SimLink final : public Link {
   Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override {
     return copy(Access::write, from.data, from.size, to, request);
   }
+  bool can_access(uint64_t /*key*/) const noexcept override { return true; }
   OneSided access(Access access, LocalBuffer local, RemoteBuffer region,
                   void* request) noexcept override {
     const InTest test;

@@ -44,6 +44,10 @@ struct DeviceDuo : Duo {
       return b.reach(where, size, access);
     };
     connect(*this);
+    // Its answer shows that the first message has been taken.
+    uint64_t word = 0;
+    start(*this, proto::Kind::write, word, 0, FI_REMOTE_CQ_DATA);
+    await(a);
   }
 };
 
@@ -146,11 +150,40 @@ TEST(a_requested_order_holds_between_the_device_and_the_packets) {
   CHECK(duo.network.served_alone == 3 && duo.network.flushed == 3);
 }
 
-TEST(rma_that_must_follow_messages_travels_with_them) {
-  DeviceDuo duo({.queue_limit = 1024, .orders_rma = true, .orders_rma_after_messages = true});
-  uint64_t word = 1;
-  start(duo, proto::Kind::write, word);
-  CHECK(!duo.await(duo.a).error && word_at(duo, 0) == 1 && duo.network.served_alone == 0);
+TEST(rma_that_must_follow_a_message_waits_until_that_has_been_taken) {
+  enum Cause { kFencedRma, kFencedMessage, kOrder };
+  for (const Cause cause : {kFencedRma, kFencedMessage, kOrder}) {
+    DeviceDuo duo({.queue_limit = 1024,
+                   .orders_rma = cause == kOrder,
+                   .orders_rma_after_messages = cause == kOrder});
+    uint64_t words[] = {1, 2};
+    CHECK_EQ(duo.inject(5), 0);
+    if (cause == kFencedMessage)
+      CHECK_EQ(duo.a.send(2, {{}, 6, 0, nullptr, FI_TAGGED | FI_INJECT | FI_FENCE}), 0);
+    start(duo, proto::Kind::write, words[0], 0, cause == kFencedRma ? FI_FENCE : 0);
+    start(duo, proto::Kind::write, words[1], 8);
+    poll_alone(duo, kMillisecond, kMicrosecond);
+    CHECK(word_at(duo, 0) == 0 && word_at(duo, 8) == 0);
+    duo.run_for(kMillisecond, 10 * kMicrosecond);
+    CHECK(word_at(duo, 0) == 1 && word_at(duo, 8) == 2 && duo.network.served_alone == 1);
+  }
+}
+
+TEST(what_the_device_serves_neither_brings_nor_hides_a_nudge) {
+  DeviceDuo duo(kNudging);
+  uint64_t word = 0;
+  const auto keep_reading = [&] {
+    for (int round = 0; round < 100; ++round) {
+      // More than the device takes at once.
+      for (int i = 0; i < 100; ++i) start(duo, proto::Kind::read, word);
+      poll_alone(duo, 20 * kMicrosecond, 100);
+    }
+  };
+  keep_reading();
+  CHECK_EQ(duo.a.stats().nudges_sent, 0);
+  start(duo, proto::Kind::write, word, 0, FI_REMOTE_CQ_DATA);
+  keep_reading();
+  CHECK_THAT(duo.a.stats().nudges_sent, >, 0);
 }
 
 TEST(an_inject_that_the_device_drops_outlives_the_close_of_its_sender) {

@@ -96,6 +96,10 @@ std::string Bootstrap::name_of(uint64_t id, Route route) const {
   return place + format("%s%016" PRIx64, kPrefix.data(), id);
 }
 
+std::string Bootstrap::name_of(const Address& peer, Route route) const {
+  return peer.id == 0 ? service_name(peer.port) : name_of(peer.id, route);
+}
+
 void Bootstrap::listen(const std::string& name, Route route) {
   UniqueFd socket = open_socket();
   if (!socket) throw system_error("create a Unix socket");
@@ -178,8 +182,7 @@ Call Bootstrap::call(const Address& peer) const {
     // The peer could not call back through a directory that we are not in.
     if (route == Route::directory && (!in_directory_ || peer.id == 0)) break;
     UniqueFd socket = open_socket();
-    const int failure = SocketName(peer.id == 0 ? service_name(peer.port) : name_of(peer.id, route))
-                            .connect(socket);
+    const int failure = SocketName(name_of(peer, route)).connect(socket);
     if (failure == 0) return identify(std::move(socket), route);
     if (failure == EACCES) throw Error(FI_EACCES, kOtherUser);
     if (failure != ECONNREFUSED && failure != ENOENT) throw system_error("call the peer", failure);
@@ -192,24 +195,29 @@ Call Bootstrap::call(const Address& peer) const {
                      directory_.c_str()));
 }
 
-int Bootstrap::knock(uint64_t id, Route route, int socket_type) const noexcept {
+int Bootstrap::probe(uint64_t id, Route route) const noexcept {
   try {
     const SocketName name(name_of(id, route));
-    return name.connect(open_socket(socket_type));
+    return name.connect(open_socket(kProbeType));
   } catch (...) {
     return current_error().code();
   }
 }
 
 // With a full backlog, it is awake already.
-bool Bootstrap::wake(uint64_t id, Route route) const noexcept {
-  const int failure = knock(id, route, SOCK_SEQPACKET);
+bool Bootstrap::wake(const Address& peer, Route route) const noexcept {
+  int failure = 0;
+  try {
+    failure = SocketName(name_of(peer, route)).connect(open_socket());
+  } catch (...) {
+    failure = current_error().code();
+  }
   return failure == EAGAIN || !is_shortage(Error(failure));
 }
 
 Presence Bootstrap::presence(uint64_t id, Route route) const noexcept {
   if (route == Route::directory) {
-    const int failure = knock(id, route, kProbeType);
+    const int failure = probe(id, route);
     return failure == ECONNREFUSED ? Presence::dead
            : failure == ENOENT     ? Presence::missing
                                    : Presence::listening;
@@ -229,7 +237,7 @@ bool Bootstrap::has_file(uint64_t id) const {
 
 Fate Bootstrap::fate_of(uint64_t id) const noexcept {
   if (!in_directory_) return Fate::unknown;
-  const int failure = knock(id, Route::directory, kProbeType);
+  const int failure = probe(id, Route::directory);
   return failure == ENOENT             ? Fate::closed
          : is_shortage(Error(failure)) ? Fate::unknown
                                        : Fate::failed;

@@ -43,7 +43,7 @@ class Bootstrap {
   // Succeeds without the peer's help. Throws FI_ECONNREFUSED if nobody is there.
   Call call(const Address& peer) const;
   // Makes the peer's event set readable. Returns false if a shortage prevents that.
-  bool wake(uint64_t id, Route route) const noexcept;
+  bool wake(const Address& peer, Route route) const noexcept;
   // Does not disturb the peer. One that is stopped is listening, as is one that a shortage hides.
   Presence presence(uint64_t id, Route route) const noexcept;
   bool has_file(uint64_t id) const;
@@ -59,8 +59,9 @@ class Bootstrap {
   };
 
   // Returns 0 or an errno value.
-  int knock(uint64_t id, Route route, int socket_type) const noexcept;
+  int probe(uint64_t id, Route route) const noexcept;
   std::string name_of(uint64_t id, Route route) const;
+  std::string name_of(const Address& peer, Route route) const;
   void listen(const std::string& name, Route route);
   void listen_in_directory(bool open_to_all);
   void remove_stale_files() const;

@@ -51,12 +51,13 @@ uint64_t Link::activity() const noexcept {
          (is_receiving ? in_.packets_taken() : 0);
 }
 
-// A link that is connecting has made its call already, and that rang the same bell.
+// A caller that awaits its answer nudges too, since the peer may have taken the call before the
+// hello.
 bool Link::nudge() noexcept {
-  return state == State::ready && !is_to_self() &&
-         (peer_doorbell_ == nullptr ||
+  if (state == State::closing || !hello_sent_ || is_to_self()) return false;
+  return (peer_doorbell_ == nullptr ||
           peer_doorbell_->is_copying.load(std::memory_order_relaxed) == 0) &&
-         transport_.bootstrap_->wake(remote.id, route_);
+         transport_.bootstrap_->wake(remote, route_);
 }
 
 void Link::check_liveness(Nanos time, bool awaited) noexcept {

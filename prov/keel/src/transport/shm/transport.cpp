@@ -116,7 +116,7 @@ void Transport::announce_space(Link& link) noexcept {
 
 // We have cleared the peer's `sleeping`, so nobody else will wake it if this fails.
 void Transport::wake(Link& link) noexcept {
-  link.owes_wakeup_ = bootstrap_ && !bootstrap_->wake(link.remote.id, link.route_);
+  link.owes_wakeup_ = bootstrap_ && !bootstrap_->wake(link.remote, link.route_);
   if (!link.owes_wakeup_) return;
   owes_wakeups_ = true;
   ++context_.stats.shortage_retries;

@@ -41,6 +41,7 @@ void EventMailbox::post(const Event& event) noexcept {
   const std::lock_guard guard(mutex_);
   try {
     events_.push_back(event);
+    signal_.raise();
   } catch (const std::bad_alloc&) {
     // Failed completions tell the same, only later.
   }
@@ -48,6 +49,7 @@ void EventMailbox::post(const Event& event) noexcept {
 
 std::vector<EventMailbox::Event> EventMailbox::take() noexcept {
   const std::lock_guard guard(mutex_);
+  if (!events_.empty()) signal_.clear();
   return std::exchange(events_, {});
 }
 

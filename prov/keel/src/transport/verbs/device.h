@@ -23,10 +23,13 @@ class EventMailbox {
 
   void post(const Event& event) noexcept;
   std::vector<Event> take() noexcept;
+  // Readable while there are any.
+  int fd() const { return signal_.fd(); }
 
  private:
   std::mutex mutex_;
   std::vector<Event> events_;
+  Signal signal_;
 };
 
 // A registration, for as long as one transfer needs it.

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/assert.h"
+#include "transport/verbs/region_key.h"
 #include "transport/verbs/transport.h"
 
 namespace keel::verbs {
@@ -258,6 +259,12 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   return {{address, kWindowKey | grant->key}, grant};
 }
 
+bool Link::holds(memory::Desc desc) const noexcept {
+  return std::ranges::any_of(grants_, [&](const KeyGrant& grant) {
+    return grant.lease.pinned != nullptr && grant.lease.pinned->desc == desc;
+  });
+}
+
 void Link::note_shut(uint32_t key) noexcept {
   const auto grant = std::ranges::find_if(
       grants_, [&](const KeyGrant& each) { return each.window && each.key == key; });
@@ -319,6 +326,10 @@ RmaChannel* Link::rma_channel() noexcept {
   return rma_.get();
 }
 
+bool Link::can_access(uint64_t key) const noexcept {
+  return RegionKey::parse(key) && (!rma_ || !rma_->is_paused());
+}
+
 OneSided Link::access(Access access, LocalBuffer local, RemoteBuffer region,
                       void* request) noexcept {
   RmaChannel* channel = rma_channel();
@@ -351,14 +362,14 @@ void Link::on_notice(Notice notice) noexcept {
   if (notice.type < Notice::Type::open || notice.type > Notice::Type::declined)
     return abort({FI_EIO, "the peer sent a notice of an unknown type"});
   ++activity_;
+  if (notice.type == Notice::Type::open) ++peer_generation_;
   RmaChannel* channel = rma_channel();
   channel != nullptr ? channel->on_notice(notice) : send_answer({Notice::Type::declined});
 }
 
 // While the device is at work, a nudge would only wait behind that.
 bool Link::nudge() noexcept {
-  return last_signalled_ <= completed_ && (!rma_ || rma_->is_idle()) &&
-         send_notice({Notice::Type::nudge}, true);
+  return last_signalled_ <= completed_ && send_notice({Notice::Type::nudge}, true);
 }
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.

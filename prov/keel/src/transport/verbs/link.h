@@ -28,10 +28,12 @@ class Link final : public keel::Link {
 
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
+  bool holds(memory::Desc desc) const noexcept override;
   void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
   Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
 
+  bool can_access(uint64_t key) const noexcept override;
   OneSided access(Access access, LocalBuffer local, RemoteBuffer region,
                   void* request) noexcept override;
 
@@ -118,6 +120,8 @@ class Link final : public keel::Link {
   uint64_t returned_key_ = 0;
   bool has_just_bound_ = false;
   std::unique_ptr<RmaChannel> rma_;
+  // The openings that the peer has asked for, counted even if there is no memory for a channel.
+  uint32_t peer_generation_ = 0;
   // Packets that have come. They wait here only while there is no memory for them.
   List<Received> undelivered_;
 

@@ -45,14 +45,14 @@ void PinnedRegions::deregister(Handle<ibv_mr>& registration, Range range) noexce
   device_.cache().give_back(range.whole_pages().size());
 }
 
-// With a key, peers must get exactly the region's rights. Without, only a peer in a transfer with
-// us learns the rkey, and then only where no window can stand in for it.
+// With a key, peers must get exactly the region's rights. Without, a peer that we send to learns
+// the rkey where no window can stand in for it, and must not be able to write with that.
 void PinnedRegions::pin_locally(Pin& pin, unsigned remote_access, bool has_key) noexcept {
   const bool has_windows = device_.has_windows();
   unsigned access = IBV_ACCESS_LOCAL_WRITE | (has_windows ? IBV_ACCESS_MW_BIND : 0) |
                     (has_key       ? remote_access
                      : has_windows ? 0
-                                   : kRemoteAccess);
+                                   : IBV_ACCESS_REMOTE_READ);
   pin.local = register_pages(pin.range, pin.range.start, access);
   if (!pin.local && errno == EFAULT && (!has_key || remote_access == IBV_ACCESS_REMOTE_READ)) {
     access = IBV_ACCESS_REMOTE_READ;

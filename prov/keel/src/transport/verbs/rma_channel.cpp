@@ -7,7 +7,8 @@
 namespace keel::verbs {
 namespace {
 
-constexpr uint32_t kWantedInline = 64;
+// With the device's own fields, this makes a request of 64 bytes on common hardware.
+constexpr uint32_t kWantedInline = 28;
 // After a shortage or a refusal, and after the peer's end has been silent.
 constexpr Nanos kShortPause = kSecond;
 constexpr Nanos kLongPause = 60 * kSecond;
@@ -30,7 +31,9 @@ Handle<ibv_qp> RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth
     ibv_qp_init_attr shape{};
     shape.qp_context = &transport_.mailbox_;
     shape.send_cq = shape.recv_cq = completions;
-    shape.cap = {depth, 1, 1, 1, wanted};
+    // Nothing is sent to it, and this spares it a queue of its own.
+    shape.srq = transport_.queues_->receive_queue();
+    shape.cap = {depth, 0, 1, 0, wanted};
     shape.qp_type = IBV_QPT_RC;
     Handle<ibv_qp> made(ibv_create_qp(transport_.device_.protection_domain(), &shape));
     inline_limit = std::min(wanted, shape.cap.max_inline_data);
@@ -77,7 +80,6 @@ void RmaChannel::close(Nanos pause) noexcept {
 
 void RmaChannel::answer(uint32_t initiator) noexcept {
   const TransportContext& context = transport_.context_;
-  ++peer_generation_;
   target_.reset();
   try {
     if (context.one_sided.target && transport_.device_.serves_alone &&
@@ -85,7 +87,7 @@ void RmaChannel::answer(uint32_t initiator) noexcept {
       uint32_t inline_limit = 0;
       // It completes nothing, so it takes no room in the queue.
       target_ = create_queue_pair(link_.completion_queue_, 1, inline_limit);
-      connect(*target_, initiator, peer_generation_, true);
+      connect(*target_, initiator, link_.peer_generation_, true);
     }
   } catch (...) {
     const Error error = current_error();
@@ -116,7 +118,7 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   const std::optional<RegionKey> key = RegionKey::parse(region.key);
   const size_t requests = (local.size - 1) / device.largest_transfer() + 1;
   if (!key || requests > kDepth) return OneSided::refused;
-  if (state_ == State::closed && coarse_now() >= next_try_) open();
+  if (state_ == State::closed && !is_paused()) open();
   if (state_ == State::closed) return OneSided::refused;
   if (state_ != State::open || posted_ - completed_ + requests > kDepth) return OneSided::later;
 
@@ -202,13 +204,11 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   // What fails on a link that is closing is failed with the link.
   const bool reports = operation.request != nullptr && !link_.aborted_ &&
                        (succeeded || link_.state == Link::State::ready);
-  if (succeeded && reports && !operation.copy_to.empty())
+  if (succeeded && reports && !operation.copy_to.empty() && !transport_.context_.owner.is_closing())
     std::memcpy(operation.copy_to.data(), operation.bounce.data, operation.copy_to.size());
   retire(operation);
-  if (succeeded) {
-    link_.heard_from_ = true;
-    ++link_.activity_;
-  }
+  // The peer's device has answered, which says nothing of its process.
+  if (succeeded) link_.heard_from_ = true;
   if (reports) {
     transport_.context_.stats.verbs_rma_redone += succeeded ? 0 : 1;
     transport_.context_.owner.one_sided_finished(operation.request, succeeded);

@@ -30,6 +30,7 @@ class RmaChannel {
 
   OneSided access(Access access, LocalBuffer local, RemoteBuffer region, void* request) noexcept;
   void digest(const ibv_wc& completion) noexcept;
+  bool is_paused() const { return state_ == State::closed && coarse_now() < next_try_; }
   bool is_idle() const { return posted_ == completed_; }
   // Ends the peer's access, and flushes ours.
   void stop() noexcept;
@@ -71,9 +72,8 @@ class RmaChannel {
   ibv_cq* completion_queue_ = nullptr;
   Handle<ibv_qp> initiator_;
   Handle<ibv_qp> target_;
-  // The openings that each side has asked for, which both count.
+  // The openings that we have asked for, which the peer counts too.
   uint32_t own_generation_ = 0;
-  uint32_t peer_generation_ = 0;
 };
 
 }  // namespace keel::verbs

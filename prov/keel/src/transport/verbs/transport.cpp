@@ -35,6 +35,7 @@ Transport::Transport(const TransportContext& context, Device& device)
           format("bind to %s port %u", device.port().ip.text().c_str(), port).c_str());
   checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
   set_nonblocking(channel_->fd);
+  context.bells.add(mailbox_.fd());
   context.bells.add(channel_->fd);
   context.bells.add(device.context()->async_fd);
   context.self.flags |= Address::kVerbs;
@@ -46,6 +47,7 @@ Transport::~Transport() {
   batch_size_ = 0;
   for (Link& link : links_) link.abort(Error(FI_ECANCELED));
   while (!links_.empty()) destroy(links_.front());
+  context_.bells.remove(mailbox_.fd());
   context_.bells.remove(channel_->fd);
   context_.bells.remove(device_.context()->async_fd);
 }
