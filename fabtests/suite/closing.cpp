@@ -113,6 +113,54 @@ TEST_IN(kAll, injects_arrive_though_their_sender_exits_without_closing) {
   });
 }
 
+// As under an MPI, after MPI_Request_free. The receiver makes no call until its sender has gone.
+TEST_IN(kAll, unfinished_sends_outlive_the_close_of_their_sender) {
+  for (const bool have_met : {true, false}) {
+    run(2, [&](Rank& rank) {
+      Endpoint endpoint;
+      join(rank, endpoint);
+      if (have_met) greet(endpoint, 1 - rank.index);
+      rank.while_waiting = nullptr;
+      rank.barrier();
+      const size_t sizes[] = {large(4 * kMiB, 256 * kKiB), 8, 200 * kKiB};
+      std::vector<Bytes> buffers;
+      for (const size_t size : sizes) buffers.emplace_back(size, rank.index == 0 ? size : 0);
+      Request requests[std::size(sizes)];
+      if (rank.index == 0) {
+        for (size_t i = 0; i < buffers.size(); ++i)
+          send_with(endpoint, 1, buffers[i].data(), sizes[i], i, requests[i],
+                    i == 1 ? FI_MATCH_COMPLETE : 0);
+        endpoint.close();
+        for (Bytes& bytes : buffers) fill_pattern(bytes.data(), bytes.size(), 0);
+        return rank.reach(1);
+      }
+      rank.await(0, 1);
+      CHECK_EQ(endpoint.counter("unexpected_bytes"), sizes[0] + sizes[2]);
+      for (size_t i = buffers.size(); i-- > 0;) {
+        endpoint.receive_now(0, buffers[i].data(), sizes[i], i);
+        CHECK(buffers[i].has(sizes[i]));
+      }
+    });
+  }
+}
+
+TEST_IN(kAll, a_send_whose_buffer_is_unmapped_ends_with_the_close) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    greet(endpoint, 1 - rank.index);
+    Request request;
+    if (rank.index == 0) {
+      endpoint.send(1, HugeBuffer(kMiB).data, kMiB, 0, request);
+      return endpoint.close();
+    }
+    rank.wait_until("the peer to be missed", [&] { return endpoint.counter("peers_lost") == 1; });
+    Bytes bytes(kMiB, 0);
+    endpoint.receive(0, bytes.data(), kMiB, 0, request);
+    CHECK_EQ(endpoint.outcome(request), FI_ESHUTDOWN);
+  });
+}
+
 TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
   const Setting silent = no_async_progress();
   const TemporaryDirectory directory;

@@ -110,7 +110,7 @@ TEST_IN(kAll, nothing_wakes_an_idle_process_and_no_signal_is_taken) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     exercise(endpoint, 1 - rank.index, 256 * kKiB);
     // Neither a posted receive nor a send that waits for one keeps it awake.
-    const Bytes bytes(kMiB, 0);
+    static const Bytes bytes(kMiB, 0);
     Request requests[2];
     endpoint.receive(1 - rank.index, nullptr, 0, 1, requests[0]);
     endpoint.send(1 - rank.index, bytes.data(), bytes.size(), 2, requests[1]);

@@ -46,6 +46,7 @@ class OptionalLock {
     return is_inside_.load(std::memory_order_relaxed) || is_held_.load(std::memory_order_relaxed);
   }
   bool looks_wanted() const { return waiters_.load(std::memory_order_relaxed) != 0; }
+  bool is_borrowed() const { return mode_.load(std::memory_order_relaxed) == Mode::borrowed; }
 
   // For a thread that the application's promise does not cover. A thread that has just entered
   // may not be visible yet, so the caller must let some time pass before it calls `try_lock`.
@@ -54,9 +55,10 @@ class OptionalLock {
  private:
   friend class LockBias;
 
+  // `borrowed` is on for the background thread, and the application waits until it is returned.
   // `returned` is on, until the application next locks it and switches it off itself. Another
   // thread cannot: its last `lock` may have erased the mark of an application that is entering.
-  enum class Mode : uint8_t { off, on, returned };
+  enum class Mode : uint8_t { off, on, borrowed, returned };
 
   // Returns whether the lock is switched off.
   bool mark_inside() {
@@ -79,9 +81,11 @@ class OptionalLock {
 class LockBias {
  public:
   // It ignores a lock that is switched on already. No thread may be using the lock yet.
+  // At an outermost lock, the application asks for the bias back and waits. Otherwise it would pay
+  // for every call while the background thread is descheduled.
   class Member {
    public:
-    Member(LockBias& bias, OptionalLock& lock);
+    Member(LockBias& bias, OptionalLock& lock, bool is_outermost = false);
     Member(const Member&) = delete;
     Member& operator=(const Member&) = delete;
     ~Member();
@@ -91,6 +95,7 @@ class LockBias {
 
     LockBias& bias_;
     OptionalLock& lock_;
+    const bool is_outermost_;
     ListHook hook_;
   };
 
@@ -103,10 +108,13 @@ class LockBias {
   // that wait. `revoke` returns false if `stop` was set before the application had left its locks.
   static void prepare() noexcept;
   bool revoke(const std::atomic<bool>& stop) noexcept;
+  bool is_wanted() noexcept;
+  // Returns once the application, if it was waiting for that, has gone on.
   void restore() noexcept;
 
  private:
-  void switch_all(OptionalLock::Mode mode);
+  void switch_all(bool revokes);
+  void switch_one(Member& member) const;
 
   // No member's lock is held by a thread that takes this.
   std::mutex mutex_;

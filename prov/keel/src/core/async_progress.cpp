@@ -53,22 +53,27 @@ void AsyncProgress::stop() noexcept {
   for (Backoff backoff; !has_stopped_ && now() < deadline;) backoff.pause();
 }
 
+// Neither holds both locks, since getting the worker's may need a turn of the thread.
 void AsyncProgress::attach(Worker& worker) {
-  const std::lock_guard guard(lock_);
-  if (std::ranges::any_of(wards_, [&](const Ward& ward) { return &ward.worker == &worker; }))
-    return;
-  std::list<Ward> fresh{{worker, 2 * ++wards_made_}};
-  events_.add_edge_triggered(worker.bell_fd(), fresh.front().number);
-  wards_.splice(wards_.end(), fresh);
+  {
+    const std::lock_guard guard(lock_);
+    if (std::ranges::any_of(wards_, [&](const Ward& ward) { return &ward.worker == &worker; }))
+      return;
+    std::list<Ward> fresh{{worker, 2 * ++wards_made_}};
+    events_.add_edge_triggered(worker.bell_fd(), fresh.front().number);
+    wards_.splice(wards_.end(), fresh);
+  }
   const std::lock_guard worker_guard(worker.lock);
   worker.protocols().nudges.reminder = &reminder_;
 }
 
 void AsyncProgress::detach(Worker& worker) noexcept {
-  const std::lock_guard guard(lock_);
-  if (wards_.remove_if([&](const Ward& ward) { return &ward.worker == &worker; }) == 0) return;
-  events_.remove(worker.bell_fd());
-  events_.remove(worker.event_fd());
+  {
+    const std::lock_guard guard(lock_);
+    wards_.remove_if([&](const Ward& ward) { return &ward.worker == &worker; });
+    events_.remove(worker.bell_fd());
+    events_.remove(worker.event_fd());
+  }
   const std::lock_guard worker_guard(worker.lock);
   worker.protocols().nudges.reminder = nullptr;
 }
@@ -82,6 +87,7 @@ void AsyncProgress::run() noexcept {
       give_way(lock_, is_stopping_);
     }
   }
+  resources_.bias.restore();
   has_stopped_ = true;
 }
 
@@ -105,7 +111,8 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
     if (ward.is_served && (ward.has_event || is_due || was_reminded)) serve(ward);
     if (ward.due) next = std::min(next.value_or(*ward.due), *ward.due);
   }
-  // The application may be back at any moment, and must not pay for locks while we sleep.
+  // The application comes first, and may be back at any moment while we sleep.
+  if (next == 0 && resources_.bias.is_wanted()) next = now() + kGrace;
   if (next != 0) resources_.bias.restore();
   return next;
 }
@@ -156,7 +163,7 @@ void AsyncProgress::serve(Ward& ward) noexcept {
   Worker& worker = ward.worker;
   if (is_stopping_ || worker.pulse() != ward.pulse || !resources_.bias.revoke(is_stopping_))
     return leave(ward);
-  give_way(worker.lock, is_stopping_);
+  if (!worker.lock.is_borrowed()) give_way(worker.lock, is_stopping_);
   std::unique_lock guard(worker.lock);
   const bool stays = worker.pulse() == ward.pulse && serve_locked(ward);
   ward.pulse = worker.pulse();

@@ -39,7 +39,7 @@ memory::Cache* Resources::cache() const {
 
 Worker::Worker(Resources& resources, const Options& options)
     : lock(resources.threaded),
-      membership_(resources.bias, lock),
+      membership_(resources.bias, lock, true),
       auth_key_(options.auth_key),
       self_(options.address),
       protocols_(options.protocols, resources.regions, peers_, resources.clock, stats_) {

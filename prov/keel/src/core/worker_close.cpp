@@ -6,6 +6,8 @@ namespace {
 
 // The peer may be computing, but it may also be waiting for us to finish closing.
 constexpr Nanos kLingerPatience = 60 * kSecond;
+// For sends that have not been reported as complete.
+constexpr Nanos kSendPatience = 10 * kSecond;
 constexpr Nanos kSilentWait = 3 * kSecond;
 
 bool is_up(const PeerEntry& peer) {
@@ -52,11 +54,14 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
     enter(Phase::flushing);
     alarms.clear();
     protocols_.begin_close();
-    for (PeerEntry& peer : peers_.all()) protocols_.begin_close(peer);
+    for (PeerEntry& peer : peers_.all()) protocols_.begin_close(peer, says_goodbye);
   }
+  // At exit, the buffers of unfinished sends may be gone.
+  const bool drops_sends =
+      !says_goodbye || protocols_.clock.coarse_now() - waiting_since_ > kSendPatience;
   PeerEntry* awaited = nullptr;
   for (PeerEntry& peer : peers_.all())
-    if (is_up(peer) && (proto::Protocols::owes(peer) ||
+    if (is_up(peer) && (protocols_.linger.step(peer, drops_sends) || proto::Protocols::owes(peer) ||
                         (says_goodbye && !peer.link->say_goodbye()) || !peer.link->settle()))
       awaited = &peer;
   if (awaited == nullptr) return true;

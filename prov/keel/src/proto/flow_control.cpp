@@ -20,6 +20,11 @@ void FlowControl::reset(Peer& peer) noexcept {
   peer.flow.envelopes_received_ = windows.envelopes;
 }
 
+void FlowControl::stop_granting(Peer& peer) noexcept {
+  set_starved(peer.flow, false);
+  peer.flow.owed_ = {};
+}
+
 void FlowControl::set_starved(PeerState& state, bool is_starved) noexcept {
   if (std::exchange(state.is_starved_, is_starved) != is_starved)
     is_starved ? ++starved_peers_ : --starved_peers_;

@@ -85,6 +85,8 @@ class FlowControl {
 
   // A new link starts with full windows.
   void reset(Peer& peer) noexcept;
+  // For an endpoint that closes: the peer gets no more credit.
+  void stop_granting(Peer& peer) noexcept;
   // A message of ours lacks envelope credit.
   void ask(Peer& peer) noexcept;
   // A message of the peer's has left our memory. Defined in fast_path.h.

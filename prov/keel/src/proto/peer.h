@@ -4,6 +4,7 @@
 #include "proto/disconnect.h"
 #include "proto/eager.h"
 #include "proto/flow_control.h"
+#include "proto/linger.h"
 #include "proto/nudges.h"
 #include "proto/one_sided.h"
 #include "proto/rendezvous.h"
@@ -26,6 +27,7 @@ struct Peer {
   OneSidedRma::PeerState one_sided;
   Disconnect::PeerState disconnect;
   Nudges::PeerState nudges;
+  Linger::PeerState linger;
 
   // In the list of Protocols while it has the detour kBusy.
   ListHook in_busy;

@@ -28,7 +28,7 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       nudges(*this, options.nudges_peers) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
-  if (is_closing_) return;
+  if (is_closing_) return linger.on_packet_while_closing(peer, packet);
   switch (kind_of(packet.header)) {
     case Kind::message_fragment:
       return eager.on_fragment(peer, packet);
@@ -66,6 +66,8 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
     case Kind::disconnect_ack:
     case Kind::resume:
       return Disconnect::on_packet(peer, packet);
+    case Kind::closing:
+      return linger.on_closing(peer);
     default:
       return peer.reject("a packet of an unknown kind");
   }
@@ -150,12 +152,10 @@ void Protocols::begin_close() noexcept {
   rx.fail_receives_if([](const Peer*) { return true; }, Error(FI_ECANCELED));
 }
 
-void Protocols::begin_close(Peer& peer) noexcept {
-  const Error cause(FI_ECANCELED);
-  tx.fail_unsent(peer, cause, true);
-  eager.fail_assembly(peer, cause);
-  rendezvous.begin_close(peer);
-  flow.reset(peer);
+void Protocols::begin_close(Peer& peer, bool lingers) noexcept {
+  eager.fail_assembly(peer, Error(FI_ECANCELED));
+  flow.stop_granting(peer);
+  lingers ? linger.begin(peer) : linger.end(peer);
 }
 
 }  // namespace keel::proto

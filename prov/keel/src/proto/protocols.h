@@ -62,9 +62,10 @@ class Protocols {
   void give_up(Peer& peer, const Error& cause, Fate fate) noexcept;
 
   // After these two, the protocols report nothing and leave the application's buffers alone.
-  // They only send what peers are owed, and ignore what comes.
+  // They only send what peers are owed, and ignore what comes. With `lingers`, unfinished sends are
+  // an exception until Linger::step says that they are over.
   void begin_close() noexcept;
-  void begin_close(Peer& peer) noexcept;
+  void begin_close(Peer& peer, bool lingers) noexcept;
   bool is_closing() const { return is_closing_; }
   // Whether a packet that the peer is owed has yet to be sent. An inject that its device has
   // dropped is one too.
@@ -92,6 +93,7 @@ class Protocols {
   Rma rma;
   OneSidedRma one_sided;
   Nudges nudges;
+  Linger linger{*this};
 
  private:
   static inline bool fits_one_packet(const Peer& peer, size_t size) noexcept;

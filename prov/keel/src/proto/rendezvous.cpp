@@ -26,6 +26,17 @@ bool Rendezvous::PeerState::awaits_only_matches() const {
   });
 }
 
+bool Rendezvous::PeerState::all_sends(bool (*holds)(const Request&)) const {
+  return std::ranges::all_of(ends_, [&](const End& end) {
+    return end.purpose != End::Purpose::send || holds(end.request);
+  });
+}
+
+bool Rendezvous::is_send(const Peer& peer, RequestId id) const noexcept {
+  const End* end = find(peer, id, End::Role::source);
+  return end != nullptr && end->purpose == End::Purpose::send;
+}
+
 RendezvousEnd* Rendezvous::find(const Peer& peer, RequestId id, End::Role role) const noexcept {
   End* end = ids_.find(id);
   const bool fits =
@@ -58,8 +69,9 @@ void Rendezvous::finish(End& end) noexcept {
   --peer.rendezvous.counts_[static_cast<size_t>(end.purpose)];
   peer.note_end_of_rma();
   ids_.remove(end.id);
+  const bool was_fetch = end.purpose == End::Purpose::fetch;
   request.end_rendezvous();
-  protocols_.completions.complete(request);
+  was_fetch ? protocols_.linger.fetched(request) : protocols_.completions.complete(request);
 }
 
 // Sends the packet that the state calls for, now or when the link has room.
@@ -182,13 +194,15 @@ bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
   return is_clear;
 }
 
-void Rendezvous::begin_close(Peer& peer) noexcept {
+void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
   auto& ends = peer.rendezvous.ends_;
   for (auto each = ends.begin(); each != ends.end();) {
     End& end = *each++;
     end.in_stealable.unlink();
     // Those that owe the peer nothing wait for `fail_all`, since the peer may hold their keys.
-    if (end.outcome || end.request.state == State::must_send_written) continue;
+    if (end.outcome || end.request.state == State::must_send_written ||
+        (spares_sends && end.purpose == End::Purpose::send))
+      continue;
     end.request.unlink();
     if (end.purpose != End::Purpose::parked_inject) continue;
     conclude(end, Status::ok);

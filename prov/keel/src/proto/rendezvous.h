@@ -23,6 +23,8 @@ class Rendezvous {
     bool has_own_rma() const { return how_many(End::Purpose::own_rma) != 0; }
     // A parked inject was complete when it was accepted, so a fence does not wait for it.
     bool delays_fence() const { return has_own_rma() || how_many(End::Purpose::send) != 0; }
+    bool has_sends() const { return how_many(End::Purpose::send) != 0; }
+    bool all_sends(bool (*holds)(const Request&)) const;
     // Every end is a message that the peer may have no receive for yet.
     bool awaits_only_matches() const;
     bool has_parked() const { return how_many(End::Purpose::parked_inject) != 0; }
@@ -36,7 +38,7 @@ class Rendezvous {
     RequestQueue pending_;
     RequestQueue streams_;
     List<End, &End::in_peer> ends_;
-    std::array<uint32_t, 5> counts_{};
+    std::array<uint32_t, 6> counts_{};
 
     // The sink that keeps early fragments, which belong to the latest RTS.
     std::optional<RequestId> early_sink_;
@@ -67,6 +69,9 @@ class Rendezvous {
   // Begins the sink of a matched receive. `is_latest` says that no packet has followed the RTS.
   void receive(Request& request, const Rts& rts, bool is_latest) noexcept;
 
+  // The same for a request of Linger's.
+  void fetch(Request& request, const Rts& rts) noexcept;
+  bool is_send(const Peer& peer, RequestId id) const noexcept;
   // A peer's large RMA. With a status other than ok, these only send the refusal.
   bool admits_rma(const Peer& peer) const noexcept;
   void serve_write(Request& request, const Rts& rts, const RegionSet& regions,
@@ -91,8 +96,9 @@ class Rendezvous {
 
   // Ends the transfers that use a region. Returns false while a device or the peer works on one.
   bool revoke(Peer& peer, const memory::Region& region) noexcept;
-  // The endpoint closes. Parked payloads are sent, and the application's buffers are left alone.
-  void begin_close(Peer& peer) noexcept;
+  // The endpoint closes. Parked payloads are sent, and the application's buffers are left alone,
+  // but for those of sends if `spares_sends`.
+  void begin_close(Peer& peer, bool spares_sends) noexcept;
   // Needs a halted link.
   void fail_all(Peer& peer, const Error& cause) noexcept;
 

@@ -25,10 +25,11 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
   Rx& rx = protocols_.rx;
   Request* request =
       rx.take_receive(peer, packet.header, rts.size, rx.find_receive(peer, packet.header));
-  if (request == nullptr) rx.keep_rts(peer, packet.header, rts);
+  UnexpectedMessage* kept = request == nullptr ? &rx.keep_rts(peer, packet.header, rts) : nullptr;
   peer.rendezvous.early_sink_.reset();
   peer.flow.charge(cost);
   ++protocols_.stats.messages_received;
+  if (kept != nullptr && peer.linger.is_peer_closing()) protocols_.linger.fetch(*kept);
   if (request == nullptr) return;
   receive(*request, rts, true);
   protocols_.flow.repay(peer, cost);
@@ -36,6 +37,10 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
 
 void Rendezvous::receive(Request& request, const Rts& rts, bool is_latest) noexcept {
   begin_sink(begin(request, End::Role::sink, End::Purpose::receive), rts, is_latest);
+}
+
+void Rendezvous::fetch(Request& request, const Rts& rts) noexcept {
+  begin_sink(begin(request, End::Role::sink, End::Purpose::fetch), rts, false);
 }
 
 void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& regions,
@@ -63,7 +68,7 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept 
   if (rts.buffer && link.caps.direct_read && suits_direct(into, size)) {
     sink.remote = rts.buffer;
     sink.plan = link.plan_copy(
-        size, sink.purpose == End::Purpose::receive ? Transfer::message : Transfer::rma_write,
+        size, sink.purpose != End::Purpose::peer_rma ? Transfer::message : Transfer::rma_write,
         rts.buffer);
   }
   if (sink.plan.method == CopyMethod::split) {

@@ -32,7 +32,7 @@ enum class RequestState : uint8_t {
 
   // In a PostedQueue.
   posted,
-  // Matched to an eager message whose fragments are still coming.
+  // Matched to a message whose payload is still coming to where it was unexpected.
   assembling,
   // An FI_MULTI_RECV buffer that takes no more messages, and still has some on their way.
   released,
@@ -76,7 +76,7 @@ struct RendezvousEnd {
   // The end that has the bytes is the source.
   enum class Role : uint8_t { source, sink };
   // What it was started for, which decides what waits for it.
-  enum class Purpose : uint8_t { send, parked_inject, own_rma, receive, peer_rma };
+  enum class Purpose : uint8_t { send, parked_inject, own_rma, receive, peer_rma, fetch };
 
   RendezvousEnd(Request& owner, Role own_role, Purpose own_purpose)
       : request(owner), role(own_role), purpose(own_purpose) {}

@@ -73,9 +73,22 @@ class Rx {
   // its completion. Null if the message is unexpected; one of the next two must then keep it.
   Request* take_receive(Peer& peer, const PacketHeader& header, size_t size, Request* found);
   UnexpectedMessage& keep_eager(Peer& peer, const PacketHeader& header);
-  void keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts);
+  UnexpectedMessage& keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts);
   // Returns false if no unexpected message has that RTS.
   bool unpark(Peer& peer, const Packet& packet);
+
+  // For Linger. Claimed messages are visited too.
+  template <class Visit>
+  void each_unexpected(Visit visit) {
+    for (Queues& queues : queues_)
+      queues.unexpected.each(
+          [&](match::Unexpected& each) { visit(static_cast<UnexpectedMessage&>(each)); });
+    for (const auto& [context, message] : claimed_) visit(*message);
+  }
+  size_t payload_bytes() const { return store_.bytes(); }
+  void make_room_to_fetch(UnexpectedMessage& message);
+  // For a message that has left its queue.
+  void deliver(UnexpectedMessage& message, Request& receive) noexcept;
 
   static uint64_t completion_flags(uint64_t call_flags, uint8_t packet_flags) {
     return FI_RECV | (call_flags & (FI_TAGGED | FI_MSG)) |
@@ -121,7 +134,6 @@ class Rx {
   UnexpectedMessage& keep(Peer& peer, const PacketHeader& header, size_t size,
                           UnexpectedMessage::Form form);
   Request& receive_for(const ReceiveCall& call, const UnexpectedMessage& message);
-  void deliver(UnexpectedMessage& message, Request& receive) noexcept;
   void destroy(UnexpectedMessage& message) noexcept;
 
   Protocols& protocols_;

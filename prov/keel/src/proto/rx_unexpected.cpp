@@ -44,16 +44,21 @@ UnexpectedMessage& Rx::keep_eager(Peer& peer, const PacketHeader& header) {
   return keep(peer, header, header.length, Form::partial);
 }
 
-void Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts) {
+UnexpectedMessage& Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts) {
   // The entry is made apart, since nothing may fail once the message is kept.
   decltype(parked_) entry;
   if ((header.flags & kParked) != 0) entry[{&peer, rts.source}] = nullptr;
   UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
   message.rts = rts;
   ++peer.rx.unmatched_rts_;
-  if (entry.empty()) return;
-  entry.begin()->second = &message;
+  if (!entry.empty()) entry.begin()->second = &message;
   parked_.merge(entry);
+  return message;
+}
+
+void Rx::make_room_to_fetch(UnexpectedMessage& message) {
+  store_.make_room(message, Form::fetching);
+  --message.peer().rx.unmatched_rts_;
 }
 
 bool Rx::unpark(Peer& peer, const Packet& packet) {
@@ -157,7 +162,7 @@ void Rx::receive_claimed(const ReceiveCall& call) {
 
 void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
   Peer& peer = message.peer();
-  const bool needs_sender = message.form == Form::partial || message.form == Form::rts;
+  const bool needs_sender = message.form != Form::whole && message.form != Form::unparked;
   const bool was_eager = message.form == Form::partial || message.form == Form::whole;
   if (needs_sender && peer.failure) {
     protocols_.completions.fail(receive, peer.failure);
@@ -165,6 +170,8 @@ void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
     // Its credit goes back with its last fragment.
     Eager::redirect(peer, receive, message.payload());
     return destroy(message);
+  } else if (message.form == Form::fetching) {
+    return protocols_.linger.hand_over(message, receive);
   } else if (message.form == Form::rts) {
     protocols_.rendezvous.receive(receive, message.rts, false);
   } else {

@@ -156,16 +156,21 @@ void Tx::flush(Peer& peer, unsigned& work) {
   }
 }
 
-// An inject is in a queue only if it is being redone, and then its caller takes it for sent.
-void Tx::fail_unsent(Peer& peer, const Error& cause, bool spares_injects) noexcept {
-  for (RequestQueue* queue : {&peer.tx.awaiting_credit_, &peer.tx.queued_}) {
-    for (auto each = queue->begin(); each != queue->end();) {
-      Request& request = *each++;
-      if (spares_injects && request.is_silent()) continue;
-      --peer.tx.unsent_count_;
-      protocols_.completions.fail(request, cause);
-    }
-  }
+void Tx::fail_unsent(Peer& peer, const Error& cause) noexcept {
+  for (RequestQueue* queue : {&peer.tx.awaiting_credit_, &peer.tx.queued_})
+    while (!queue->empty()) protocols_.completions.fail(queue->front(), cause);
+  peer.tx.unsent_count_ = 0;
+}
+
+// An inject is queued only if it is being redone, and then its caller takes it for sent.
+void Tx::drop_unsent(Peer& peer) noexcept {
+  PeerState& state = peer.tx;
+  RequestQueue injects;
+  for (auto each = state.queued_.begin(); each != state.queued_.end();)
+    if (Request& request = *each++; request.is_silent()) move_to(injects, request);
+  fail_unsent(peer, Error(FI_ECANCELED));
+  state.unsent_count_ = injects.size();
+  state.queued_.swap(injects);
 }
 
 void Tx::fail_unconfirmed(Peer& peer, const Error& cause) noexcept {

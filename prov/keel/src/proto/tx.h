@@ -36,6 +36,9 @@ class Tx {
    public:
     bool has_unsent() const { return unsent_count_ != 0; }
     bool has_redone() const { return !queued_.empty() && queued_.front().is_redone(); }
+    bool all_unsent(bool (*holds)(const Request&)) const {
+      return std::ranges::all_of(awaiting_credit_, holds) && std::ranges::all_of(queued_, holds);
+    }
     bool has_unconfirmed() const { return !unconfirmed_.empty(); }
     bool is_busy() const { return has_unsent() || has_unconfirmed(); }
 
@@ -70,7 +73,9 @@ class Tx {
   // Continues what had to wait, and adds what moved to `work`. Throws std::bad_alloc.
   void flush(Peer& peer, unsigned& work);
   unsigned confirm(Peer& peer) noexcept;
-  void fail_unsent(Peer& peer, const Error& cause, bool spares_injects = false) noexcept;
+  void fail_unsent(Peer& peer, const Error& cause) noexcept;
+  // For an endpoint that closes.
+  void drop_unsent(Peer& peer) noexcept;
   void fail_unconfirmed(Peer& peer, const Error& cause) noexcept;
 
  private:

@@ -19,7 +19,9 @@ struct UnexpectedMessage : match::Unexpected {
     whole,
     // The payload is still with the sender.
     rts,
-    // It was the RTS of a parked inject, whose payload has followed.
+    // Its sender is closing, so the payload is being fetched.
+    fetching,
+    // It was an RTS, and the payload has followed because its sender was closing.
     unparked,
   };
   static constexpr size_t kInlinePayload = 32;
@@ -58,7 +60,7 @@ class UnexpectedStore {
   void make_room(UnexpectedMessage& message, UnexpectedMessage::Form form) {
     if (message.size > kFreePayload) {
       message.outside = new std::byte[message.size];
-      stats_.unexpected_bytes += message.size;
+      stats_.unexpected_bytes = bytes_ += message.size;
     } else if (message.size > UnexpectedMessage::kInlinePayload) {
       message.outside = free_payloads_.make().data();
     }
@@ -69,17 +71,20 @@ class UnexpectedStore {
     const size_t room = message.form != UnexpectedMessage::Form::rts ? message.size : 0;
     if (room > kFreePayload) {
       delete[] message.outside;
-      stats_.unexpected_bytes -= room;
+      stats_.unexpected_bytes = bytes_ -= room;
     } else if (room > UnexpectedMessage::kInlinePayload) {
       free_payloads_.destroy(*reinterpret_cast<FreePayload*>(message.outside));
     }
     messages_.destroy(message);
   }
 
+  size_t bytes() const { return bytes_; }
+
  private:
   using FreePayload = std::array<std::byte, kFreePayload>;
 
   Stats& stats_;
+  size_t bytes_ = 0;
   Pool<UnexpectedMessage> messages_;
   Pool<FreePayload> free_payloads_;
 };

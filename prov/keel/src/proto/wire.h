@@ -36,6 +36,8 @@ enum class Kind : uint8_t {
   disconnect,
   disconnect_ack,
   resume,
+  // linger.h
+  closing,
 };
 
 enum PacketFlags : uint8_t {

@@ -8,32 +8,35 @@ using namespace keel;
 
 // Each side's sum is right only if the two were never inside together.
 TEST(a_biased_lock_keeps_out_the_thread_that_revokes_it) {
-  LockBias bias;
-  OptionalLock lock(false);
-  const LockBias::Member membership(bias, lock);
-  volatile uint64_t sum = 0;
-  const auto add = [&] {
-    const std::lock_guard guard(lock);
-    const uint64_t seen = sum;
-    for (int i = 0; i < 20; ++i) sum = 0;
-    sum = seen + 1;
-  };
+  for (const bool is_outermost : {true, false}) {
+    LockBias bias;
+    OptionalLock lock(false);
+    const LockBias::Member membership(bias, lock, is_outermost);
+    volatile uint64_t sum = 0;
+    const auto add = [&] {
+      const std::lock_guard guard(lock);
+      const uint64_t seen = sum;
+      for (int i = 0; i < 20; ++i) sum = 0;
+      sum = seen + 1;
+    };
 
-  constexpr uint64_t kVisits = 2000;
-  const std::atomic<bool> never{false};
-  std::atomic<bool> is_done{false};
-  std::thread visitor([&] {
-    LockBias::prepare();
-    for (uint64_t visit = 0; visit < kVisits && bias.revoke(never); ++visit) {
-      add();
-      bias.restore();
-    }
-    is_done = true;
-  });
-  uint64_t own = 0;
-  for (; !is_done; ++own) add();
-  visitor.join();
-  CHECK_EQ(uint64_t{sum}, own + kVisits);
-  add();
-  CHECK_EQ(lock.enabled(), !LockBias::is_supported());
+    constexpr uint64_t kVisits = 2000;
+    const std::atomic<bool> never{false};
+    std::atomic<bool> is_done{false};
+    std::thread visitor([&] {
+      become_background_thread();
+      LockBias::prepare();
+      for (uint64_t visit = 0; visit < kVisits && bias.revoke(never); ++visit) {
+        add();
+        bias.restore();
+      }
+      is_done = true;
+    });
+    uint64_t own = 0;
+    for (; !is_done; ++own) add();
+    visitor.join();
+    CHECK_EQ(uint64_t{sum}, own + kVisits);
+    add();
+    CHECK_EQ(lock.enabled(), !LockBias::is_supported());
+  }
 }

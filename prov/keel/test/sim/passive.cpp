@@ -201,3 +201,25 @@ TEST(an_inject_that_the_device_drops_outlives_the_close_of_its_sender) {
     CHECK(word_at(duo, 0) == 7 && duo.network.flushed == 2);
   }
 }
+
+TEST(a_close_waits_for_its_sends_only_while_that_can_help) {
+  enum Receiver { kPolls, kIsStopped, kClosesToo, kHasNoRoom };
+  for (const Receiver receiver : {kPolls, kIsStopped, kClosesToo, kHasNoRoom}) {
+    Duo duo({DirectAccess::by_device});
+    connect(duo);
+    const size_t size = receiver == kHasNoRoom ? 257 << 20 : 1 << 16;
+    const auto bytes = std::make_unique_for_overwrite<std::byte[]>(size);
+    CHECK_EQ(duo.a.send(2, {{bytes.get(), size}, 5, 0, nullptr, kTaggedCall}), 0);
+    CHECK_EQ(duo.b.send(1, {{bytes.get(), size}, 5, 0, nullptr, kTaggedCall}), 0);
+    const Nanos start = duo.network.time;
+    while (!duo.a.close_step()) {
+      duo.network.time += 10 * kMillisecond;
+      CHECK_THAT(duo.network.time - start, <, 11 * kSecond);
+      duo.network.carry_all();
+      if (receiver == kClosesToo && duo.b.worker) duo.b.close_step();
+      if (receiver == kPolls || receiver == kHasNoRoom) duo.b.progress();
+    }
+    CHECK_EQ(duo.network.time - start > kSecond, receiver == kIsStopped || receiver == kHasNoRoom);
+    if (duo.b.worker) CHECK_EQ(duo.b.stats().unexpected_bytes, receiver == kPolls ? size : 0);
+  }
+}

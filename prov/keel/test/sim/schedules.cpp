@@ -33,6 +33,7 @@ struct Coverage {
   size_t flushed = 0;
   size_t parked_payloads = 0;
   size_t resumes = 0;
+  size_t closings = 0;
 };
 
 struct Player {
@@ -80,6 +81,7 @@ class Schedule {
     network_.on_delivery = [this](uint64_t from, uint64_t to, const Packet& packet) {
       const proto::Kind kind = proto::kind_of(packet.header);
       coverage_.parked_payloads += kind == proto::Kind::parked_payload ? 1 : 0;
+      coverage_.closings += kind == proto::Kind::closing ? 1 : 0;
       coverage_.resumes += kind == proto::Kind::resume ? 1 : 0;
       if (kind == proto::Kind::message || kind == proto::Kind::rts)
         arrivals_.push_back({from, to, packet.header.data});
@@ -455,7 +457,7 @@ TEST(seeded_schedules_agree_with_the_model) {
   for (const size_t count :
        {heap.failures, coverage.redeliveries, coverage.full_links, coverage.direct_copies,
         coverage.served_alone, coverage.flushed, coverage.stats.nudges_sent,
-        coverage.parked_payloads, coverage.resumes, coverage.stats.credit_waits,
+        coverage.parked_payloads, coverage.resumes, coverage.closings, coverage.stats.credit_waits,
         coverage.stats.credit_overdrafts, coverage.stats.links_released, coverage.stats.peers_lost,
         coverage.stats.shortage_retries})
     CHECK_THAT(count, >=, 10);
