@@ -262,6 +262,20 @@ TEST_IN(kAll, injects_beyond_the_credit_outlive_their_sender) {
   });
 }
 
+// The callee's thread reads the call at once, and so may do that while the caller speaks and hangs
+// up.
+TEST_IN(kLong, a_first_message_is_never_lost_to_a_quick_close) {
+  run(2, [](Rank& rank) {
+    pin_to_core(rank.index);
+    for (int life = 0; life < 3000; ++life) {
+      Endpoint endpoint;
+      join(rank, endpoint);
+      greet(endpoint, 1 - rank.index);
+      rank.while_waiting = nullptr;
+    }
+  });
+}
+
 TEST_IN(kAll, a_restarted_peer_is_a_new_peer) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     fi_addr_t old = FI_ADDR_NOTAVAIL;

@@ -28,6 +28,7 @@ class Clock {
   Clock() = default;
   explicit Clock(const Nanos& simulated) : simulated_(&simulated) {}
 
+  bool is_simulated() const { return simulated_ != nullptr; }
   Nanos now() const { return simulated_ != nullptr ? *simulated_ : keel::now(); }
   Nanos coarse_now() const { return simulated_ != nullptr ? *simulated_ : keel::coarse_now(); }
 

@@ -19,7 +19,7 @@ class OptionalLock {
   bool enabled() const { return mode_.load(std::memory_order_relaxed) != Mode::off; }
 
   void lock() {
-    if (!mark_inside()) [[unlikely]]
+    if (!(mode_.load(std::memory_order_relaxed) == Mode::on ? take() : mark_inside())) [[unlikely]]
       lock_shared();
   }
   bool try_lock() { return !is_inside_.load(std::memory_order_acquire) && take(); }

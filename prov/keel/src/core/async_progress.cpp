@@ -144,7 +144,10 @@ void AsyncProgress::examine(Ward& ward, Nanos time) noexcept {
   Worker& worker = ward.worker;
   ward.due.reset();
   const bool has_polled = std::exchange(ward.pulse, worker.pulse()) != ward.pulse;
-  if (!worker.needs_attention() || (has_polled && !worker.has_unheard_bell())) {
+  // A rank that is merely descheduled needs no thread.
+  const bool awaits_turn =
+      worker.is_crowded() && coarse_now() - worker.last_polled() < Crowding::kLongestTurn;
+  if (!worker.needs_attention() || awaits_turn || (has_polled && !worker.has_unheard_bell())) {
     ward.was_rung = false;
     ward.grace = 0;
     if (worker.needs_attention()) reminder_.set();

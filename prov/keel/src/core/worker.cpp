@@ -198,6 +198,9 @@ void Worker::attend() noexcept {
     service();
   if (!ticked) return;
   log::write_deferred();
+  if (Crowding& crowding = protocols_.nudges.crowding;
+      crowding.is_due(time) && !protocols_.is_in_background() && !protocols_.clock.is_simulated())
+    crowding.judge(time, Crowding::Usage::of_this_thread());
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
   connections_.check_some(time);

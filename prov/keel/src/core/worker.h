@@ -133,6 +133,7 @@ class Worker final : public LinkOwner {
   unsigned pulse() const noexcept {
     return busy_polls_.load(std::memory_order_relaxed) + attends_.load(std::memory_order_relaxed);
   }
+  bool is_crowded() const noexcept { return protocols_.nudges.crowding.is_crowded(); }
   // By the coarse clock. A poll in a loop brings it up to date at each tick.
   Nanos last_polled() const noexcept { return last_tick_.load(std::memory_order_relaxed); }
   // A poll in the application's stead. `has_event` says that a descriptor has become readable.

@@ -6,7 +6,7 @@ namespace keel::ofi {
 namespace {
 
 // A queue that is never empty must still drive progress now and then.
-constexpr unsigned kReadsPerProgress = 32;
+constexpr unsigned kReadsPerProgress = 64;
 // prov_errno counts from here, clear of every FI_E* code.
 constexpr int kFirstErrorNumber = 1 << 16;
 

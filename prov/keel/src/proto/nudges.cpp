@@ -61,8 +61,9 @@ bool Nudges::consider(Peer& peer, Nanos time) noexcept {
   const uint64_t activity = link.activity();
   const bool has_stirred = std::exchange(state.activity_, activity) != activity;
   if (has_news) state.nudges_for_match_ = 0;
-  if (has_stirred || (has_news && state.delay_ > link.caps.nudge_patience)) {
-    state.delay_ = link.caps.nudge_patience;
+  const Nanos patience = crowding.is_crowded() ? Crowding::kLongestTurn : link.caps.nudge_patience;
+  if (has_stirred || (has_news && state.delay_ > patience)) {
+    state.delay_ = patience;
     state.due_ = time + state.delay_;
   }
   if (time < state.due_) return true;

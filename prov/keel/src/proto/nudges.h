@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "base/clock.h"
+#include "base/crowding.h"
 #include "base/list.h"
 #include "base/reminder.h"
 
@@ -59,6 +60,7 @@ class Nudges {
   // It needs no lock. The reminder, if there is one, is set whenever there is more to wait for.
   bool awaits_any() const { return awaits_any_.load(); }
   Reminder* reminder = nullptr;
+  Crowding crowding;
 
  private:
   [[gnu::noinline]] void note_news(Peer& peer) noexcept;

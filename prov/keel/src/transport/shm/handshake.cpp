@@ -35,6 +35,14 @@ Message parse(std::span<const std::byte> bytes, const char* what) {
   return message;
 }
 
+// The kernel looks for a message and then for a hang-up, and reports the end if both came in
+// between. So only a second look can be trusted.
+template <class Receive>
+ssize_t receive_surely(Receive receive) {
+  const ssize_t size = receive();
+  return size != 0 ? size : receive();
+}
+
 Receipt absence(ssize_t result) {
   return result < 0 && (errno == EAGAIN || errno == EINTR) ? Receipt::not_yet : Receipt::hung_up;
 }
@@ -71,7 +79,10 @@ void require_room_in_flight(int descriptor) {
 Receipt peek_hello(int socket, Greeting& greeting) {
   std::byte bytes[sizeof(Hello) + 1];
   Envelope envelope(bytes, sizeof bytes);
-  const ssize_t size = recvmsg(socket, &envelope.header, MSG_PEEK | MSG_CMSG_CLOEXEC);
+  const ssize_t size = receive_surely([&] {
+    envelope.header.msg_controllen = sizeof envelope.control;
+    return recvmsg(socket, &envelope.header, MSG_PEEK | MSG_CMSG_CLOEXEC);
+  });
   if (size < 0 && (errno == ENOMEM || errno == ENOBUFS)) throw system_error("read a hello");
   if (size <= 0) return absence(size);
 
@@ -104,7 +115,7 @@ void send_answer(int socket, const Answer& answer) {
 
 Receipt receive_answer(int socket, Answer& answer) {
   std::byte bytes[sizeof(Answer) + 1];
-  const ssize_t size = recv(socket, bytes, sizeof bytes, 0);
+  const ssize_t size = receive_surely([&] { return recv(socket, bytes, sizeof bytes, 0); });
   if (size <= 0) return absence(size);
   answer = parse_answer({bytes, static_cast<size_t>(size)});
   return Receipt::arrived;

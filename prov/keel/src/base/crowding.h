@@ -1,0 +1,40 @@
+// Whether a polling thread has to share its core with several others, as in an oversubscribed job.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+
+#include "base/clock.h"
+
+namespace keel {
+
+class Crowding {
+ public:
+  // In a crowd, a process that is silent for less than this is probably waiting for its turn.
+  static constexpr Nanos kLongestTurn = 50 * kMillisecond;
+
+  // What the calling thread has had of its core so far.
+  struct Usage {
+    static Usage of_this_thread() noexcept;
+
+    pthread_t thread{};
+    Nanos running = 0;
+    long sleeps = 0;
+    long preemptions = 0;
+  };
+
+  // The second takes a sample whenever the first says that one is due.
+  bool is_due(Nanos time) const noexcept;
+  void judge(Nanos time, const Usage& usage) noexcept;
+
+  // Any thread may ask. It is only a hint.
+  bool is_crowded() const noexcept { return is_crowded_.load(std::memory_order_relaxed); }
+
+ private:
+  Nanos sampled_at_ = 0;
+  Usage last_;
+  std::atomic<bool> is_crowded_{false};
+};
+
+}  // namespace keel
