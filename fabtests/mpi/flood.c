@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 enum { kMessages = 1000000, kMostGrowthKib = 16 << 10 };
 
@@ -18,6 +19,8 @@ int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   const long before = peak_kib();
+  /* Long enough for the sender to use up its credit, whatever the two ranks' speeds. */
+  if (rank == 0) usleep(300000);
   for (long i = 0, number = 0; i < kMessages; ++i) {
     if (rank == 1) MPI_Send(&i, 1, MPI_LONG, 0, 0, MPI_COMM_WORLD);
     if (rank != 0) continue;

@@ -257,8 +257,12 @@ TEST_IN(kContainers, two_jobs_with_equal_pids_and_host_names_stay_apart) {
     enter_namespaces(CLONE_NEWPID | CLONE_NEWUTS);
     CHECK(sethostname("twin", 4) == 0);
     setenv("FI_KEEL_SINGLE_COPY", "on", 1);
-    run_pair([&](Rank& rank, Endpoint& endpoint) {
+    run(2, [&](Rank& rank) {
       CHECK_EQ(getpid(), 2 + rank.index);
+      // An endpoint's thread would take the next number.
+      rank.barrier();
+      Endpoint endpoint;
+      join(rank, endpoint);
       if (rank.index == 0) job.barrier();
       check_path(endpoint, 1 - rank.index, kSingleCopy);
       Bytes bytes(kMiB, rank.index == 0 ? job.index : 9);
@@ -266,6 +270,7 @@ TEST_IN(kContainers, two_jobs_with_equal_pids_and_host_names_stay_apart) {
                       : endpoint.receive_now(0, bytes.data(), kMiB);
       CHECK(bytes.has(job.index));
       if (rank.index == 0) job.barrier();
+      rank.barrier();
     });
   });
 }

@@ -175,6 +175,9 @@ TEST_IN(kShm | kTcp, without_a_thread_the_domain_works_and_says_why) {
     CHECK_HAS(progress_of(endpoint).status, "cannot start a thread");
     exercise(endpoint, 1 - rank.index, 16 * kMiB);
     rank.barrier();
+    // A leak checker would need a thread too.
+    endpoint.close();
+    _exit(0);
   });
 }
 
