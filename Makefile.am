@@ -8,12 +8,14 @@ AM_CXXFLAGS = $(KEEL_CXXFLAGS) $(PRELUDE)
 noinst_LTLIBRARIES =
 check_PROGRAMS =
 TESTS =
+CLEANFILES =
 EXTRA_DIST = LICENSE README.md autogen.sh docs
 
 rdmaincludedir = $(includedir)/rdma
 rdmainclude_HEADERS = include/rdma/fi_ext_keel.h
 
-dist_man_MANS = man/fi_keel.7 man/keel-bench.1 man/keel-info.1 man/keel-run.1 man/keel-stale-check.1
+dist_man_MANS = man/fi_keel.7 man/keel-bench.1 man/keel-check.1 man/keel-info.1 man/keel-run.1 \
+	man/keel-stale-check.1
 
 include prov/keel/Makefile.include
 include util/Makefile.include

@@ -41,8 +41,8 @@ AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include <bit>]], [[return std::bit_cast<in
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
   [KEEL_MISSING([libfabric 1.17 or later], [libfabric-dev], [libfabric-devel])])
 AS_IF([test "$with_verbs" != no],
-  [PKG_CHECK_MODULES([IBVERBS], [libibverbs], [],
-     [KEEL_MISSING([libibverbs], [libibverbs-dev], [rdma-core-devel], [, or give --without-verbs])])
+  [PKG_CHECK_MODULES([IBVERBS], [libibverbs >= 1.14], [],
+     [KEEL_MISSING([libibverbs of rdma-core 35 or later], [libibverbs-dev], [rdma-core-devel], [, or give --without-verbs])])
    PKG_CHECK_MODULES([RDMACM], [librdmacm], [],
      [KEEL_MISSING([librdmacm], [librdmacm-dev], [rdma-core-devel], [, or give --without-verbs])])])
 PKG_CHECK_MODULES([SODIUM], [libsodium], [],
@@ -51,10 +51,6 @@ AC_CHECK_HEADER([boost/intrusive/list.hpp], [],
   [KEEL_MISSING([Boost's headers], [libboost-dev], [boost-devel])], [/**/])
 AC_CHECK_HEADER([nlohmann/json_fwd.hpp], [],
   [KEEL_MISSING([nlohmann-json], [nlohmann-json3-dev], [json-devel])], [/**/])
-AC_CHECK_DECL([UFFDIO_CONTINUE], [],
-  [KEEL_MISSING([the headers of Linux 5.13 or later], [linux-libc-dev], [kernel-headers])],
-  [[#include <sys/ioctl.h>
-    #include <linux/userfaultfd.h>]])
 KEEL_REPORT_MISSING
 
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
@@ -70,7 +66,7 @@ AS_IF([test "$enable_werror" = yes], [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -Werror"])
 AS_IF([test "$enable_debug" = yes], [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -DKEEL_DEBUG"])
 AS_IF([test "$enable_sanitizers" != no],
   [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fsanitize=$enable_sanitizers -fno-sanitize-recover=all"
-   KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fno-omit-frame-pointer"])
+   KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fno-omit-frame-pointer -DKEEL_SANITIZED"])
 KEEL_TRY_FLAG([-fno-plt], [KEEL_CXXFLAGS])
 AC_SUBST([KEEL_CXXFLAGS])
 

@@ -226,13 +226,14 @@ int main(int argc, char** argv) {
   const std::string wanted = argc > 1 ? argv[1] : "shm";
   unsigned groups = 0;
   unsigned group = 1;
-  for (const char* name : {"shm", "long", "containers", "verbs", "disposable", "tcp", "hosts"}) {
+  for (const char* name :
+       {"shm", "long", "containers", "verbs", "disposable", "tcp", "hosts", "imitated"}) {
     if (wanted.find(name) != std::string::npos) groups |= group;
     group <<= 1;
   }
-  tested_transport = (groups & (kVerbs | kDisposable)) != 0 ? "verbs"
-                     : (groups & (kTcp | kHosts)) != 0      ? "tcp"
-                                                            : "shm";
+  tested_transport = (groups & (kVerbs | kDisposable | kImitated)) != 0 ? "verbs"
+                     : (groups & (kTcp | kHosts)) != 0                  ? "tcp"
+                                                                        : "shm";
   offer_own_provider();
   setenv("FI_PROVIDER", "keel", 0);
   // Loading the providers once here spares every rank from doing it.

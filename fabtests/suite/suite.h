@@ -29,6 +29,8 @@ enum Groups : unsigned {
   kTcp = 32,
   // Hosts made of network namespaces, which needs user namespaces and iproute2.
   kHosts = 64,
+  // Verbs on soft RoCE, made to act like other devices and to fail as they do.
+  kImitated = 128,
   kAll = kShm | kVerbs | kTcp,
 };
 

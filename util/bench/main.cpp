@@ -17,7 +17,7 @@ namespace keel::bench {
 namespace {
 
 constexpr const char* kUsage = R"(usage: keel-bench [OPTION...] [SUITE | WORK:SIZE ...]
-Suites: quick (the default), table, mpi, crowd, busy, sizes, steps, scale, cache, verbs.
+Suites: quick (the default), table, mpi, crowd, busy, sizes, steps, every, scale, cache, verbs.
   -p, --provider '[VAR=VALUE ...] NAME'  a contender; by default keel, and shm with CMA on and off
   -l, --launch 'LABEL=COMMAND'           a contender that runs the MPI twin
       --remote 'ssh HOST'                run each provider's second process through this command
@@ -79,6 +79,7 @@ class Contender {
   // Doubles the steps until a round lasts long enough. This warms the contender up, too.
   size_t calibrate(const Row& row) {
     if (row.is_count() || row.is_memory()) return 4;
+    if (row.work == "checked") return 1;
     // These take the median of their steps, each of which is long.
     if (row.is_share() || row.work.starts_with("busy")) return 9;
     size_t steps = 1;

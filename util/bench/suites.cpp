@@ -41,6 +41,7 @@ constexpr Work kWorks[] = {
     {"busy-fetch-add", "fetch-and-add, target computing, @", 8, 8},
     {"overlap-send", "% of a send hidden by computing, @", 1, 1024 * kMiB},
     {"overlap-receive", "% of a receive hidden by computing, @", 1, 1024 * kMiB},
+    {"checked", "every operation once, checked, @", 0, 1024 * kMiB},
     {"posted", "match among # receives", 1, kMiB},
     {"posted-any-source", "match among # any-source receives", 1, kMiB},
     {"posted-any-tag", "match among # any-tag receives", 1, kMiB},
@@ -80,6 +81,15 @@ std::vector<Row> steps() {
   std::vector<Row> rows;
   for (size_t size = 32; size <= kMiB; size *= 2)
     rows.insert(rows.end(), {{"pingpong", size + 1}, {"pingpong", 2 * size}});
+  return rows;
+}
+
+// Both sides of each power of two.
+std::vector<Row> every(size_t largest) {
+  std::vector<Row> rows{{"checked", 0}};
+  for (size_t power = 2; power <= largest; power *= 2)
+    for (const size_t size : {power - 1, power, power + 1})
+      if (size > rows.back().size) rows.push_back({"checked", size});
   return rows;
 }
 
@@ -151,6 +161,9 @@ std::vector<Row> rows_of(const std::string& name) {
             {"overlap-receive", 4 * kMiB}};
   if (name == "sizes") return sizes();
   if (name == "steps") return steps();
+  if (name == "every") return every(16 * kMiB);
+  if (const auto largest = parse_size(name.starts_with("every:") ? name.substr(6) : ""))
+    return every(std::min(*largest, 1024 * kMiB));
   if (name == "scale") return scale();
   if (name == "cache") return {{"cache-hit", 100}, {"cache-hit", 10000}};
   if (name == "verbs")
@@ -165,9 +178,9 @@ std::vector<Row> rows_of(const std::string& name) {
   const size_t colon = name.find(':');
   const Work* work = find_work(name.substr(0, colon));
   if (work == nullptr || colon == std::string::npos)
-    throw std::runtime_error(
-        "\"" + name +
-        "\" is not quick, table, mpi, crowd, busy, sizes, steps, scale, cache, verbs or WORK:SIZE");
+    throw std::runtime_error("\"" + name +
+                             "\" is not quick, table, mpi, crowd, busy, sizes, steps, every, "
+                             "scale, cache, verbs or WORK:SIZE");
   const std::optional<size_t> size = parse_size(name.substr(colon + 1));
   if (!size || *size < work->least || *size > work->most)
     throw std::runtime_error("the size in \"" + name + "\" must be from " +

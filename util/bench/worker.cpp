@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "bench/checked.h"
 #include "bench/child.h"
 #include "bench/computing.h"
 #include "client/job.h"
@@ -182,6 +183,11 @@ double Pair::run(const std::string& work, size_t size, size_t steps) {
     result = one_sided(work, size, steps);
   if (work.starts_with("overlap-")) result = overlap(*this, work == "overlap-send", size, steps);
   if (work.starts_with("delivered")) result = delivered(work, size, steps);
+  if (work == "checked") {
+    const auto start = client::Clock::now();
+    check_operations(endpoint_, peer_, size);
+    result = std::chrono::duration<double, std::nano>(client::Clock::now() - start).count();
+  }
   if (work == "idle-peers" && options_.provider == "keel") result = with_idle_peers(size, steps);
   if (work.find('/') != std::string::npos) result = counted(work, size, steps);
   meet();

@@ -32,11 +32,20 @@ void print_ports(const Json& ports) {
   for (const Json& port : ports) {
     std::string text = text_of(port["device"]) + ":" + text_of(port["port"]);
     if (!text_of(port["interface"]).empty())
-      text += format(" %s %s, GID %s, %s %g Gb/s", text_of(port["interface"]).c_str(),
-                     text_of(port["address"]).c_str(), text_of(port["gid"]).c_str(),
+      text += " " + text_of(port["interface"]) + " " + text_of(port["address"]);
+    if (!text_of(port["gid"]).empty())
+      text += format(", GID %s, %s %g Gb/s", text_of(port["gid"]).c_str(),
                      text_of(port["link_layer"]).c_str(), port["gigabits"].get<double>());
     if (!text_of(port["problem"]).empty()) text += " - " + text_of(port["problem"]);
     line("RDMA port", text + (port["chosen"].get<bool>() ? " (chosen)" : ""));
+    if (!port["pci"].is_null())
+      line("  device", text_of(port["driver"]) + ", firmware " + text_of(port["firmware"]) +
+                           ", PCI " + text_of(port["pci"]) + ", NUMA node " +
+                           text_of(port["numa_node"], "unknown"));
+    std::string limits = "mtu=" + text_of(port["mtu"]);
+    for (const auto& [name, value] : port["limits"].items())
+      limits += " " + name + "=" + text_of(value);
+    if (port["chosen"].get<bool>()) line("  limits", limits);
   }
 }
 
@@ -102,7 +111,7 @@ void print_text(const Json& survey) {
          text_of(survey["peer"]["path"]) + ": " + text_of(survey["peer"]["reason"]));
   std::printf("\n");
   for (const Json& setting : survey["settings"])
-    std::printf("%-23s%s (%s)\n", text_of(setting["name"]).c_str(),
+    std::printf("%-25s%s (%s)\n", text_of(setting["name"]).c_str(),
                 text_of(setting["value"]).c_str(), text_of(setting["source"]).c_str());
   for (const Json& problem : survey["problems"])
     std::printf("\nproblem: %s\n remedy: %s\n", text_of(problem["problem"]).c_str(),

@@ -225,7 +225,9 @@ class Survey {
                 : "none is needed on one node or on plain Ethernet; else check ibv_devinfo, and "
                   "give a container --device /dev/infiniband --network=host"}});
     }
-    for (const verbs::Port& port : ports)
+    for (const verbs::Port& port : ports) {
+      Json limits = Json::object();
+      for (const auto& [name, value] : port.limits) limits[name] = value;
       report_["ports"].push_back({{"device", port.device},
                                   {"port", port.number},
                                   {"interface", port.interface},
@@ -234,7 +236,14 @@ class Survey {
                                   {"link_layer", port.link_layer},
                                   {"gigabits", port.gigabits},
                                   {"chosen", port.text() == chosen},
-                                  {"problem", port.problem}});
+                                  {"problem", port.problem},
+                                  {"driver", port.driver},
+                                  {"firmware", port.firmware},
+                                  {"pci", port.pci ? Json(port.pci->text()) : Json()},
+                                  {"numa_node", port.numa_node ? Json(*port.numa_node) : Json()},
+                                  {"mtu", port.mtu},
+                                  {"limits", limits}});
+    }
     if (has_device_ && memory::memlock_limit() < kComfortableMemlock)
       note("the memlock limit is low",
            format("messages above %zu bytes are copied; ulimit -l unlimited, or "

@@ -18,10 +18,8 @@ bool assign(std::optional<T> value, T& field) {
 bool parse_transports(std::string_view text, Settings& settings) {
   if (is_one_of(lowered(text), {"auto", "all"})) return true;
   settings.use_shm = settings.use_verbs = settings.use_tcp = false;
-  while (!text.empty()) {
-    const size_t end = std::min(text.find_first_of(",; +"), text.size());
-    const std::string word = lowered(text.substr(0, end));
-    text.remove_prefix(std::min(end + 1, text.size()));
+  for (const std::string_view listed : listed_words(text)) {
+    const std::string word = lowered(listed);
     if (word == "shm") {
       settings.use_shm = true;
     } else if (word == "verbs") {
@@ -79,9 +77,29 @@ bool parse_monitor(std::string_view text, Settings& settings) {
                    {"userfaultfd", "uffd", "memhooks", "kdreg2", "import", "disabled"});
 }
 
+bool is_unlimited(std::string_view text) { return is_one_of(lowered(text), {"unlimited", "-1"}); }
+
 bool parse_limit(std::string_view text, size_t& field) {
-  if (!is_one_of(lowered(text), {"unlimited", "-1"})) return assign(parse_size(text), field);
+  if (!is_unlimited(text)) return assign(parse_size(text), field);
   field = SIZE_MAX;
+  return true;
+}
+
+// "auto" leaves the field empty.
+template <class Number>
+bool parse_number(std::string_view text, size_t least, size_t most, std::optional<Number>& field) {
+  if (lowered(text) == "auto") return true;
+  const std::optional<size_t> value = parse_size(text);
+  if (!value || *value < least || *value > most) return false;
+  field = static_cast<Number>(*value);
+  return true;
+}
+
+bool parse_connect_timeout(std::string_view text, Settings& settings) {
+  if (lowered(text) == "auto") return true;
+  const std::optional<double> seconds = parse_seconds(text);
+  if (!seconds || *seconds < 0.1 || *seconds > 86400) return false;
+  settings.connect_timeout = static_cast<Nanos>(*seconds * kSecond);
   return true;
 }
 
@@ -90,11 +108,31 @@ constexpr SettingSpec kSpecs[] = {
      "Transports that may be used; verbs or tcp alone is also used within a node",
      parse_transports},
     {"FI_KEEL_IFACE", "iface", "auto",
-     "an RDMA device, device:port, a network interface or its IP address",
-     "Where traffic leaves the node; auto is the fastest that reaches the peer", parse_iface},
+     "an RDMA device, device:port, a network interface or its IP address, or a list of RDMA ports",
+     "Where traffic leaves the node; auto is the fastest network, and the nearest port on it",
+     parse_iface},
     {"FI_KEEL_PORT_RANGE", "port_range", "auto",
      "auto, or ports from 1 to 65535 such as 50000-50255",
      "Ports to listen at, for a firewall; each endpoint on a node needs one", parse_port_range},
+    {"FI_KEEL_MAX_QPS", "max_qps", "auto", "auto, unlimited, or a count of 2 or more",
+     "Most queue pairs of an endpoint; beyond that, its idlest connection is closed until needed",
+     [](std::string_view text, Settings& settings) {
+       return is_unlimited(text) ? (settings.max_queue_pairs = SIZE_MAX, true)
+                                 : parse_number(text, 2, SIZE_MAX, settings.max_queue_pairs);
+     }},
+    {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "30 s",
+     "a time from 100 ms to 24 h, such as 30, 30 s or 2 min",
+     "How long verbs goes on calling a peer that it cannot reach", parse_connect_timeout},
+    {"FI_KEEL_TRAFFIC_CLASS", "traffic_class", "auto", "auto, or a number from 0 to 255",
+     "Traffic class (type of service) of verbs traffic; auto is the port's default",
+     [](std::string_view text, Settings& settings) {
+       return parse_number(text, 0, 255, settings.traffic_class);
+     }},
+    {"FI_KEEL_SERVICE_LEVEL", "service_level", "auto", "auto, or a number from 0 to 15",
+     "Service level of verbs traffic; auto is the one that the route gives",
+     [](std::string_view text, Settings& settings) {
+       return parse_number(text, 0, 15, settings.service_level);
+     }},
     {"FI_KEEL_EAGER_LIMIT", "eager_limit", "auto", "auto, or a size from 0 to 512 KiB",
      "Largest message sent before its receive is posted; buffer sizes follow it",
      parse_eager_limit},
@@ -119,10 +157,10 @@ constexpr SettingSpec kSpecs[] = {
      [](std::string_view text, Settings& settings) {
        return parse_limit(text, settings.cache_max_count);
      }},
-    {"FI_MR_CACHE_MAX_SIZE", nullptr, "unlimited", "a size such as 512 MiB, or unlimited",
-     "Most bytes kept registered",
+    {"FI_MR_CACHE_MAX_SIZE", nullptr, "auto", "auto, a size such as 512 MiB, or unlimited",
+     "Most bytes kept registered; auto is a quarter of the memory",
      [](std::string_view text, Settings& settings) {
-       return parse_limit(text, settings.cache_max_size);
+       return lowered(text) == "auto" || parse_limit(text, settings.cache_max_size.emplace());
      }},
 };
 

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/clock.h"
+
 namespace keel {
 
 enum class SingleCopy { automatic, on, off };
@@ -29,6 +31,10 @@ struct Settings {
   bool use_tcp = true;
   std::string iface;
   std::optional<PortRange> port_range;
+  std::optional<size_t> max_queue_pairs;
+  Nanos connect_timeout = 30 * kSecond;
+  std::optional<uint8_t> traffic_class;
+  std::optional<uint8_t> service_level;
   std::string shm_dir = "/dev/shm";
   SingleCopy single_copy = SingleCopy::automatic;
   std::optional<size_t> eager_limit;
@@ -37,7 +43,7 @@ struct Settings {
 
   std::string cache_monitor = "userfaultfd";
   size_t cache_max_count = 16384;
-  size_t cache_max_size = SIZE_MAX;
+  std::optional<size_t> cache_max_size;
 };
 
 struct SettingSpec {

@@ -60,6 +60,12 @@ struct Stats {
   uint64_t verbs_rma_requests = 0;
   uint64_t verbs_rma_redone = 0;
   uint64_t mr_region_bytes = 0;
+  uint64_t links_suspended = 0;
+  uint64_t links_handed_over = 0;
+  uint64_t verbs_queue_pairs = 0;
+  uint64_t verbs_receive_bytes = 0;
+  uint64_t verbs_credit_waits = 0;
+  uint64_t verbs_connect_retries = 0;
 };
 
 struct StatField {
@@ -121,6 +127,12 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(verbs_rma_requests),
     KEEL_STAT(verbs_rma_redone),
     KEEL_STAT(mr_region_bytes),
+    KEEL_STAT(links_suspended),
+    KEEL_STAT(links_handed_over),
+    KEEL_STAT(verbs_queue_pairs),
+    KEEL_STAT(verbs_receive_bytes),
+    KEEL_STAT(verbs_credit_waits),
+    KEEL_STAT(verbs_connect_retries),
 #undef KEEL_STAT
 };
 static_assert(sizeof kStatFields / sizeof(StatField) == sizeof(Stats) / sizeof(uint64_t));

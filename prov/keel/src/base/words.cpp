@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdint>
 
 namespace keel {
@@ -24,6 +25,16 @@ std::string lowered(std::string_view text) {
 
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices) {
   return std::find(choices.begin(), choices.end(), word) != choices.end();
+}
+
+std::vector<std::string_view> listed_words(std::string_view text) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of(",; +"), text.size());
+    if (end != 0) words.push_back(text.substr(0, end));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return words;
 }
 
 std::string shell_quoted(const std::string& word) {
@@ -72,6 +83,20 @@ std::optional<size_t> parse_size(std::string_view text) {
   if (!is_one_of(unit, {"", "b", "byte", "bytes"})) return std::nullopt;
   if (whole > SIZE_MAX / scale || (scale == 1 && fraction != 0)) return std::nullopt;
   return whole * scale + static_cast<size_t>(fraction * static_cast<double>(scale));
+}
+
+std::optional<double> parse_seconds(std::string_view text) {
+  const std::string word = lowered(text);
+  const char* const end = word.data() + word.size();
+  double count = 0;
+  const auto [rest, failure] = std::from_chars(word.data(), end, count);
+  if (failure != std::errc() || !std::isfinite(count)) return std::nullopt;
+  const std::string_view unit = trimmed({rest, end});
+  if (is_one_of(unit, {"ms", "msec", "milliseconds"})) return count / 1000;
+  if (is_one_of(unit, {"", "s", "sec", "secs", "second", "seconds"})) return count;
+  if (is_one_of(unit, {"m", "min", "mins", "minute", "minutes"})) return count * 60;
+  if (is_one_of(unit, {"h", "hour", "hours"})) return count * 3600;
+  return std::nullopt;
 }
 
 }  // namespace keel

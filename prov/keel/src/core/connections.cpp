@@ -8,6 +8,9 @@ namespace {
 // A client may start before its server.
 constexpr Nanos kServicePatience = 10 * kSecond;
 constexpr Nanos kRetryInterval = 20 * kMillisecond;
+// While links are scarce. It doubles up to 11 minutes.
+constexpr Nanos kWatchInterval = 10 * kSecond;
+constexpr uint8_t kMostWatchDoublings = 6;
 // A check may cost a few system calls.
 constexpr size_t kLeastChecksPerTurn = 16;
 // With a turn at each clock tick of 4 ms, this many make a round in kCheckInterval.
@@ -19,7 +22,18 @@ void add_reason(std::string& reasons, std::string_view reason) {
 
 }  // namespace
 
-void Connections::open_link(PeerEntry& peer) {
+void Connections::survey_transports() noexcept {
+  for (size_t index = 0; index < transports_.size(); ++index) {
+    Transport* transport = transports_[index].transport.get();
+    if (transport == nullptr) continue;
+    if (transport->quota() != nullptr) budget_.quota = transport->quota();
+    if (!transport->takes_introductions()) continue;
+    handovers_.transport = transport;
+    introduced_slot_ = index;
+  }
+}
+
+void Connections::open_link(PeerEntry& peer, bool has_waited) {
   const Address address = peer.address;
   if (address.id != 0 && address.has(Address::kKeyed) != self_.has(Address::kKeyed))
     throw Error(FI_EKEYREJECTED, "only one of the two endpoints has an auth_key");
@@ -32,6 +46,8 @@ void Connections::open_link(PeerEntry& peer) {
       add_reason(reasons, obstacle);
       continue;
     }
+    const LinkQuota* quota = slot.transport->quota();
+    if (quota != nullptr && !has_waited && !budget_.has_room()) return budget_.wait(peer);
     try {
       Link& link = slot.transport->connect(address);
       link.why_chosen = std::move(reasons);
@@ -42,20 +58,42 @@ void Connections::open_link(PeerEntry& peer) {
       add_reason(reasons, error.what());
       code = error.code();
       peer.evidence = error.fate;
+    } catch (const Error& error) {
+      // The transport has found that its limit is lower than it thought.
+      if (quota == nullptr || !is_shortage(error) || quota->may_call()) throw;
+      return budget_.wait(peer);
     }
   }
   throw Error(code, reasons);
 }
 
 void Connections::connect(PeerEntry& peer) noexcept {
+  if (peer.link != nullptr || peer.failure || LinkBudget::is_waiting(peer) ||
+      protocols_.clock.coarse_now() < peer.next_try)
+    return;
+  const bool was_pressed = budget_.is_pressed();
+  call(peer, false);
+  // Those behind the first can wait for the next tick, which spares each a look at every link.
+  if (!was_pressed && budget_.is_pressed()) share_out_room();
+}
+
+void Connections::share_out_room() noexcept {
+  if (budget_.quota == nullptr || std::exchange(is_sharing_out_, true)) return;
+  const size_t short_of_room = handovers_.advance();
+  while (PeerEntry* peer = budget_.next_to_call()) call(*peer, true);
+  budget_.make_room(short_of_room);
+  is_sharing_out_ = false;
+}
+
+void Connections::call(PeerEntry& peer, bool has_waited) noexcept {
   const Nanos time = protocols_.clock.coarse_now();
-  if (peer.link != nullptr || peer.failure || time < peer.next_try) return;
+  if (std::exchange(peer.is_unreachable, false)) peer.last_obstacle = {};
   if (!peer.service_deadline) peer.service_deadline = time + kServicePatience;
   if (self_.has(Address::kNamed) && peer.address.id == 0 &&
       peer.address.service_key() == self_.service_key())
     peers_.identify(peer, self_);
   try {
-    open_link(peer);
+    open_link(peer, has_waited);
   } catch (...) {
     if (peer.link == nullptr)
       connect_failed(peer, current_error(), peer.evidence.value_or(Fate::failed));
@@ -65,7 +103,9 @@ void Connections::connect(PeerEntry& peer) noexcept {
 void Connections::attach(PeerEntry& peer, size_t slot, Link& link) noexcept {
   log::debug([&] { return peers_.describe(peer) + ": has a link"; });
   Transport* transport = transports_[slot].transport.get();
+  LinkBudget::forget(peer);
   link.owner = &peer;
+  peer.is_unreachable = peer.owes_error = false;
   peer.transport = static_cast<uint8_t>(slot);
   peer.is_inlined = transport == inlined_transport;
   if (!peer.is_inlined && std::ranges::find(polled_, transport) == polled_.end()) {
@@ -73,6 +113,7 @@ void Connections::attach(PeerEntry& peer, size_t slot, Link& link) noexcept {
     protocols_.glances = 0;
   }
   protocols_.attach(peer, link);
+  if (link.state == Link::State::ready) link_ready(link);
 }
 
 bool Connections::adopt(Transport& transport, Link& link) noexcept {
@@ -94,9 +135,56 @@ bool Connections::adopt(Transport& transport, Link& link) noexcept {
   return true;
 }
 
+void Connections::link_ready(Link& link) noexcept {
+  PeerEntry& peer = *static_cast<PeerEntry*>(link.owner);
+  if (&link != peer.link) return finish_handover(peer, link);
+  handovers_.transport != nullptr&& peer.transport > introduced_slot_ ? begin_handover(peer)
+                                                                      : use_link(peer);
+}
+
+void Connections::begin_handover(PeerEntry& peer) noexcept {
+  if (std::ranges::find(polled_, handovers_.transport) == polled_.end())
+    polled_.push_back(handovers_.transport);
+  try {
+    handovers_.begin(peer);
+    protocols_.await(peer);
+  } catch (const std::bad_alloc&) {
+    handover_failed(peer, Error(FI_ENOMEM));
+  }
+}
+
+void Connections::on_handover(proto::Peer& peer, const Packet& packet) {
+  handovers_.on_packet(entry_of(peer), packet);
+}
+
+void Connections::finish_handover(PeerEntry& peer, Link& successor) noexcept {
+  ++protocols_.stats.links_handed_over;
+  successor.why_chosen = std::move(peer.link->why_chosen);
+  handovers_.end(peer, &successor);
+  peer.link = nullptr;
+  attach(peer, introduced_slot_, successor);
+}
+
+void Connections::handover_failed(PeerEntry& peer, const Error& cause) noexcept {
+  if (!cause) return;
+  const char* title = transports_[introduced_slot_].driver->title();
+  const Error reason =
+      Error::formatted(FI_EHOSTUNREACH, "the handover to %s failed: %s", title, cause.what());
+  log::info([&] { return peers_.describe(peer) + ": " + reason.what(); });
+  if (transports_[peer.transport].driver->only_introduces()) return peer.link->abort(reason);
+  try {
+    add_reason(peer.link->why_chosen, reason.what());
+  } catch (const std::bad_alloc&) {
+    // The link works without its explanation.
+  }
+  if (peer.link->state == Link::State::ready) use_link(peer);
+}
+
 // A device that goes unused makes a job many times slower, so the user hears of it, once.
-void Connections::link_ready(PeerEntry& peer) noexcept {
+void Connections::use_link(PeerEntry& peer) noexcept {
   protocols_.link_ready(peer);
+  peer.has_refused = false;
+  if (peer.link->caps.can_suspend) budget_.opened(peer);
   static std::atomic<bool> has_told{false};
   for (const TransportSlot& slot : std::span(transports_).first(peer.transport))
     if (slot.driver->has_device() && !has_told.exchange(true))
@@ -117,8 +205,27 @@ bool Connections::pass_over(PeerEntry& peer, const Error& cause) noexcept {
     return false;
   peer.first_transport = peer.transport + 1;
   peer.passed_over = cause;
-  protocols_.detach(peer);
+  drop_attempt(peer);
   return true;
+}
+
+void Connections::drop_attempt(PeerEntry& peer) noexcept {
+  peer.link = nullptr;
+  if (!peer.is_paused()) protocols_.detach(peer);
+}
+
+// Nothing has been sent, and the network may mend. So the peer is not given up.
+void Connections::fail_for_now(PeerEntry& peer, const Error& cause) noexcept {
+  ++protocols_.stats.peers_lost;
+  log::warn([&] { return peers_.describe(peer) + ": " + cause.what(); });
+  drop_attempt(peer);
+  peer.first_transport = 0;
+  peer.passed_over = {};
+  peer.last_obstacle = cause;
+  peer.is_unreachable = true;
+  peer.owes_error = std::exchange(peer.has_refused, false);
+  protocols_.tx.fail_unsent(peer, cause);
+  protocols_.rx.fail_receives_from(peer, cause);
 }
 
 // Nothing has been sent to the peer, so another attempt loses nothing.
@@ -126,9 +233,11 @@ void Connections::connect_failed(PeerEntry& peer, const Error& cause, Fate fate)
   const Nanos time = protocols_.clock.coarse_now();
   const bool awaits_service = peer.address.id == 0 && cause.code() == FI_ECONNREFUSED &&
                               time < peer.service_deadline.value_or(0);
+  if (cause.code() == FI_EHOSTUNREACH && peer.link != nullptr && !peer.is_paused())
+    return fail_for_now(peer, cause);
   if (!awaits_service && !is_shortage(cause)) return give_up(peer, cause, fate);
   log::debug([&] { return peers_.describe(peer) + ": will be tried again: " + cause.what(); });
-  if (peer.link != nullptr) protocols_.detach(peer);
+  if (peer.link != nullptr) drop_attempt(peer);
   peer.next_try = time + kRetryInterval;
   if (!awaits_service) note_shortage(peer, cause);
 }
@@ -136,12 +245,14 @@ void Connections::connect_failed(PeerEntry& peer, const Error& cause, Fate fate)
 // The peer is not given up, so a later operation tries afresh.
 void Connections::note_shortage(PeerEntry& peer, const Error& cause) noexcept {
   ++protocols_.stats.shortage_retries;
-  peer.shortage_cause = cause;
+  peer.last_obstacle = cause;
   const bool is_receiving = peer.link != nullptr && peer.link->is_receiving;
   if (!peer.shortage.note_failure(protocols_.clock.coarse_now()) ||
-      !(peer.tx.has_unsent() || (peer.rx.is_named() && !is_receiving)))
+      !(peer.tx.has_unsent() || peer.is_paused() || (peer.rx.is_named() && !is_receiving)))
     return;
   const Error error = take_lasting_shortage(peer);
+  // Between two links, a message may be half sent, and so can only wait.
+  if (peer.is_paused()) return;
   protocols_.tx.fail_unsent(peer, error);
   if (!is_receiving) protocols_.rx.fail_receives_from(peer, error);
 }
@@ -149,15 +260,23 @@ void Connections::note_shortage(PeerEntry& peer, const Error& cause) noexcept {
 Error Connections::take_lasting_shortage(PeerEntry& peer) noexcept {
   if (peer.is_ready() || !peer.shortage.has_lasted(protocols_.clock.coarse_now())) return {};
   peer.shortage.reset();
-  Error error = lasting_shortage(peer.shortage_cause);
+  Error error = lasting_shortage(peer.last_obstacle);
   log::warn([&] { return peers_.describe(peer) + ": " + error.what(); });
   log::tell_user(error.what());
   return error;
 }
 
 void Connections::link_down(Link& link) noexcept {
+  if (link.owner == nullptr) return;
   PeerEntry& peer = *static_cast<PeerEntry*>(link.owner);
+  if (peer.handover != nullptr && handovers_.link_down(peer, link)) return;
   KEEL_ASSERT(peer.link == &link);
+  LinkBudget::forget(peer);
+  if (peer.suspension.is_agreed()) {
+    // A peer that has closed since is found out by the next call.
+    peer.next_watch = 0;
+    return protocols_.suspension.finish(peer);
+  }
   // Even if the peer has closed since, because it may have sent on a new link before that.
   if (peer.disconnect.is_agreed() && peer.is_quiet()) {
     log::info([&] { return peers_.describe(peer) + ": the link was released"; });
@@ -168,7 +287,8 @@ void Connections::link_down(Link& link) noexcept {
     return;
   }
   const Fate fate = link.fate == Fate::unknown ? peer.evidence.value_or(link.fate) : link.fate;
-  if (link.is_receiving || !peer.is_quiet()) return give_up(peer, link.failure, fate);
+  if (link.is_receiving || !(peer.is_quiet() || peer.is_paused()))
+    return give_up(peer, link.failure, fate);
   // The last transport's failure alone would hide why the faster ones were not used.
   const Error cause = link.why_chosen.empty() || is_shortage(link.failure)
                           ? link.failure
@@ -185,6 +305,7 @@ void Connections::give_up(PeerEntry& peer, const Error& cause, Fate fate) noexce
   log::write(matters ? log::Level::warn : log::Level::info,
              [&] { return peers_.describe(peer) + ": " + cause.what(); });
   peers_.retire(peer);
+  LinkBudget::forget(peer);
   protocols_.give_up(peer, cause,
                      fate == Fate::unknown && peer.tx.has_unsent() ? Fate::failed : fate);
 }
@@ -196,17 +317,33 @@ void Connections::sent_in_vain(PeerEntry& peer) noexcept {
   protocols_.rx.fail_receives_from(peer, peer.failure);
 }
 
+bool Connections::may_watch(PeerEntry& peer, Nanos time) noexcept {
+  if (!peer.is_paused() && budget_.has_room()) return true;
+  if (peer.next_watch == 0) peer.next_watch = time + (kWatchInterval << peer.watch_doublings);
+  if (time < peer.next_watch) return false;
+  peer.next_watch = 0;
+  peer.watch_doublings = std::min<uint8_t>(peer.watch_doublings + 1, kMostWatchDoublings);
+  return true;
+}
+
 void Connections::check(PeerEntry& peer, Nanos time) noexcept {
   const bool is_awaited = peer.is_awaited();
   const bool is_long_awaited = std::exchange(peer.was_awaited, is_awaited) && is_awaited;
+  const auto is_unwanted = [&] {
+    return peer.was_removed && peers_.index_of(peer) == FI_ADDR_NOTAVAIL;
+  };
+  if (!is_awaited && !peer.was_removed) peer.watch_doublings = 0;
   if (peer.link != nullptr) {
     peer.link->check_liveness(time, is_long_awaited);
     if (const Error cause = peer.link->shortage()) note_shortage(peer, cause);
     if (peer.is_ready()) peer.shortage.reset();
-    proto::Disconnect::check(peer, peer.was_removed && peers_.index_of(peer) == FI_ADDR_NOTAVAIL);
-  } else if (peer.tx.has_unsent() || (is_long_awaited && peer.address.id != 0)) {
-    // Only a link can tell a receive that the peer it names has died.
+    budget_.look_at(peer, time);
+    proto::Disconnect::check(peer, is_unwanted());
+  } else if (peer.tx.has_unsent() || (peer.is_paused() && proto::Protocols::is_busy(peer))) {
     connect(peer);
+  } else if ((is_long_awaited && peer.address.id != 0) || (peer.is_paused() && is_unwanted())) {
+    // Only a link can tell a receive that the peer it names has died, or release a peer's state.
+    if (may_watch(peer, time)) connect(peer);
   } else {
     peers_.destroy_if_unused(peer);
   }

@@ -1,8 +1,8 @@
 // Which transport leads to each peer, whether it still does, and what happens when it ends.
 #pragma once
 
-#include "core/peer_table.h"
-#include "proto/protocols.h"
+#include "core/handover.h"
+#include "core/link_budget.h"
 
 namespace keel::core {
 
@@ -17,7 +17,7 @@ struct TransportSlot {
   }
 };
 
-class Connections {
+class Connections final : public proto::LinkSource, Handovers::Owner {
  public:
   // Each peer is checked this often.
   static constexpr Nanos kCheckInterval = 200 * kMillisecond;
@@ -30,7 +30,12 @@ class Connections {
         protocols_(protocols),
         transports_(transports),
         polled_(polled),
-        self_(self) {}
+        self_(self) {
+    protocols.links = this;
+  }
+
+  // Must come once the transports are open.
+  void survey_transports() noexcept;
 
   // Its links get PeerEntry::is_inlined.
   const Transport* inlined_transport = nullptr;
@@ -38,12 +43,20 @@ class Connections {
   // Gives the peer a link or a failure, unless it has to be tried again later.
   void connect(PeerEntry& peer) noexcept;
   bool adopt(Transport& transport, Link& link) noexcept;
-  void link_ready(PeerEntry& peer) noexcept;
+  void link_ready(Link& link) noexcept;
   void link_down(Link& link) noexcept;
+  void link_needed(proto::Peer& peer) noexcept override { connect(entry_of(peer)); }
+  void on_handover(proto::Peer& peer, const Packet& packet) override;
   // The application has tried to send to a peer that was given up.
   void sent_in_vain(PeerEntry& peer) noexcept;
   // The error for an operation that cannot be queued, if a shortage has lasted.
   Error take_lasting_shortage(PeerEntry& peer) noexcept;
+
+  // Gives what room there is to those who wait for it, and makes more.
+  void share_out_room() noexcept;
+  bool is_short_of_room() const noexcept { return budget_.is_pressed(); }
+  // Whether that has work to do as time passes.
+  bool needs_ticks() const noexcept { return budget_.is_pressed() || handovers_.is_active(); }
 
   // Checks a few of the peers that are due, so that the checks of many are spread over time.
   void check_some(Nanos time) noexcept;
@@ -52,7 +65,15 @@ class Connections {
 
  private:
   size_t checks_per_turn() const noexcept;
-  void open_link(PeerEntry& peer);
+  void call(PeerEntry& peer, bool has_waited) noexcept;
+  void open_link(PeerEntry& peer, bool has_waited);
+  void begin_handover(PeerEntry& peer) noexcept;
+  void finish_handover(PeerEntry& peer, Link& successor) noexcept;
+  void handover_failed(PeerEntry& peer, const Error& cause) noexcept override;
+  void use_link(PeerEntry& peer) noexcept;
+  void drop_attempt(PeerEntry& peer) noexcept;
+  void fail_for_now(PeerEntry& peer, const Error& cause) noexcept;
+  bool may_watch(PeerEntry& peer, Nanos time) noexcept;
   void attach(PeerEntry& peer, size_t slot, Link& link) noexcept;
   bool pass_over(PeerEntry& peer, const Error& cause) noexcept;
   void connect_failed(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
@@ -65,6 +86,11 @@ class Connections {
   const std::vector<TransportSlot>& transports_;
   std::vector<Transport*>& polled_;
   const Address& self_;
+  LinkBudget budget_{protocols_};
+  Handovers handovers_{*this, self_};
+  // The place in the list of the transport that takes introductions.
+  size_t introduced_slot_ = 0;
+  bool is_sharing_out_ = false;
 };
 
 }  // namespace keel::core

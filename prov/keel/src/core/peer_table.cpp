@@ -78,7 +78,7 @@ void PeerTable::retire(PeerEntry& peer) noexcept {
 }
 
 void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
-  if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited()) return;
+  if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_paused()) return;
   --count_;
   delete &peer;
 }

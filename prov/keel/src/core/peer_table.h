@@ -11,6 +11,8 @@
 
 namespace keel::core {
 
+struct Handover;
+
 // A peer, with what the worker keeps about finding and watching it.
 struct PeerEntry : proto::Peer {
   using SetHook =
@@ -30,7 +32,13 @@ struct PeerEntry : proto::Peer {
   // A connection that failed for a passing reason is not tried again before `next_try`.
   Nanos next_try = 0;
   ShortageTimer shortage;
-  Error shortage_cause;
+  // The shortage, or else why the last call found no way there. The next operation tries afresh.
+  Error last_obstacle;
+  bool is_unreachable = false;
+  // An operation that cannot be queued has been refused since the last link or obstacle, and the
+  // same for the last obstacle: the next such operation gets that as its error.
+  bool has_refused = false;
+  bool owes_error = false;
   // A service that is not there yet is waited for until then.
   std::optional<Nanos> service_deadline;
   // What the transports that could not reach it have learnt.
@@ -38,6 +46,15 @@ struct PeerEntry : proto::Peer {
 
   Nanos next_check = 0;
   bool was_awaited = false;
+  // While links are scarce, one is not opened before then only to see that the peer is alive.
+  uint8_t watch_doublings = 0;
+  Nanos next_watch = 0;
+
+  // For LinkBudget: its place in a list there, and when its link's traffic last changed.
+  ListHook in_budget;
+  uint64_t traffic = 0;
+  Nanos stirred_at = 0;
+  Handover* handover = nullptr;
 
   ListHook in_table;
   SetHook by_id;

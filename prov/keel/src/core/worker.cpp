@@ -53,6 +53,7 @@ Worker::Worker(Resources& resources, const Options& options)
     }
   }
   others_.reserve(transports_.size());
+  connections_.survey_transports();
 }
 
 // The transports that listen share one port number, so one that is taken means starting again.
@@ -112,6 +113,10 @@ void Worker::open_transports(Resources& resources, const Options& options) {
 [[gnu::noinline]] int Worker::submit(proto::Request& request) {
   PeerEntry& peer = entry_of(*request.peer);
   if (peer.link == nullptr) [[unlikely]] {
+    if (request.is_silent() && std::exchange(peer.owes_error, false)) {
+      protocols_.completions.discard(request);
+      return -peer.last_obstacle.code();
+    }
     connections_.connect(peer);
     if (peer.failure) connections_.sent_in_vain(peer);
   }
@@ -126,6 +131,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   }
   int result = protocols_.tx.submit(request);
   if (result == -FI_EAGAIN) [[unlikely]] {
+    peer.has_refused = !peer.is_ready();
     if (const Error error = connections_.take_lasting_shortage(peer)) result = -error.code();
     // Some callers retry without reading a completion queue.
     progress();
@@ -204,7 +210,9 @@ void Worker::attend() noexcept {
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
   connections_.check_some(time);
-  std::erase_if(others_, [](const Transport* transport) { return !transport->needs_polls(); });
+  connections_.share_out_room();
+  if (!connections_.needs_ticks())
+    std::erase_if(others_, [](const Transport* transport) { return !transport->needs_polls(); });
   check_shortage(time);
   if (time < next_trim_) return;
   next_trim_ = time + kTrimInterval;
@@ -252,7 +260,8 @@ bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
   for (PeerEntry& peer : peers_.all()) {
     if (protocols_.rendezvous.revoke(peer, region)) continue;
     is_clear = false;
-    if (insists) peer.link->abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
+    if (insists && peer.link != nullptr)
+      peer.link->abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
   }
   rouse_if_needed();
   return is_clear;
@@ -309,7 +318,8 @@ bool Worker::needs_ticks() const noexcept {
 }
 
 bool Worker::has_timed_work() const noexcept {
-  return shortage_ || was_short_ || protocols_.completions.has_backlog() ||
+  return shortage_ || was_short_ || connections_.needs_ticks() ||
+         protocols_.completions.has_backlog() ||
          std::ranges::any_of(transports_, [](const TransportSlot& slot) {
            return slot.transport && slot.transport->needs_ticks();
          });

@@ -159,10 +159,10 @@ class Worker final : public LinkOwner {
     return connections_.adopt(transport, link);
   }
   void identified(Link& link) noexcept override {
-    peers_.identify(*static_cast<PeerEntry*>(link.owner), link.remote);
+    if (link.owner != nullptr) peers_.identify(*static_cast<PeerEntry*>(link.owner), link.remote);
   }
   void link_ready(Link& link) noexcept override {
-    if (link.owner != nullptr) connections_.link_ready(*static_cast<PeerEntry*>(link.owner));
+    if (link.owner != nullptr) connections_.link_ready(link);
   }
   bool deliver(Link& link, const Packet& packet) noexcept override;
   template <class Packets>
@@ -181,6 +181,7 @@ class Worker final : public LinkOwner {
            protocols_.completions.counter_for(FI_REMOTE_WRITE) != nullptr;
   }
   void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
+  void quota_changed() noexcept override { connections_.share_out_room(); }
   void link_down(Link& link) noexcept override { connections_.link_down(link); }
 
  private:

@@ -14,6 +14,13 @@ bool is_up(const PeerEntry& peer) {
   return peer.link != nullptr && peer.link->state != Link::State::closing;
 }
 
+// It has no link that will last, only because links are scarce.
+bool is_between_links(const PeerEntry& peer) {
+  return peer.is_paused() || LinkBudget::is_waiting(peer);
+}
+
+bool is_unsettled(PeerEntry& peer) { return is_up(peer) && !peer.link->settle(); }
+
 }  // namespace
 
 Worker::~Worker() {
@@ -44,8 +51,9 @@ void Worker::explain_wait(PeerEntry& peer, const char* what) noexcept {
 
 bool Worker::has_unsent() noexcept {
   return std::ranges::any_of(peers_.all(), [](PeerEntry& peer) {
-    return is_up(peer) &&
-           (peer.rendezvous.has_parked() || proto::Protocols::owes(peer) || !peer.link->settle());
+    return ((is_up(peer) || is_between_links(peer)) &&
+            (peer.rendezvous.has_parked() || proto::Protocols::owes(peer))) ||
+           is_unsettled(peer);
   });
 }
 
@@ -60,10 +68,18 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
   const bool drops_sends =
       !says_goodbye || protocols_.clock.coarse_now() - waiting_since_ > kSendPatience;
   PeerEntry* awaited = nullptr;
-  for (PeerEntry& peer : peers_.all())
-    if (is_up(peer) && (protocols_.linger.step(peer, drops_sends) || proto::Protocols::owes(peer) ||
-                        (says_goodbye && !peer.link->say_goodbye()) || !peer.link->settle()))
+  for (PeerEntry& peer : peers_.all()) {
+    if (!is_up(peer) && !is_between_links(peer)) continue;
+    if (protocols_.linger.step(peer, drops_sends) || proto::Protocols::owes(peer)) {
+      connections_.connect(peer);
       awaited = &peer;
+    } else if (is_up(peer) && ((says_goodbye && !peer.link->say_goodbye()) || is_unsettled(peer))) {
+      awaited = &peer;
+    } else if (is_up(peer) && says_goodbye && peer.link->caps.can_suspend &&
+               connections_.is_short_of_room()) {
+      peer.link->abort({FI_ECANCELED, "the endpoint is closing"});
+    }
+  }
   if (awaited == nullptr) return true;
 
   if (protocols_.clock.coarse_now() - waiting_since_ > kLingerPatience) {

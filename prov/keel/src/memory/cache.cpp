@@ -1,14 +1,23 @@
 #include "memory/cache.h"
 
+#include <bit>
+
 #include "base/log.h"
 #include "base/threads.h"
+#include "memory/memlock.h"
 
 namespace keel::memory {
 namespace {
 
 // Merging re-registers the whole union, so a small buffer must not drag in a huge one.
 constexpr size_t kLargestMergeGrowth = 64;
-// A stale refusal costs only a copy, whereas asking again costs a read of the memory map.
+// So many buffers that fill a quarter of an aligned block are taken for slices of one array, and
+// the whole block is registered. That faults its pages in, so it has a bound.
+constexpr unsigned kSlicesOfAnArray = 8;
+constexpr size_t kWidening = 4;
+constexpr size_t kWidestBlock = size_t{256} << 20;
+constexpr unsigned kMostNeighboursSeen = 64;
+// A stale refusal costs only a copy, whereas asking again costs many system calls.
 constexpr Nanos kRefusalLifetime = 250 * kMillisecond;
 
 template <class... Arguments>
@@ -19,13 +28,18 @@ int unsupported(Arguments...) {
 }  // namespace
 
 Cache::Cache(Registrar& registrar, const Settings& settings)
-    : registrar_(registrar), settings_(settings), budget_(registrar.pin_budget()) {
-  if (settings.cache_monitor == "disabled") {
-    status_ = "FI_MR_CACHE_MONITOR is disabled; unset it to turn the cache on";
-  } else if (settings.cache_max_count == 0 || settings.cache_max_size == 0) {
-    status_ = format("FI_MR_CACHE_MAX_%s is 0; unset it to turn the cache on",
-                     settings.cache_max_count == 0 ? "COUNT" : "SIZE");
-  }
+    : registrar_(registrar),
+      settings_(settings),
+      budget_(registrar.pin_budget()),
+      max_size_(settings.cache_max_size.value_or(physical_memory() / 4)) {}
+
+std::string Cache::why_off() const {
+  if (settings_.cache_monitor == "disabled")
+    return "FI_MR_CACHE_MONITOR is disabled; unset it to turn the cache on";
+  if (settings_.cache_max_count == 0 || max_size_ == 0)
+    return format("FI_MR_CACHE_MAX_%s is 0; unset it to turn the cache on",
+                  settings_.cache_max_count == 0 ? "COUNT" : "SIZE");
+  return std::string(registrar_.obstacle());
 }
 
 Cache::~Cache() {
@@ -80,6 +94,7 @@ void Cache::remind_with(Reminder* reminder) {
 }
 
 void Cache::start() {
+  status_ = why_off();
   if (status_.empty() && attach(own_monitor_.hooks()) != 0)
     status_ = own_monitor_.failure() ? own_monitor_.failure().text() : "out of memory";
   if (state_ != State::on) {
@@ -135,9 +150,8 @@ void Cache::import_monitor(fid_mem_monitor& monitor) {
     throw Error(FI_EBUSY, "the monitor already drives a domain");
   if (monitor_ != nullptr && monitor_ != &own_monitor_.hooks())
     throw Error(FI_EBUSY, "the domain already has an imported monitor");
-  if (settings_.cache_monitor == "disabled" || settings_.cache_max_count == 0 ||
-      settings_.cache_max_size == 0 || budget_ == 0)
-    throw Error(FI_ENOSYS, "the registration cache is off: " + status_);
+  if (const std::string reason = why_off(); !reason.empty() || budget_ == 0)
+    throw Error(FI_ENOSYS, "the registration cache is off: " + reason);
 
   detach();
   if (const int failure = attach(monitor))
@@ -234,7 +248,7 @@ Registration* Cache::create(Range range, unsigned rights) {
   constexpr int kAttempts = 3;
   for (int attempt = 1;; ++attempt) {
     Registration& entry = insert(range, rights, attempt == 1);
-    const bool merged = entry.range_ != range;
+    const bool merged = entry.range_ != range || entry.is_widened_;
     int failure =
         -monitor_->export_ops->subscribe(monitor_, entry.range_.pointer(), entry.range_.size());
     const bool subscribed = failure == 0;
@@ -254,25 +268,64 @@ Registration* Cache::create(Range range, unsigned rights) {
   }
 }
 
+// A peer must not get a key to bytes that were never part of a transfer.
+bool Cache::may_widen(unsigned rights) const {
+  return registrar_.confines_keys() || (rights & (kRemoteRead | kRemoteWrite)) == 0;
+}
+
+// The largest block of the area, around `range`, that looks like part of an array.
+Range Cache::widened(Range range, Range area) {
+  Range widest = range;
+  const size_t most = std::min(kWidestBlock, max_bytes() / kWidening);
+  for (size_t size = 2 * std::bit_ceil(range.size()); size <= most; size *= 2) {
+    const uintptr_t start = range.start & ~(size - 1);
+    const Range block = Range{start, start + size}.clipped(area).joined(range);
+    size_t covered = range.size();
+    unsigned slices = 1;
+    unsigned seen = 0;
+    for (auto old = first_over(block); old != tree_.end() && old->range_.overlaps(block); ++old) {
+      if (++seen > kMostNeighboursSeen || !may_widen(old->rights_)) return widest;
+      covered += old->range_.clipped(block).size();
+      slices += old->slices_;
+    }
+    if (slices >= kSlicesOfAnArray && covered >= block.size() / kWidening) widest = block;
+    if (block.contains(area)) break;
+  }
+  return widest;
+}
+
 Registration& Cache::insert(Range range, unsigned rights, bool merge) {
+  // Only our own monitor knows where the array's mapping ends.
+  const bool may_be_slice = merge && monitor_ == &own_monitor_.hooks() && may_widen(rights);
+  const Range area = may_be_slice ? own_monitor_.watched_around(range) : range;
   auto* entry = new Registration;
   entry->range_ = range;
   entry->rights_ = rights;
   entry->users_ = 1;
 
   const std::lock_guard lock(mutex_);
-  Range merged = range;
+  const Range wanted = area != range ? widened(range, area) : range;
+  Range merged = wanted;
   unsigned merged_rights = rights;
-  for (auto old = first_over(range); old != tree_.end() && old->range_.overlaps(range); ++old) {
+  unsigned slices = 1;
+  bool is_widened = wanted != range;
+  for (auto old = first_over(wanted); old != tree_.end() && old->range_.overlaps(wanted); ++old) {
     merged = merged.joined(old->range_);
     merged_rights |= old->rights_;
+    slices += old->slices_;
+    is_widened = is_widened || old->is_widened_;
   }
   if (merge && merged.size() <= max_bytes() &&
-      merged.size() / kLargestMergeGrowth <= range.size()) {
+      merged.size() / kLargestMergeGrowth <= wanted.size() &&
+      (!is_widened || may_widen(merged_rights))) {
     entry->range_ = merged;
-    entry->rights_ = merged_rights;
+    // Read-only memory can have no window, and must fail to be pinned like this.
+    entry->rights_ = merged_rights | (is_widened ? kLocalWrite : kLocalRead);
+    // One buffer that comes in several lengths is no array.
+    entry->slices_ = is_widened ? std::min(slices, kSlicesOfAnArray) : 1;
+    entry->is_widened_ = is_widened;
   }
-  retire_over(range);
+  retire_over(entry->range_);
   tree_.insert(*entry);
   return *entry;
 }

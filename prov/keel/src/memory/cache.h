@@ -37,6 +37,10 @@ class Registrar {
   virtual Pinned pin(Range range, unsigned rights) = 0;
   virtual void unpin(void* handle) = 0;
   virtual size_t pin_budget() const = 0;
+  // Whether a peer's key covers only its transfer, whatever the registration does.
+  virtual bool confines_keys() const { return true; }
+  // Why the application's memory must not be pinned at all, and what to do about it; or nothing.
+  virtual std::string_view obstacle() const { return {}; }
 
  protected:
   ~Registrar() = default;
@@ -58,6 +62,9 @@ class Registration {
   void* handle_ = nullptr;
   unsigned rights_ = 0;
   unsigned users_ = 0;
+  // The buffers that it stands for; and whether it has bytes that none of them had.
+  unsigned slices_ = 1;
+  bool is_widened_ = false;
   // The serial of the monitor that holds its subscription, or 0.
   unsigned subscribed_to_ = 0;
   // Set once it is pinned. Notifications count the entries that have it.
@@ -114,7 +121,8 @@ class Cache {
   };
   enum class State { unstarted, on, off };
 
-  size_t max_bytes() const { return std::min(settings_.cache_max_size, budget_ - set_aside_); }
+  size_t max_bytes() const { return std::min(max_size_, budget_ - set_aside_); }
+  std::string why_off() const;
   bool is_on();
   bool may_call_monitor();
   int attach(fid_mem_monitor& monitor);
@@ -128,6 +136,7 @@ class Cache {
   Registration* find(Range range, unsigned rights);
   Registration* create(Range range, unsigned rights);
   Registration& insert(Range range, unsigned rights, bool merge);
+  bool may_widen(unsigned rights) const;
   int pin(Registration& entry);
   bool evict_one();
   void discard(Registration& entry);
@@ -138,12 +147,14 @@ class Cache {
 
   // These need `mutex_`.
   Tree::iterator first_over(Range range);
+  Range widened(Range range, Range area);
   size_t retire_over(Range range);
   void retire(Registration& entry);
 
   Registrar& registrar_;
   const Settings& settings_;
   const size_t budget_;
+  const size_t max_size_;
 
   // Held throughout each public call, and so guards the members down to the next mutex. The
   // monitor's notifications do not take it.

@@ -27,9 +27,10 @@ CacheTrial try_cache(Registrar* registrar, const Settings& settings, size_t entr
   Cache cache(registrar != nullptr ? *registrar : no_device, settings);
   if (!cache.enabled()) return {false, 0, cache.status()};
 
+  // Whole pages side by side would be taken for one array.
   const auto use = [&](size_t entry) {
     if (Registration* found =
-            cache.acquire(Range::of(memory.as<std::byte>() + entry * page, page), kLocalRead))
+            cache.acquire(Range::of(memory.as<std::byte>() + entry * page, 1), kLocalRead))
       cache.release(*found);
   };
   for (size_t entry = 0; entry < entries; ++entry) use(entry);

@@ -54,11 +54,15 @@ bool parse_line(const char* line, Area& area) {
 
 }  // namespace
 
-MemoryMap::MemoryMap()
-    : file_(checked(open("/proc/self/maps", O_RDONLY | O_CLOEXEC), "open /proc/self/maps")) {}
+MemoryMap::MemoryMap(std::pmr::memory_resource* heap)
+    : heap_(heap),
+      file_(checked(open("/proc/self/maps", O_RDONLY | O_CLOEXEC), "open /proc/self/maps")) {
+  Areas first(heap_);
+  can_query_ = query({}, first);
+}
 
-std::vector<Area> MemoryMap::areas_from(Range range) {
-  std::vector<Area> areas;
+Areas MemoryMap::areas_from(Range range) {
+  Areas areas(heap_);
   can_query_ = can_query_ && query(range, areas);
   if (!can_query_) {
     areas.clear();
@@ -77,7 +81,7 @@ bool MemoryMap::allows(Range range, bool writes) {
   return range.empty();
 }
 
-bool MemoryMap::query(Range range, std::vector<Area>& areas) const {
+bool MemoryMap::query(Range range, Areas& areas) const {
   for (uintptr_t address = range.start;;) {
     AreaQuery query{};
     query.size = sizeof query;
@@ -94,8 +98,8 @@ bool MemoryMap::query(Range range, std::vector<Area>& areas) const {
   }
 }
 
-void MemoryMap::parse(Range range, std::vector<Area>& areas) const {
-  std::string pending;
+void MemoryMap::parse(Range range, Areas& areas) const {
+  std::pmr::string pending(heap_);
   char block[4096];
   lseek(file_.get(), 0, SEEK_SET);
   for (ssize_t size; (size = read(file_.get(), block, sizeof block)) > 0;) {

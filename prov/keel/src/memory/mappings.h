@@ -1,6 +1,7 @@
 // The process's own memory map.
 #pragma once
 
+#include <memory_resource>
 #include <vector>
 
 #include "base/handles.h"
@@ -17,19 +18,25 @@ struct Area {
   bool writable = false;
 };
 
+using Areas = std::pmr::vector<Area>;
+
 class MemoryMap {
  public:
-  MemoryMap();
+  explicit MemoryMap(std::pmr::memory_resource* heap = std::pmr::new_delete_resource());
+
+  // Whether the kernel answers for a range. Otherwise each call below reads the whole map.
+  bool is_cheap() const { return can_query_; }
 
   // The areas that overlap `range`, in order, and then the first one above it.
-  std::vector<Area> areas_from(Range range);
+  Areas areas_from(Range range);
   // Whether the range has no gap, and each area in it grants that access.
   bool allows(Range range, bool writes);
 
  private:
-  bool query(Range range, std::vector<Area>& areas) const;
-  void parse(Range range, std::vector<Area>& areas) const;
+  bool query(Range range, Areas& areas) const;
+  void parse(Range range, Areas& areas) const;
 
+  std::pmr::memory_resource* const heap_;
   UniqueFd file_;
   bool can_query_ = true;
 };

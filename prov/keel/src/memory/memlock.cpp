@@ -23,6 +23,10 @@ bool is_exempt() {
 
 }  // namespace
 
+size_t physical_memory() {
+  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(getpagesize());
+}
+
 size_t memlock_limit() {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);

@@ -20,6 +20,8 @@ class MonitorService {
 
   const Userfault& userfault() const { return userfault_; }
 
+  Range watched_around(Range range) { return table_.watched_around(range); }
+
   int subscribe(Monitor& monitor, Range range) {
     const int failure = table_.subscribe(&monitor, range);
     settle(monitor);
@@ -112,16 +114,18 @@ void MonitorService::deliver() {
     table_.apply(*event);
     userfault_.drop_oldest_event();
   }
-  table_.release_unused();
+  if (table_.release_unused()) userfault_.logged().raise();
 }
 
 void MonitorService::notify_until_stopped() {
   pollfd logged{userfault_.logged().fd(), POLLIN, 0};
-  while (!stopping_) {
-    poll(&logged, 1, -1);
+  for (int timeout_ms = -1; !stopping_;) {
+    poll(&logged, 1, timeout_ms);
     userfault_.logged().clear();
     try {
       deliver();
+      const std::optional<Nanos> wait = table_.release_overdue();
+      timeout_ms = wait ? static_cast<int>(*wait / kMillisecond) + 1 : -1;
     } catch (const std::bad_alloc&) {
       // The event stays in the log, where it keeps its range from being valid.
     }
@@ -192,6 +196,8 @@ Monitor* Monitor::of(fid_mem_monitor* hooks) {
 }
 
 const std::atomic<uint64_t>& Monitor::epoch() const { return service_->userfault().reads(); }
+
+Range Monitor::watched_around(Range range) const { return service_->watched_around(range); }
 
 int Monitor::start() {
   try {

@@ -3,7 +3,10 @@
 
 #include <rdma/fi_ext.h>
 
+#include <atomic>
+
 #include "base/error.h"
+#include "base/range.h"
 
 namespace keel::memory {
 
@@ -30,6 +33,8 @@ class Monitor {
   static Monitor* of(fid_mem_monitor* hooks);
   // For a monitor that is started. While this keeps its value, no watched memory has been unmapped.
   const std::atomic<uint64_t>& epoch() const;
+  // The same. The watched area that the range lies in, as last seen; or else the range.
+  Range watched_around(Range range) const;
   // Why `start` failed.
   const Error& failure() const { return failure_; }
 

@@ -13,13 +13,23 @@
 namespace keel::memory {
 namespace {
 
+// The headers of RHEL 8 may lack these three, and a build for it may run on a later kernel.
+// UFFD_USER_MODE_ONLY is from Linux 5.11, and UFFDIO_CONTINUE with its mode from 5.13.
+constexpr int kUserModeOnly = 1;
+struct ContinueRequest {
+  uffdio_range range;
+  uint64_t mode;
+  int64_t mapped;
+};
+constexpr unsigned long kContinue = _IOWR(UFFDIO, 0x07, ContinueRequest);
+constexpr uint64_t kDontWake = 1;
+
 constexpr Nanos kQuietPatience = 20 * kMillisecond;
 constexpr const char* kKernelRemedy = "it needs Linux 5.13 on x86-64 or 6.10 on aarch64";
 
 UniqueFd open_userfault() {
   // User-mode-only needs no privilege, whatever vm.unprivileged_userfaultfd says.
-  UniqueFd fd(
-      static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY)));
+  UniqueFd fd(static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | kUserModeOnly)));
   if (!fd) {
     const int code = errno;
     const char* remedy = code == EINVAL ? kKernelRemedy
@@ -76,8 +86,8 @@ int Userfault::unwatch(Range range) const {
 // while an event is outstanding, ENOENT outside a watched area, EINVAL inside one. Asking about
 // the area catches shmat(SHM_REMAP), which replaces pages and sends no event.
 Userfault::Status Userfault::probe_once(Range pages) const {
-  uffdio_continue request{{pages.start, pages.size()}, UFFDIO_CONTINUE_MODE_DONTWAKE, 0};
-  if (ioctl(fd_.get(), UFFDIO_CONTINUE, &request) == 0) return Status::unwatched;
+  ContinueRequest request{{pages.start, pages.size()}, kDontWake, 0};
+  if (ioctl(fd_.get(), kContinue, &request) == 0) return Status::unwatched;
   if (errno == EAGAIN) return Status::changing;
   return errno == EINVAL ? Status::watched : Status::unwatched;
 }

@@ -6,6 +6,9 @@ namespace keel::memory {
 
 using Status = Userfault::Status;
 
+// So that reading the whole map takes a small part of the time, however often buffers come and go.
+constexpr Nanos kReleaseDelay = 250 * kMillisecond;
+
 // The visitor returns false to stop.
 template <class Visitor>
 void WatchTable::visit_subscriptions(Range range, Visitor visitor) {
@@ -92,25 +95,38 @@ bool WatchTable::is_subscribed(const void* client, Range range) {
   return oldest(client, range) != subscriptions_.end();
 }
 
+Range WatchTable::watched_around(Range range) {
+  const std::lock_guard lock(mutex_);
+  const auto above = pieces_.upper_bound(range.start);
+  if (above == pieces_.begin() || std::prev(above)->second < range.end) return range;
+  return {std::prev(above)->first, std::prev(above)->second};
+}
+
+std::optional<Range> WatchTable::anonymous_area_at(uintptr_t address) {
+  if (finder_ && finder_->works()) return finder_->anonymous_area_at(address);
+  const Areas areas = map_.areas_from({address, address});
+  if (areas.empty() || areas[0].range.start > address || !areas[0].anonymous) return {};
+  return areas[0].range;
+}
+
 int WatchTable::watch_pages(Range pages) {
-  // The usual miss is a new buffer in an area that is already watched: spare it the map.
-  const std::vector<Range> known = pieces_over(pages);
+  // The usual miss is a new buffer in an area that is already watched: spare it the search.
+  const Ranges known = pieces_over(pages);
   if (known.size() == 1 && known[0].contains(pages) && userfault_.probe(pages) == Status::watched &&
       !userfault_.log_touches(pages))
     return 0;
 
-  std::vector<Area> areas = map_.areas_from(pages);
-  std::erase_if(areas, [&](const Area& area) { return !area.range.overlaps(pages); });
-  uintptr_t covered = pages.start;
-  for (const Area& area : areas) {
-    if (!area.anonymous || area.range.start > covered) return FI_ENOSYS;
-    covered = area.range.end;
-  }
-  if (areas.empty() || covered < pages.end) return FI_ENOSYS;
+  Ranges areas(heap_.get());
+  do {
+    const std::optional<Range> area =
+        anonymous_area_at(areas.empty() ? pages.start : areas.back().end);
+    if (!area) return FI_ENOSYS;
+    areas.push_back(*area);
+  } while (areas.back().end < pages.end);
 
-  for (const Area& area : areas)
-    if (const int failure = watch_area(area.range)) return failure;
-  rejoin_neighbours({areas.front().range.start, covered});
+  for (const Range area : areas)
+    if (const int failure = watch_area(area)) return failure;
+  rejoin_neighbours({areas.front().start, areas.back().end});
   return 0;
 }
 
@@ -132,10 +148,10 @@ int WatchTable::watch_area(Range area) {
 // If another thread grew an area after we read the map, we have just split it. Watching the
 // rest joins the halves; a neighbour that was separate all along is released again.
 void WatchTable::rejoin_neighbours(Range extent) {
-  for (const Area& area : map_.areas_from({extent.start - 1, extent.end})) {
-    const bool adjoins = area.range.end == extent.start || area.range.start == extent.end;
-    if (adjoins && area.anonymous && pieces_over(area.range).empty() && watch_area(area.range) == 0)
-      to_release_.push_back(area.range);
+  for (const uintptr_t address : {extent.start - 1, extent.end}) {
+    if (!pieces_over({address, address + 1}).empty()) continue;
+    const std::optional<Range> area = anonymous_area_at(address);
+    if (area && pieces_over(*area).empty() && watch_area(*area) == 0) to_release_.push_back(*area);
   }
 }
 
@@ -148,20 +164,42 @@ void WatchTable::apply(const MemoryEvent& event) {
                          std::min(event.range.end, UINTPTR_MAX - 1) + 1});
 }
 
-void WatchTable::release_unused() {
+bool WatchTable::release_unused() {
   const std::lock_guard lock(mutex_);
-  for (const Range range : std::exchange(to_release_, {}))
-    for (const Range piece : pieces_over(range))
-      if (!in_use(piece)) release(piece);
+  const bool was_due = release_due_.has_value();
+  for (; !to_release_.empty(); to_release_.pop_back()) {
+    for (const Range piece : pieces_over(to_release_.back())) {
+      if (release_due_ || in_use(piece)) continue;
+      if (map_.is_cheap()) {
+        release(piece, map_.areas_from(piece));
+      } else {
+        release_due_ = now() + kReleaseDelay;
+      }
+    }
+  }
+  return release_due_ && !was_due;
 }
 
-void WatchTable::release(Range piece) {
-  const std::vector<Area> areas = map_.areas_from(piece);
+std::optional<Nanos> WatchTable::release_overdue() {
+  const std::lock_guard lock(mutex_);
+  if (!release_due_) return {};
+  if (const Nanos left = *release_due_ - now(); left > 0) return left;
+  constexpr Range kEverything{0, UINTPTR_MAX};
+  const Areas areas = map_.areas_from(kEverything);
+  for (const Range piece : pieces_over(kEverything))
+    if (!in_use(piece)) release(piece, areas);
+  release_due_.reset();
+  return {};
+}
+
+void WatchTable::release(Range piece, const Areas& areas) {
   // The piece may now be someone else's memory. Its event will bring us back here.
   userfault_.await_reader();
   if (userfault_.log_touches(piece)) return;
   forget(piece);
-  for (size_t i = 0; i < areas.size() && areas[i].range.overlaps(piece); ++i) {
+  const auto is_below = [&](const Area& area) { return area.range.end <= piece.start; };
+  for (auto i = static_cast<size_t>(std::ranges::partition_point(areas, is_below) - areas.begin());
+       i < areas.size() && areas[i].range.overlaps(piece); ++i) {
     const Range area = areas[i].range;
     if (!areas[i].anonymous) continue;
     if (in_use(area)) {
@@ -175,8 +213,8 @@ void WatchTable::release(Range piece) {
   }
 }
 
-std::vector<Range> WatchTable::pieces_over(Range range) const {
-  std::vector<Range> found;
+WatchTable::Ranges WatchTable::pieces_over(Range range) {
+  Ranges found(heap_.get());
   auto piece = pieces_.upper_bound(range.start);
   if (piece != pieces_.begin()) --piece;
   for (; piece != pieces_.end() && piece->first < range.end; ++piece)

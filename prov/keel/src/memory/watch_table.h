@@ -7,7 +7,10 @@
 #include <mutex>
 #include <vector>
 
+#include "base/clock.h"
+#include "memory/area_finder.h"
 #include "memory/mappings.h"
+#include "memory/own_heap.h"
 #include "memory/userfault.h"
 
 namespace keel::memory {
@@ -16,7 +19,9 @@ namespace keel::memory {
 // whole would then fail. Unwatching too much is always safe, because `intact` asks the kernel.
 class WatchTable {
  public:
-  explicit WatchTable(Userfault& userfault) : userfault_(userfault) {}
+  explicit WatchTable(Userfault& userfault) : userfault_(userfault) {
+    if (!map_.is_cheap()) finder_.emplace();
+  }
 
   // Returns 0 or a positive error: FI_ENOSYS for memory that cannot be watched, FI_EBUSY if it
   // belongs to another userfaultfd, FI_EAGAIN if the address space would not hold still.
@@ -30,10 +35,14 @@ class WatchTable {
   // log holds every change to it that has not been acted on.
   bool intact(const void* client, Range range);
   bool is_subscribed(const void* client, Range range);
+  Range watched_around(Range range);
 
   void apply(const MemoryEvent& event);
-  // Stops watching the areas that the calls above left without a subscription.
-  void release_unused();
+  // Stops watching the areas that the calls above left without a subscription. If that would take
+  // a read of the whole map, it is left to `release_overdue`, and the first such call returns true.
+  bool release_unused();
+  // Returns how soon it must be called again.
+  std::optional<Nanos> release_overdue();
 
  private:
   struct Subscription {
@@ -43,7 +52,8 @@ class WatchTable {
     // Its area went unwatched for a while, so changes may have been missed.
     bool lapsed;
   };
-  using Subscriptions = std::multimap<uintptr_t, Subscription>;
+  using Subscriptions = std::pmr::multimap<uintptr_t, Subscription>;
+  using Ranges = std::pmr::vector<Range>;
 
   template <class Visitor>
   void visit_subscriptions(Range range, Visitor visitor);
@@ -51,12 +61,13 @@ class WatchTable {
   Subscriptions::iterator erase(Subscriptions::iterator subscription);
   bool in_use(Range range);
 
+  std::optional<Range> anonymous_area_at(uintptr_t address);
   int watch_pages(Range pages);
   int watch_area(Range area);
   void rejoin_neighbours(Range extent);
-  void release(Range piece);
+  void release(Range piece, const Areas& areas);
 
-  std::vector<Range> pieces_over(Range range) const;
+  Ranges pieces_over(Range range);
   void forget(Range range);
   void remember(Range area);
 
@@ -64,16 +75,19 @@ class WatchTable {
   // Guards everything below. Clients call in with their own locks held, so it is never held
   // while calling a client. Allocating under it is safe, as the reader thread never takes it.
   std::mutex mutex_;
-  MemoryMap map_;
-  Subscriptions subscriptions_;
+  OwnHeap heap_;
+  MemoryMap map_{heap_.get()};
+  std::optional<AreaFinder> finder_;
+  Subscriptions subscriptions_{heap_.get()};
   // No subscription is longer, which bounds the search for those that overlap an address.
   size_t longest_ = 0;
   uint64_t serial_ = 0;
   // Read without the lock, to keep the table out of a hit.
   std::atomic<size_t> lapsed_count_{0};
   // Start to end of each watched area, as last seen.
-  std::map<uintptr_t, uintptr_t> pieces_;
-  std::vector<Range> to_release_;
+  std::pmr::map<uintptr_t, uintptr_t> pieces_{heap_.get()};
+  Ranges to_release_{heap_.get()};
+  std::optional<Nanos> release_due_;
 };
 
 }  // namespace keel::memory

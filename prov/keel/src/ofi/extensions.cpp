@@ -90,10 +90,11 @@ PathReport path_of(const core::PeerEntry& peer, const Address& self) {
     return PathReport{path, FI_KEEL_STAGING_RING, std::move(reason)};
   };
   if (peer.failure) return plain(FI_KEEL_PATH_FAILED, peer.failure.text());
+  if (peer.is_unreachable) return plain(FI_KEEL_PATH_FAILED, peer.last_obstacle.text());
   if (peer.address.id == self.id) return plain(FI_KEEL_PATH_SELF, "the endpoint itself");
   if (peer.is_ready()) return peer.link->describe();
-  return plain(FI_KEEL_PATH_PENDING, peer.shortage_cause
-                                         ? "connecting; the last try: " + peer.shortage_cause.text()
+  return plain(FI_KEEL_PATH_PENDING, peer.last_obstacle
+                                         ? "connecting; the last try: " + peer.last_obstacle.text()
                                          : "connecting");
 }
 
@@ -102,7 +103,7 @@ int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
     core::Worker& worker = endpoint_of(handle).worker();
     const std::lock_guard lock(worker.lock);
     core::PeerEntry& peer = worker.peers().at(index);
-    worker.connect(peer);
+    if (!peer.is_unreachable) worker.connect(peer);
     const Error shortage = worker.take_lasting_shortage(peer);
     const PathReport report =
         shortage ? PathReport{FI_KEEL_PATH_FAILED, FI_KEEL_STAGING_RING, shortage.text()}

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "ofi/attributes.h"
 #include "ofi/domain.h"
+#include "ofi/nic.h"
 #include "ofi/provider.h"
 #include "ofi/selection.h"
 #include "proto/wire.h"
@@ -192,8 +193,9 @@ void set_address(uint32_t format, const Address& address, void*& field, size_t& 
   size = length;
 }
 
-void answer_addresses(const char* node, const char* service, uint64_t flags, const fi_info& hints,
-                      fi_info& info) {
+// Returns the source address.
+Ip answer_addresses(const char* node, const char* service, uint64_t flags, const fi_info& hints,
+                    fi_info& info) {
   need(hints.addr_format == FI_FORMAT_UNSPEC || hints.addr_format == FI_SOCKADDR ||
            hints.addr_format == FI_SOCKADDR_IN,
        "addr_format", "must be unspecified, FI_SOCKADDR or FI_SOCKADDR_IN");
@@ -214,6 +216,7 @@ void answer_addresses(const char* node, const char* service, uint64_t flags, con
   need(source->node == this_node(), "the source address", "is not on this node");
   set_address(format, *source, info.src_addr, info.src_addrlen);
   if (destination) set_address(format, *destination, info.dest_addr, info.dest_addrlen);
+  return source->ip;
 }
 
 // Open MPI 5 shares a domain that is returned to it, so the answer must describe that domain.
@@ -240,7 +243,7 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       need(type == FI_EP_UNSPEC || type == FI_EP_RDM, "ep_attr->type", "must be FI_EP_RDM");
       need_our_name(or_empty(asked.fabric_attr).name, "fabric_attr->name");
       check_may_offer(or_empty(asked.fabric_attr));
-      current_settings();
+      const Settings settings = current_settings();
 
       // Only the core knows how large its structures are.
       std::unique_ptr<fi_info, void (*)(fi_info*)> given(fi_allocinfo(), fi_freeinfo);
@@ -252,7 +255,8 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       answer_domain(or_empty(asked.domain_attr), *given->domain_attr);
       given->domain_attr->mr_mode =
           answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps, version);
-      answer_addresses(node, service, flags, asked, *given);
+      const Ip source = answer_addresses(node, service, flags, asked, *given);
+      if (const std::optional<Nic> nic = find_nic({settings, source})) given->nic = make_nic(*nic);
       answer_open_domain(or_empty(asked.domain_attr), *given);
       given->fabric_attr->fabric =
           Fabric::cast(reinterpret_cast<fid*>(or_empty(asked.fabric_attr).fabric));

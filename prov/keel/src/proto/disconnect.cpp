@@ -6,6 +6,7 @@ void Disconnect::changed(Peer& peer, const char* event) noexcept {
   log::debug([&] { return "link to " + peer.address.text() + ": " + event; });
   peer.detours &= ~Peer::kDisconnecting;
   if (peer.disconnect.holds_back()) peer.detours |= Peer::kDisconnecting;
+  peer.link->is_retiring = peer.disconnect.is_agreed() || peer.suspension.is_under_way();
 }
 
 void Disconnect::check(Peer& peer, bool is_unwanted) noexcept {

@@ -37,7 +37,8 @@ template <class Fill>
 bool Replies::reply(Peer& peer, size_t size, Fill fill) {
   PeerState& state = peer.replies;
   const PacketHeader header = make_header(Kind::reply, state.acks_owed_);
-  if (std::byte* payload = state.holds_any() ? nullptr : peer.link->reserve(size)) {
+  if (std::byte* payload =
+          state.holds_any() || peer.is_paused() ? nullptr : peer.link->reserve(size)) {
     peer.link->commit(with_status(header, fill(payload)), size, Urgency::normal);
   } else if (HeldReply* held = hold(peer, header, size)) {
     held->header = with_status(header, fill(held->payload.data()));

@@ -77,7 +77,7 @@ void FlowControl::grant(Peer& peer, CreditCost amount) noexcept {
 
 void FlowControl::repay_batch(Peer& peer) noexcept {
   PeerState& state = peer.flow;
-  if (peer.link == nullptr) return reset(peer);
+  if (peer.link == nullptr && !peer.is_paused()) return reset(peer);
   // The backlog is draining faster than the peer sends.
   if (state.freed_.envelopes > protocols_.windows.envelopes - state.granted_.envelopes)
     state.doublings_ = 0;

@@ -83,7 +83,8 @@ void Linger::fetch(UnexpectedMessage& message) noexcept {
   if (message.form != Form::rts || (message.flags & kParked) != 0 ||
       message.size > kMostFetchedBytes - std::min(kMostFetchedBytes, rx.payload_bytes()))
     return;
-  const Rts rts = message.rts;
+  const Rts rts = message.rts();
+  const Rendezvous::Age age = Rendezvous::age_of(message);
   Request* request = nullptr;
   try {
     protocols_.rendezvous.reserve();
@@ -99,7 +100,7 @@ void Linger::fetch(UnexpectedMessage& message) noexcept {
   request->peer = &message.peer();
   request->desc = memory::Desc::none;
   request->data = {message.payload(), message.size};
-  protocols_.rendezvous.fetch(*request, rts);
+  protocols_.rendezvous.fetch(*request, rts, age);
 }
 
 void Linger::hand_over(UnexpectedMessage& message, Request& receive) noexcept {

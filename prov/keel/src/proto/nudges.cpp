@@ -42,7 +42,8 @@ void Nudges::note_refusal(Peer& peer) noexcept {
 // the message, its own thread sees to that. Nor is an operation that waits its turn at the device.
 bool Nudges::is_waiting(Peer& peer) noexcept {
   const bool is_held_up = std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy();
-  return peer.replies.awaits_any() ||
+  return peer.replies.awaits_any() || peer.suspension.is_under_way() ||
+         (peer.is_paused() && (peer.link != nullptr || Protocols::is_busy(peer))) ||
          (is_held_up && (!peer.one_sided.is_active() || peer.flow.is_waiting()));
 }
 
@@ -101,7 +102,13 @@ void Nudges::look(bool insists) noexcept {
     }
   }
   // Relaxed: a thread that misses this only looks once more.
-  if (awaited_.empty()) awaits_any_.store(false, std::memory_order_relaxed);
+  if (awaited_.empty() && !has_chore_) awaits_any_.store(false, std::memory_order_relaxed);
+}
+
+void Nudges::set_chore(bool has_chore) noexcept {
+  if (std::exchange(has_chore_, has_chore) == has_chore) return;
+  awaits_any_.store(has_chore || !awaited_.empty());
+  if (has_chore && reminder != nullptr) reminder->set();
 }
 
 std::optional<Nanos> Nudges::time_to_look() const noexcept {

@@ -45,6 +45,8 @@ class Nudges {
   }
   // One that cannot be queued has found no room.
   void note_refusal(Peer& peer) noexcept;
+  // Whether something is unfinished that concerns no peer in particular.
+  void set_chore(bool has_chore) noexcept;
 
   // Nudges the peers that are due. The first may be called as often as one likes.
   void look_if_due() noexcept {
@@ -73,6 +75,7 @@ class Nudges {
   List<PeerState, &PeerState::hook_> awaited_;
   std::atomic<bool> awaits_any_{false};
   bool has_news_ = false;
+  bool has_chore_ = false;
   Nanos next_look_ = 0;
   Nanos earliest_due_ = 0;
 };

@@ -9,12 +9,19 @@
 #include "proto/one_sided.h"
 #include "proto/rendezvous.h"
 #include "proto/replies.h"
+#include "proto/suspension.h"
 
 namespace keel::proto {
 
 struct Peer {
   // Reasons why a send cannot take the fast path, which tests them all at once.
-  enum Detours : unsigned { kNotReady = 1, kBusy = 2, kDisconnecting = 4, kOrderedRma = 8 };
+  enum Detours : unsigned {
+    kNotReady = 1,
+    kBusy = 2,
+    kDisconnecting = 4,
+    kOrderedRma = 8,
+    kPaused = 16
+  };
 
   unsigned detours = kNotReady;
   Link* link = nullptr;
@@ -26,6 +33,7 @@ struct Peer {
   Rendezvous::PeerState rendezvous;
   OneSidedRma::PeerState one_sided;
   Disconnect::PeerState disconnect;
+  Suspension::PeerState suspension;
   Nudges::PeerState nudges;
   Linger::PeerState linger;
 
@@ -38,7 +46,13 @@ struct Peer {
   Error failure;
   Fate fate = Fate::failed;
 
-  bool is_ready() const { return link != nullptr && link->state == Link::State::ready; }
+  // Between two links, and while one makes way for the next: nothing may be sent, packets may
+  // still come, and each protocol keeps its state.
+  bool is_paused() const { return (detours & kPaused) != 0; }
+  void pause() { detours |= kPaused | kNotReady; }
+  bool is_ready() const {
+    return link != nullptr && link->state == Link::State::ready && !is_paused();
+  }
   // A peer that has closed will send nothing more, but a receive that names it is no mistake.
   bool fails_receives() const { return failure && fate == Fate::failed; }
   // No exchange is under way.
@@ -59,7 +73,7 @@ struct Peer {
   // Sends one packet, with that part of `data` as its payload, unless the link has no room.
   bool try_send(const PacketHeader& header, const IoList& data = {}, Range part = {},
                 Urgency urgency = Urgency::normal) const noexcept {
-    std::byte* payload = link->reserve(part.size());
+    std::byte* payload = is_paused() ? nullptr : link->reserve(part.size());
     if (payload == nullptr) return false;
     if (!part.empty()) link->fill(payload, data, part.start, part.size());
     link->commit(header, part.size(), urgency);

@@ -1,14 +1,6 @@
 #include "proto/protocols.h"
 
 namespace keel::proto {
-namespace {
-
-bool is_busy(const Peer& peer) {
-  return peer.replies.is_busy() || peer.rendezvous.is_busy() || peer.tx.is_busy() ||
-         peer.flow.is_busy();
-}
-
-}  // namespace
 
 Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
                      const PeerNames& peer_names, Clock own_clock, Stats& own_stats)
@@ -28,6 +20,11 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       nudges(*this, options.nudges_peers) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
+  if (kind_of(packet.header) >= Kind::suspend) [[unlikely]] {
+    // Even an endpoint that is closing takes part in these.
+    if (kind_of(packet.header) == Kind::suspend) return suspension.on_packet(peer);
+    if (kind_of(packet.header) == Kind::handover) return links->on_handover(peer, packet);
+  }
   if (is_closing_) return linger.on_packet_while_closing(peer, packet);
   switch (kind_of(packet.header)) {
     case Kind::message_fragment:
@@ -86,7 +83,21 @@ inline void Protocols::flush(Peer& peer, unsigned& work, bool was_asleep) {
   if (peer.flow.is_busy()) work += flow.flush(peer, was_asleep);
   if (peer.rendezvous.is_busy() && !peer.rendezvous.has_pending() && !peer.replies.holds_any())
     work += rendezvous.stream(peer);
+  if (peer.suspension.is_under_way() && peer.is_ready()) [[unlikely]] {
+    suspension.begin(peer);
+    return await_link(peer, work);
+  }
   if (!is_busy(peer)) mark_idle(peer);
+}
+
+// `link_ready` brings the peer back, so that no poll pays for those that are connecting.
+void Protocols::await_link(Peer& peer, unsigned& work) noexcept {
+  if (suspension.step(peer, work)) return;
+  peer.detours |= Peer::kNotReady;
+  mark_idle(peer);
+  if (peer.link != nullptr || !peer.is_paused() || !is_busy(peer)) return;
+  await(peer);
+  links->link_needed(peer);
 }
 
 bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
@@ -94,13 +105,7 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
   for (auto each = busy_.begin(); each != busy_.end();) {
     Peer& peer = *each++;
     try {
-      if (peer.is_ready()) {
-        flush(peer, work, was_asleep);
-      } else {
-        // `link_ready` brings it back, so that no poll pays for the peers that are connecting.
-        peer.detours |= Peer::kNotReady;
-        mark_idle(peer);
-      }
+      peer.is_ready() ? flush(peer, work, was_asleep) : await_link(peer, work);
     } catch (const std::bad_alloc&) {
       had_memory = false;
     }
@@ -109,24 +114,25 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
 }
 
 void Protocols::attach(Peer& peer, Link& link) noexcept {
-  KEEL_ASSERT(peer.link == nullptr && !peer.failure && peer.is_quiet());
+  KEEL_ASSERT(peer.link == nullptr && !peer.failure && (peer.is_quiet() || peer.is_paused()));
   peer.link = &link;
+  if (peer.is_paused()) return;
   peer.one_sided = {};
   flow.reset(peer);
-  if (peer.is_ready()) link_ready(peer);
 }
 
 void Protocols::link_ready(Peer& peer) noexcept {
+  peer.detours &= ~(Peer::kNotReady | Peer::kPaused);
   KEEL_ASSERT(peer.is_ready());
-  peer.detours &= ~Peer::kNotReady;
-  if (is_busy(peer)) mark_busy(peer);
+  if (is_busy(peer) || peer.suspension.is_under_way()) mark_busy(peer);
 }
 
 void Protocols::detach(Peer& peer) noexcept {
   peer.link = nullptr;
-  peer.detours |= Peer::kNotReady;
+  peer.detours = (peer.detours & ~Peer::kPaused) | Peer::kNotReady;
   flow.reset(peer);
   Disconnect::reset(peer);
+  Suspension::reset(peer);
 }
 
 void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {

@@ -20,6 +20,17 @@ struct ProtocolOptions {
   memory::MappingCheck::Method mapping_check = memory::MappingCheck::Method::none;
 };
 
+// Whoever gives peers their links.
+class LinkSource {
+ public:
+  // A peer that is paused, and has none, has something to send.
+  virtual void link_needed(Peer& peer) noexcept = 0;
+  virtual void on_handover(Peer& peer, const Packet& packet) = 0;
+
+ protected:
+  ~LinkSource() = default;
+};
+
 class Protocols {
  public:
   Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
@@ -49,11 +60,16 @@ class Protocols {
   }
   // For a peer that an operation now waits for.
   void await(Peer& peer) noexcept { nudges.await(peer, peer.nudges); }
+  static bool is_busy(const Peer& peer) {
+    return peer.replies.is_busy() || peer.rendezvous.is_busy() || peer.tx.is_busy() ||
+           peer.flow.is_busy();
+  }
   bool has_busy_peers() const { return !busy_.empty(); }
   // Sends what has been waiting, and adds how much moved to `work`. Returns false if something
   // now waits for memory.
   bool flush(unsigned& work, bool was_asleep) noexcept;
 
+  // A peer that is paused goes on where it was, once `link_ready` has been called.
   void attach(Peer& peer, Link& link) noexcept;
   void link_ready(Peer& peer) noexcept;
   // For a link whose end leaves no exchange unfinished. Unsent operations wait for the next one.
@@ -79,6 +95,7 @@ class Protocols {
   enum class Poller : uint8_t { application, automatic_progress, async_progress };
   Poller poller = Poller::application;
   bool is_in_background() const { return poller != Poller::application; }
+  LinkSource* links = nullptr;
   Stats& stats;
   const Windows windows;
   const Clock clock;
@@ -94,6 +111,7 @@ class Protocols {
   OneSidedRma one_sided;
   Nudges nudges;
   Linger linger{*this};
+  Suspension suspension{*this};
 
  private:
   static inline bool fits_one_packet(const Peer& peer, size_t size) noexcept;
@@ -101,6 +119,7 @@ class Protocols {
   inline void on_message(Peer& peer, const Packet& packet, CreditCost cost);
   void dispatch_other(Peer& peer, const Packet& packet);
   void flush(Peer& peer, unsigned& work, bool was_asleep);
+  void await_link(Peer& peer, unsigned& work) noexcept;
   static void mark_idle(Peer& peer) noexcept;
 
   List<Peer, &Peer::in_busy> busy_;

@@ -80,7 +80,7 @@ void Rendezvous::send_soon(End& end, State state) noexcept {
   Peer& peer = *request.peer;
   request.unlink();
   request.enter(state);
-  if (!peer.rendezvous.has_pending() && send_control(end)) return;
+  if (!peer.rendezvous.has_pending() && !peer.is_paused() && send_control(end)) return;
   peer.rendezvous.pending_.push_back(request);
   protocols_.mark_busy(peer);
   // The application need not wait for a peer that is not reading.
@@ -207,6 +207,19 @@ void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
     if (end.purpose != End::Purpose::parked_inject) continue;
     conclude(end, Status::ok);
     send_soon(end, State::must_send_payload);
+  }
+}
+
+void Rendezvous::drop_keys(Peer& peer) noexcept {
+  for (End& end : peer.rendezvous.ends_) {
+    KEEL_ASSERT(!end.is_in_flight);
+    end.partner_key = end.remote = {};
+    end.plan.started.reset();
+    end.in_stealable.unlink();
+    if (!end.rkey) continue;
+    peer.link->release_rkey(std::exchange(end.rkey, {}));
+    end.had_key = true;
+    end.wants_key = end.request.state == State::must_send_cts;
   }
 }
 

@@ -11,6 +11,8 @@
 
 namespace keel::proto {
 
+struct UnexpectedMessage;
+
 class Rendezvous {
   using End = RendezvousEnd;
 
@@ -66,11 +68,14 @@ class Rendezvous {
 
   // Throws std::bad_alloc, having taken nothing.
   void on_rts(Peer& peer, const Packet& packet);
-  // Begins the sink of a matched receive. `is_latest` says that no packet has followed the RTS.
-  void receive(Request& request, const Rts& rts, bool is_latest) noexcept;
+  // When an RTS came: as the last packet so far, before that, or on a link that has been suspended.
+  enum class Age : uint8_t { latest, earlier, lapsed };
+  static Age age_of(const UnexpectedMessage& message) noexcept;
+  // Begins the sink of a matched receive.
+  void receive(Request& request, const Rts& rts, Age age) noexcept;
 
   // The same for a request of Linger's.
-  void fetch(Request& request, const Rts& rts) noexcept;
+  void fetch(Request& request, const Rts& rts, Age age) noexcept;
   bool is_send(const Peer& peer, RequestId id) const noexcept;
   // A peer's large RMA. With a status other than ok, these only send the refusal.
   bool admits_rma(const Peer& peer) const noexcept;
@@ -99,7 +104,8 @@ class Rendezvous {
   // The endpoint closes. Parked payloads are sent, and the application's buffers are left alone,
   // but for those of sends if `spares_sends`.
   void begin_close(Peer& peer, bool spares_sends) noexcept;
-  // Needs a halted link.
+  // Both need a halted link. After the first, the transfers go on without either side's keys.
+  static void drop_keys(Peer& peer) noexcept;
   void fail_all(Peer& peer, const Error& cause) noexcept;
 
  private:
@@ -122,7 +128,7 @@ class Rendezvous {
   void sent_everything(End& source) noexcept;
 
   void begin_read(End& sink) noexcept;
-  void begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept;
+  void begin_sink(End& sink, const Rts& rts, Age age) noexcept;
   void collect_written(Peer& peer) noexcept;
   void ask_for(End& sink, Range range) noexcept;
   bool send_cts(End& sink) noexcept;

@@ -31,16 +31,20 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
   ++protocols_.stats.messages_received;
   if (kept != nullptr && peer.linger.is_peer_closing()) protocols_.linger.fetch(*kept);
   if (request == nullptr) return;
-  receive(*request, rts, true);
+  receive(*request, rts, Age::latest);
   protocols_.flow.repay(peer, cost);
 }
 
-void Rendezvous::receive(Request& request, const Rts& rts, bool is_latest) noexcept {
-  begin_sink(begin(request, End::Role::sink, End::Purpose::receive), rts, is_latest);
+Rendezvous::Age Rendezvous::age_of(const UnexpectedMessage& message) noexcept {
+  return message.kept.suspensions == message.peer().suspension.count() ? Age::earlier : Age::lapsed;
 }
 
-void Rendezvous::fetch(Request& request, const Rts& rts) noexcept {
-  begin_sink(begin(request, End::Role::sink, End::Purpose::fetch), rts, false);
+void Rendezvous::receive(Request& request, const Rts& rts, Age age) noexcept {
+  begin_sink(begin(request, End::Role::sink, End::Purpose::receive), rts, age);
+}
+
+void Rendezvous::fetch(Request& request, const Rts& rts, Age age) noexcept {
+  begin_sink(begin(request, End::Role::sink, End::Purpose::fetch), rts, age);
 }
 
 void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& regions,
@@ -48,33 +52,36 @@ void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& 
   request.peer->rendezvous.early_sink_.reset();
   End& sink = begin(request, End::Role::sink, End::Purpose::peer_rma);
   sink.regions = regions;
-  if (status == Status::ok) return begin_sink(sink, rts, true);
+  if (status == Status::ok) return begin_sink(sink, rts, Age::latest);
   sink.partner = rts.source;
   sink.partner_key = rts.buffer;
   conclude(sink, status);
   send_soon(sink, State::must_send_fin);
 }
 
-void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept {
+void Rendezvous::begin_sink(End& sink, const Rts& rts, Age age) noexcept {
   Peer& peer = *sink.request.peer;
-  Link& link = *peer.link;
   const IoList& into = sink.request.data;
   const size_t size = std::min(rts.size, into.size());
   collect_written(peer);
   sink.partner = rts.source;
-  sink.partner_key = rts.buffer;
+  if (age != Age::lapsed) sink.partner_key = rts.buffer;
   sink.size = size;
   sink.to_read = {0, size};
-  if (rts.buffer && link.caps.direct_read && suits_direct(into, size)) {
+  const bool could_read = rts.buffer && suits_direct(into, size);
+  if (age == Age::lapsed || peer.is_paused()) {
+    // The source can still write the bytes, on the next link.
+    sink.wants_key = could_read;
+  } else if (could_read && peer.link->caps.direct_read) {
     sink.remote = rts.buffer;
-    sink.plan = link.plan_copy(
+    sink.plan = peer.link->plan_copy(
         size, sink.purpose != End::Purpose::peer_rma ? Transfer::message : Transfer::rma_write,
         rts.buffer);
   }
   if (sink.plan.method == CopyMethod::split) {
-    KEEL_ASSERT(link.caps.direct_needs_cpu);
+    KEEL_ASSERT(peer.link->caps.direct_needs_cpu);
     const size_t half = size / 2;
-    sink.rkey = link.make_rkey(sink.request.part({half, size}), Access::write);
+    sink.rkey = peer.link->make_rkey(sink.request.part({half, size}), Access::write);
     if (sink.rkey) {
       sink.to_read.end = half;
       ask_for(sink, {half, size});
@@ -82,7 +89,7 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, bool is_latest) noexcept 
       sink.plan.method = CopyMethod::direct;
     }
   } else if (sink.plan.method == CopyMethod::pipelined && size != 0) {
-    sink.takes_early = is_latest && size == rts.size;
+    sink.takes_early = age == Age::latest && size == rts.size && !sink.wants_key;
     if (sink.takes_early) peer.rendezvous.early_sink_ = sink.id;
     ask_for(sink, std::exchange(sink.to_read, {}));
   }
@@ -128,6 +135,8 @@ void Rendezvous::ask_for(End& sink, Range range) noexcept {
 
 bool Rendezvous::send_cts(End& sink) noexcept {
   Request& request = sink.request;
+  if (std::exchange(sink.wants_key, false))
+    sink.rkey = request.peer->link->make_rkey(request.part(sink.pushed), Access::write);
   const Cts cts{sink.id, sink.pushed.start, sink.pushed.end, sink.rkey.buffer};
   if (sink.partner) {
     PacketHeader header = make_header(Kind::cts, *sink.partner);
@@ -144,8 +153,10 @@ bool Rendezvous::send_cts(End& sink) noexcept {
 Direct Rendezvous::read(End& sink, Range range) noexcept {
   if (!sink.remote) return Direct::refused;
   Request& request = sink.request;
+  const Peer& peer = *request.peer;
   const Direct outcome =
-      request.peer->link->read(request.part(range), sink.remote + range.start, &request);
+      peer.is_paused() ? Direct::refused
+                       : peer.link->read(request.part(range), sink.remote + range.start, &request);
   if (outcome == Direct::refused) {
     sink.remote = {};
     sink.plan.started.reset();
@@ -161,7 +172,8 @@ void Rendezvous::has_been_pushed(End& sink) noexcept {
 }
 
 void Rendezvous::advance(End& sink) noexcept {
-  Link& link = *sink.request.peer->link;
+  // With no link, there is no key and no plan either.
+  Link* link = sink.request.peer->link;
   if (!sink.to_read.empty()) {
     const Direct outcome = read(sink, sink.to_read);
     if (outcome == Direct::started) {
@@ -173,13 +185,13 @@ void Rendezvous::advance(End& sink) noexcept {
       if (!sink.pushed.empty() && steal(sink)) sink.pushed = {};
       if (!sink.pushed.empty() && sink.plan.started) sink.plan.half_read = protocols_.clock.now();
     } else if (sink.pushed.empty()) {
-      if (sink.rkey) link.release_rkey(std::exchange(sink.rkey, {}));
+      if (sink.rkey) link->release_rkey(std::exchange(sink.rkey, {}));
       ask_for(sink, std::exchange(sink.to_read, {}));
     }
   }
   if (!sink.to_read.empty() || !sink.pushed.empty()) return;
 
-  if (sink.plan.started) link.copy_finished(sink.plan, sink.size);
+  if (sink.plan.started) link->copy_finished(sink.plan, sink.size);
   conclude(sink, Status::ok);
   sink.partner ? send_soon(sink, State::must_send_fin) : finish(sink);
 }
@@ -239,7 +251,7 @@ void Rendezvous::on_written(Peer& peer, const Packet& packet) noexcept {
     conclude(*sink, status);
     return finish(*sink);
   }
-  if (status != Status::ok || !sink->rkey)
+  if (status != Status::ok || !(sink->rkey || sink->had_key))
     return peer.reject("word of a write that was not allowed");
   has_been_pushed(*sink);
 }

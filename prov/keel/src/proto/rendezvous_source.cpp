@@ -102,7 +102,7 @@ void Rendezvous::push(End& source, const Cts& cts) noexcept {
   source.partner = cts.sink;
   source.partner_key = cts.buffer;
   source.pushed = {cts.start, cts.end};
-  const Direct outcome = cts.buffer && request.data.contiguous()
+  const Direct outcome = cts.buffer && request.data.contiguous() && !peer.is_paused()
                              ? peer.link->write(request.part(source.pushed), cts.buffer, &request)
                              : Direct::refused;
   if (outcome == Direct::refused) {

@@ -91,6 +91,9 @@ struct RendezvousEnd {
   RemoteKey rkey;
   // The partner's key, whether or not it is used. Our last packet returns it.
   RemoteBuffer partner_key;
+  // The sink had a key, which lapsed with its link; and it is to make one when it sends its CTS.
+  bool had_key = false;
+  bool wants_key = false;
   // A device is at work on the buffer.
   bool is_in_flight = false;
   // The outcome has been decided, and only the partner remains to be told.

@@ -49,7 +49,7 @@ UnexpectedMessage& Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rt
   decltype(parked_) entry;
   if ((header.flags & kParked) != 0) entry[{&peer, rts.source}] = nullptr;
   UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
-  message.rts = rts;
+  message.kept = {rts.source, rts.buffer, peer.suspension.count()};
   ++peer.rx.unmatched_rts_;
   if (!entry.empty()) entry.begin()->second = &message;
   parked_.merge(entry);
@@ -173,7 +173,7 @@ void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
   } else if (message.form == Form::fetching) {
     return protocols_.linger.hand_over(message, receive);
   } else if (message.form == Form::rts) {
-    protocols_.rendezvous.receive(receive, message.rts, false);
+    protocols_.rendezvous.receive(receive, message.rts(), Rendezvous::age_of(message));
   } else {
     place(receive.data, 0, message.payload(), message.size);
     protocols_.completions.complete(receive);
@@ -191,7 +191,7 @@ void Rx::destroy(UnexpectedMessage& message) noexcept {
   if (message.form == Form::rts) {
     --peer.rx.unmatched_rts_;
     // A faulty peer may have used the id twice.
-    const auto parked = parked_.find({&peer, message.rts.source});
+    const auto parked = parked_.find({&peer, message.kept.source});
     if (parked != parked_.end() && parked->second == &message) parked_.erase(parked);
   }
   --peer.holds;

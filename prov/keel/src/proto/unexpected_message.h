@@ -11,6 +11,13 @@ namespace keel::proto {
 
 struct Peer;
 
+struct KeptRts {
+  RequestId source;
+  RemoteBuffer buffer;
+  // Suspension::PeerState::count when it came.
+  uint32_t suspensions;
+};
+
 // There may be millions, so it is no Request, and has no member that it can do without.
 struct UnexpectedMessage : match::Unexpected {
   enum class Form : uint8_t {
@@ -29,6 +36,7 @@ struct UnexpectedMessage : match::Unexpected {
   UnexpectedMessage() {}  // NOLINT(modernize-use-equals-default): the union needs it
 
   Peer& peer() const { return *static_cast<Peer*>(const_cast<void*>(source)); }
+  Rts rts() const { return {kept.source, size, kept.buffer}; }
   std::byte* payload() { return size <= kInlinePayload ? small : outside; }
 
   Form form;
@@ -41,7 +49,7 @@ struct UnexpectedMessage : match::Unexpected {
   union {
     std::byte small[kInlinePayload];
     std::byte* outside;
-    Rts rts;
+    KeptRts kept;
   };
 };
 static_assert(sizeof(UnexpectedMessage) <= 72);

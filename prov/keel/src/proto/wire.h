@@ -38,6 +38,10 @@ enum class Kind : uint8_t {
   resume,
   // linger.h
   closing,
+  // suspension.h
+  suspend,
+  // core/handover.h
+  handover,
 };
 
 enum PacketFlags : uint8_t {

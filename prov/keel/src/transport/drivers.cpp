@@ -9,8 +9,10 @@ std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) 
   std::vector<std::unique_ptr<Driver>> drivers;
   drivers.push_back(shm::open_driver(context));
   drivers.push_back(verbs::open_driver(context));
-  drivers.push_back(tcp::open_driver(context));
+  drivers.push_back(tcp::open_driver(context, drivers.back()->needs_introductions()));
   return drivers;
 }
+
+std::optional<Nic> find_nic(const DriverContext& context) { return verbs::find_nic(context); }
 
 }  // namespace keel

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@
 #include "base/settings.h"
 #include "base/stats.h"
 #include "memory/regions.h"
+#include "transport/link_quota.h"
+#include "transport/nic.h"
 
 namespace keel {
 
@@ -151,6 +154,8 @@ struct LinkCaps {
   uint32_t pinned_eager_limit = UINT32_MAX;
   // Whether `access` may work.
   bool one_sided = false;
+  // Whether either end may close it to make room for another.
+  bool can_suspend = false;
 
   bool spares_copy(size_t size, memory::Desc desc) const {
     return size > pinned_eager_limit && memory::may_be_pinned(desc);
@@ -248,6 +253,17 @@ class Link {
   // Rings one of the peer's bells. Returns false if it cannot now, or sees that there is no need.
   virtual bool nudge() noexcept { return false; }
 
+  // A count that changes with the application's traffic in either direction, and not otherwise.
+  virtual uint64_t traffic() const noexcept { return activity() + sent(); }
+
+  // For a link from Transport::introduce, which meets its other end through another link.
+  // `meet` takes that end's `card`, and throws if it leads nowhere. After it, `arrived` leaves 0
+  // once `test_path` has got through. The link becomes ready by `take_over`, or by a packet.
+  virtual std::vector<std::byte> card() { return {}; }
+  virtual void meet(std::span<const std::byte> /*card*/) {}
+  virtual void test_path() noexcept {}
+  virtual void take_over() noexcept {}
+
   // Called a few times a second. `awaited` says that operations depend on the peer.
   virtual void check_liveness(Nanos time, bool awaited) noexcept = 0;
   // The shortage that keeps it connecting, if any.
@@ -263,6 +279,8 @@ class Link {
   State state = State::connecting;
   // Set once packets from the peer can arrive.
   bool is_receiving = false;
+  // Both ends mean to close it, so the peer's next call only has to wait for that.
+  bool is_retiring = false;
   // Set by the time the link is ready.
   LinkCaps caps;
   void* owner = nullptr;
@@ -308,6 +326,8 @@ class LinkOwner {
   virtual bool counts_remote_access() noexcept = 0;
   // A peer's call has to wait for a shortage of ours. Repeated at each tick while that is so.
   virtual void cannot_accept(const Error& cause) noexcept = 0;
+  // The transport's quota has more room, or more callers.
+  virtual void quota_changed() noexcept = 0;
   // All that arrived has been delivered, and the link is halted. It is destroyed when this
   // returns. One that failed by a shortage before it was receiving is opened again later.
   virtual void link_down(Link& link) noexcept = 0;
@@ -352,6 +372,12 @@ class Transport {
   virtual std::string_view obstacle(const Address& peer) const noexcept = 0;
   // The link may still be connecting. Throws Unreachable, or an error that ends the search.
   virtual Link& connect(const Address& peer) = 0;
+  // Null if it can have any number of links.
+  virtual const LinkQuota* quota() const noexcept { return nullptr; }
+  // Whether a later transport's link can carry its handshake, where `connect` does not lead.
+  virtual bool takes_introductions() const noexcept { return false; }
+  // A link for that. It needs a vacancy in the quota. Throws.
+  virtual Link& introduce(const Address& /*peer*/) { throw Error(FI_ENOSYS); }
 
   // One that has no links, and takes calls in `service`, may say no until it has one.
   virtual bool needs_polls() const noexcept { return true; }
@@ -396,6 +422,9 @@ class Driver {
   virtual std::string absence() const { return {}; }
   // Whether the node has a device for it, which makes a later transport news to the user.
   virtual bool has_device() const { return false; }
+  // Whether its links begin only by introduction; and whether its own are allowed only for that.
+  virtual bool needs_introductions() const { return false; }
+  virtual bool only_introduces() const { return false; }
   // The registration cache, if the transport registers memory.
   virtual memory::Cache* cache() { return nullptr; }
 
@@ -416,5 +445,7 @@ struct DriverContext {
 
 // Every transport of this build, the fastest first. Throws if the settings cannot be met.
 std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context);
+// The NIC that they would use now, if any.
+std::optional<Nic> find_nic(const DriverContext& context);
 
 }  // namespace keel

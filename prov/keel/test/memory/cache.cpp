@@ -1,5 +1,6 @@
 // The cache's bookkeeping: merging, rights, eviction and refusals.
 #include "fabtests/harness/sandbox.h"
+#include "memory/memlock.h"
 #include "prov/keel/test/groups.h"
 #include "prov/keel/test/memory/fake_device.h"
 
@@ -69,4 +70,40 @@ TEST_IN(kCache, memory_that_cannot_be_watched_is_not_cached) {
   fake.sends_fresh(initialised, sizeof initialised);
   CHECK(fake.cache.counters().mr_refusals == 2 && fake.cache.counters().mr_misses == 0 &&
         !is_watched(shared.as<void>()));
+}
+
+TEST_IN(kCache, slices_of_an_array_share_a_registration_in_whatever_order_they_come) {
+  constexpr size_t kSlices = 1024;
+  for (const size_t stride : {size_t{1}, kSlices - 1, size_t{389}}) {
+    const LoneArea array(kSlices * kPage);
+    CacheOnFake fake;
+    for (size_t i = 0; i < kSlices; ++i) fake.use(array.data + i * stride % kSlices * kPage, kPage);
+    const Stats stats = fake.cache.counters();
+    CHECK_THAT(stats.mr_entries, <=, 2);
+    CHECK_THAT(stats.mr_misses, <=, kSlices / 4);
+    CHECK_EQ(stats.mr_bytes, kSlices * kPage);
+    // The whole goes with any part of it.
+    CHECK(madvise(array.data + 500 * kPage, kPage, MADV_DONTNEED) == 0);
+    CHECK(fake.sends_fresh(array.data + 500 * kPage, kPage));
+    CHECK_EQ(fake.cache.counters().mr_misses, stats.mr_misses + 1);
+  }
+}
+
+TEST_IN(kCache, buffers_that_lie_far_apart_pin_nothing_between_them) {
+  const LoneArea heap(1024 * kPage);
+  CacheOnFake fake;
+  for (size_t page = 0; page < 1024; page += 16) fake.use(heap.data + page * kPage, kPage);
+  CHECK_EQ(fake.cache.counters().mr_bytes, 64 * kPage);
+}
+
+TEST_IN(kCache, without_a_memlock_limit_a_quarter_of_the_memory_is_the_bound) {
+  const size_t tenth = Range{0, physical_memory() / 10}.whole_pages().size();
+  const LoneArea areas[] = {LoneArea(tenth), LoneArea(tenth), LoneArea(tenth)};
+  for (const bool is_lifted : {false, true}) {
+    Settings settings;
+    if (is_lifted) settings.cache_max_size = SIZE_MAX;
+    CacheOnFake fake(settings);
+    for (const LoneArea& area : areas) fake.use(area.data, tenth);
+    CHECK_EQ(fake.cache.counters().mr_bytes, (is_lifted ? 3 : 2) * tenth);
+  }
 }

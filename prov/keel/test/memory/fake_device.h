@@ -74,11 +74,28 @@ struct CacheOnFake {
     return fresh;
   }
 
+  void use(void* data, size_t size) {
+    memory::Registration* registration = cache.acquire(Range::of(data, size), memory::kLocalRead);
+    CHECK(registration != nullptr);
+    cache.release(*registration);
+  }
+
   std::mutex domain_lock;
   Settings settings;
   FakeDevice device;
   memory::Cache cache{device, settings};
   uint64_t word = 0;
+};
+
+// Guard pages keep the area from merging with others.
+struct LoneArea {
+  explicit LoneArea(size_t size)
+      : outer(Mapping::anonymous(size + 2 * kPage)), data(outer.as<std::byte>() + kPage) {
+    mprotect(data - kPage, kPage, PROT_NONE);
+    mprotect(data + size, kPage, PROT_NONE);
+  }
+  Mapping outer;
+  std::byte* data;
 };
 
 inline std::byte* map_pages(size_t size, void* at = nullptr) {

@@ -6,7 +6,8 @@
 #include <future>
 #include <thread>
 
-#include "client/endpoint.h"
+#include "client/job.h"
+#include "fabtests/harness/allocator.h"
 #include "fabtests/harness/sandbox.h"
 #include "prov/keel/test/groups.h"
 #include "prov/keel/test/memory/fake_device.h"
@@ -20,17 +21,6 @@ namespace {
 void eventually(const char* awaited, const std::function<bool()>& condition) {
   for (client::Patience patience(awaited); !condition(); patience.check_clock()) usleep(200);
 }
-
-// Guard pages keep the area from merging with others.
-struct LoneArea {
-  explicit LoneArea(size_t size)
-      : outer(Mapping::anonymous(size + 2 * kPage)), data(outer.as<std::byte>() + kPage) {
-    mprotect(data - kPage, kPage, PROT_NONE);
-    mprotect(data + size, kPage, PROT_NONE);
-  }
-  Mapping outer;
-  std::byte* data;
-};
 
 // Entries die on other threads, and are deregistered only at a later call.
 void churn(size_t buffers) {
@@ -184,4 +174,42 @@ TEST_IN(kCache, an_exported_monitor_answers_while_its_notification_is_held_up) {
     CHECK(!hooks->export_ops->valid(hooks, area.data, kPage));
   }
   eventually("the watch to end", [&] { return notified > 4096 && !is_watched(area.data); });
+}
+
+TEST_IN(kCache, an_allocator_that_discards_watched_pages_does_not_keep_the_monitor_at_work) {
+  const auto body = [](client::Rank& /*rank*/) {
+    const LoneArea heap(3 * kPage);
+    CacheOnFake fake;
+    discard_on_every_allocation(heap.data + 2 * kPage);
+    for (int round = 0; round < 100; ++round) {
+      CHECK(fake.sends_fresh(heap.data, kPage) && fake.sends_fresh(heap.data, kPage));
+      if (round % 2 == 0) fake.cache.evict_idle();
+    }
+    eventually("the monitor to rest", [] {
+      const unsigned long before = discards_by_allocator();
+      usleep(5000);
+      return discards_by_allocator() == before;
+    });
+    discard_on_every_allocation(nullptr);
+    CHECK(discards_by_allocator() >= 100 && fake.cache.counters().mr_hits >= 100);
+  };
+  client::run_job(1, body, std::chrono::seconds(60));
+}
+
+// Kernels before 6.11 cannot be asked about one area, and the VM has one of those.
+TEST_IN(kCache, a_miss_in_a_new_mapping_does_not_read_the_memory_map) {
+  const auto bytes_read = [] {
+    const std::string io = read_file("/proc/thread-self/io");
+    return std::stoull(io.substr(io.find(' ')));
+  };
+  CacheOnFake fake;
+  CHECK(fake.cache.enabled());
+  const size_t before = bytes_read();
+  for (size_t pages = 1; pages <= 100; ++pages) {
+    std::byte* data = map_pages(pages * kPage);
+    fake.use(data, pages * kPage);
+    munmap(data, pages * kPage);
+  }
+  CHECK_THAT(bytes_read() - before, <, kPage);
+  CHECK_EQ(fake.cache.counters().mr_misses, 100);
 }

@@ -103,8 +103,8 @@ void Model::check_receive(Operation& receive, const Event& event) {
     posted_[receive.node].remove(&receive);
     // A peer that has closed in good order is no reason.
     const bool has_lost_source = receive.peer != 0 && is_broken(receive.node, receive.peer);
-    CHECK(code != 0 &&
-          (code == (receive.type == Type::peek ? FI_ENOMSG : FI_ECANCELED) || has_lost_source));
+    CHECK(code != 0);
+    if (!has_lost_source) CHECK_EQ(code, receive.type == Type::peek ? FI_ENOMSG : FI_ECANCELED);
     CHECK(code != FI_ECANCELED || receive.is_cancelled || has_lost_source);
     return;
   }

@@ -31,6 +31,7 @@ struct Pipe {
   // Nothing more will travel.
   bool is_broken = false;
   bool has_reader_gone = false;
+  bool is_closed_in_order = false;
   // For a pipe of puts and gets that the reader's device serves. Once one has failed, so do all
   // until the writer has heard of them.
   bool is_one_sided = false;
@@ -48,6 +49,7 @@ class SimLink final : public Link {
             network.shape.direct != DirectAccess::none,
             network.shape.direct == DirectAccess::by_cpu};
     caps.one_sided = network.shape.direct == DirectAccess::by_device && network.serve_alone;
+    caps.can_suspend = network.shape.most_links != 0;
     if (caps.direct_needs_cpu) caps.eager_fragment = kSmallestPacketLimit * 2 / 3;
   }
 
@@ -70,7 +72,8 @@ class SimLink final : public Link {
   uint64_t sent() const noexcept override { return out->sent; }
   uint64_t arrived() const noexcept override { return out ? out->confirmed : 0; }
   bool settle() noexcept override {
-    return (!out || out->confirmed == out->sent) &&
+    return (!out ||
+            (out->confirmed == out->sent && (!caps.can_suspend || out->finished.empty()))) &&
            (!rma || (rma->travelling.empty() && rma->outcomes.empty()));
   }
 
@@ -130,6 +133,7 @@ class SimLink final : public Link {
   }
 
   uint64_t activity() const noexcept override { return delivered; }
+  uint64_t traffic() const noexcept override { return delivered + (out ? out->sent : 0); }
   bool nudge() noexcept override { return state == State::ready; }
 
   void check_liveness(Nanos /*time*/, bool /*awaited*/) noexcept override {
@@ -139,7 +143,11 @@ class SimLink final : public Link {
       return close(Error(FI_ECONNRESET), departure->second);
     if (out && (out->is_broken || out->has_reader_gone)) close(Error(FI_ECONNRESET), Fate::failed);
   }
-  bool say_goodbye() noexcept override { return true; }
+  bool say_goodbye() noexcept override {
+    for (const auto& pipe : {in, out})
+      if (pipe) pipe->is_closed_in_order = true;
+    return true;
+  }
   void abort(Error cause) noexcept override {
     is_aborted = true;
     close(std::move(cause), Fate::failed);
@@ -202,6 +210,7 @@ class SimTransport final : public Transport {
   SimTransport(Network& network, const TransportContext& context)
       : network_(network), context_(context) {
     network.transports_[context.self.id] = this;
+    quota_.limit = network.shape.most_links;
   }
   ~SimTransport() override {
     for (SimLink& link : links_) drop(link);
@@ -219,12 +228,15 @@ class SimTransport final : public Transport {
       if (!accept_all()) throw Error(FI_ENOMEM);
       throw Unreachable(Error(FI_ECONNREFUSED), departure->second);
     }
+    network_.expect(quota() == nullptr || quota_.may_call(), "a call has no room");
     SimLink& link = links_.emplace_back(network_, context_, peer);
     // This attempt will be found to have failed, as when the peer's side is short of something.
     network_.one_in(network_.connect_refusal_odds) ? link.close(Error(FI_ENOMEM), Fate::failed)
                                                    : send_hello(link);
+    count_links();
     return link;
   }
+  const LinkQuota* quota() const noexcept override { return quota_.limit != 0 ? &quota_ : nullptr; }
 
   unsigned poll() noexcept override {
     const InTest test;
@@ -233,6 +245,9 @@ class SimTransport final : public Transport {
     // Each poll begins with another link.
     if (!links_.empty()) links_.splice(links_.end(), links_, links_.begin());
     for (auto link = links_.begin(); link != links_.end();) {
+      // As a connection manager would, it tells of the peer's close at once.
+      if (quota() != nullptr && link->out && link->out->has_reader_gone)
+        link->close(Error(FI_ECONNRESET), fate_behind(*link));
       work += drain(*link);
       const bool is_drained = link->in ? link->in->arrived.empty() : has_no_calls;
       if (link->state != Link::State::closing || !(link->is_aborted || is_drained) ||
@@ -244,6 +259,8 @@ class SimTransport final : public Transport {
       drop(*link);
       link = links_.erase(link);
     }
+    count_links();
+    if (std::exchange(has_quota_changed_, false)) in_keel([&] { context_.owner.quota_changed(); });
     return work;
   }
   void service() noexcept override {}
@@ -262,6 +279,26 @@ class SimTransport final : public Transport {
     return call();
   }
 
+  Fate fate_behind(const SimLink& link) const {
+    if (link.out->is_closed_in_order || (link.in && link.in->is_closed_in_order))
+      return Fate::closed;
+    const auto departure = network_.departed_.find(link.remote.id);
+    return departure != network_.departed_.end() ? departure->second : Fate::failed;
+  }
+
+  void count_links() {
+    if (quota() == nullptr) return;
+    const LinkQuota before = quota_;
+    quota_.used = links_.size();
+    quota_.connecting =
+        static_cast<size_t>(std::ranges::count(links_, Link::State::connecting, &Link::state));
+    quota_.callers = callers_;
+    network_.most_links_seen = std::max(network_.most_links_seen, quota_.used);
+    network_.expect(quota_.used <= quota_.limit, "an endpoint has too many links");
+    has_quota_changed_ = has_quota_changed_ || quota_.used != before.used ||
+                         quota_.connecting != before.connecting || quota_.callers != before.callers;
+  }
+
   static void drop(SimLink& link) {
     link.close({}, Fate::failed);
     if (link.in) link.in->has_reader_gone = true;
@@ -275,7 +312,7 @@ class SimTransport final : public Transport {
     if (const auto peer = network_.transports_.find(link.remote.id);
         peer != network_.transports_.end())
       peer->second->calls_.push_back(link.out);
-    if (network_.shape.is_optimistic || link.in) make_ready(link);
+    if ((network_.shape.is_optimistic && quota() == nullptr) || link.in) make_ready(link);
   }
 
   void make_ready(SimLink& link) const {
@@ -285,6 +322,7 @@ class SimTransport final : public Transport {
 
   // Returns false if some call has to wait for memory.
   bool accept_all() {
+    callers_ = 0;
     try {
       for (auto call = calls_.begin(); call != calls_.end();)
         call = accept(*call) ? calls_.erase(call) : std::next(call);
@@ -302,11 +340,17 @@ class SimTransport final : public Transport {
       link->close(Error(FI_ECONNRESET), Fate::failed);
       return false;
     }
+    if (link == nullptr && quota() != nullptr && links_.size() == quota_.limit) {
+      ++callers_;
+      return false;
+    }
     if (link == nullptr) {
       link = &links_.emplace_back(network_, context_, pipe->from);
       if (!in_keel([&] { return context_.owner.adopt(*this, *link); })) {
         links_.pop_back();
         pipe->has_reader_gone = true;
+        pipe->is_closed_in_order =
+            context_.owner.is_closing() && !network_.departed_.contains(context_.self.id);
         return true;
       }
     }
@@ -314,6 +358,7 @@ class SimTransport final : public Transport {
     link->is_receiving = true;
     if (!link->out) send_hello(*link);
     if (link->state == Link::State::connecting) make_ready(*link);
+    count_links();
     return true;
   }
 
@@ -348,6 +393,9 @@ class SimTransport final : public Transport {
   const TransportContext context_;
   std::list<SimLink> links_;
   std::list<std::shared_ptr<Pipe>> calls_;
+  LinkQuota quota_;
+  size_t callers_ = 0;
+  bool has_quota_changed_ = false;
 };
 
 std::unique_ptr<Driver> Network::make_driver() {
@@ -417,6 +465,7 @@ void Network::carry_some() {
 }
 
 void Network::carry_all() {
+  std::erase_if(pipes_, [](const auto& pipe) { return pipe->is_broken; });
   for (const auto& pipe : pipes_)
     while (!pipe->is_broken && !pipe->travelling.empty()) carry(*pipe);
 }

@@ -22,6 +22,8 @@ struct NetworkShape {
   uint32_t eager_limit = 8192;
   // A link can be written before the peer has answered.
   bool is_optimistic = true;
+  // For each endpoint, if not 0. Then no link is optimistic.
+  size_t most_links = 0;
 };
 
 struct Pipe;
@@ -71,6 +73,7 @@ class Network {
   size_t direct_copies = 0;
   size_t served_alone = 0;
   size_t flushed = 0;
+  size_t most_links_seen = 0;
   size_t open_keys() const { return keys_.size(); }
 
  private:

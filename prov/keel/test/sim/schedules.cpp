@@ -133,7 +133,7 @@ class Schedule {
   static NetworkShape shape_for(uint64_t seed) {
     constexpr uint32_t kEagerLimits[] = {0, 100, kSmallestPacketLimit, 10000};
     return {static_cast<DirectAccess>(seed % 3), size_t{1} << seed / 3 % 7,
-            kEagerLimits[seed / 21 % 4], seed / 84 % 2 == 0};
+            kEagerLimits[seed / 21 % 4], seed / 84 % 2 == 0, seed / 168 % 3 == 2 ? size_t{2} : 0};
   }
 
   size_t below(size_t bound) { return network_.below(bound); }
@@ -459,6 +459,6 @@ TEST(seeded_schedules_agree_with_the_model) {
         coverage.served_alone, coverage.flushed, coverage.stats.nudges_sent,
         coverage.parked_payloads, coverage.resumes, coverage.closings, coverage.stats.credit_waits,
         coverage.stats.credit_overdrafts, coverage.stats.links_released, coverage.stats.peers_lost,
-        coverage.stats.shortage_retries})
+        coverage.stats.shortage_retries, coverage.stats.links_suspended})
     CHECK_THAT(count, >=, 10);
 }

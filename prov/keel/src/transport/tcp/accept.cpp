@@ -128,7 +128,8 @@ Refusal Listener::admit(Line& line) {
   keel::Link* known = context.owner.link_to(peer);
   auto* link = dynamic_cast<Link*>(known);
   if (known != nullptr && link == nullptr) {
-    if (known->state == Link::State::ready) throw Error(FI_EISCONN, "it is connected already");
+    if (known->state == Link::State::ready && !known->is_retiring)
+      throw Error(FI_EISCONN, "it is connected already");
     if (!known->is_receiving) known->abort({FI_EHOSTUNREACH, "the peer could only call by TCP"});
     return Refusal::busy;
   }

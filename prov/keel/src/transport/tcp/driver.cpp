@@ -9,9 +9,11 @@ namespace {
 
 class TcpDriver final : public Driver {
  public:
-  explicit TcpDriver(const DriverContext& context)
-      : is_only_transport_(!context.settings.use_shm && !context.settings.use_verbs) {
-    if (!context.settings.use_tcp) return;
+  TcpDriver(const DriverContext& context, bool must_introduce)
+      : only_introduces_(!context.settings.use_tcp),
+        is_only_transport_(!context.settings.use_shm &&
+                           (!context.settings.use_verbs || must_introduce)) {
+    if (only_introduces_ && !must_introduce) return;
     try {
       routes_.emplace(find_interfaces(), context.settings, context.source);
       // For an endpoint that turns out to have no port.
@@ -25,6 +27,7 @@ class TcpDriver final : public Driver {
 
   const char* title() const override { return "TCP"; }
   std::string absence() const override { return absence_; }
+  bool only_introduces() const override { return only_introduces_; }
 
   // A job that needs no TCP must also run where sockets are denied, or its service's port is taken.
   std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
@@ -40,6 +43,7 @@ class TcpDriver final : public Driver {
  private:
   bool is_essential(const Error& error) const { return is_only_transport_ || is_shortage(error); }
 
+  const bool only_introduces_;
   const bool is_only_transport_;
   std::optional<Routes> routes_;
   std::string absence_ = "FI_KEEL_TRANSPORTS excludes tcp";
@@ -47,8 +51,8 @@ class TcpDriver final : public Driver {
 
 }  // namespace
 
-std::unique_ptr<Driver> open_driver(const DriverContext& context) {
-  return std::make_unique<TcpDriver>(context);
+std::unique_ptr<Driver> open_driver(const DriverContext& context, bool must_introduce) {
+  return std::make_unique<TcpDriver>(context, must_introduce);
 }
 
 }  // namespace keel::tcp

@@ -1,8 +1,9 @@
-// How links begin. librdmacm finds the route and carries the hellos; the queue pairs are ours.
+// Calling a peer. librdmacm finds the route and carries the hellos; the queue pairs are ours.
 //
 // A handshake needs the progress of both applications, and either may compute for hours, whereas
 // the kernel gives up on it. So an attempt that has lasted too long is dropped and made anew, for
-// as long as the peer's kernel answers.
+// as long as the peer's kernel answers. Failures with no such answer count against a deadline.
+#include "base/hash.h"
 #include "base/log.h"
 #include "base/shortage.h"
 #include "transport/verbs/transport.h"
@@ -11,26 +12,16 @@ namespace keel::verbs {
 namespace {
 
 constexpr int kResolveTimeoutMs = 5000;
-// 7 would mean for ever on some devices.
-constexpr uint8_t kTransportRetries = 6;
-// Here 7 does mean for ever: a receiver that is slow or stopped is not dead.
-constexpr uint8_t kReceiverNotReadyRetries = 7;
-constexpr int kMostReadsInFlight = 16;
 constexpr Nanos kCrossedPatience = 2 * kSecond;
-// The connection manager's reason for a rejection by the listening process itself.
+// The connection manager's reasons for a rejection: nothing has that port, and the listener itself.
+constexpr int kNoListener = 8;
 constexpr int kRejectedByConsumer = 28;
-// The peer's kernel still remembers an earlier connection with our queue pair's number.
-constexpr int kRejectedAsStale = 10;
-// Address and route queries time out now and then while a large job starts.
-constexpr unsigned kMostRetries = 2;
-constexpr Nanos kRetryDelay = 100 * kMillisecond;
-// Enough for the kernel to send a request twice. Both times double with each restart, but stay
-// well below the 17 minutes for which an accepting kernel waits for us.
-constexpr Nanos kAttemptTime = 5 * kSecond;
-constexpr uint8_t kMostDoublings = 6;
-// An acceptance is withdrawn only this long after its requester has stopped trusting it.
-constexpr Nanos kAcceptanceMargin = 2 * kSecond;
-constexpr unsigned kMostKnocks = 7;
+// Pauses double from the first to the longest.
+constexpr Nanos kFirstPause = 20 * kMillisecond;
+constexpr Nanos kLongestPause = kSecond;
+// The deadline may have passed while we were computing, so one failure is never enough.
+constexpr unsigned kFewestFailures = 2;
+constexpr Nanos kOverdueGrace = 100 * kMillisecond;
 // So many links get their queue pairs for RMA at once, and never need the peer's process for it.
 // The others get them at first use, which keeps a large job from tripling its queue pairs.
 constexpr size_t kMostEarlyChannels = 16;
@@ -39,30 +30,12 @@ constexpr uint16_t kKnockPort = 0;
 // The management queue pair's, which no connection has.
 constexpr uint32_t kKnockQueuePair = 1;
 
-// The event is acknowledged first, because destroying an id waits for that.
-struct CopiedEvent {
-  explicit CopiedEvent(rdma_cm_event* original) : event(*original) {
-    rdma_conn_param& connection = event.param.conn;
-    if (connection.private_data != nullptr) {
-      std::memcpy(data, connection.private_data, connection.private_data_len);
-      connection.private_data = data;
-    }
-    rdma_ack_cm_event(original);
-  }
-
-  rdma_cm_event event;
-  std::byte data[UINT8_MAX];
-};
-
-Hello hello_in(const rdma_cm_event& event) {
-  return Hello::parse(event.param.conn.private_data, event.param.conn.private_data_len);
+// The host's own tables say so, and would say the same again.
+bool has_no_route(int code) {
+  return code == ENODEV || code == ENETUNREACH || code == EADDRNOTAVAIL;
 }
 
-// The kernel itself refuses in a process's name when its backlog is full or it drops an attempt.
-bool has_no_hello(const rdma_cm_event& event) {
-  const auto* data = static_cast<const std::byte*>(event.param.conn.private_data);
-  return data == nullptr || event.param.conn.private_data_len == 0 || data[0] == std::byte{0};
-}
+}  // namespace
 
 Error explain(Refusal refusal) {
   switch (refusal) {
@@ -74,32 +47,42 @@ Error explain(Refusal refusal) {
       return {FI_EMFILE, "the peer has no file descriptor for a connection"};
     case Refusal::no_memory:
       return {FI_ENOMEM,
-              "the peer cannot set up a connection; check its memlock limit (ulimit -l)"};
+              "the peer cannot set up a connection; check its memlock limit (ulimit -l), and "
+              "whether its device has a queue pair left"};
     default:
       return {FI_ECONNABORTED, "the peer refused us; its log says why"};
   }
 }
 
-Refusal refusal_for(const Error& error) {
-  if (error.code() == FI_EKEYREJECTED) return Refusal::wrong_key;
-  if (error.code() == EMFILE || error.code() == ENFILE) return Refusal::no_descriptors;
-  return is_shortage(error) ? Refusal::no_memory : Refusal::malformed;
+std::string_view Transport::obstacle(const Address& peer) const noexcept {
+  return !channel_                    ? "our InfiniBand port has no IP address"
+         : !peer.has(Address::kVerbs) ? "the peer has no RDMA device, or no IP address on it"
+                                      : "";
 }
 
-}  // namespace
+// On InfiniBand the traffic class goes into the path query, whose answer has the service level.
+Handle<rdma_cm_id> Transport::create_id(Link* link) {
+  Handle<rdma_cm_id> id = verbs::create_id(*channel_, link);
+  if (std::optional<uint8_t> chosen = context_.settings.traffic_class)
+    checked(rdma_set_option(id.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &*chosen, sizeof *chosen),
+            "apply FI_KEEL_TRAFFIC_CLASS");
+  return id;
+}
 
-Hello Transport::own_hello(uint64_t to, Refusal refusal) const {
+// A refusal has no link.
+Hello Transport::own_hello(const Link* link, Refusal refusal) const {
   Hello hello;
   hello.flags = context_.self.flags;
   hello.port = context_.self.port;
   hello.refusal = refusal;
   hello.from = context_.self.id;
   hello.node = context_.self.node;
-  hello.to = to;
-  if (refusal == Refusal::none) {
+  if (link != nullptr) {
+    hello.to = link->remote.id;
     hello.auth_key = context_.auth_key;
     hello.packet_limit = queues_->packet_limit();
     hello.serves_alone = context_.one_sided.target ? 1 : 0;
+    hello.credits = static_cast<uint16_t>(link->inbox_->window.size());
   }
   return hello;
 }
@@ -109,12 +92,12 @@ rdma_conn_param Transport::parameters(const Link& link, const Hello& hello) cons
   wanted.private_data = &hello;
   wanted.private_data_len = sizeof hello;
   wanted.responder_resources =
-      static_cast<uint8_t>(std::min(device_.limits().max_qp_rd_atom, kMostReadsInFlight));
+      static_cast<uint8_t>(std::min<int>(device_.limits().max_qp_rd_atom, kMostReadsInFlight));
   wanted.initiator_depth =
-      static_cast<uint8_t>(std::min(device_.limits().max_qp_init_rd_atom, kMostReadsInFlight));
+      static_cast<uint8_t>(std::min<int>(device_.limits().max_qp_init_rd_atom, kMostReadsInFlight));
   wanted.retry_count = kTransportRetries;
   wanted.rnr_retry_count = kReceiverNotReadyRetries;
-  wanted.srq = 1;
+  wanted.srq = device_.has_shared_queues() ? 1 : 0;
   wanted.qp_num = link.queue_pair_->qp_num;
   return wanted;
 }
@@ -140,34 +123,44 @@ void Transport::resolve(Link& link) {
   sockaddr_storage to = (link.remote.ip.is_relative() ? own_ip : link.remote.ip)
                             .with_port(link.knocks_ ? kKnockPort : link.remote.port);
   link.phase_ = Link::Phase::resolving;
-  link.id_ = create_id(*channel_, &link);
-  checked(rdma_resolve_addr(link.id_.get(), reinterpret_cast<sockaddr*>(&from),
-                            reinterpret_cast<sockaddr*>(&to), kResolveTimeoutMs),
-          format("reach %s from %s", link.remote.ip.text().c_str(), device_.port().text().c_str())
-              .c_str());
+  link.id_ = create_id(&link);
+  if (rdma_resolve_addr(link.id_.get(), reinterpret_cast<sockaddr*>(&from),
+                        reinterpret_cast<sockaddr*>(&to), kResolveTimeoutMs) == 0)
+    return;
+  const int code = errno;
+  if (code == ETIMEDOUT || code == EBUSY) return on_failure(link, errno_text(code));
+  throw system_error(
+      format("reach %s from %s", link.remote.ip.text().c_str(), device_.port().text().c_str())
+          .c_str(),
+      code);
 }
 
 void Transport::read_connection_events() {
   for (rdma_cm_event* original = nullptr; rdma_get_cm_event(channel_.get(), &original) == 0;) {
-    const CopiedEvent copy(original);
-    if (copy.event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
-      on_request(copy.event);
+    const CmEvent event(original);
+    if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+      on_request(event);
       continue;
     }
-    auto* link = static_cast<Link*>(copy.event.id->context);
+    auto* link = static_cast<Link*>(event.id->context);
+    // A caller that had to wait has withdrawn.
+    if (link == nullptr &&
+        calls_.remove_if([&](const Call& call) { return call.id.get() == event.id; }) != 0)
+      has_news_ = true;
     if (link == nullptr || link->state == Link::State::closing) continue;
     try {
-      on_connection_event(*link, copy.event);
+      on_connection_event(*link, event);
     } catch (...) {
       close(*link, current_error());
     }
   }
 }
 
-void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
-  switch (event.event) {
+void Transport::on_connection_event(Link& link, const CmEvent& event) {
+  switch (event.type) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
-      checked(rdma_resolve_route(link.id_.get(), kResolveTimeoutMs), "find a route to the peer");
+      if (rdma_resolve_route(link.id_.get(), kResolveTimeoutMs) != 0)
+        on_failure(link, system_error("find a route").text());
       return;
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
       return request(link);
@@ -185,24 +178,24 @@ void Transport::on_connection_event(Link& link, const rdma_cm_event& event) {
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
       return;
-    case RDMA_CM_EVENT_ADDR_ERROR:
-    case RDMA_CM_EVENT_ROUTE_ERROR:
-      if (link.retries_++ < kMostRetries) return postpone(link, kRetryDelay);
-      [[fallthrough]];
     default:
-      throw Error(FI_EHOSTUNREACH,
-                  format("cannot reach %s from %s: %s (%s); FI_KEEL_IFACE chooses another port",
-                         link.remote.ip.text().c_str(), device_.port().text().c_str(),
-                         rdma_event_str(event.event), errno_text(std::abs(event.status)).c_str()));
+      const int code = std::abs(event.status);
+      if (has_no_route(code) || event.type == RDMA_CM_EVENT_DEVICE_REMOVAL ||
+          link.state != Link::State::connecting) {
+        link.failures_ = kFewestFailures;
+        link.give_up_at_ = 0;
+      }
+      on_failure(link, format("%s (%s)", rdma_event_str(event.type), errno_text(code).c_str()));
   }
 }
 
 void Transport::request(Link& link) {
-  Hello hello = link.knocks_ ? Hello() : own_hello(link.remote.id, Refusal::none);
+  Hello hello = link.knocks_ ? Hello() : own_hello(&link, Refusal::none);
   hello.restarts = link.restarts_;
   rdma_conn_param wanted = parameters(link, hello);
   if (link.knocks_) wanted.qp_num = kKnockQueuePair;
-  checked(rdma_connect(link.id_.get(), &wanted), "connect to the peer");
+  if (rdma_connect(link.id_.get(), &wanted) != 0)
+    return on_failure(link, system_error("send a request").text());
   link.phase_ = Link::Phase::requested;
   link.deadline_ = coarse_now() + (link.knocks_ ? kAttemptTime : kAttemptTime << link.restarts_);
   timed_.push_back(link);
@@ -212,35 +205,56 @@ void Transport::postpone(Link& link, Nanos delay) {
   link.id_.reset();
   link.phase_ = Link::Phase::postponed;
   link.deadline_ = coarse_now() + delay;
-  link.unsettled_.unlink();
-  timed_.push_back(link);
+  move_to(timed_, link);
 }
 
-// Nothing has been sent on the queue pair, but the peer may remember its number.
+// The ranks of a job fail together, and must not all come back together.
+void Transport::back_off(Link& link) {
+  const Nanos longest = std::min(kFirstPause << std::min(link.pauses_++, 16U), kLongestPause);
+  // Nothing has been sent on the queue pair, but the peer may remember its number.
+  const bool was_named = link.phase_ >= Link::Phase::requested && !link.knocks_;
+  postpone(link,
+           longest / 2 + static_cast<Nanos>(random_id() % static_cast<uint64_t>(longest / 2)));
+  if (was_named) link.replace_queue_pair();
+}
+
+// The peer's host has answered, so the peer is only busy.
 void Transport::start_over(Link& link) {
-  postpone(link, kRetryDelay << link.restarts_);
+  link.failures_ = 0;
+  link.give_up_at_ = coarse_now() + context_.settings.connect_timeout;
   link.restarts_ = std::min<uint8_t>(link.restarts_ + 1, kMostDoublings);
   ++context_.stats.verbs_handshake_restarts;
-  link.retries_ = 0;
+  back_off(link);
   link.knocks_ = false;
-  link.replace_queue_pair();
 }
 
-void Transport::on_silence(Link& link) {
-  if (std::exchange(link.knocks_, true) && ++link.retries_ >= kMostKnocks)
+void Transport::on_failure(Link& link, const std::string& cause) {
+  if (++link.failures_ >= kFewestFailures && coarse_now() >= link.give_up_at_) {
+    const std::string tries =
+        link.give_up_at_ == 0 ? ""
+                              : format(", in %u tries (FI_KEEL_CONNECT_TIMEOUT)", link.failures_);
     throw Error(FI_EHOSTUNREACH,
-                format("cannot reach %s from %s: its device does not answer; FI_KEEL_IFACE chooses "
-                       "another port",
-                       link.remote.ip.text().c_str(), device_.port().text().c_str()));
-  postpone(link, 0);
-  link.replace_queue_pair();
+                format("cannot reach %s from %s%s: %s; FI_KEEL_IFACE chooses another port",
+                       link.remote.ip.text().c_str(), device_.port().text().c_str(), tries.c_str(),
+                       cause.c_str()));
+  }
+  ++context_.stats.verbs_connect_retries;
+  log::debug([&] { return "peer " + link.remote.text() + ": will be called again: " + cause; });
+  back_off(link);
+}
+
+// It counts as a failure only if the peer's kernel is silent too.
+void Transport::on_silence(Link& link) {
+  if (link.knocks_) return on_failure(link, "its device does not answer");
+  back_off(link);
+  link.knocks_ = true;
 }
 
 void Transport::on_deadline(Link& link) {
   if (link.phase_ == Link::Phase::postponed) return resolve(link);
   // We may have been stopped since the events were read, and the requester be sending by now.
   if (link.phase_ == Link::Phase::accepted && !std::exchange(link.is_overdue_, true)) {
-    link.deadline_ = coarse_now() + kRetryDelay;
+    link.deadline_ = coarse_now() + kOverdueGrace;
     return timed_.push_back(link);
   }
   on_silence(link);
@@ -261,9 +275,9 @@ void Transport::check_deadlines() {
 }
 
 // After the deadline the peer may withdraw, and the first packets would then be lost.
-void Transport::on_accepted(Link& link, const rdma_cm_event& event) {
+void Transport::on_accepted(Link& link, const CmEvent& event) {
   if (coarse_now() > link.deadline_) return start_over(link);
-  const Hello hello = hello_in(event);
+  const Hello hello = event.hello();
   try {
     greeted(link, hello);
     checked(rdma_establish(link.id_.get()), "establish the connection");
@@ -275,118 +289,36 @@ void Transport::on_accepted(Link& link, const rdma_cm_event& event) {
   established(link);
 }
 
-void Transport::on_rejected(Link& link, const rdma_cm_event& event) {
+void Transport::on_rejected(Link& link, const CmEvent& event) {
+  if (link.state != Link::State::connecting)
+    throw Error(FI_ECONNRESET, "the peer has withdrawn from the connection");
   // Behind a bare service number there may be another program, which would refuse for ever.
   const bool was_dropped =
       link.phase_ == Link::Phase::accepted ||
-      (event.status == kRejectedByConsumer && has_no_hello(event) && link.remote.id != 0);
-  if (link.state == Link::State::connecting && (link.knocks_ || was_dropped))
-    return start_over(link);
-  if (event.status == kRejectedAsStale && link.phase_ == Link::Phase::requested &&
-      link.retries_++ < kMostRetries) {
-    link.replace_queue_pair();
-    return postpone(link, kRetryDelay);
-  }
-  if (event.status != kRejectedByConsumer || link.phase_ != Link::Phase::requested)
+      (event.status == kRejectedByConsumer && !event.has_hello() && link.remote.id != 0);
+  if (link.knocks_ || was_dropped) return start_over(link);
+  if (event.status == kNoListener)
     throw Error(FI_ECONNREFUSED, format("nothing listens at %s port %u: the peer has closed",
                                         link.remote.ip.text().c_str(), link.remote.port));
-  const Refusal refusal = hello_in(event).refusal;
-  if (refusal == Refusal::busy) return postpone(link, kRetryDelay);
+  // Its kernel lacks something, or still remembers a connection with our queue pair's number.
+  if (event.status != kRejectedByConsumer)
+    return on_failure(link, format("its host rejects the request, for reason %d", event.status));
+  const Refusal refusal = event.hello().refusal;
+  if (refusal == Refusal::busy) return back_off(link);
+  if (refusal == Refusal::closing) link.fate = Fate::closed;
   if (refusal != Refusal::crossed) throw explain(refusal);
   // The peer's own request is on its way. If it never comes, ask again.
   postpone(link, kCrossedPatience);
 }
 
-void Transport::on_request(const rdma_cm_event& event) {
-  Handle<rdma_cm_id> id(event.id);
-  Refusal refusal = Refusal::malformed;
-  try {
-    refusal = admit(id, event);
-  } catch (...) {
-    const Error error = current_error();
-    refusal = refusal_for(error);
-    // The caller of a shortage keeps trying, and is the one to report it if it lasts.
-    log::write(is_shortage(error) ? log::Level::info : log::Level::warn, [&] {
-      const std::string caller = id ? Ip::of(*rdma_get_peer_addr(id.get())).text() : "a peer";
-      return "refused a connection from " + caller + ": " + error.what();
-    });
-  }
-  if (!id) return;
-  const Hello hello = own_hello(0, refusal);
-  rdma_reject(id.get(), &hello, sizeof hello);
-}
-
-// Takes over the id unless the request is refused.
-Refusal Transport::admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event) {
-  const Hello hello = hello_in(event);
-  if (hello.refusal != Refusal::none) throw Error(FI_EINVAL, "the peer's hello is malformed");
-  if (!hello.auth_key.matches(context_.auth_key))
-    throw Error(FI_EKEYREJECTED, "the auth_key differs");
-  if (hello.to != 0 && hello.to != context_.self.id) return Refusal::wrong_endpoint;
-  open_queues();
-
-  const Address peer = hello.sender(Ip::of(*rdma_get_peer_addr(id.get())));
-  keel::Link* known = context_.owner.link_to(peer);
-  auto* link = dynamic_cast<Link*>(known);
-  if (known != nullptr && known->state == Link::State::closing) return Refusal::busy;
-  // We have turned to a later transport, and the peer will follow when our call reaches it.
-  if (known != link && known->state == Link::State::connecting) return Refusal::busy;
-  if (known != link) throw Error(FI_EISCONN, "it is connected already");
-  // When both sides ask at once, the request of the higher id stands. A peer whose request we
-  // have accepted asks again only after dropping that one.
-  const bool asks_too = link != nullptr && link->phase_ <= Link::Phase::requested && !link->knocks_;
-  if ((asks_too && context_.self.id > peer.id) ||
-      (link != nullptr && link->phase_ == Link::Phase::established))
-    return Refusal::crossed;
-  if (link == nullptr) {
-    link = &new_link(peer);
-    if (!context_.owner.adopt(*this, *link)) {
-      destroy(*link);
-      throw Error(FI_ECONNABORTED, "it has been given up");
-    }
-  }
-
-  link->unsettled_.unlink();
-  link->id_ = std::move(id);
-  link->id_->context = link;
-  try {
-    link->knocks_ = link->is_overdue_ = false;
-    link->phase_ == Link::Phase::accepted ? link->replace_queue_pair() : link->open_queue_pair();
-    greeted(*link, hello);
-    const Hello reply = own_hello(peer.id, Refusal::none);
-    rdma_conn_param wanted = parameters(*link, reply);
-    // The event gives the requester's limits, already turned round to our point of view.
-    wanted.responder_resources =
-        std::min(wanted.responder_resources, event.param.conn.responder_resources);
-    wanted.initiator_depth = std::min(wanted.initiator_depth, event.param.conn.initiator_depth);
-    checked(rdma_accept(link->id_.get(), &wanted), "accept the connection");
-    // If the requester dies now, its kernel's word of that can be lost.
-    link->deadline_ = coarse_now() + (kAttemptTime << std::min(hello.restarts, kMostDoublings)) +
-                      kAcceptanceMargin;
-    timed_.push_back(*link);
-  } catch (...) {
-    abandon_acceptance(*link, current_error());
-  }
-  return Refusal::none;
-}
-
-void Transport::abandon_acceptance(Link& link, const Error& cause) {
-  try {
-    // This is how the kernel says that the request has been dropped since it came.
-    if (cause.code() == FI_EINVAL) return start_over(link);
-  } catch (...) {
-    return close(link, current_error());
-  }
-  const Hello refusal = own_hello(0, refusal_for(cause));
-  rdma_reject(link.id_.get(), &refusal, sizeof refusal);
-  close(link, cause);
-}
-
 void Transport::greeted(Link& link, const Hello& hello) {
-  if (!hello.auth_key.matches(context_.auth_key)) throw explain(Refusal::wrong_key);
   if (hello.refusal != Refusal::none) throw explain(hello.refusal);
-  link.remote = hello.sender(Ip::of(*rdma_get_peer_addr(link.id_.get())));
-  context_.owner.identified(link);
+  if (link.id_) {
+    if (!hello.auth_key.matches(context_.auth_key)) throw explain(Refusal::wrong_key);
+    link.remote = hello.sender(Ip::of(*rdma_get_peer_addr(link.id_.get())));
+    context_.owner.identified(link);
+  }
+  link.credits_ = hello.credits;
   link.caps.packet_limit = std::min(hello.packet_limit, queues_->packet_limit());
   link.caps.eager_limit = static_cast<uint32_t>(eager_limit_);
   if (!context_.settings.eager_limit) link.caps.pinned_eager_limit = kCachedEagerLimit;
@@ -403,10 +335,15 @@ void Transport::established(Link& link) {
   link.phase_ = Link::Phase::established;
   link.state = Link::State::ready;
   link.is_receiving = true;
+  --budget_.quota.connecting;
+  has_news_ = true;
   // Before any packet, so a peer that has had one from us has also done its part.
-  if (link.caps.one_sided && channels_opened_early_ < kMostEarlyChannels) {
-    ++channels_opened_early_;
-    if (RmaChannel* channel = link.rma_channel()) channel->open();
+  if (link.caps.one_sided && early_channels_ < kMostEarlyChannels && budget_.has_plenty()) {
+    if (RmaChannel* channel = link.rma_channel()) {
+      ++early_channels_;
+      channel->is_early = true;
+      channel->open();
+    }
   }
   context_.owner.link_ready(link);
   ++context_.stats.peers_connected;

@@ -2,10 +2,17 @@
 
 #include "base/event_set.h"
 #include "base/log.h"
+#include "base/per_process.h"
 #include "memory/memlock.h"
 
 namespace keel::verbs {
 namespace {
+
+struct Mailboxes {
+  // It is taken before a mailbox's own.
+  std::mutex mutex;
+  std::vector<EventMailbox*> all;
+};
 
 Handle<ibv_context> open_device(const std::string& name) {
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(ibv_get_device_list(nullptr),
@@ -22,7 +29,6 @@ void forward(const ibv_async_event& event) {
     case IBV_EVENT_CQ_ERR:
       return mailbox(event.element.cq->cq_context)->post({event.event_type, {}});
     case IBV_EVENT_SRQ_ERR:
-    case IBV_EVENT_SRQ_LIMIT_REACHED:
       return mailbox(event.element.srq->srq_context)->post({event.event_type, {}});
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
@@ -37,8 +43,28 @@ void forward(const ibv_async_event& event) {
 
 }  // namespace
 
+EventMailbox::EventMailbox() {
+  auto& mailboxes = per_process<Mailboxes>();
+  const std::lock_guard guard(mailboxes.mutex);
+  mailboxes.all.push_back(this);
+}
+
+EventMailbox::~EventMailbox() {
+  auto& mailboxes = per_process<Mailboxes>();
+  const std::lock_guard guard(mailboxes.mutex);
+  std::erase(mailboxes.all, this);
+}
+
+void EventMailbox::ask_others_for_room(const EventMailbox& own) noexcept {
+  auto& mailboxes = per_process<Mailboxes>();
+  const std::lock_guard guard(mailboxes.mutex);
+  for (EventMailbox* other : mailboxes.all)
+    if (other != &own) other->post({kRoomWanted, {}});
+}
+
 void EventMailbox::post(const Event& event) noexcept {
   const std::lock_guard guard(mutex_);
+  if (event.type == kRoomWanted && !events_.empty() && events_.back().type == kRoomWanted) return;
   try {
     events_.push_back(event);
     signal_.raise();
@@ -93,10 +119,24 @@ void Device::end_lease(const Lease& lease) noexcept {
   if (lease.pinned != nullptr) regions_.release(*lease.pinned);
 }
 
+ibv_mr* Device::register_relaxed(Range range, unsigned access) const {
+  return ibv_reg_mr_iova2(domain_.get(), range.pointer(), range.size(), range.start,
+                          access | IBV_ACCESS_RELAXED_ORDERING);
+}
+
+// After a fork there, the parent's next write to a page moves it away from the device. libibverbs'
+// remedy takes the pages from the child, which then crashes in malloc, so it is left to the user.
+std::string_view Device::obstacle() const {
+  return ibv_is_fork_initialized() != IBV_FORK_DISABLED
+             ? ""
+             : "fork would move pinned pages on this kernel; use Linux 5.12, or set "
+               "RDMAV_FORK_SAFE=1 if no forked child touches the parent's heap";
+}
+
 Device::Pinned Device::pin(Range range, unsigned rights) {
   using namespace memory;
   const auto try_pin = [&](unsigned granted, unsigned access) {
-    ibv_mr* region = ibv_reg_mr(domain_.get(), range.pointer(), range.size(), access);
+    ibv_mr* region = register_relaxed(range, access);
     return Pinned{region, granted, region != nullptr ? 0 : errno != 0 ? errno : EFAULT};
   };
   const unsigned remote = ((rights & kRemoteRead) != 0 ? IBV_ACCESS_REMOTE_READ : 0) |

@@ -21,6 +21,15 @@ class EventMailbox {
     std::optional<uint32_t> queue_pair;
   };
 
+  EventMailbox();
+  EventMailbox(const EventMailbox&) = delete;
+  EventMailbox& operator=(const EventMailbox&) = delete;
+  ~EventMailbox();
+
+  // No device raises it: another endpoint of the process has run out of queue pairs.
+  static constexpr ibv_event_type kRoomWanted = IBV_EVENT_WQ_FATAL;
+  static void ask_others_for_room(const EventMailbox& own) noexcept;
+
   void post(const Event& event) noexcept;
   std::vector<Event> take() noexcept;
   // Readable while there are any.
@@ -64,6 +73,10 @@ class Device final : public memory::Registrar {
 
   PinnedRegions& regions() { return regions_; }
   bool has_windows() const { return has_windows_; }
+  bool has_shared_queues() const { return limits_.max_srq != 0; }
+  // Lets the bus reorder the device's accesses, which is safe wherever only a completion says that
+  // they are over. Leaves the cause of a failure in errno.
+  ibv_mr* register_relaxed(Range range, unsigned access) const;
 
   // From the region that the buffer names, or else from the cache if `may_cache`. Without one, the
   // caller copies the bytes.
@@ -80,6 +93,8 @@ class Device final : public memory::Registrar {
   Pinned pin(Range range, unsigned rights) override;
   void unpin(void* handle) override;
   size_t pin_budget() const override;
+  bool confines_keys() const override { return has_windows_; }
+  std::string_view obstacle() const override;
 
  private:
   static constexpr uint32_t kSoftRoceVendor = 0xffffff;

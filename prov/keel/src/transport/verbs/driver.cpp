@@ -1,8 +1,10 @@
 #include "transport/verbs/driver.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/log.h"
+#include "base/per_process.h"
 #include "base/shortage.h"
 #include "transport/verbs/ports.h"
 #if KEEL_HAVE_VERBS
@@ -41,6 +43,7 @@ class WithDevice final : public WithoutDevice {
   std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
     return std::make_unique<Transport>(context, device_);
   }
+  bool needs_introductions() const override { return !device_.port().has_ip(); }
   memory::Cache* cache() override { return &device_.cache(); }
   void pin(memory::Region& region, bool wants_key) override {
     device_.regions().pin(region, wants_key && device_.serves_alone,
@@ -72,6 +75,28 @@ std::vector<Port> find_ports() {
   throw Error(FI_ENODEV, "no RDMA device was found: this keel was built --without-verbs");
 }
 #endif
+
+// An MPI asks many times in a row, and opening every device takes a while.
+std::optional<Nic> find_nic(const DriverContext& context) {
+  struct Survey {
+    std::mutex mutex;
+    std::vector<Port> ports;
+    Nanos expires = 0;
+  };
+  if (!context.settings.use_verbs) return {};
+  auto& survey = per_process<Survey>();
+  const std::lock_guard guard(survey.mutex);
+  try {
+    if (coarse_now() >= survey.expires) {
+      survey.ports = find_ports();
+      survey.expires = coarse_now() + kSecond;
+    }
+    return choose_port(survey.ports, context.settings.iface, context.source);
+  } catch (const Error&) {
+    // fi_domain will say why, if it matters.
+    return {};
+  }
+}
 
 std::unique_ptr<Driver> open_driver(const DriverContext& context) {
   const Settings& settings = context.settings;

@@ -7,5 +7,6 @@ namespace keel::verbs {
 
 // Throws if the settings insist on a device and there is none.
 std::unique_ptr<Driver> open_driver(const DriverContext& context);
+std::optional<Nic> find_nic(const DriverContext& context);
 
 }  // namespace keel::verbs

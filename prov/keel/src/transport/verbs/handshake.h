@@ -5,6 +5,7 @@
 
 #include "base/address.h"
 #include "transport/transport.h"
+#include "transport/verbs/credits.h"
 
 namespace keel::verbs {
 
@@ -21,6 +22,7 @@ enum class Refusal : uint8_t {
   // An earlier link to the caller is still draining.
   busy,
   malformed,
+  closing,
 };
 
 // InfiniBand gives a request 56 bytes, so the IP address is taken from the connection.
@@ -40,7 +42,9 @@ struct Hello {
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
   // Whether the sender's device may serve RMA alone.
-  uint32_t serves_alone = 0;
+  uint16_t serves_alone = 0;
+  // The packets that it has set buffers aside for.
+  uint16_t credits = 0;
 
   // The transport may pad the data. Throws an Error that says what is wrong with it.
   static Hello parse(const void* data, size_t size) {
@@ -50,7 +54,9 @@ struct Hello {
     if (hello.magic != Address::kMagic) throw Error(FI_ECONNREFUSED, "the other end is not keel");
     if (hello.version != kProtocolVersion) throw version_mismatch("the peer", hello.version);
     if (size < sizeof hello || hello.from == 0 ||
-        (hello.refusal == Refusal::none && hello.packet_limit < kSmallestPacketLimit))
+        (hello.refusal == Refusal::none &&
+         (hello.packet_limit < kSmallestPacketLimit || hello.credits < kLeastWindow ||
+          hello.credits > kLargestWindow)))
       throw Error(FI_EINVAL, "the peer's hello is malformed");
     return hello;
   }
@@ -60,5 +66,24 @@ struct Hello {
   }
 };
 static_assert(sizeof(Hello) == 56);
+
+// What the connection manager would have told the other end, for a link that is introduced.
+struct Card {
+  // Without the auth_key, which the carrier has checked.
+  Hello hello;
+  std::array<uint8_t, 16> gid{};
+  uint32_t queue_pair = 0;
+  uint32_t first_sequence_number = 0;
+  uint16_t lid = 0;
+  // An ibv_mtu.
+  uint8_t mtu = 0;
+  // The reads that the sender serves at once.
+  uint8_t reads = 0;
+  uint32_t needs_global_route = 0;
+};
+static_assert(sizeof(Card) == 88);
+
+// What a refusal means to the caller.
+Error explain(Refusal refusal);
 
 }  // namespace keel::verbs

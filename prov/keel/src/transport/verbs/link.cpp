@@ -9,9 +9,10 @@
 namespace keel::verbs {
 namespace {
 
-// Small sends are signalled only to free their slots in the queue.
-constexpr uint64_t kSignalInterval = 24;
-// 0.64 ms between tries at a receiver with no buffer; the connection manager's choice is 655 ms.
+constexpr uint32_t kLongestSignalInterval = 24;
+constexpr Nanos kUnansweredNudgeInterval = kSecond;
+// 0.64 ms between tries of a notice that finds no buffer; the connection manager's choice is 655
+// ms.
 constexpr uint8_t kReceiverNotReadyTimer = 12;
 constexpr Nanos kProbeInterval = kSecond;
 
@@ -23,7 +24,7 @@ constexpr uint64_t kWindowKey = uint64_t{1} << 32;
 Link::Link(Transport& transport, const Address& peer, Stats& stats)
     : keel::Link(peer, stats.verbs_eager_bytes, stats.verbs_pipelined_bytes),
       transport_(transport) {
-  caps.direct_read = true;
+  caps.direct_read = caps.can_suspend = true;
 }
 
 // The queue pair has stopped by now, so nothing touches the memory that is released here.
@@ -32,63 +33,71 @@ Link::~Link() {
   retire_through(posted_, false);
   for (const WorkRequest& request : waiting_) transport_.device_.end_lease(request.aftermath.lease);
   while (!grants_.empty()) end_grant(grants_.front());
-  for (; !undelivered_.empty(); undelivered_.pop_front())
-    transport_.queues_->recycle(undelivered_.front().id);
-  queue_pair_.reset();
+  while (!undelivered_.empty()) inbox_->recycle(undelivered_.front(), true);
+  destroy_queue_pair();
   if (completion_queue_ != nullptr) transport_.queues_->release_completion_queue(completion_queue_);
 }
 
-// A real device's queues count against the memlock limit, which idle registrations may be using.
 void Link::open_queue_pair() {
   if (queue_pair_) return;
   if (!make_waiting_room(0)) throw std::bad_alloc();
   try {
     create_queue_pair();
   } catch (const Error& error) {
-    if (error.code() != FI_ENOMEM || !transport_.device_.cache().evict_idle()) throw;
-    create_queue_pair();
+    if (error.code() == FI_ENOMEM) transport_.budget_.note_shortage();
+    throw;
   }
 }
 
+// If there is room, the old one lives until the new one exists, so that their numbers differ.
 void Link::replace_queue_pair() {
-  // The old one lives until the new one exists, so that their numbers differ.
-  const Handle<ibv_qp> old = std::move(queue_pair_);
+  QueuePair old = std::move(queue_pair_);
   if (old) transport_.by_number_.erase(old->qp_num);
+  if (inbox_) inbox_->detach();
+  try {
+    if (old) return create_queue_pair();
+  } catch (const Error&) {
+    old.reset();
+  }
   open_queue_pair();
+}
+
+void Link::destroy_queue_pair() noexcept {
+  if (queue_pair_) transport_.by_number_.erase(queue_pair_->qp_num);
+  queue_pair_.reset();
+  if (inbox_) inbox_->detach();
 }
 
 void Link::create_queue_pair() {
   Queues& queues = transport_.open_queues();
   if (completion_queue_ == nullptr) completion_queue_ = queues.claim_completion_queue();
-  // No query gives the inline limit, so ask for less until the device agrees.
-  for (const uint32_t wanted : {uint32_t{Transport::kLargestInline}, 128U, 64U, 32U, 0U}) {
-    ibv_qp_init_attr shape{};
-    shape.qp_context = &transport_.mailbox_;
-    shape.send_cq = shape.recv_cq = completion_queue_;
-    shape.srq = queues.receive_queue();
-    shape.cap = {kSendQueueDepth, 0, 1, 0, wanted};
-    shape.qp_type = IBV_QPT_RC;
-    queue_pair_.reset(ibv_create_qp(transport_.device_.protection_domain(), &shape));
-    inline_limit_ = wanted;
-    if (queue_pair_) break;
-  }
-  if (!queue_pair_) throw system_error("create a queue pair");
-  try {
-    transport_.by_number_[queue_pair_->qp_num] = this;
-  } catch (const std::bad_alloc&) {
-    queue_pair_.reset();
-    throw;
-  }
+  if (!inbox_) inbox_.emplace(queues.receives());
+  depth_ = queues.send_depth();
+  signal_interval_ = std::min(kLongestSignalInterval, depth_ / 2);
+  QueuePairShape shape{completion_queue_, queues.receives().shared_queue(), depth_,
+                       inbox_->own_depth(), Transport::kLargestInline};
+  QueuePair made = transport_.budget_.create(shape);
+  inline_limit_ = shape.inline_limit;
+  transport_.by_number_[made->qp_num] = this;
+  queue_pair_ = std::move(made);
 }
 
 // The connection manager supplies the path, MTU, GID and sequence numbers.
 void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust) {
   const ibv_device_attr& limits = transport_.device_.limits();
+  const Settings& settings = transport_.context_.settings;
   for (const ibv_qp_state next : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
     ibv_qp_attr wanted{};
     wanted.qp_state = next;
     int mask = 0;
-    checked(rdma_init_qp_attr(id_.get(), &wanted, &mask), "get queue pair attributes");
+    if (cards_) {
+      mask = attributes_by_cards(wanted);
+    } else {
+      checked(rdma_init_qp_attr(id_.get(), &wanted, &mask), "get queue pair attributes");
+    }
+    wanted.ah_attr.sl = settings.service_level.value_or(wanted.ah_attr.sl);
+    wanted.ah_attr.grh.traffic_class =
+        settings.traffic_class.value_or(wanted.ah_attr.grh.traffic_class);
     wanted.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     wanted.min_rnr_timer = kReceiverNotReadyTimer;
     wanted.timeout = Transport::kAckTimeout;
@@ -98,11 +107,16 @@ void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& a
         static_cast<uint8_t>(std::min<int>(wanted.max_rd_atomic, limits.max_qp_init_rd_atom));
     adjust(wanted);
     require_success(ibv_modify_qp(&queue_pair, &wanted, mask), "enable a queue pair");
+    if (next == IBV_QPS_INIT && &queue_pair == queue_pair_.get()) inbox_->attach(queue_pair);
   }
 }
 
 std::byte* Link::reserve(size_t size) noexcept {
   if (state != State::ready || !has_room() || !waiting_.empty()) return nullptr;
+  if (credits_ == 0) [[unlikely]] {
+    transport_.context_.stats.verbs_credit_waits += std::exchange(lacks_credit_, true) ? 0 : 1;
+    return nullptr;
+  }
   std::byte* staging = transport_.stage_for(*this);
   if (sizeof(PacketHeader) + size <= inline_limit_) {
     reserved_ = {staging, 0};
@@ -123,12 +137,21 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   const bool clears_way =
       (std::exchange(has_just_bound_, false) || shuts_window) && transport_.device_.repeats_binds();
   const bool signalled = !is_inline || clears_way || urgency == Urgency::confirm ||
-                         posted_ - last_signalled_ + 1 >= kSignalInterval;
+                         posted_ - last_signalled_ + 1 >= signal_interval_;
   std::memcpy(reserved_.data, &header, sizeof header);
 
   WorkRequest request;
-  request.work.opcode = shuts_window ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND;
-  request.work.invalidate_rkey = static_cast<uint32_t>(returned);
+  request.work.opcode = IBV_WR_SEND;
+  if (shuts_window) {
+    request.work.opcode = IBV_WR_SEND_WITH_INV;
+    request.work.invalidate_rkey = static_cast<uint32_t>(returned);
+  } else if (const uint32_t owed = inbox_->window.owed(); owed != 0) {
+    request.work.opcode = IBV_WR_SEND_WITH_IMM;
+    request.work.imm_data = Notice{Notice::Type::credit, owed}.immediate();
+    inbox_->window.repaid(owed);
+  }
+  --credits_;
+  ++traffic_;
   request.work.send_flags = (is_inline ? IBV_SEND_INLINE : 0) | (signalled ? IBV_SEND_SIGNALED : 0);
   request.piece = {reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key};
   if (!is_inline) {
@@ -149,7 +172,7 @@ void Link::post(const WorkRequest& request) {
   aftermaths_[++posted_ % std::size(aftermaths_)] = request.aftermath;
   ibv_send_wr& work = transport_.add_to_batch(request.work, request.piece);
   work.wr_id = posted_;
-  if (posted_ - last_signalled_ >= kSignalInterval) work.send_flags |= IBV_SEND_SIGNALED;
+  if (posted_ - last_signalled_ >= signal_interval_) work.send_flags |= IBV_SEND_SIGNALED;
   if ((work.send_flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
 }
 
@@ -187,7 +210,7 @@ void Link::submit(const WorkRequest& request, bool signalled) {
 // An empty write needs no key, no receive buffer and no help from the peer's process, and its
 // completion covers everything before it. One slot of the queue is kept for it.
 void Link::post_marker() {
-  if (posted_ - completed_ == kSendQueueDepth) return;
+  if (posted_ - completed_ == depth_) return;
   WorkRequest request;
   request.work.opcode = IBV_WR_RDMA_WRITE;
   request.work.send_flags = IBV_SEND_SIGNALED;
@@ -316,6 +339,7 @@ Direct Link::start_transfer(ibv_wr_opcode opcode, LocalBuffer local, RemoteBuffe
     if (done == local.size) request.aftermath = {{}, lease, finished};
     submit(request, true);
   }
+  ++traffic_;
   Stats& stats = transport_.context_.stats;
   (reads ? stats.verbs_rdma_read_bytes : stats.verbs_rdma_write_bytes) += local.size;
   return Direct::started;
@@ -332,6 +356,7 @@ bool Link::can_access(uint64_t key) const noexcept {
 
 OneSided Link::access(Access access, LocalBuffer local, RemoteBuffer region,
                       void* request) noexcept {
+  ++traffic_;
   RmaChannel* channel = rma_channel();
   return channel != nullptr ? channel->access(access, local, region, request) : OneSided::refused;
 }
@@ -358,23 +383,77 @@ void Link::send_answer(Notice notice) noexcept {
 }
 
 void Link::on_notice(Notice notice) noexcept {
-  if (notice.type == Notice::Type::nudge || state != State::ready) return;
-  if (notice.type < Notice::Type::open || notice.type > Notice::Type::declined)
-    return abort({FI_EIO, "the peer sent a notice of an unknown type"});
+  if (state != State::ready) return;
+  switch (notice.type) {
+    case Notice::Type::nudge:
+      owes_answer_ = true;
+      return;
+    case Notice::Type::credit:
+      return on_credit(notice.value);
+    case Notice::Type::recall:
+      return on_recall();
+    case Notice::Type::surrender:
+      if (!inbox_->can_shrink()) return;
+      if (inbox_->window.surrendered(notice.value)) return inbox_->shrink();
+      return abort({FI_EIO, "the peer gave back more credit than it had"});
+    case Notice::Type::open:
+      ++peer_generation_;
+      [[fallthrough]];
+    case Notice::Type::opened:
+    case Notice::Type::declined:
+      ++activity_;
+      if (RmaChannel* channel = rma_channel()) return channel->on_notice(notice);
+      return send_answer({Notice::Type::declined});
+  }
+  abort({FI_EIO, "the peer sent a notice of an unknown type"});
+}
+
+// The bare answer to a nudge is no activity, or the two would keep each other at it.
+void Link::on_credit(uint32_t count) noexcept {
+  if (count > kLargestWindow - credits_) return abort({FI_EIO, "the peer gave too much credit"});
+  if (count == 0) return;
+  credits_ += count;
+  lacks_credit_ = false;
   ++activity_;
-  if (notice.type == Notice::Type::open) ++peer_generation_;
-  RmaChannel* channel = rma_channel();
-  channel != nullptr ? channel->on_notice(notice) : send_answer({Notice::Type::declined});
+}
+
+void Link::on_recall() noexcept {
+  if (credits_ > kLeastWindow &&
+      send_notice({Notice::Type::surrender, credits_ - kLeastWindow}, false))
+    credits_ = kLeastWindow;
+}
+
+void Link::recall_credit() noexcept {
+  if (state != State::ready || !inbox_->can_shrink()) return;
+  inbox_->shrink();
+  if (inbox_->can_shrink() && !was_recalled_)
+    was_recalled_ = send_notice({Notice::Type::recall}, false);
+}
+
+bool Link::replenish() noexcept {
+  if (!inbox_->refill(state != State::closing)) return false;
+  Window& window = inbox_->window;
+  if (state != State::ready || has_said_goodbye_ || !(window.is_due() || owes_answer_)) return true;
+  const uint32_t owed = window.owed();
+  if (!send_notice({Notice::Type::credit, owed}, false)) return false;
+  window.repaid(owed);
+  owes_answer_ = false;
+  return true;
 }
 
 // While the device is at work, a nudge would only wait behind that.
 bool Link::nudge() noexcept {
-  return last_signalled_ <= completed_ && send_notice({Notice::Type::nudge}, true);
+  if (last_signalled_ > completed_ || (next_nudge_ != 0 && coarse_now() < next_nudge_) ||
+      !send_notice({Notice::Type::nudge}, true))
+    return false;
+  next_nudge_ = coarse_now() + kUnansweredNudgeInterval;
+  return true;
 }
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.
 void Link::check_liveness(Nanos time, bool awaited) noexcept {
-  if (!awaited || state != State::ready || time < deadline_) return;
+  // Without the connection manager, nothing else says that the peer has closed its end.
+  if (!(awaited || (cards_ && is_retiring)) || state != State::ready || time < deadline_) return;
   deadline_ = time + kProbeInterval;
   // A request in flight is already being retried by the device.
   if (!std::exchange(heard_from_, false) && last_signalled_ <= completed_) post_marker();
@@ -383,9 +462,10 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
 // The goodbye is an empty send, which no packet can be.
 bool Link::say_goodbye() noexcept {
   // The requester may hold the link to be up already, and would take its end for our death.
-  if (state == State::connecting && phase_ == Phase::accepted) return false;
+  if (state == State::connecting && phase_ == Phase::accepted && !cards_) return false;
   if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
-  if (!has_room() || !waiting_.empty()) {
+  // The peer may close its end at once, and RMA keeps no order with this.
+  if (!has_room() || !waiting_.empty() || (rma_ && !rma_->is_idle())) {
     settle();
     return false;
   }
@@ -412,7 +492,13 @@ void Link::on_device_event(ibv_event_type event) noexcept {
 }
 
 std::string Link::reason() const {
-  return why_chosen + "; through " + transport_.device_.port().text();
+  const Device& device = transport_.device_;
+  return format(
+      "%s; through %s%s, with %u bytes inline, %smemory windows, %s receive queue and up to %zu "
+      "queue pairs",
+      why_chosen.c_str(), device.port().text().c_str(), cards_ ? " by LID" : "", inline_limit_,
+      device.has_windows() ? "" : "no ", device.has_shared_queues() ? "a shared" : "its own",
+      transport_.budget_.planned());
 }
 
 }  // namespace keel::verbs

@@ -6,7 +6,9 @@
 
 #include "base/list.h"
 #include "transport/transport.h"
+#include "transport/verbs/handshake.h"
 #include "transport/verbs/notice.h"
+#include "transport/verbs/queue_pairs.h"
 #include "transport/verbs/queues.h"
 #include "transport/verbs/rma_channel.h"
 
@@ -39,6 +41,13 @@ class Link final : public keel::Link {
 
   uint64_t activity() const noexcept override { return activity_; }
   bool nudge() noexcept override;
+  uint64_t traffic() const noexcept override { return traffic_; }
+
+  // These are in introduction.cpp.
+  std::vector<std::byte> card() override;
+  void meet(std::span<const std::byte> bytes) override;
+  void test_path() noexcept override { post_marker(); }
+  void take_over() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
@@ -81,13 +90,16 @@ class Link final : public keel::Link {
   void on_device_event(ibv_event_type event) noexcept;
   void open_queue_pair();
   void create_queue_pair();
+  void destroy_queue_pair() noexcept;
   void replace_queue_pair();
   void enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust);
+  // Fills in the attributes for `wanted.qp_state` from the two cards, and returns their mask.
+  int attributes_by_cards(ibv_qp_attr& wanted) const;
   // Null if there is no memory for it.
   RmaChannel* rma_channel() noexcept;
   bool is_idle() const { return posted_ == completed_ && (!rma_ || rma_->is_idle()); }
 
-  bool has_room() const { return posted_ - completed_ < kSendQueueDepth - 1; }
+  bool has_room() const { return posted_ - completed_ < depth_ - 1; }
   bool make_waiting_room(size_t requests) noexcept;
   bool may_post(const WorkRequest& request) const;
   void submit(const WorkRequest& request, bool signalled);
@@ -97,6 +109,11 @@ class Link final : public keel::Link {
   void post_notice(Notice notice, bool is_solicited) noexcept;
   void send_answer(Notice notice) noexcept;
   void on_notice(Notice notice) noexcept;
+  void on_credit(uint32_t count) noexcept;
+  void on_recall() noexcept;
+  // Posts its spent buffers again, and returns their credit. False if it must be called again.
+  bool replenish() noexcept;
+  void recall_credit() noexcept;
   Direct start_transfer(ibv_wr_opcode opcode, LocalBuffer local, RemoteBuffer remote_buffer,
                         void* finished);
   void retire_through(uint64_t id, bool succeeded);
@@ -109,12 +126,18 @@ class Link final : public keel::Link {
   uint64_t confirmed_ = 0;
   uint64_t last_signalled_ = 0;
   uint64_t activity_ = 0;
+  uint64_t traffic_ = 0;
+  uint32_t depth_ = 0;
+  // Small sends are signalled only to free their slots in the queue.
+  uint32_t signal_interval_ = 0;
   uint32_t inline_limit_ = 0;
+  // The packets that the peer has buffers for.
+  uint32_t credits_ = 0;
   uint32_t buffers_held_ = 0;
   Buffer reserved_;
   // Requests that could not be posted yet. Packets wait until it is empty, which keeps order.
   boost::circular_buffer<WorkRequest> waiting_;
-  Aftermath aftermaths_[kSendQueueDepth + 1];
+  Aftermath aftermaths_[kDeepestSendQueue + 1];
   List<KeyGrant> grants_;
   // What the next packet gives back to the peer.
   uint64_t returned_key_ = 0;
@@ -124,10 +147,24 @@ class Link final : public keel::Link {
   uint32_t peer_generation_ = 0;
   // Packets that have come. They wait here only while there is no memory for them.
   List<Received> undelivered_;
+  std::optional<Inbox> inbox_;
+  bool lacks_credit_ = false;
+  bool owes_answer_ = false;
+  // Since the last sharing out: whether it has sent packets. Since the last of those: whether it
+  // has been asked for its credit.
+  bool has_streamed_ = false;
+  bool was_recalled_ = false;
+  // Until the peer is heard from, or until then, another nudge would only take another buffer.
+  Nanos next_nudge_ = 0;
+  // Ours and the peer's, if the connection manager has no part in the link.
+  std::unique_ptr<std::array<Card, 2>> cards_;
 
   Phase phase_ = Phase::resolving;
-  // Failures in a row, and attempts that were abandoned because one side was away.
-  uint8_t retries_ = 0;
+  // Pauses and failures since the peer's host last answered, and when such failures become final.
+  unsigned pauses_ = 0;
+  unsigned failures_ = 0;
+  Nanos give_up_at_ = 0;
+  // Attempts that were abandoned because one side was away.
   uint8_t restarts_ = 0;
   // This request goes to the peer's kernel, only to learn that it is there.
   bool knocks_ = false;
@@ -141,11 +178,12 @@ class Link final : public keel::Link {
   Nanos deadline_ = 0;
   Nanos closed_at_ = 0;
   ibv_cq* completion_queue_ = nullptr;
-  Handle<ibv_qp> queue_pair_;
+  QueuePair queue_pair_;
   Handle<rdma_cm_id> id_;
   ListHook in_transport_;
   // In the list of links that connect against a deadline, or in that of closing links.
   ListHook unsettled_;
+  ListHook in_spent_;
 };
 
 }  // namespace keel::verbs

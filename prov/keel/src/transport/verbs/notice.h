@@ -1,4 +1,5 @@
 // What one end of a link tells the other apart from packets: an empty send with immediate data.
+// A packet may carry a `credit` in the same way.
 #pragma once
 
 #include <arpa/inet.h>
@@ -9,8 +10,12 @@ namespace keel::verbs {
 
 struct Notice {
   enum class Type : uint8_t {
-    // It is sent as a solicited event, and has done its work by arriving.
+    // It is sent as a solicited event, and has done its work by arriving. A `credit` answers it.
     nudge = 1,
+    // For credits.h. The second asks for all but the least window back, and the third gives that.
+    credit,
+    recall,
+    surrender,
     // For RmaChannel. The first two name the sender's queue pair.
     open,
     opened,
@@ -20,11 +25,11 @@ struct Notice {
   static Notice of(uint32_t immediate) {
     return {static_cast<Type>(ntohl(immediate) >> 24), ntohl(immediate) & 0xffffff};
   }
-  uint32_t immediate() const { return htonl(static_cast<uint32_t>(type) << 24 | queue_pair); }
+  uint32_t immediate() const { return htonl(static_cast<uint32_t>(type) << 24 | value); }
 
   Type type;
-  // These numbers have 24 bits.
-  uint32_t queue_pair = 0;
+  // A count or a queue pair's number, in 24 bits.
+  uint32_t value = 0;
 };
 
 }  // namespace keel::verbs

@@ -10,20 +10,27 @@ namespace {
 
 constexpr unsigned kRemoteAccess = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
 
-void explain_once(Range range, int failure) noexcept {
+void explain_once(Range range, std::string_view cause) noexcept {
   static std::atomic<bool> has_explained{false};
   if (has_explained.exchange(true)) return;
   log::warn([&] {
-    return format(
-        "a region of %zu bytes at %p is not pinned (%s), so RMA on it needs this process%s",
-        range.size(), range.pointer(), errno_text(failure).c_str(),
-        failure == ENOMEM ? "; raise the memlock limit (ulimit -l) to twice all regions" : "");
+    return format("a region of %zu bytes at %p is not pinned, so RMA on it needs this process: ",
+                  range.size(), range.pointer())
+        .append(cause);
   });
+}
+
+void explain_once(Range range, int failure) noexcept {
+  explain_once(range,
+               failure == ENOMEM
+                   ? "there is no room; raise the memlock limit (ulimit -l) to twice all regions"
+                   : Error(failure).what());
 }
 
 }  // namespace
 
-// Leaves the cause of a failure in errno.
+// Leaves the cause of a failure in errno. The order on the bus stays strict, since a program may
+// poll a region for the last of several puts.
 Handle<ibv_mr> PinnedRegions::register_pages(Range range, uint64_t address,
                                              unsigned access) noexcept {
   const size_t size = range.whole_pages().size();
@@ -69,6 +76,8 @@ void PinnedRegions::pin_locally(Pin& pin, unsigned remote_access, bool has_key) 
 
 void PinnedRegions::pin(memory::Region& region, bool wants_key, bool is_device_in_use) {
   if (region.size == 0 || region.start == 0) return;
+  if (const std::string_view obstacle = device_.obstacle(); !obstacle.empty())
+    return explain_once(region.range(), obstacle);
   const unsigned remote_access =
       ((region.access & FI_REMOTE_READ) != 0 ? IBV_ACCESS_REMOTE_READ : 0) |
       ((region.access & FI_REMOTE_WRITE) != 0 ? IBV_ACCESS_REMOTE_WRITE : 0);

@@ -2,37 +2,65 @@
 #include <tuple>
 
 #include "base/interfaces.h"
+#include "base/words.h"
 #include "transport/verbs/ports.h"
 
 namespace keel::verbs {
 namespace {
 
-bool is_named(const Port& port, const std::string& name) {
-  return name == port.device || name == format("%s:%u", port.device.c_str(), port.number) ||
-         name == port.interface || name == port.ip.text();
+bool is_named(const Port& port, const std::string& names) {
+  return std::ranges::any_of(listed_words(names), [&](std::string_view name) {
+    return name == port.device || name == format("%s:%u", port.device.c_str(), port.number) ||
+           (port.has_ip() && (name == port.interface || name == port.ip.text()));
+  });
+}
+
+// Of each port, only the first address counts, so that one with several gets no more ranks.
+std::vector<const Port*> best_of(const std::vector<const Port*>& ports, const auto& merit) {
+  std::vector<const Port*> best;
+  for (const Port* port : ports) {
+    if (!best.empty() && merit(*port) > merit(*best.front())) best.clear();
+    const auto is_same = [&](const Port* other) {
+      return other->device == port->device && other->number == port->number;
+    };
+    if (best.empty() ||
+        (merit(*port) == merit(*best.front()) && std::ranges::none_of(best, is_same)))
+      best.push_back(port);
+  }
+  return best;
 }
 
 }  // namespace
 
 std::string Port::text() const {
   std::string text = format("%s:%u", device.c_str(), number);
-  if (!interface.empty()) text += format(" (%s, %s)", interface.c_str(), ip.text().c_str());
+  if (has_ip()) text += format(" (%s, %s)", interface.c_str(), ip.text().c_str());
   return problem.empty() ? text : text + ": " + problem;
 }
 
-Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source) {
-  // Ties go to the first, so that identical nodes choose the same network.
-  const auto merit = [&](const Port& port) {
-    return std::tuple(port.ip == source, port.gigabits, port.ip.is_v4());
-  };
-  const Port* best = nullptr;
+Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source,
+                 const Placement& placement) {
+  std::vector<const Port*> usable;
   std::string seen;
   for (const Port& port : ports) {
     seen += (seen.empty() ? "" : "; ") + port.text();
-    if (!port.problem.empty() || !(iface.empty() || is_named(port, iface))) continue;
-    if (best == nullptr || merit(port) > merit(*best)) best = &port;
+    if (port.problem.empty() && (iface.empty() || is_named(port, iface))) usable.push_back(&port);
   }
-  if (best != nullptr) return *best;
+  if (!usable.empty()) {
+    const auto is_source = [&](const Port& port) { return port.has_ip() && port.ip == source; };
+    const auto speed = [&](const Port& port) {
+      return std::tuple(is_source(port), port.gigabits, port.has_ip(), port.ip.is_v4());
+    };
+    // Ties go to the first, so that identical nodes choose the same network. A list says that its
+    // ports reach each other.
+    const Port* fastest = best_of(usable, speed).front();
+    if (listed_words(iface).size() < 2)
+      std::erase_if(usable, [&](const Port* port) { return port->network != fastest->network; });
+    const std::vector<const Port*> equal = best_of(usable, [&](const Port& port) {
+      return std::tuple(is_source(port), SIZE_MAX - placement.distance_to(port), speed(port));
+    });
+    return *equal[placement.share(equal.size())];
+  }
   if (!iface.empty())
     throw Error(FI_EINVAL, format("FI_KEEL_IFACE=\"%s\" names no usable RDMA port; found: %s",
                                   iface.c_str(), seen.empty() ? "none" : seen.c_str()));

@@ -6,31 +6,36 @@
 
 #include "base/address.h"
 #include "base/settings.h"
+#include "transport/nic.h"
+#include "transport/verbs/topology.h"
 
 namespace keel::verbs {
 
-// A device port together with one of its IP addresses, which selects the GID.
-struct Port {
-  std::string device;
+// A device port, together with one of its IP addresses if it has any. That selects the GID.
+struct Port : Nic {
   unsigned number = 0;
   std::string interface;
   Ip ip;
-  std::string gid;
-  std::string link_layer;
-  double gigabits = 0;
+  // Ports that agree in this are taken to reach each other.
+  std::string network;
   // Why keel cannot use it, or nothing.
   std::string problem;
-  bool is_active = false;
+  // What the device says that it can do, for reports.
+  std::vector<std::pair<const char*, uint64_t>> limits;
 
+  bool has_ip() const { return !interface.empty(); }
+  bool is_infiniband() const { return link_layer == "InfiniBand"; }
   std::string text() const;
 };
 
 // Throws FI_ENODEV in a build without verbs.
 std::vector<Port> find_ports();
 
-// The port that FI_KEEL_IFACE names, else the one with the source address, else the fastest.
-// Throws FI_ENODEV if there is none, and FI_EINVAL if `iface` matches none.
-Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source);
+// Of the ports that FI_KEEL_IFACE names, or else of those in the fastest one's network: the one
+// with the source address, else the nearest, else the fastest. Equal ones are shared out between
+// ranks. Throws FI_ENODEV if there is none, and FI_EINVAL if `iface` matches none.
+Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source,
+                 const Placement& placement = Placement::of_this_thread());
 
 // Whether the settings can be met by the other transports alone.
 bool can_do_without_device(const Settings& settings);

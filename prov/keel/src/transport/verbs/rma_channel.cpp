@@ -19,27 +19,24 @@ constexpr uint32_t kSequenceStride = 0x3779b1;
 }  // namespace
 
 RmaChannel::~RmaChannel() {
+  if (is_early) --transport_.early_channels_;
   close(0);
   // The queue pair has gone, so nothing touches the memory that is released here.
   while (!is_idle()) retire(operations_[++completed_ % operations_.size()]);
 }
 
-// No query gives the inline limit, so ask for none if the device declines.
-Handle<ibv_qp> RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
-                                             uint32_t& inline_limit) const {
-  for (const uint32_t wanted : {inline_limit, 0U}) {
-    ibv_qp_init_attr shape{};
-    shape.qp_context = &transport_.mailbox_;
-    shape.send_cq = shape.recv_cq = completions;
-    // Nothing is sent to it, and this spares it a queue of its own.
-    shape.srq = transport_.queues_->receive_queue();
-    shape.cap = {depth, 0, 1, 0, wanted};
-    shape.qp_type = IBV_QPT_RC;
-    Handle<ibv_qp> made(ibv_create_qp(transport_.device_.protection_domain(), &shape));
-    inline_limit = std::min(wanted, shape.cap.max_inline_data);
-    if (made) return made;
-  }
-  throw system_error("create a queue pair");
+uint32_t RmaChannel::depth() const { return std::min(kDeepest, transport_.queues_->send_depth()); }
+
+// Nothing is sent to it, so its own receive queue, if it must have one, stays empty.
+QueuePair RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
+                                        uint32_t& inline_limit) const {
+  if (!transport_.budget_.has_plenty())
+    throw Error(FI_ENOMEM, "half of the budget of queue pairs (FI_KEEL_MAX_QPS) is in use");
+  QueuePairShape shape{completions, transport_.queues_->receives().shared_queue(), depth, 1,
+                       inline_limit};
+  QueuePair made = transport_.budget_.create(shape);
+  inline_limit = shape.inline_limit;
+  return made;
 }
 
 // It takes the link's own path.
@@ -56,7 +53,7 @@ void RmaChannel::open() noexcept {
   try {
     completion_queue_ = transport_.queues_->claim_completion_queue();
     inline_limit_ = kWantedInline;
-    initiator_ = create_queue_pair(completion_queue_, kDepth, inline_limit_);
+    initiator_ = create_queue_pair(completion_queue_, depth(), inline_limit_);
     transport_.by_number_[initiator_->qp_num] = &link_;
     if (!link_.send_notice({Notice::Type::open, initiator_->qp_num}, false)) throw Error(FI_ENOMEM);
     ++own_generation_;
@@ -100,11 +97,11 @@ void RmaChannel::answer(uint32_t initiator) noexcept {
 }
 
 void RmaChannel::on_notice(Notice notice) noexcept {
-  if (notice.type == Notice::Type::open) return answer(notice.queue_pair);
+  if (notice.type == Notice::Type::open) return answer(notice.value);
   if (state_ != State::opening) return link_.abort({FI_EIO, "the peer sent a notice out of turn"});
   if (notice.type != Notice::Type::opened) return close(kShortPause);
   try {
-    connect(*initiator_, notice.queue_pair, own_generation_, false);
+    connect(*initiator_, notice.value, own_generation_, false);
     state_ = State::open;
   } catch (...) {
     close(kShortPause);
@@ -117,10 +114,10 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   Queues& queues = *transport_.queues_;
   const std::optional<RegionKey> key = RegionKey::parse(region.key);
   const size_t requests = (local.size - 1) / device.largest_transfer() + 1;
-  if (!key || requests > kDepth) return OneSided::refused;
+  if (!key || requests > depth()) return OneSided::refused;
   if (state_ == State::closed && !is_paused()) open();
   if (state_ == State::closed) return OneSided::refused;
-  if (state_ != State::open || posted_ - completed_ + requests > kDepth) return OneSided::later;
+  if (state_ != State::open || posted_ - completed_ + requests > depth()) return OneSided::later;
 
   const bool writes = access == Access::write;
   const bool is_inline = writes && local.size <= inline_limit_;

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "transport/verbs/notice.h"
+#include "transport/verbs/queue_pairs.h"
 #include "transport/verbs/queues.h"
 
 namespace keel::verbs {
@@ -35,9 +36,12 @@ class RmaChannel {
   // Ends the peer's access, and flushes ours.
   void stop() noexcept;
 
+  // It was opened before any operation asked for it.
+  bool is_early = false;
+
  private:
   // With its spare entry, a power of two.
-  static constexpr uint32_t kDepth = 31;
+  static constexpr uint32_t kDeepest = 31;
 
   enum class State : uint8_t { closed, opening, open, flushing };
 
@@ -50,8 +54,8 @@ class RmaChannel {
     std::span<std::byte> copy_to;
   };
 
-  Handle<ibv_qp> create_queue_pair(ibv_cq* completions, uint32_t depth,
-                                   uint32_t& inline_limit) const;
+  QueuePair create_queue_pair(ibv_cq* completions, uint32_t depth, uint32_t& inline_limit) const;
+  uint32_t depth() const;
   void connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) const;
   void answer(uint32_t initiator) noexcept;
   void close(Nanos pause) noexcept;
@@ -68,10 +72,10 @@ class RmaChannel {
   uint32_t inline_limit_ = 0;
   uint64_t posted_ = 0;
   uint64_t completed_ = 0;
-  std::array<Operation, kDepth + 1> operations_;
+  std::array<Operation, kDeepest + 1> operations_;
   ibv_cq* completion_queue_ = nullptr;
-  Handle<ibv_qp> initiator_;
-  Handle<ibv_qp> target_;
+  QueuePair initiator_;
+  QueuePair target_;
   // The openings that we have asked for, which the peer counts too.
   uint32_t own_generation_ = 0;
 };

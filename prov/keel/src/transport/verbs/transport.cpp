@@ -1,4 +1,4 @@
-// Posting, completions and the end of links. connect.cpp has their beginning.
+// Posting, completions and the end of links. connect.cpp and accept.cpp have their beginning.
 #include "transport/verbs/transport.h"
 
 namespace keel::verbs {
@@ -11,6 +11,8 @@ constexpr size_t kPacketSlack = 128;
 // Not every device says when the last receive of a stopped queue pair has completed.
 constexpr Nanos kReceiveGrace = 20 * kMillisecond;
 constexpr Nanos kClosePatience = kSecond;
+// A sender that has been silent for this long gives up its credit, if others lack buffers.
+constexpr Nanos kSharingInterval = 100 * kMillisecond;
 
 // Soft RoCE passes on the kernel's bit for this, which to libibverbs means a good IP checksum. No
 // reliable connection reports those.
@@ -25,43 +27,34 @@ Error completion_error(ibv_wc_status status) {
 }  // namespace
 
 Transport::Transport(const TransportContext& context, Device& device)
-    : context_(context),
-      device_(device),
-      channel_(open_channel()),
-      listener_(create_id(*channel_, nullptr)) {
-  const uint16_t port = context.self.port;
-  sockaddr_storage address = device.port().ip.with_port(port);
-  checked(rdma_bind_addr(listener_.get(), reinterpret_cast<sockaddr*>(&address)),
-          format("bind to %s port %u", device.port().ip.text().c_str(), port).c_str());
-  checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
-  set_nonblocking(channel_->fd);
+    : context_(context), device_(device) {
+  if (device.port().has_ip()) listen();
   context.bells.add(mailbox_.fd());
-  context.bells.add(channel_->fd);
   context.bells.add(device.context()->async_fd);
-  context.self.flags |= Address::kVerbs;
-  context.self.port = ntohs(rdma_get_src_port(listener_.get()));
-  context.self.ip = device.port().ip;
 }
 
 Transport::~Transport() {
   batch_size_ = 0;
+  calls_.clear();
   for (Link& link : links_) link.abort(Error(FI_ECANCELED));
   while (!links_.empty()) destroy(links_.front());
   context_.bells.remove(mailbox_.fd());
-  context_.bells.remove(channel_->fd);
+  if (channel_) context_.bells.remove(channel_->fd);
   context_.bells.remove(device_.context()->async_fd);
 }
 
 Queues& Transport::open_queues() {
-  if (!queues_) {
-    eager_limit_ = context_.settings.eager_limit.value_or(
-        device_.cache().enabled() ? kCachedEagerLimit : kUncachedEagerLimit);
-    queues_.emplace(
-        device_,
-        std::clamp<size_t>(eager_limit_ + kPacketSlack, kSmallestPacketLimit, kLargestPacketLimit),
-        context_.bells, mailbox_);
-  }
-  return *queues_;
+  if (queues_) return *queues_;
+  const std::optional<size_t>& chosen = context_.settings.eager_limit;
+  eager_limit_ =
+      chosen.value_or(device_.cache().enabled() ? kCachedEagerLimit : kUncachedEagerLimit);
+  // Where each peer needs buffers of its own, many small ones serve better than a few large.
+  const size_t payload = device_.has_shared_queues() || chosen ? eager_limit_ + kPacketSlack : 0;
+  const size_t packet_limit =
+      std::clamp<size_t>(payload, kSmallestPacketLimit, kLargestPacketLimit);
+  budget_.plan(context_.settings,
+               ReceivePool::link_cost(device_) * Queues::stride_of(packet_limit));
+  return queues_.emplace(device_, packet_limit, budget_.planned(), context_, mailbox_);
 }
 
 Handle<ibv_mw> Transport::take_window() {
@@ -116,63 +109,100 @@ unsigned Transport::poll() noexcept {
     for (int i = 0; i < count; ++i, ++seen) digest(completions[i]);
   }
   if (seen == 0 && !closing_.empty()) seen = reap();
-  if (seen != 0) {
-    flush_batch();
-    if (queues_) queues_->refill();
-  }
+  if (!spent_.empty()) replenish();
+  if (seen != 0) flush_batch();
+  if (has_news_) [[unlikely]]
+    answer_calls();
   return seen;
 }
 
-void Transport::digest(const ibv_wc& completion) {
-  const bool is_receive = (completion.wr_id & Queues::kReceiveFlag) != 0;
-  const bool succeeded = completion.status == IBV_WC_SUCCESS;
-  const auto found = by_number_.find(completion.qp_num);
-  if (is_receive && (found == by_number_.end() || !succeeded)) queues_->recycle(completion.wr_id);
-  if (found == by_number_.end()) return;
-  Link& link = *found->second;
+void Transport::replenish() {
+  for (auto each = spent_.begin(); each != spent_.end();)
+    if (Link& link = *each++; link.replenish()) link.in_spent_.unlink();
+}
 
-  if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
-  if (!succeeded) {
-    close(link, completion_error(completion.status));
-    if (!is_receive) link.retire_through(completion.wr_id, false);
+void Transport::share_out_credit(Nanos time) {
+  if (time < next_sharing_out_ || !queues_->receives().was_contended()) return;
+  next_sharing_out_ = time + kSharingInterval;
+  size_t streaming = 0;
+  for (Link& link : links_) {
+    if (std::exchange(link.has_streamed_, false)) {
+      ++streaming;
+    } else {
+      link.recall_credit();
+    }
+  }
+  queues_->receives().share_among(streaming);
+}
+
+void Transport::digest(const ibv_wc& completion) {
+  const bool is_receive = (completion.wr_id & Received::kFlag) != 0;
+  const auto found = by_number_.find(completion.qp_num);
+  if (found == by_number_.end()) {
+    ReceivePool& pool = queues_->receives();
+    if (is_receive && pool.shared_queue() != nullptr) pool.repost(pool.record_of(completion.wr_id));
     return;
   }
+  Link& link = *found->second;
+  if (is_receive) return receive(link, completion);
+  if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
+  if (completion.status != IBV_WC_SUCCESS) {
+    close(link, completion_error(completion.status));
+    return link.retire_through(completion.wr_id, false);
+  }
   link.heard_from_ = true;
-  if (!is_receive) {
-    link.retire_through(completion.wr_id, true);
-    link.confirmed_ = completion.wr_id;
-    return;
+  link.retire_through(completion.wr_id, true);
+  link.confirmed_ = completion.wr_id;
+  if (link.state == Link::State::connecting) has_news_ = true;
+}
+
+void Transport::receive(Link& link, const ibv_wc& completion) {
+  Inbox& inbox = *link.inbox_;
+  Received* record = inbox.take(completion);
+  if (record == nullptr) return;
+  if (!link.in_spent_.is_linked()) spent_.push_back(link);
+  if (completion.status != IBV_WC_SUCCESS) {
+    inbox.recycle(*record, false);
+    // A flush has a cause, which a send will report.
+    if (completion.status == IBV_WC_WR_FLUSH_ERR && link.posted_ != link.completed_) return;
+    return close(link, completion_error(completion.status));
   }
   // A packet can overtake the last message of the handshake.
   if (link.state == Link::State::connecting) {
-    rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
+    if (link.id_) rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
     established(link);
   }
-  link.is_receiving = true;
+  link.heard_from_ = link.is_receiving = true;
+  link.next_nudge_ = 0;
   if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
-    queues_->recycle(completion.wr_id);
-    return link.on_notice(Notice::of(completion.imm_data));
+    link.on_notice(Notice::of(completion.imm_data));
+    if (record->length == 0) return inbox.recycle(*record, false);
   }
   ++link.activity_;
+  ++link.traffic_;
+  link.has_streamed_ = true;
+  link.was_recalled_ = false;
   if ((completion.wc_flags & kInvalidated) != 0) link.note_shut(completion.invalidated_rkey);
+  const bool is_goodbye = record->length == 0;
   if (completion.opcode != IBV_WC_RECV ||
-      (completion.byte_len != 0 && completion.byte_len < sizeof(PacketHeader)))
-    link.abort({FI_EIO, "the peer sent a packet without a header"});
-  Received& record = queues_->record_of(completion.wr_id);
-  record.id = completion.wr_id;
-  record.length = completion.byte_len;
-  link.undelivered_.push_back(record);
+      (!is_goodbye && (record->length < sizeof(PacketHeader) || !inbox.window.charge()))) {
+    inbox.recycle(*record, false);
+    return link.abort({FI_EIO, "the peer sent a packet without a header, or without credit"});
+  }
+  link.undelivered_.push_back(*record);
   deliver(link);
 }
 
 unsigned Transport::deliver(Link& link) {
   unsigned packets = 0;
-  for (; !link.undelivered_.empty(); link.undelivered_.pop_front(), ++packets) {
-    const Received& record = link.undelivered_.front();
+  for (; !link.undelivered_.empty(); ++packets) {
+    Received& record = link.undelivered_.front();
     if (!link.aborted_ && record.length == 0) {
       link.fate = Fate::closed;
+      // No connection manager will say when the peer's end has gone.
+      if (link.cards_) close(link, Error(FI_ESHUTDOWN));
     } else if (!link.aborted_) {
-      const std::byte* data = queues_->received(record.id);
+      const std::byte* data = record.buffer.data;
       Packet packet{{}, data + sizeof packet.header, record.length - sizeof packet.header};
       std::memcpy(&packet.header, data, sizeof packet.header);
       if (!context_.owner.deliver(link, packet)) {
@@ -180,7 +210,8 @@ unsigned Transport::deliver(Link& link) {
         break;
       }
     }
-    queues_->recycle(record.id);
+    link.inbox_->recycle(record, record.length != 0);
+    if (!link.in_spent_.is_linked()) spent_.push_back(link);
   }
   return packets;
 }
@@ -188,12 +219,14 @@ unsigned Transport::deliver(Link& link) {
 Link& Transport::new_link(const Address& peer) {
   auto* link = new Link(*this, peer, context_.stats);
   links_.push_back(*link);
+  ++budget_.quota.connecting;
+  link->give_up_at_ = coarse_now() + context_.settings.connect_timeout;
   return *link;
 }
 
 void Transport::destroy(Link& link) {
   if (batch_link_ == &link) batch_size_ = 0;
-  if (link.queue_pair_) by_number_.erase(link.queue_pair_->qp_num);
+  if (link.state == Link::State::connecting) --budget_.quota.connecting;
   delete &link;
 }
 
@@ -202,18 +235,19 @@ void Transport::destroy(Link& link) {
 void Transport::close(Link& link, Error cause) {
   if (link.state == Link::State::closing) return;
   const bool was_ready = link.state == Link::State::ready;
+  if (!was_ready) --budget_.quota.connecting;
   link.state = Link::State::closing;
   link.failure = std::move(cause);
   link.closed_at_ = now();
   link.unsettled_.unlink();
   closing_.push_back(link);
-  if (link.phase_ < Link::Phase::accepted) {
+  if (link.phase_ < Link::Phase::accepted || !link.queue_pair_) {
     link.receives_ended_ = true;
     return;
   }
   halt(link.queue_pair_.get());
   if (link.rma_) link.rma_->stop();
-  rdma_disconnect(link.id_.get());
+  if (link.id_) rdma_disconnect(link.id_.get());
   if (was_ready) link.post_marker();
 }
 
@@ -223,14 +257,18 @@ void Transport::fail_all(const char* cause) {
 
 void Transport::read_mailbox() {
   for (const EventMailbox::Event& event : mailbox_.take()) {
-    if (event.type == IBV_EVENT_SRQ_LIMIT_REACHED) {
-      queues_->watch_receive_buffers();
+    if (event.type == EventMailbox::kRoomWanted) {
+      if (budget_.quota.used == 0) continue;
+      // The limit falls below what is in use, and the owner closes links until they fit.
+      budget_.give_way();
+      has_news_ = true;
     } else if (!event.queue_pair) {
       fail_all(ibv_event_type_str(event.type));
     } else if (const auto found = by_number_.find(*event.queue_pair); found != by_number_.end()) {
       // An RmaChannel learns all that it needs from its completions.
       Link& link = *found->second;
-      if (link.queue_pair_->qp_num == *event.queue_pair) link.on_device_event(event.type);
+      if (link.queue_pair_ && link.queue_pair_->qp_num == *event.queue_pair)
+        link.on_device_event(event.type);
     }
   }
 }
@@ -242,7 +280,8 @@ unsigned Transport::reap() {
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
     const Nanos waited = time - link.closed_at_;
-    const bool drained = link.is_idle() && (link.receives_ended_ || waited > kReceiveGrace);
+    const bool drained = link.is_idle() && (link.receives_ended_ || link.inbox_->is_flushed() ||
+                                            waited > kReceiveGrace);
     // One more empty poll must follow the moment at which the last completion was written.
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
     if (!link.undelivered_.empty()) continue;
@@ -253,6 +292,7 @@ unsigned Transport::reap() {
       link.fate = Fate::unknown;
     context_.owner.link_down(link);
     destroy(link);
+    has_news_ = true;
     ++reaped;
   }
   return reaped;
@@ -260,21 +300,30 @@ unsigned Transport::reap() {
 
 void Transport::service() noexcept {
   if (queues_) queues_->acknowledge_wakeups();
-  read_connection_events();
+  if (channel_) read_connection_events();
   device_.dispatch_events();
   read_mailbox();
+  if (has_news_) answer_calls();
 }
 
 void Transport::tick() noexcept {
+  const Nanos time = coarse_now();
   read_mailbox();
-  if (queues_) queues_->relieve_starvation();
+  if (queues_) {
+    queues_->relieve_starvation();
+    share_out_credit(time);
+  }
   device_.cache().collect();
   if (device_.has_failed()) fail_all("the RDMA device has failed");
+  budget_.tick(time);
   check_deadlines();
+  if (!calls_.empty()) answer_calls();
+  break_standstill(time);
 }
 
 bool Transport::needs_ticks() const noexcept {
-  return !closing_.empty() || (queues_ && queues_->is_starved()) ||
+  return !closing_.empty() || !calls_.empty() || !spent_.empty() ||
+         (queues_ && queues_->is_starved()) ||
          std::any_of(timed_.begin(), timed_.end(),
                      [](const Link& link) { return link.phase_ == Link::Phase::postponed; });
 }

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstring>
+#include <list>
 #include <optional>
 #include <unordered_map>
 
-#include "transport/verbs/handshake.h"
+#include "transport/verbs/cm_event.h"
 #include "transport/verbs/link.h"
 
 namespace keel::verbs {
@@ -15,10 +16,11 @@ class Transport final : public keel::Transport {
   Transport(const TransportContext& context, Device& device);
   ~Transport() override;
 
-  std::string_view obstacle(const Address& peer) const noexcept override {
-    return peer.has(Address::kVerbs) ? "" : "the peer has no RDMA device";
-  }
+  std::string_view obstacle(const Address& peer) const noexcept override;
   keel::Link& connect(const Address& peer) override;
+  const LinkQuota* quota() const noexcept override { return &budget_.quota; }
+  bool takes_introductions() const noexcept override { return device_.port().is_infiniband(); }
+  keel::Link& introduce(const Address& peer) override;
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
   unsigned poll() noexcept override;
@@ -39,6 +41,25 @@ class Transport final : public keel::Transport {
   // manager's choice varies with the kernel and the subnet, from half to twice that or more.
   static constexpr uint8_t kAckTimeout = 18;
 
+  static constexpr uint8_t kMostReadsInFlight = 16;
+  // 7 would mean for ever on some devices.
+  static constexpr uint8_t kTransportRetries = 6;
+  // Here 7 does mean for ever: a receiver that is slow or stopped is not dead.
+  static constexpr uint8_t kReceiverNotReadyRetries = 7;
+  // Enough for the kernel to send a request twice. It doubles with each restart, but stays well
+  // below the 17 minutes for which an accepting kernel waits for us.
+  static constexpr Nanos kAttemptTime = 5 * kSecond;
+  static constexpr uint8_t kMostDoublings = 6;
+
+  // A peer's request that waits for a queue pair, or for an earlier link to go.
+  struct Call {
+    Handle<rdma_cm_id> id;
+    CmEvent event;
+    bool needs_room = false;
+  };
+
+  void listen();
+  Handle<rdma_cm_id> create_id(Link* link);
   Queues& open_queues();
   Handle<ibv_mw> take_window();
   // Takes it for later use, if there is memory for that.
@@ -52,7 +73,10 @@ class Transport final : public keel::Transport {
   }
   void post_batch();
   void digest(const ibv_wc& completion);
+  void receive(Link& link, const ibv_wc& completion);
   unsigned deliver(Link& link);
+  void replenish();
+  void share_out_credit(Nanos time);
   void read_mailbox();
 
   Link& new_link(const Address& peer);
@@ -61,28 +85,40 @@ class Transport final : public keel::Transport {
   void fail_all(const char* cause);
   unsigned reap();
 
-  Hello own_hello(uint64_t to, Refusal refusal) const;
+  // In connect.cpp.
+  Hello own_hello(const Link* link, Refusal refusal) const;
   rdma_conn_param parameters(const Link& link, const Hello& hello) const;
   void resolve(Link& link);
   void read_connection_events();
-  void on_connection_event(Link& link, const rdma_cm_event& event);
+  void on_connection_event(Link& link, const CmEvent& event);
   void request(Link& link);
   void postpone(Link& link, Nanos delay);
+  void back_off(Link& link);
   void start_over(Link& link);
+  void on_failure(Link& link, const std::string& cause);
   void on_silence(Link& link);
   void on_deadline(Link& link);
   void check_deadlines();
-  void on_accepted(Link& link, const rdma_cm_event& event);
-  void on_rejected(Link& link, const rdma_cm_event& event);
-  void on_request(const rdma_cm_event& event);
-  Refusal admit(Handle<rdma_cm_id>& id, const rdma_cm_event& event);
-  void abandon_acceptance(Link& link, const Error& cause);
+  void on_accepted(Link& link, const CmEvent& event);
+  void on_rejected(Link& link, const CmEvent& event);
   void greeted(Link& link, const Hello& hello);
   void established(Link& link);
+
+  // In accept.cpp.
+  void on_request(const CmEvent& event);
+  void answer_calls();
+  // Returns false if the call has to wait.
+  bool answer(Call& call);
+  std::optional<Refusal> admit(Call& call);
+  void accept(Link& link, const CmEvent& event, const Hello& hello);
+  void abandon_acceptance(Link& link, const Error& cause);
+  void break_standstill(Nanos time);
 
   const TransportContext context_;
   Device& device_;
   EventMailbox mailbox_;
+  QueuePairBudget budget_{device_, mailbox_, context_.stats};
+  // Null if the port has no IP address.
   Handle<rdma_event_channel> channel_;
   Handle<rdma_cm_id> listener_;
   size_t eager_limit_ = 0;
@@ -95,8 +131,17 @@ class Transport final : public keel::Transport {
   List<Link, &Link::unsettled_> closing_;
   std::unordered_map<uint32_t, Link*> by_number_;
 
+  // Those with buffers to post again, or credit to return.
+  List<Link, &Link::in_spent_> spent_;
+  std::list<Call> calls_;
+  // When we withdraw a call of ours, if they have taken all the room.
+  std::optional<Nanos> standstill_ends_;
+  Nanos next_sharing_out_ = 0;
+
   bool has_undelivered_ = false;
-  size_t channels_opened_early_ = 0;
+  // The owner has yet to hear of something that may let a call go on.
+  bool has_news_ = false;
+  size_t early_channels_ = 0;
 
   Link* batch_link_ = nullptr;
   size_t batch_size_ = 0;

@@ -1,0 +1,307 @@
+#include "fabtests/harness/nic.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+// What this file defines of these libraries takes the place of their own.
+#pragma GCC visibility push(default)
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+#pragma GCC visibility pop
+
+// Only the provider links them, and RTLD_NEXT does not see into a library that dlopen has loaded.
+#define ORIGINAL(library, name) \
+  reinterpret_cast<decltype(&(name))>(dlsym(dlopen(library, RTLD_NOW), #name))
+#define VERBS(name) ORIGINAL("libibverbs.so.1", name)
+#define CM(name) ORIGINAL("librdmacm.so.1", name)
+
+using keel::test::nic;
+
+namespace {
+
+constexpr int kAny = INT32_MAX;
+constexpr int kNoResources = 3;
+
+// The figures are those of the drivers in Linux 6.12 and rdma-core.
+struct Model {
+  enum class Windows { work, absent, unreported, only_reported };
+
+  std::string_view name;
+  // More is refused; and what is granted of less.
+  uint32_t largest_inline = UINT32_MAX;
+  uint32_t granted_inline = UINT32_MAX;
+  Windows windows = Windows::work;
+  bool is_infiniband = false;
+  // What each queue pair takes of the memlock limit.
+  size_t pinned_bytes = 0;
+  int max_qp = kAny;
+  int max_sge = kAny;
+  int max_srq = kAny;
+  int max_qp_wr = kAny;
+  int max_srq_wr = kAny;
+  int max_cqe = kAny;
+  uint32_t max_msg_sz = UINT32_MAX;
+};
+
+using enum Model::Windows;
+constexpr Model kModels[] = {
+    {.name = ""},
+    {.name = "mlx5",
+     .is_infiniband = true,
+     .pinned_bytes = 36 << 10,
+     .max_qp = 131072,
+     .max_sge = 30},
+    {.name = "hfi1",
+     .granted_inline = 0,
+     .windows = absent,
+     .is_infiniband = true,
+     .max_qp = 32768,
+     .max_srq = 1024},
+    {.name = "e810",
+     .largest_inline = 101,
+     .windows = unreported,
+     .pinned_bytes = 16 << 10,
+     .max_qp = 262144,
+     .max_sge = 13,
+     .max_srq = 0,
+     .max_srq_wr = 0},
+    {.name = "bnxt_re",
+     .largest_inline = 96,
+     .windows = only_reported,
+     .pinned_bytes = 16 << 10,
+     .max_qp = 65536,
+     .max_sge = 6},
+    {.name = "tiny",
+     .largest_inline = 0,
+     .max_sge = 1,
+     .max_qp_wr = 8,
+     .max_srq_wr = 32,
+     .max_cqe = 64,
+     .max_msg_sz = 32 << 10},
+};
+
+const Model& model() {
+  const char* name = std::getenv("KEEL_TEST_NIC");
+  const Model* found = std::ranges::find(kModels, name != nullptr ? name : "", &Model::name);
+  if (found != std::end(kModels)) return *found;
+  std::fprintf(stderr, "KEEL_TEST_NIC=%s is no device that can be imitated\n", name);
+  std::abort();
+}
+
+struct Ballast {
+  std::vector<char> memory;
+  ibv_mr* region = nullptr;
+};
+
+struct State {
+  std::mutex mutex;
+  std::map<ibv_qp*, Ballast> queue_pairs;
+  // Every device has the same driver.
+  const Model* model = nullptr;
+  decltype(ibv_context_ops::post_send) post_send = nullptr;
+  decltype(verbs_context::query_port) query_port = nullptr;
+};
+
+State& state() {
+  static auto* const instance = new State;
+  return *instance;
+}
+
+std::nullptr_t refusal(int code) {
+  errno = code;
+  return nullptr;
+}
+
+bool happens(std::atomic<int>& count) { return count > 0 && count-- > 0; }
+
+using DeviceList = std::unique_ptr<ibv_device*[], void (*)(ibv_device**)>;
+DeviceList devices() { return {VERBS(ibv_get_device_list)(nullptr), VERBS(ibv_free_device_list)}; }
+
+// A port's LID is its device's place in the list, from 1.
+int query_port(ibv_context* context, uint8_t number, ibv_port_attr* port, size_t size) {
+  if (const int failure = state().query_port(context, number, port, size)) return failure;
+  port->max_msg_sz = std::min(port->max_msg_sz, model().max_msg_sz);
+  if (!model().is_infiniband) return 0;
+  port->link_layer = IBV_LINK_LAYER_INFINIBAND;
+  port->flags = 0;
+  port->sm_lid = port->lid = 1;
+  for (const DeviceList list = devices(); list[port->lid - 1] != context->device;) ++port->lid;
+  return 0;
+}
+
+void route_by_lid(ibv_qp_attr& wanted) {
+  constexpr int kIpv4Gid = 1;
+  ibv_ah_attr& path = wanted.ah_attr;
+  ibv_context* other = VERBS(ibv_open_device)(devices()[path.dlid - 1]);
+  VERBS(ibv_query_gid)(other, 1, kIpv4Gid, &path.grh.dgid);
+  VERBS(ibv_close_device)(other);
+  path.is_global = 1;
+  path.grh.sgid_index = kIpv4Gid;
+  path.grh.hop_limit = 1;
+  if (nic.lids_lead_nowhere) wanted.dest_qp_num ^= 0x80000;
+  ++nic.routes_by_lid;
+}
+
+// As on a device, the requests ahead of one that is refused are posted.
+int post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** refused) {
+  const Model& limits = *state().model;
+  ibv_send_wr** end = &first;
+  for (; *end != nullptr; end = &(*end)->next) {
+    const ibv_send_wr& work = **end;
+    const bool is_inline = (work.send_flags & IBV_SEND_INLINE) != 0;
+    uint64_t size = 0;
+    for (int i = 0; i < work.num_sge; ++i) size += work.sg_list[i].length;
+    if (size >
+        (is_inline ? std::min(limits.largest_inline, limits.granted_inline) : limits.max_msg_sz))
+      break;
+  }
+  ibv_send_wr* const bad = std::exchange(*end, nullptr);
+  const int failure = first != nullptr ? state().post_send(queue_pair, first, refused) : 0;
+  *end = bad;
+  if (failure != 0 || bad == nullptr) return failure;
+  *refused = bad;
+  return EINVAL;
+}
+
+}  // namespace
+
+ibv_context* ibv_open_device(ibv_device* device) {
+  ibv_context* context = VERBS(ibv_open_device)(device);
+  if (context == nullptr || model().name.empty()) return context;
+  const std::lock_guard guard(state().mutex);
+  state().model = &model();
+  state().post_send = std::exchange(context->ops.post_send, post_send);
+  state().query_port = std::exchange(verbs_get_ctx(context)->query_port, query_port);
+  if (model().windows == absent || model().windows == only_reported)
+    context->ops.alloc_mw = nullptr;
+  return context;
+}
+
+int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
+  if (const int failure = VERBS(ibv_query_device)(context, device_attr)) return failure;
+  const Model& limits = model();
+  for (const auto& [field, most] : {std::pair(&device_attr->max_qp, limits.max_qp),
+                                    {&device_attr->max_sge, limits.max_sge},
+                                    {&device_attr->max_srq, limits.max_srq},
+                                    {&device_attr->max_qp_wr, limits.max_qp_wr},
+                                    {&device_attr->max_srq_wr, limits.max_srq_wr},
+                                    {&device_attr->max_cqe, limits.max_cqe}})
+    *field = std::min(*field, most);
+  if (limits.windows == absent || limits.windows == unreported)
+    device_attr->device_cap_flags &=
+        ~(IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+  if (limits.windows == absent) device_attr->max_mw = 0;
+  return 0;
+}
+
+ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel,
+                      int comp_vector) {
+  return cqe > model().max_cqe
+             ? refusal(EINVAL)
+             : VERBS(ibv_create_cq)(context, cqe, cq_context, channel, comp_vector);
+}
+
+ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
+  if (model().max_srq == 0) return refusal(EOPNOTSUPP);
+  return std::cmp_greater(srq_init_attr->attr.max_wr, model().max_srq_wr)
+             ? refusal(EINVAL)
+             : VERBS(ibv_create_srq)(pd, srq_init_attr);
+}
+
+ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  const Model& limits = model();
+  ibv_qp_cap& cap = qp_init_attr->cap;
+  if (cap.max_inline_data > limits.largest_inline ||
+      std::cmp_greater(std::max(cap.max_send_wr, cap.max_recv_wr), limits.max_qp_wr) ||
+      std::cmp_greater(std::max(cap.max_send_sge, cap.max_recv_sge), limits.max_sge))
+    return refusal(EINVAL);
+  const std::lock_guard guard(state().mutex);
+  auto& alive = state().queue_pairs;
+  if (const char* most = std::getenv("KEEL_TEST_MOST_QPS");
+      most != nullptr && alive.size() >= std::stoul(most))
+    return refusal(ENOMEM);
+  Ballast ballast{std::vector<char>(limits.pinned_bytes)};
+  if (limits.pinned_bytes != 0) {
+    ballast.region = VERBS(ibv_reg_mr_iova2)(pd, ballast.memory.data(), limits.pinned_bytes,
+                                             reinterpret_cast<uintptr_t>(ballast.memory.data()),
+                                             IBV_ACCESS_LOCAL_WRITE);
+    if (ballast.region == nullptr) return nullptr;
+  }
+  ibv_qp* made = VERBS(ibv_create_qp)(pd, qp_init_attr);
+  if (made == nullptr) return nullptr;
+  cap.max_inline_data =
+      std::min({cap.max_inline_data, limits.granted_inline, limits.largest_inline});
+  alive[made] = std::move(ballast);
+  nic.most_queue_pairs = std::max(nic.most_queue_pairs.load(), static_cast<int>(alive.size()));
+  return made;
+}
+
+int ibv_destroy_qp(ibv_qp* qp) {
+  const std::lock_guard guard(state().mutex);
+  if (const auto entry = state().queue_pairs.extract(qp); entry && entry.mapped().region != nullptr)
+    VERBS(ibv_dereg_mr)(entry.mapped().region);
+  return VERBS(ibv_destroy_qp)(qp);
+}
+
+int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  ibv_qp_attr wanted = *attr;
+  const bool sets_path = (attr_mask & IBV_QP_AV) != 0;
+  if (sets_path && model().is_infiniband && wanted.ah_attr.is_global == 0) route_by_lid(wanted);
+  if (const int failure = VERBS(ibv_modify_qp)(qp, &wanted, attr_mask)) return failure;
+  if (ibv_qp_init_attr shape{};
+      sets_path && VERBS(ibv_query_qp)(qp, &wanted, IBV_QP_AV, &shape) == 0) {
+    nic.service_level = attr->ah_attr.sl;
+    nic.traffic_class = wanted.ah_attr.grh.traffic_class;
+  }
+  return 0;
+}
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
+  ++((access & IBV_ACCESS_RELAXED_ORDERING) != 0 ? nic.relaxed_registrations
+                                                 : nic.strict_registrations);
+  return VERBS(ibv_reg_mr_iova2)(pd, addr, length, iova, access);
+}
+
+ibv_fork_status ibv_is_fork_initialized() {
+  return nic.fork_moves_pages ? IBV_FORK_DISABLED : VERBS(ibv_is_fork_initialized)();
+}
+
+int rdma_bind_addr(rdma_cm_id* id, sockaddr* addr) {
+  return nic.has_ipoib ? CM(rdma_bind_addr)(id, addr) : (errno = ENODEV, -1);
+}
+
+int rdma_set_option(rdma_cm_id* id, int level, int optname, void* optval, size_t optlen) {
+  if (level == RDMA_OPTION_ID && optname == RDMA_OPTION_ID_TOS)
+    nic.type_of_service = *static_cast<uint8_t*>(optval);
+  return CM(rdma_set_option)(id, level, optname, optval, optlen);
+}
+
+int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
+  if (CM(rdma_get_cm_event)(channel, event) != 0) return -1;
+  rdma_cm_event& news = **event;
+  if (news.event == RDMA_CM_EVENT_CONNECT_REQUEST && happens(nic.full_backlogs)) {
+    rdma_cm_id* id = news.id;
+    CM(rdma_ack_cm_event)(&news);
+    // The kernel rejects it, with no private data, just as it does for a full backlog.
+    CM(rdma_destroy_id)(id);
+    return errno = EAGAIN, -1;
+  }
+  if (news.event == RDMA_CM_EVENT_REJECTED && nic.blames_kernel) news.status = kNoResources;
+  const bool loses_address =
+      news.event == RDMA_CM_EVENT_ADDR_RESOLVED && happens(nic.address_errors);
+  if (loses_address || (news.event == RDMA_CM_EVENT_ROUTE_RESOLVED && happens(nic.route_errors))) {
+    news.event = loses_address ? RDMA_CM_EVENT_ADDR_ERROR : RDMA_CM_EVENT_ROUTE_ERROR;
+    news.status = -ETIMEDOUT;
+  }
+  return 0;
+}

@@ -1,0 +1,28 @@
+// Finds the area that holds an address on kernels before 6.11, whose only other way is to read all
+// of /proc/self/maps. That takes a millisecond with a thousand areas, and this takes microseconds.
+#pragma once
+
+#include <optional>
+
+#include "base/handles.h"
+#include "base/range.h"
+
+namespace keel::memory {
+
+class AreaFinder {
+ public:
+  AreaFinder();
+
+  // It has been tried on areas whose bounds and kinds are known.
+  bool works() const { return works_; }
+  // Nothing unless the area is private and has no file.
+  std::optional<Range> anonymous_area_at(uintptr_t address) const;
+
+ private:
+  bool passes_trial() const;
+
+  UniqueFd mapped_files_;
+  bool works_;
+};
+
+}  // namespace keel::memory

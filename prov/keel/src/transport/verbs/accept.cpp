@@ -1,0 +1,178 @@
+// Answering peers' calls. One that needs a queue pair waits here while its worker makes room.
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/shortage.h"
+#include "transport/verbs/transport.h"
+
+namespace keel::verbs {
+namespace {
+
+// An acceptance is withdrawn only this long after its requester has stopped trusting it.
+constexpr Nanos kAcceptanceMargin = 2 * kSecond;
+// Further callers are told to try again.
+constexpr size_t kMostWaitingCalls = 1024;
+// And up to as long again, by chance.
+constexpr Nanos kStandstillPatience = 50 * kMillisecond;
+
+Refusal refusal_for(const Error& error) {
+  if (error.code() == FI_EKEYREJECTED) return Refusal::wrong_key;
+  if (error.code() == FI_ESHUTDOWN) return Refusal::closing;
+  if (error.code() == EMFILE || error.code() == ENFILE) return Refusal::no_descriptors;
+  return is_shortage(error) ? Refusal::no_memory : Refusal::malformed;
+}
+
+}  // namespace
+
+void Transport::listen() {
+  channel_ = open_channel();
+  listener_ = create_id(nullptr);
+  const Ip& ip = device_.port().ip;
+  sockaddr_storage address = ip.with_port(context_.self.port);
+  checked(rdma_bind_addr(listener_.get(), reinterpret_cast<sockaddr*>(&address)),
+          format("bind to %s port %u", ip.text().c_str(), context_.self.port).c_str());
+  checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
+  set_nonblocking(channel_->fd);
+  context_.bells.add(channel_->fd);
+  context_.self.flags |= Address::kVerbs;
+  context_.self.port = ntohs(rdma_get_src_port(listener_.get()));
+  context_.self.ip = ip;
+}
+
+void Transport::on_request(const CmEvent& event) {
+  Call call{Handle<rdma_cm_id>(event.id), event};
+  has_news_ = true;
+  try {
+    if (calls_.size() < kMostWaitingCalls) return calls_.push_back(std::move(call));
+  } catch (const std::bad_alloc&) {
+    // It is refused.
+  }
+  const Hello hello = own_hello(nullptr, Refusal::busy);
+  rdma_reject(event.id, &hello, sizeof hello);
+}
+
+void Transport::answer_calls() {
+  has_news_ = false;
+  calls_.remove_if([this](Call& call) { return answer(call); });
+  budget_.quota.callers = static_cast<size_t>(std::ranges::count_if(calls_, &Call::needs_room));
+  context_.owner.quota_changed();
+}
+
+bool Transport::answer(Call& call) {
+  std::optional<Refusal> refusal;
+  try {
+    refusal = admit(call);
+  } catch (...) {
+    const Error error = current_error();
+    refusal = refusal_for(error);
+    // The caller of a shortage keeps trying, and is the one to report it if it lasts.
+    log::write(
+        is_shortage(error) || refusal == Refusal::closing ? log::Level::info : log::Level::warn,
+        [&] {
+          return "refused a connection from " + Ip::of(*rdma_get_peer_addr(call.id.get())).text() +
+                 ": " + error.what();
+        });
+  }
+  if (!refusal) return false;
+  if (*refusal == Refusal::none) return true;
+  const Hello hello = own_hello(nullptr, *refusal);
+  rdma_reject(call.id.get(), &hello, sizeof hello);
+  return true;
+}
+
+// Returns nothing if the call has to wait. Takes over its id unless it is refused, or throws.
+std::optional<Refusal> Transport::admit(Call& call) {
+  const Hello hello = call.event.hello();
+  if (hello.refusal != Refusal::none) throw Error(FI_EINVAL, "the peer's hello is malformed");
+  if (!hello.auth_key.matches(context_.auth_key))
+    throw Error(FI_EKEYREJECTED, "the auth_key differs");
+  if (hello.to != 0 && hello.to != context_.self.id) return Refusal::wrong_endpoint;
+  open_queues();
+
+  const Address peer = hello.sender(Ip::of(*rdma_get_peer_addr(call.id.get())));
+  keel::Link* known = context_.owner.link_to(peer);
+  auto* link = dynamic_cast<Link*>(known);
+  call.needs_room = known == nullptr;
+  if (known != nullptr && (known->state == Link::State::closing || known->is_retiring)) return {};
+  // We have turned to a later transport, and the peer will follow when our call reaches it.
+  if (known != link && known->state == Link::State::connecting) return Refusal::busy;
+  if (known != link || (link != nullptr && link->cards_))
+    throw Error(FI_EISCONN, "it is connected already");
+  // When both sides ask at once, the request of the higher id stands. A peer whose request we
+  // have accepted asks again only after dropping that one.
+  const bool asks_too = link != nullptr && link->phase_ <= Link::Phase::requested && !link->knocks_;
+  if ((asks_too && context_.self.id > peer.id) ||
+      (link != nullptr && link->phase_ == Link::Phase::established))
+    return Refusal::crossed;
+  if (link == nullptr) {
+    if (!budget_.quota.has_vacancy()) return {};
+    link = &new_link(peer);
+    try {
+      link->open_queue_pair();
+      if (!context_.owner.adopt(*this, *link))
+        throw context_.owner.is_closing() ? Error(FI_ESHUTDOWN, "the endpoint is closing")
+                                          : Error(FI_ECONNABORTED, "it has been given up");
+    } catch (...) {
+      destroy(*link);
+      if (!budget_.quota.has_vacancy()) return {};
+      throw;
+    }
+  }
+
+  link->unsettled_.unlink();
+  link->id_ = std::move(call.id);
+  link->id_->context = link;
+  try {
+    accept(*link, call.event, hello);
+  } catch (...) {
+    abandon_acceptance(*link, current_error());
+  }
+  return Refusal::none;
+}
+
+void Transport::accept(Link& link, const CmEvent& event, const Hello& hello) {
+  link.knocks_ = link.is_overdue_ = false;
+  if (link.phase_ == Link::Phase::accepted) link.replace_queue_pair();
+  // Whatever fails from here on, the queue pair has been used.
+  link.phase_ = Link::Phase::accepted;
+  greeted(link, hello);
+  const Hello reply = own_hello(&link, Refusal::none);
+  rdma_conn_param wanted = parameters(link, reply);
+  wanted.responder_resources = std::min(wanted.responder_resources, event.peer.responder_resources);
+  wanted.initiator_depth = std::min(wanted.initiator_depth, event.peer.initiator_depth);
+  checked(rdma_accept(link.id_.get(), &wanted), "accept the connection");
+  // If the requester dies now, its kernel's word of that can be lost.
+  link.deadline_ =
+      coarse_now() + (kAttemptTime << std::min(hello.restarts, kMostDoublings)) + kAcceptanceMargin;
+  timed_.push_back(link);
+}
+
+void Transport::abandon_acceptance(Link& link, const Error& cause) {
+  try {
+    // This is how the kernel says that the request has been dropped since it came.
+    if (cause.code() == FI_EINVAL) return start_over(link);
+  } catch (...) {
+    return close(link, current_error());
+  }
+  const Hello refusal = own_hello(nullptr, refusal_for(cause));
+  rdma_reject(link.id_.get(), &refusal, sizeof refusal);
+  close(link, cause);
+}
+
+// The quota keeps room for callers, unless its limit has just fallen. Then each endpoint of a ring
+// may be calling the next with all that it has, and one must withdraw.
+void Transport::break_standstill(Nanos time) {
+  const LinkQuota& quota = budget_.quota;
+  if (quota.callers == 0 || quota.connecting < quota.used) return standstill_ends_.reset();
+  if (!standstill_ends_)
+    standstill_ends_ =
+        time + kStandstillPatience + static_cast<Nanos>(random_id() % kStandstillPatience);
+  if (time < *standstill_ends_) return;
+  standstill_ends_.reset();
+  const auto own = std::ranges::find_if(links_, [](const Link& link) {
+    return link.state == Link::State::connecting && link.phase_ < Link::Phase::accepted &&
+           !link.cards_;
+  });
+  if (own != links_.end()) close(*own, {FI_ENOMEM, "the device has too few queue pairs left"});
+}
+
+}  // namespace keel::verbs

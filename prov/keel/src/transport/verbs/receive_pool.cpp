@@ -1,0 +1,196 @@
+#include "transport/verbs/receive_pool.h"
+
+namespace keel::verbs {
+namespace {
+
+constexpr size_t kFirstBytes = size_t{8} << 20;
+constexpr size_t kMostFirstBuffers = 512;
+// The least window, and one for notices.
+constexpr size_t kSharedLinkCost = kLeastWindow + 1;
+constexpr size_t kLinksPerSlab = 16;
+constexpr size_t kOwnQueueDepth = 32;
+constexpr size_t kPostBatch = 16;
+
+}  // namespace
+
+size_t ReceivePool::link_cost(const Device& device) {
+  return device.has_shared_queues()
+             ? kSharedLinkCost
+             : std::min(kOwnQueueDepth, static_cast<size_t>(device.limits().max_qp_wr));
+}
+
+ReceivePool::ReceivePool(Device& device, size_t stride, size_t budget, size_t most_links,
+                         EventMailbox& mailbox, Stats& stats)
+    : device_(device), stats_(stats), stride_(stride) {
+  if (!device.has_shared_queues()) return;
+  const ibv_device_attr& limits = device.limits();
+  const auto deepest = static_cast<size_t>(std::min(limits.max_srq_wr - 1, limits.max_cqe / 2));
+  grow(std::min({std::min(kFirstBytes, budget) / stride, kMostFirstBuffers, deepest}),
+       Slab::kFewestToReceive);
+  const size_t count = records_.size();
+  capacity_ = std::min(count + kSharedLinkCost * most_links, deepest);
+  // A sixteenth is promised to nobody, and takes the notices that come in bursts.
+  reserve_ = kSharedLinkCost * std::max<size_t>(count / 16, 1);
+  whole_surplus_ = surplus_ = count - count / 16 - reserve_;
+
+  ibv_srq_init_attr shape{&mailbox, {static_cast<uint32_t>(capacity_), 1, 0}};
+  shared_queue_ =
+      own(ibv_create_srq(device.protection_domain(), &shape), "create a shared receive queue");
+  post(idle_, nullptr, nullptr);
+  if (!idle_.empty()) throw Error(FI_ENOMEM, "cannot post to the shared receive queue");
+}
+
+void ReceivePool::grow(size_t count, size_t fewest) {
+  slabs_.reserve(slabs_.size() + 1);
+  Slab slab(device_, stride_, count, fewest);
+  const size_t first = records_.size();
+  records_.resize(first + slab.count());
+  for (size_t index = first; index < records_.size(); ++index) {
+    records_[index].buffer = slab.at(index - first);
+    records_[index].index = static_cast<uint32_t>(index);
+    idle_.push_back(records_[index]);
+  }
+  slabs_.push_back(std::move(slab));
+  stats_.verbs_receive_bytes = records_.size() * stride_;
+}
+
+size_t ReceivePool::post(List<Received>& records, ibv_qp* own_queue,
+                         List<Received>* posted) noexcept {
+  size_t total = 0;
+  while (!records.empty()) {
+    ibv_sge pieces[kPostBatch];
+    ibv_recv_wr requests[kPostBatch];
+    size_t count = 0;
+    for (auto each = records.begin(); each != records.end() && count < kPostBatch;
+         ++each, ++count) {
+      pieces[count] = {reinterpret_cast<uintptr_t>(each->buffer.data),
+                       static_cast<uint32_t>(stride_), each->buffer.key};
+      requests[count] = {each->index | Received::kFlag, &requests[count] + 1, &pieces[count], 1};
+    }
+    requests[count - 1].next = nullptr;
+    ibv_recv_wr* rejected = requests;
+    const int failure = own_queue != nullptr
+                            ? ibv_post_recv(own_queue, requests, &rejected)
+                            : ibv_post_srq_recv(shared_queue(), requests, &rejected);
+    if (failure != 0) count = static_cast<size_t>(rejected - requests);
+    for (total += count; count != 0; --count) {
+      Received& record = records.front();
+      record.hook.unlink();
+      if (own_queue == nullptr) continue;
+      record.queue_pair = own_queue->qp_num;
+      posted->push_back(record);
+    }
+    if (failure != 0) break;
+  }
+  return total;
+}
+
+void ReceivePool::repost(Received& record) noexcept {
+  idle_.push_back(record);
+  post(idle_, nullptr, nullptr);
+}
+
+// Returns the link's first window.
+uint32_t ReceivePool::join_shared_queue() {
+  if (reserve_ < kSharedLinkCost) {
+    try {
+      const size_t room = capacity_ - records_.size();
+      if (room < kSharedLinkCost) throw Error(FI_ENOMEM, "the shared receive queue is full");
+      grow(std::min(kLinksPerSlab * kSharedLinkCost, room), kSharedLinkCost);
+      reserve_ += post(idle_, nullptr, nullptr);
+      if (reserve_ < kSharedLinkCost) throw Error(FI_ENOMEM, "the shared receive queue is full");
+    } catch (const Error&) {
+      if (surplus_ < kSharedLinkCost) throw;
+      surplus_ -= kSharedLinkCost;
+      whole_surplus_ -= kSharedLinkCost;
+      reserve_ += kSharedLinkCost;
+    }
+  }
+  reserve_ -= kSharedLinkCost;
+  const size_t more = std::min<size_t>(surplus_ / 4, kLargestWindow - kLeastWindow);
+  surplus_ -= more;
+  return kLeastWindow + static_cast<uint32_t>(more);
+}
+
+void ReceivePool::share_among(size_t streaming_links) {
+  const size_t share = whole_surplus_ / std::max<size_t>(streaming_links, 1);
+  fair_window_ = static_cast<uint32_t>(std::min<size_t>(kLeastWindow + share, kLargestWindow));
+}
+
+void ReceivePool::adjust(Window& window, bool streams) noexcept {
+  const uint32_t fair = surplus_ >= kLargestWindow ? kLargestWindow : fair_window_;
+  const uint32_t wanted = streams ? std::min(2 * window.size(), kLargestWindow) : 0;
+  surplus_ += window.size();
+  window.resize(static_cast<uint32_t>(std::min<size_t>(std::min(wanted, fair), surplus_)));
+  is_contended_ = is_contended_ || window.size() < wanted;
+  surplus_ -= window.size();
+}
+
+Inbox::Inbox(ReceivePool& pool) : pool_(pool) {
+  if (pool.shared_queue() != nullptr) {
+    window = Window(pool.join_shared_queue());
+    return;
+  }
+  const size_t wanted = ReceivePool::link_cost(pool.device_);
+  const auto take_idle = [&] {
+    for (; own_count_ < wanted && !pool.idle_.empty(); ++own_count_)
+      move_to(spent_, pool.idle_.front());
+  };
+  take_idle();
+  if (own_count_ < Slab::kFewestToReceive) {
+    pool.idle_.splice(pool.idle_.end(), spent_);
+    own_count_ = 0;
+    pool.grow(wanted, Slab::kFewestToReceive);
+    take_idle();
+  }
+  // An eighth is for notices.
+  window = Window(own_count_ - std::max(own_count_ / 8, 1U));
+}
+
+Inbox::~Inbox() {
+  detach();
+  pool_.idle_.splice(pool_.idle_.end(), spent_);
+  if (own_count_ != 0) return;
+  pool_.post(pool_.idle_, nullptr, nullptr);
+  pool_.surplus_ += window.size() - kLeastWindow;
+  pool_.reserve_ += kSharedLinkCost;
+}
+
+void Inbox::attach(ibv_qp& queue_pair) {
+  if (own_count_ == 0) return;
+  queue_pair_ = &queue_pair;
+  if (!refill(true)) throw Error(FI_ENOMEM, "cannot post to a receive queue");
+}
+
+void Inbox::detach() noexcept {
+  queue_pair_ = nullptr;
+  for (Received& record : posted_) record.queue_pair.reset();
+  spent_.splice(spent_.end(), posted_);
+}
+
+Received* Inbox::take(const ibv_wc& completion) noexcept {
+  Received& record = pool_.record_of(completion.wr_id);
+  if (own_count_ != 0 && record.queue_pair != completion.qp_num) return nullptr;
+  record.queue_pair.reset();
+  record.hook.unlink();
+  record.length = completion.byte_len;
+  return &record;
+}
+
+// The buffer that was used last is the likeliest to be in a cache still.
+void Inbox::recycle(Received& record, bool had_credit) noexcept {
+  record.hook.unlink();
+  spent_.push_front(record);
+  spent_credits_ += had_credit ? 1 : 0;
+}
+
+bool Inbox::refill(bool is_open) noexcept {
+  if (own_count_ != 0 && (!is_open || queue_pair_ == nullptr)) return true;
+  pool_.post(spent_, queue_pair_, &posted_);
+  if (!spent_.empty()) return false;
+  window.reposted(std::exchange(spent_credits_, 0));
+  if (own_count_ == 0 && window.is_due()) pool_.adjust(window, true);
+  return true;
+}
+
+}  // namespace keel::verbs

@@ -1,0 +1,114 @@
+// An endpoint's receive buffers, and each link's share of them.
+//
+// With a shared receive queue, every link has a least window, and a fixed surplus goes to those
+// that stream. Without one, each link borrows buffers for its own queue.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "base/list.h"
+#include "transport/verbs/credits.h"
+#include "transport/verbs/device.h"
+#include "transport/verbs/slab.h"
+
+namespace keel::verbs {
+
+struct Received {
+  // Set in the id of every receive request, since a failed completion has no valid opcode.
+  static constexpr uint64_t kFlag = uint64_t{1} << 63;
+
+  ListHook hook;
+  Buffer buffer;
+  uint32_t index = 0;
+  uint32_t length = 0;
+  // The queue pair that it is posted to, if that has a queue of its own.
+  std::optional<uint32_t> queue_pair;
+};
+
+class ReceivePool {
+ public:
+  // What a link adds to the pool, in buffers.
+  static size_t link_cost(const Device& device);
+
+  // Throws. `budget` is in bytes, and does not cover what links add.
+  ReceivePool(Device& device, size_t stride, size_t budget, size_t most_links,
+              EventMailbox& mailbox, Stats& stats);
+
+  // Null if the device has none.
+  ibv_srq* shared_queue() const { return shared_queue_.get(); }
+  // The most buffers that can be in that queue.
+  size_t capacity() const { return capacity_; }
+  Received& record_of(uint64_t id) { return records_[id & ~Received::kFlag]; }
+  // For a buffer of the shared queue whose link has gone.
+  void repost(Received& record) noexcept;
+
+  // Whether a link that streams has lacked buffers since the last call.
+  bool was_contended() { return std::exchange(is_contended_, false); }
+  void share_among(size_t streaming_links);
+
+ private:
+  friend class Inbox;
+
+  void grow(size_t count, size_t fewest);
+  // Returns how many it posted, and moves those to `posted` if that is given.
+  size_t post(List<Received>& records, ibv_qp* own_queue, List<Received>* posted) noexcept;
+  uint32_t join_shared_queue();
+  void adjust(Window& window, bool streams) noexcept;
+
+  Device& device_;
+  Stats& stats_;
+  const size_t stride_;
+  size_t capacity_ = 0;
+  std::vector<Slab> slabs_;
+  // A deque, so that they stay in place.
+  std::deque<Received> records_;
+  // Those that are in no queue and no link's hands.
+  List<Received> idle_;
+  // Of the shared queue's buffers: those kept for new links, and the surplus, unused and in all.
+  size_t reserve_ = 0;
+  size_t surplus_ = 0;
+  size_t whole_surplus_ = 0;
+  uint32_t fair_window_ = kLargestWindow;
+  bool is_contended_ = false;
+  Handle<ibv_srq> shared_queue_;
+};
+
+// One link's part of the pool.
+class Inbox {
+ public:
+  // Throws if the pool cannot grow.
+  explicit Inbox(ReceivePool& pool);
+  Inbox(const Inbox&) = delete;
+  Inbox& operator=(const Inbox&) = delete;
+  ~Inbox();
+
+  // What the queue pair's own receive queue must hold.
+  uint32_t own_depth() const { return own_count_; }
+  // For a new queue pair that has left the reset state; and for one that has been destroyed.
+  void attach(ibv_qp& queue_pair);
+  void detach() noexcept;
+  // Whether the device has given back every buffer, if that can be told.
+  bool is_flushed() const { return own_count_ != 0 && posted_.empty(); }
+
+  // The buffer of a completion, or null if that is left over from an earlier queue pair.
+  Received* take(const ibv_wc& completion) noexcept;
+  void recycle(Received& record, bool had_credit) noexcept;
+  // Posts what has been recycled. Returns false if it must be called again.
+  bool refill(bool is_open) noexcept;
+  // Gives the pool what the sender has no credit for.
+  void shrink() noexcept { pool_.adjust(window, false); }
+  bool can_shrink() const { return own_count_ == 0 && window.size() > kLeastWindow; }
+
+  Window window{0};
+
+ private:
+  ReceivePool& pool_;
+  uint32_t own_count_ = 0;
+  ibv_qp* queue_pair_ = nullptr;
+  List<Received> posted_;
+  List<Received> spent_;
+  uint32_t spent_credits_ = 0;
+};
+
+}  // namespace keel::verbs

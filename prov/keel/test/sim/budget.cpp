@@ -1,0 +1,181 @@
+// Endpoints with more peers than they may have links.
+#include "client/pattern.h"
+#include "prov/keel/test/sim/duo.h"
+
+using namespace keel;
+using namespace keel::sim;
+
+namespace {
+
+// The first node has id 1.
+struct Crowd {
+  Crowd(size_t count, size_t most_links)
+      : network(1, {DirectAccess::by_device, 64, 8192, false, most_links}) {
+    while (nodes.size() < count) nodes.emplace_back(network, nodes.size() + 1);
+  }
+
+  Node& operator[](uint64_t id) { return nodes[id - 1]; }
+  void turn(Nanos time = kMillisecond) {
+    network.time += time;
+    network.carry_all();
+    for (Node& node : nodes)
+      if (node.worker && !stopped.contains(node.id)) node.progress();
+    CHECK_EQ(network.fault, "");
+  }
+  Event await(uint64_t id, Nanos step = kMillisecond) {
+    for (int turns = 0; turns < 10000; ++turns, turn(step))
+      if (const std::optional<Event> event = (*this)[id].next_event()) return *event;
+    throw std::runtime_error("no completion came");
+  }
+  void start_send(uint64_t from, uint64_t to, size_t size) {
+    CHECK_EQ((*this)[from].send(to, {{out.data(), size}, 0, 0, nullptr, kTaggedCall}), 0);
+  }
+  void post(uint64_t at, uint64_t from) {
+    CHECK_EQ(
+        (*this)[at].receive(from, {{in.data(), in.size()}, 0, 0, nullptr, nullptr, kTaggedCall}),
+        0);
+  }
+  void pass(uint64_t from, uint64_t to) {
+    start_send(from, to, 8);
+    post(to, from);
+    CHECK(!await(to).error && !await(from).error);
+  }
+  // Node 1 talks to the last two until its link to node 2 has gone.
+  void crowd_out() {
+    for (const uint64_t id : {nodes.size() - 1, nodes.size()}) pass(1, id);
+    for (int turns = 0; turns < 10; ++turns) turn();
+    CHECK_EQ((*this)[2].stats().links_suspended, 1);
+  }
+
+  std::vector<std::byte> out = std::vector<std::byte>(20000);
+  std::vector<std::byte> in = out;
+  Network network;
+  std::deque<Node> nodes;
+  std::set<uint64_t> stopped;
+};
+
+}  // namespace
+
+TEST(the_idlest_link_is_the_one_that_is_closed) {
+  Crowd crowd(12, 3);
+  for (uint64_t passing = 3; passing <= 12; ++passing) {
+    crowd.start_send(1, passing, 8);
+    for (int times = 0; times < 10; ++times) crowd.pass(1, 2);
+    CHECK(!crowd.await(1).error);
+  }
+  CHECK_EQ(crowd[1].stats().links_suspended, 8);
+  CHECK_EQ(crowd[2].stats().links_suspended, 0);
+}
+
+TEST(a_large_message_outlives_its_link_and_is_still_not_copied) {
+  Crowd crowd(4, 2);
+  client::fill_pattern(crowd.out.data(), crowd.out.size(), 1);
+  crowd.start_send(1, 2, crowd.out.size());
+  crowd.crowd_out();
+  CHECK_EQ(crowd.network.open_keys(), 0);
+  crowd.post(2, 1);
+  CHECK(!crowd.await(2).error && !crowd.await(1).error);
+  CHECK(crowd.in == crowd.out && crowd.network.direct_copies == 1);
+}
+
+TEST(a_sender_gets_no_new_credit_by_reconnecting) {
+  Crowd crowd(4, 2);
+  const auto inject = [&] {
+    return crowd[1].send(2, {{}, 1, 0, nullptr, FI_TAGGED | FI_INJECT}) == 0;
+  };
+  const auto inject_until_refused = [&] {
+    size_t count = 0;
+    // Only the application's own polls grant an overdraft.
+    for (int refusals = 0; refusals < 500; crowd.turn(), crowd[2].progress_in_background())
+      inject() ? (++count, refusals = 0) : ++refusals;
+    return count;
+  };
+  crowd.stopped = {2};
+  CHECK_EQ(inject_until_refused(), kWindow);
+  crowd.pass(1, 3);
+  crowd.start_send(1, 4, 8);
+  for (int turns = 0; turns < 500; ++turns, crowd.turn()) crowd[2].progress_in_background();
+  CHECK_THAT(crowd[2].stats().links_suspended, >=, 1);
+  CHECK_EQ(inject_until_refused(), 0);
+}
+
+TEST(a_peer_that_does_not_answer_keeps_only_its_own_link) {
+  Crowd crowd(6, 2);
+  crowd.pass(1, 2);
+  crowd.stopped = {2};
+  for (uint64_t id = 3; id <= 6; ++id) crowd.pass(1, id);
+  crowd.stopped.clear();
+  crowd.pass(2, 1);
+}
+
+TEST(a_link_in_constant_use_makes_way_in_the_end) {
+  Crowd crowd(4, 2);
+  crowd.pass(1, 2);
+  crowd.pass(1, 3);
+  crowd.start_send(1, 4, 8);
+  for (int turns = 0; crowd[4].stats().messages_received == 0; ++turns, crowd.turn()) {
+    CHECK_THAT(turns, <, 1000);
+    for (const uint64_t id : {2, 3}) crowd[1].send(id, {{}, 1, 0, nullptr, FI_TAGGED | FI_INJECT});
+  }
+}
+
+TEST(a_send_that_waits_for_a_suspended_peer_fails_if_that_dies) {
+  Crowd crowd(4, 2);
+  crowd.start_send(1, 2, crowd.out.size());
+  crowd.crowd_out();
+  crowd.network.kill(2);
+  crowd.stopped = {2};
+  CHECK_EQ(crowd.await(1, 10 * kMillisecond).error.code(), FI_ECONNREFUSED);
+}
+
+TEST(an_endpoint_that_closes_reconnects_to_finish_its_sends) {
+  Crowd crowd(4, 2);
+  client::fill_pattern(crowd.out.data(), crowd.out.size(), 1);
+  crowd.start_send(1, 2, crowd.out.size());
+  crowd.crowd_out();
+  for (int turns = 0; !crowd[1].close_step(); ++turns, crowd.turn()) CHECK_THAT(turns, <, 1000);
+  crowd.post(2, 0);
+  CHECK(!crowd.await(2).error && crowd.in == crowd.out);
+}
+
+// A peer exists only from the call to it until its link has gone, so that they fit in memory.
+TEST(one_endpoint_talks_to_100000_peers_with_64_links_and_1200_bytes_for_each) {
+  constexpr uint64_t kPeers = 100000;
+  Crowd crowd(1, 64);
+  Node& hub = crowd[1];
+  std::map<uint64_t, Node> present;
+  std::vector<uint64_t> answers(kPeers + 2);
+  uint64_t next = 2;
+  uint64_t answered = 0;
+  for (int turns = 0; answered < kPeers; ++turns, crowd.turn(2 * kMillisecond)) {
+    CHECK_THAT(turns, <, 100000);
+    for (; next < kPeers + 2 && present.size() < 128; ++next) {
+      Node& peer = present.try_emplace(next, crowd.network, next).first->second;
+      CHECK_EQ(peer.receive(0, {{&answers[next], 8}, 0, 0, nullptr, nullptr, kTaggedCall}), 0);
+      CHECK_EQ(hub.send(next, {{&next, 8}, 0, 0, nullptr, kTaggedCall | FI_INJECT}), 0);
+    }
+    for (auto& [id, peer] : present) {
+      peer.progress();
+      const std::optional<Event> event = peer.next_event();
+      if (!event || (event->entry.flags & FI_RECV) == 0) continue;
+      CHECK_EQ(answers[id], id);
+      CHECK_EQ(peer.send(1, {{&answers[id], 8}, id, 0, nullptr, kTaggedCall}), 0);
+      CHECK_EQ(hub.receive(id, {{&answers[id], 8}, id, 0, nullptr, nullptr, kTaggedCall}), 0);
+    }
+    while (const std::optional<Event> event = hub.next_event()) {
+      CHECK(!event->error);
+      answered += (event->entry.flags & FI_RECV) != 0 ? 1 : 0;
+    }
+    std::erase_if(present, [&](const auto& each) {
+      const core::PeerEntry& entry = hub.worker->peers().at(each.first - 2);
+      return entry.link == nullptr && entry.is_paused() && !entry.is_awaited() &&
+             each.second.stats().messages_sent == 1;
+    });
+  }
+  present.clear();
+  CHECK(crowd.network.most_links_seen == 64 && hub.stats().peers_lost == 0);
+  CHECK_THAT(hub.stats().links_suspended, >=, kPeers - 64);
+  const size_t with_hub = heap.live_bytes;
+  crowd.nodes.clear();
+  CHECK_THAT((with_hub - heap.live_bytes) / kPeers, <=, 1200);
+}
