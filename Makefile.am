@@ -17,6 +17,15 @@ rdmainclude_HEADERS = include/rdma/fi_ext_keel.h
 dist_man_MANS = man/fi_keel.7 man/keel-bench.1 man/keel-check.1 man/keel-info.1 man/keel-run.1 \
 	man/keel-stale-check.1
 
+# `make quickly TARGETS=...` parses the standard and Boost headers once, which halves the time of an
+# unoptimised build. It would hide a missing include, so the main build does not use it.
+quickly: prelude.h.gch
+	$(MAKE) $(AM_MAKEFLAGS) PRELUDE='-fPIC -include prelude.h' $(TARGETS)
+prelude.h.gch:
+	cd $(srcdir) && grep -rhE '^#include <([a-z_]+|boost/.*)>' prov util fabtests | sort -u >$(abs_builddir)/prelude.h
+	$(CXXCOMPILE) -fPIC -x c++-header prelude.h -o $@
+CLEANFILES += prelude.h prelude.h.gch
+
 include prov/keel/Makefile.include
 include util/Makefile.include
 if HAVE_CMOCKA

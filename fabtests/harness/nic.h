@@ -1,5 +1,5 @@
 // Makes soft RoCE act like other devices, by standing between a process and libibverbs. The kernel
-// still carries all traffic. A program links it, or gets libkeel-nic.so by LD_PRELOAD.
+// still carries all traffic.
 //
 // KEEL_TEST_NIC names the device: mlx5, hfi1, e810, bnxt_re, or tiny for the least of everything.
 // KEEL_TEST_MOST_QPS limits the process's queue pairs, as other ranks on the node would.

@@ -71,8 +71,12 @@ as_root() {
 on_rdma() {
   if [[ ${KEEL_TEST_DISPOSABLE:-} || $("$build/keel-info") == *"(chosen)"* ]]; then
     "$@"
-    return
+  else
+    in_vm "$@"
   fi
+}
+
+in_vm() {
   # The guest's /tmp is its own, but it gets the current directory wherever that is. So start
   # from the source tree if the build is inside it, as it may well be under /tmp.
   local start=$build

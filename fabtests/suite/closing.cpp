@@ -151,9 +151,16 @@ TEST_IN(kAll, a_send_whose_buffer_is_unmapped_ends_with_the_close) {
     greet(endpoint, 1 - rank.index);
     Request request;
     if (rank.index == 0) {
-      endpoint.send(1, HugeBuffer(kMiB).data, kMiB, 0, request);
+      {
+        const HugeBuffer buffer(kMiB);
+        endpoint.send(1, buffer.data, kMiB, 0, request);
+        rank.await(1, 1);
+        rank.while_waiting = nullptr;
+      }
       return endpoint.close();
     }
+    probe(endpoint, 0, 0, request);
+    rank.reach(1);
     rank.wait_until("the peer to be missed", [&] { return endpoint.counter("peers_lost") == 1; });
     Bytes bytes(kMiB, 0);
     endpoint.receive(0, bytes.data(), kMiB, 0, request);

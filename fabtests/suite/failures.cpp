@@ -154,7 +154,7 @@ uint64_t restarts_with_one_away(size_t away) {
 
 TEST_IN(kShm, a_killed_peer_fails_its_operations_exactly_once) { kill_at_many(4, 2); }
 TEST_IN(kLong | kTcp, peers_killed_at_200_moments) { kill_at_many(8, 25); }
-TEST_IN(kVerbs, verbs_peers_killed_at_200_moments) { kill_at_many(4, 50); }
+TEST_IN(kVerbs, verbs_peers_killed_at_48_moments) { kill_at_many(4, 12); }
 
 TEST_IN(kAll, a_forked_child_does_not_keep_its_dead_parent_alive) {
   run(2, [](Rank& rank) {

@@ -225,6 +225,8 @@ TEST_IN(kVerbs, the_applications_monitor_is_called_only_on_its_own_thread) {
     constexpr size_t kSize = 128 * kKiB;
     OwnMonitor monitor;
     check(fi_import_fid(&endpoint.domain()->fid, &monitor.hooks.fid, 0), "fi_import_fid");
+    // So that each send begins within its call, and has a key.
+    greet(endpoint, 1 - rank.index);
     Bytes bytes(kSize, rank.index);
     Request request;
     if (rank.index == 0) {

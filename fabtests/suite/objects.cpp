@@ -164,8 +164,9 @@ TEST_IN(kAll, a_client_finds_its_server_by_node_and_service) {
   const std::string service = std::to_string(20000 + getpid() % 10000);
   for (const uint32_t format : {FI_FORMAT_UNSPEC, FI_SOCKADDR_IN}) {
     run(2, [&](Rank& rank) {
-      // The same device for both, so that "localhost" means the same.
+      // Left to themselves, they would take a device each.
       unsetenv("FI_KEEL_IFACE");
+      setenv("SLURM_LOCALID", (format == FI_SOCKADDR_IN) == (rank.index == 0) ? "1" : "0", 1);
       Options options;
       options.node = "localhost";
       options.service = service.c_str();

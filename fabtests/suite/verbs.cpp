@@ -83,6 +83,8 @@ TEST_IN(kVerbs, registering_pins_a_buffer_but_not_a_vast_region) {
 }
 
 TEST_IN(kVerbs, a_transfer_longer_than_the_device_allows_is_split) {
+  // The answer to a nudge would be one more post.
+  const Setting counted = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     // Soft RoCE's limit is 8 MiB.
     const HugeBuffer buffer(8 * kMiB + 1);

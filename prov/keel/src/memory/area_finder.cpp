@@ -19,8 +19,12 @@ size_t page_size() { return static_cast<size_t>(getpagesize()); }
 
 // No area can grow to fill the address space, so mremap does nothing. But it says EFAULT unless the
 // range lies in one area. The system call is made directly, since MPIs hook the function.
+//
+// For hugetlb the kernel rounds the new length up, to 0, and would then unmap the range. It checks
+// the unused new address first, so that must be misaligned.
 bool is_in_one_area(uintptr_t start, size_t size) {
-  return syscall(SYS_mremap, start, size, -page_size(), 0) < 0 &&
+  constexpr uintptr_t kMisaligned = 1;
+  return syscall(SYS_mremap, start, size, -page_size(), 0UL, kMisaligned) < 0 &&
          (errno == ENOMEM || errno == EAGAIN);
 }
 

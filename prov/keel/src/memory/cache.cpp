@@ -238,6 +238,7 @@ Registration* Cache::find(Range range, unsigned rights) {
   if (entry == tree_.end() || !entry->range_.contains(range) || (entry->rights_ & rights) != rights)
     return nullptr;
   ++entry->users_;
+  if (std::exchange(entry->latest_, range.start) != range.start) entry->used_ += range.size();
   entry->queued_.unlink();
   return &*entry;
 }
@@ -254,7 +255,10 @@ Registration* Cache::create(Range range, unsigned rights) {
     const bool subscribed = failure == 0;
     if (subscribed) entry.subscribed_to_ = monitor_serial_;
     // A late event about this address's previous life is no reason to go uncached.
-    const bool outdated = entry.retired_.load() && attempt < kAttempts;
+    // Nor is a discard between the choice of a block and its entering the tree.
+    const bool outdated =
+        (entry.retired_.load() && attempt < kAttempts) ||
+        (entry.is_widened_ && !own_monitor_.watched_around(range).contains(entry.range_));
     if (subscribed && !outdated) {
       failure = pin(entry);
       // Even if it has been retired meanwhile, the caller's own pages are the current ones.
@@ -285,7 +289,7 @@ Range Cache::widened(Range range, Range area) {
     unsigned seen = 0;
     for (auto old = first_over(block); old != tree_.end() && old->range_.overlaps(block); ++old) {
       if (++seen > kMostNeighboursSeen || !may_widen(old->rights_)) return widest;
-      covered += old->range_.clipped(block).size();
+      covered += std::min(old->used(), old->range_.clipped(block).size());
       slices += old->slices_;
     }
     if (slices >= kSlicesOfAnArray && covered >= block.size() / kWidening) widest = block;
@@ -309,10 +313,12 @@ Registration& Cache::insert(Range range, unsigned rights, bool merge) {
   unsigned merged_rights = rights;
   unsigned slices = 1;
   bool is_widened = wanted != range;
+  entry->used_ = range.size();
   for (auto old = first_over(wanted); old != tree_.end() && old->range_.overlaps(wanted); ++old) {
     merged = merged.joined(old->range_);
     merged_rights |= old->rights_;
     slices += old->slices_;
+    entry->used_ += old->used();
     is_widened = is_widened || old->is_widened_;
   }
   if (merge && merged.size() <= max_bytes() &&

@@ -54,6 +54,8 @@ class Registration {
  private:
   friend class Cache;
 
+  size_t used() const { return is_widened_ ? std::min(used_, range_.size()) : range_.size(); }
+
   boost::intrusive::set_member_hook<boost::intrusive::optimize_size<true>> by_address_;
   // Exact bytes, so that neighbours which only share a page stay separate.
   Range range_;
@@ -65,6 +67,9 @@ class Registration {
   // The buffers that it stands for; and whether it has bytes that none of them had.
   unsigned slices_ = 1;
   bool is_widened_ = false;
+  // Of such an entry: about how many bytes have been asked for, and where the latest began.
+  size_t used_ = 0;
+  uintptr_t latest_ = 0;
   // The serial of the monitor that holds its subscription, or 0.
   unsigned subscribed_to_ = 0;
   // Set once it is pinned. Notifications count the entries that have it.

@@ -33,7 +33,7 @@ class Monitor {
   static Monitor* of(fid_mem_monitor* hooks);
   // For a monitor that is started. While this keeps its value, no watched memory has been unmapped.
   const std::atomic<uint64_t>& epoch() const;
-  // The same. The watched area that the range lies in, as last seen; or else the range.
+  // The same. See WatchTable::watched_around.
   Range watched_around(Range range) const;
   // Why `start` failed.
   const Error& failure() const { return failure_; }

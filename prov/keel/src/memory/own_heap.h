@@ -18,8 +18,6 @@ class OwnHeap {
     void* do_allocate(size_t size, size_t /*alignment*/) override {
       void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (data == MAP_FAILED) throw std::bad_alloc();
-      // This also keeps it from merging with the application's areas.
-      madvise(data, size, MADV_DONTFORK);
       return data;
     }
     void do_deallocate(void* data, size_t size, size_t /*alignment*/) override {
@@ -30,8 +28,14 @@ class OwnHeap {
     }
   };
 
+  // Enough for most processes, which then get no new mapping in the middle of their own work.
+  static constexpr size_t kFirstBytes = size_t{1} << 20;
+  // Anything larger would never be used again.
+  static constexpr size_t kLargestBlock = size_t{4} << 20;
+
   Pages pages_;
-  std::pmr::unsynchronized_pool_resource pools_{&pages_};
+  std::pmr::monotonic_buffer_resource arena_{kFirstBytes, &pages_};
+  std::pmr::unsynchronized_pool_resource pools_{{0, kLargestBlock}, &arena_};
 };
 
 }  // namespace keel::memory

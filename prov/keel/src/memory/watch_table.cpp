@@ -8,6 +8,7 @@ using Status = Userfault::Status;
 
 // So that reading the whole map takes a small part of the time, however often buffers come and go.
 constexpr Nanos kReleaseDelay = 250 * kMillisecond;
+constexpr size_t kMostDiscards = 1024;
 
 // The visitor returns false to stop.
 template <class Visitor>
@@ -99,7 +100,24 @@ Range WatchTable::watched_around(Range range) {
   const std::lock_guard lock(mutex_);
   const auto above = pieces_.upper_bound(range.start);
   if (above == pieces_.begin() || std::prev(above)->second < range.end) return range;
-  return {std::prev(above)->first, std::prev(above)->second};
+  Range area{std::prev(above)->first, std::prev(above)->second};
+  const auto next = discarded_.upper_bound(range.start);
+  if (next != discarded_.end()) area.end = std::min(area.end, next->first);
+  if (next != discarded_.begin()) area.start = std::max(area.start, std::prev(next)->second);
+  return area.contains(range) ? area : range;
+}
+
+void WatchTable::note_discard(Range range) {
+  auto old = discarded_.upper_bound(range.start);
+  // With no room for another, it swallows the gap to a neighbour.
+  const bool is_full = discarded_.size() >= kMostDiscards;
+  if (old != discarded_.begin() && (is_full || std::prev(old)->second >= range.start)) --old;
+  if (is_full) range = range.joined({old->first, old->second});
+  for (auto each = old; each != discarded_.end() && each->first <= range.end; ++each)
+    range = range.joined({each->first, each->second});
+  // Added first, since that may fail.
+  const auto added = discarded_.insert_or_assign(range.start, range.end).first;
+  discarded_.erase(std::next(added), discarded_.upper_bound(range.end));
 }
 
 std::optional<Range> WatchTable::anonymous_area_at(uintptr_t address) {
@@ -157,7 +175,13 @@ void WatchTable::rejoin_neighbours(Range extent) {
 
 void WatchTable::apply(const MemoryEvent& event) {
   const std::lock_guard lock(mutex_);
-  if (event.kind == MemoryEvent::Kind::unmapped) forget(event.range);
+  if (event.kind == MemoryEvent::Kind::discarded) note_discard(event.range);
+  if (event.kind == MemoryEvent::Kind::unmapped) {
+    forget(event.range);
+    for (auto each = discarded_.lower_bound(event.range.start);
+         each != discarded_.end() && each->second <= event.range.end;)
+      each = discarded_.erase(each);
+  }
   if (event.kind == MemoryEvent::Kind::arrived) remember(event.range);
   // One byte more on each side takes in what is left of an area that was cut.
   to_release_.push_back({std::max<uintptr_t>(event.range.start, 1) - 1,

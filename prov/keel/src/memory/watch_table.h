@@ -35,6 +35,9 @@ class WatchTable {
   // log holds every change to it that has not been acted on.
   bool intact(const void* client, Range range);
   bool is_subscribed(const void* client, Range range);
+  // The watched bytes around the range that are safe to pin unasked; or else the range. A discard
+  // is reported before it happens and never after, so pages that have had one may yet be about to
+  // go.
   Range watched_around(Range range);
 
   void apply(const MemoryEvent& event);
@@ -70,6 +73,7 @@ class WatchTable {
   Ranges pieces_over(Range range);
   void forget(Range range);
   void remember(Range area);
+  void note_discard(Range range);
 
   Userfault& userfault_;
   // Guards everything below. Clients call in with their own locks held, so it is never held
@@ -86,6 +90,8 @@ class WatchTable {
   std::atomic<size_t> lapsed_count_{0};
   // Start to end of each watched area, as last seen.
   std::pmr::map<uintptr_t, uintptr_t> pieces_{heap_.get()};
+  // The same for what has been discarded, or more. None overlap.
+  std::pmr::map<uintptr_t, uintptr_t> discarded_{heap_.get()};
   Ranges to_release_{heap_.get()};
   std::optional<Nanos> release_due_;
 };

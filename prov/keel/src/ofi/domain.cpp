@@ -83,7 +83,7 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
   ops = &domain_table;
   mr = &registration_table;
   resources.settings = current_settings();
-  resources.drivers = open_drivers({resources.settings, source_address(address_format, *info).ip});
+  resources.drivers = open_drivers({resources.settings, source_address(address_format, *info)});
   if (progresses_itself(info)) {
     followers_.push_back(&progress_thread_.emplace().workers());
     progress_status_ = "FI_PROGRESS_AUTO: a thread is woken by all traffic";

@@ -194,8 +194,8 @@ void set_address(uint32_t format, const Address& address, void*& field, size_t& 
 }
 
 // Returns the source address.
-Ip answer_addresses(const char* node, const char* service, uint64_t flags, const fi_info& hints,
-                    fi_info& info) {
+Address answer_addresses(const char* node, const char* service, uint64_t flags,
+                         const fi_info& hints, fi_info& info) {
   need(hints.addr_format == FI_FORMAT_UNSPEC || hints.addr_format == FI_SOCKADDR ||
            hints.addr_format == FI_SOCKADDR_IN,
        "addr_format", "must be unspecified, FI_SOCKADDR or FI_SOCKADDR_IN");
@@ -216,7 +216,7 @@ Ip answer_addresses(const char* node, const char* service, uint64_t flags, const
   need(source->node == this_node(), "the source address", "is not on this node");
   set_address(format, *source, info.src_addr, info.src_addrlen);
   if (destination) set_address(format, *destination, info.dest_addr, info.dest_addrlen);
-  return source->ip;
+  return *source;
 }
 
 // Open MPI 5 shares a domain that is returned to it, so the answer must describe that domain.
@@ -255,7 +255,7 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       answer_domain(or_empty(asked.domain_attr), *given->domain_attr);
       given->domain_attr->mr_mode =
           answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps, version);
-      const Ip source = answer_addresses(node, service, flags, asked, *given);
+      const Address source = answer_addresses(node, service, flags, asked, *given);
       if (const std::optional<Nic> nic = find_nic({settings, source})) given->nic = make_nic(*nic);
       answer_open_domain(or_empty(asked.domain_attr), *given);
       given->fabric_attr->fabric =

@@ -174,6 +174,9 @@ void Rendezvous::direct_finished(Request& request) noexcept {
     advance(end);
   } else if (request.state == State::awaiting_device) {
     sent_everything(end);
+  } else if (end.early_fin) {
+    conclude(end, *end.early_fin);
+    finish(end);
   }
 }
 

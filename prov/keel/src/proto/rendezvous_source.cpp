@@ -154,8 +154,10 @@ void Rendezvous::sent_everything(End& source) noexcept {
 void Rendezvous::on_fin(Peer& peer, const Packet& packet) noexcept {
   End* source = find(peer, RequestId{packet.header.tag}, End::Role::source);
   if (source == nullptr) return;
-  if (source->purpose == End::Purpose::peer_rma || source->is_in_flight)
+  if (source->purpose == End::Purpose::peer_rma ||
+      (source->is_in_flight && source->request.state != State::awaiting_fin))
     return peer.reject("a FIN for a transfer that is not over");
+  if (source->is_in_flight) return void(source->early_fin = status_of(packet.header));
   if (!source->partner) peer.rendezvous.takes_early_ = false;
   conclude(*source, status_of(packet.header));
   finish(*source);

@@ -96,6 +96,8 @@ struct RendezvousEnd {
   bool wants_key = false;
   // A device is at work on the buffer.
   bool is_in_flight = false;
+  // A FIN that has come before our device said that its write is over.
+  std::optional<Status> early_fin;
   // The outcome has been decided, and only the partner remains to be told.
   std::optional<Status> outcome;
   // For a peer's RMA: our regions that it uses.

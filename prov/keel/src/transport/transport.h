@@ -439,8 +439,8 @@ class Driver {
 
 struct DriverContext {
   const Settings& settings;
-  // The source address that the application asked for, if any.
-  Ip source;
+  // The source address that the application asked for: its `ip` and `port` may be set.
+  Address source;
 };
 
 // Every transport of this build, the fastest first. Throws if the settings cannot be met.

@@ -107,3 +107,22 @@ TEST_IN(kCache, without_a_memlock_limit_a_quarter_of_the_memory_is_the_bound) {
     CHECK_EQ(fake.cache.counters().mr_bytes, (is_lifted ? 3 : 2) * tenth);
   }
 }
+
+// The thread that discards them may not have done so yet, and there will be no second event.
+TEST_IN(kCache, pages_that_have_been_discarded_are_never_pinned_unasked) {
+  const LoneArea array(64 * kPage);
+  CacheOnFake fake;
+  fake.use(array.data, kPage);
+  CHECK(madvise(array.data + 20 * kPage, kPage, MADV_DONTNEED) == 0);
+  for (size_t page = 1; page < 12; ++page) fake.use(array.data + page * kPage, kPage);
+  CHECK_THAT(fake.cache.counters().mr_bytes, >, 12 * kPage);
+  CHECK_THAT(fake.cache.counters().mr_bytes, <=, 20 * kPage);
+}
+
+TEST_IN(kCache, a_block_is_not_widened_again_for_bytes_that_nobody_has_used) {
+  const Mapping array = Mapping::aligned(4096 * kPage);
+  CacheOnFake fake;
+  for (const size_t page : {0, 1, 2, 3, 4, 5, 6, 7, 40, 160, 640, 2560})
+    fake.use(array.as<std::byte>() + page * kPage, kPage);
+  CHECK_EQ(fake.cache.counters().mr_bytes, (32 + 4) * kPage);
+}

@@ -3,12 +3,14 @@
 #include <sys/time.h>
 
 #include <csignal>
+#include <filesystem>
 #include <future>
 #include <thread>
 
 #include "client/job.h"
 #include "fabtests/harness/allocator.h"
 #include "fabtests/harness/sandbox.h"
+#include "memory/mappings.h"
 #include "prov/keel/test/groups.h"
 #include "prov/keel/test/memory/fake_device.h"
 
@@ -212,4 +214,19 @@ TEST_IN(kCache, a_miss_in_a_new_mapping_does_not_read_the_memory_map) {
   }
   CHECK_THAT(bytes_read() - before, <, kPage);
   CHECK_EQ(fake.cache.counters().mr_misses, 100);
+}
+
+TEST_IN(kCache, looking_for_an_areas_bounds_leaves_huge_pages_alone) {
+  constexpr size_t kHuge = size_t{2} << 20;
+  const Mapping memory = Mapping::aligned(2 * kHuge);
+  auto* data = memory.as<std::byte>();
+  // No page is touched, so none need be in the pool.
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE | MAP_HUGETLB;
+  const bool is_huge = mmap(data, kHuge, PROT_READ | PROT_WRITE, kFlags, -1, 0) == data;
+  CHECK(is_huge || !std::filesystem::exists("/sys/kernel/mm/hugepages/hugepages-2048kB"));
+  if (!is_huge) map_pages(kHuge, data);
+  CacheOnFake fake;
+  fake.use(data + kHuge, kPage);
+  if (is_huge) CHECK(fake.cache.acquire(Range::of(data, kHuge), kLocalRead) == nullptr);
+  CHECK(is_mapped(Range::of(data, 2 * kHuge)));
 }

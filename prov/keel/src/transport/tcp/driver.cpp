@@ -15,7 +15,7 @@ class TcpDriver final : public Driver {
                            (!context.settings.use_verbs || must_introduce)) {
     if (only_introduces_ && !must_introduce) return;
     try {
-      routes_.emplace(find_interfaces(), context.settings, context.source);
+      routes_.emplace(find_interfaces(), context.settings, context.source.ip);
       // For an endpoint that turns out to have no port.
       absence_ = "this endpoint cannot listen for TCP";
     } catch (const Error& error) {

@@ -118,9 +118,9 @@ keel::Link& Transport::connect(const Address& peer) {
 void Transport::resolve(Link& link) {
   link.open_queue_pair();
   const Ip& own_ip = device_.port().ip;
-  // RDMA has no loopback interface, so "localhost" means our own port.
+  // RDMA has no loopback interface, so "localhost" means one of our ports.
   sockaddr_storage from = own_ip.with_port(0);
-  sockaddr_storage to = (link.remote.ip.is_relative() ? own_ip : link.remote.ip)
+  sockaddr_storage to = (link.remote.ip.is_relative() ? device_.servers_ip : link.remote.ip)
                             .with_port(link.knocks_ ? kKnockPort : link.remote.port);
   link.phase_ = Link::Phase::resolving;
   link.id_ = create_id(&link);

@@ -127,10 +127,9 @@ ibv_mr* Device::register_relaxed(Range range, unsigned access) const {
 // After a fork there, the parent's next write to a page moves it away from the device. libibverbs'
 // remedy takes the pages from the child, which then crashes in malloc, so it is left to the user.
 std::string_view Device::obstacle() const {
-  return ibv_is_fork_initialized() != IBV_FORK_DISABLED
-             ? ""
-             : "fork would move pinned pages on this kernel; use Linux 5.12, or set "
-               "RDMAV_FORK_SAFE=1 if no forked child touches the parent's heap";
+  return !fork_moves_pages_ ? ""
+                            : "fork would move pinned pages on this kernel; use Linux 5.13, or set "
+                              "RDMAV_FORK_SAFE=1 if no forked child touches the parent's heap";
 }
 
 Device::Pinned Device::pin(Range range, unsigned rights) {

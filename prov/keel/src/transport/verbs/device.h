@@ -87,6 +87,8 @@ class Device final : public memory::Registrar {
   // Passes asynchronous events to their mailboxes.
   void dispatch_events() noexcept;
   bool has_failed() const { return failed_; }
+  // Where a server on this host listens, if it has the same settings.
+  Ip servers_ip;
   // Cleared for good once some region's writes have to be counted.
   std::atomic<bool> serves_alone{true};
 
@@ -106,6 +108,7 @@ class Device final : public memory::Registrar {
   ibv_device_attr limits_{};
   size_t largest_transfer_ = 0;
   bool has_windows_ = false;
+  const bool fork_moves_pages_ = ibv_is_fork_initialized() == IBV_FORK_DISABLED;
   std::atomic<bool> failed_{false};
   memory::Cache cache_;
   PinnedRegions regions_{*this};

@@ -14,6 +14,12 @@
 namespace keel::verbs {
 namespace {
 
+// A server's clients know only its host, so it takes the port that every process would agree on.
+Port port_for(const DriverContext& context, const std::vector<Port>& ports) {
+  return choose_port(ports, context.settings.iface, context.source.ip,
+                     context.source.port != 0 ? Placement() : Placement::of_this_thread());
+}
+
 class WithoutDevice : public Driver {
  public:
   WithoutDevice(std::string reason, bool is_any_port_active)
@@ -36,7 +42,8 @@ class WithDevice final : public WithoutDevice {
   WithDevice(const DriverContext& context, const std::vector<Port>& ports)
       : WithoutDevice({}, true),
         shares_node_(context.settings.use_shm),
-        device_(choose_port(ports, context.settings.iface, context.source), context.settings) {
+        device_(port_for(context, ports), context.settings) {
+    device_.servers_ip = choose_port(ports, context.settings.iface, context.source.ip, {}).ip;
     log::info("verbs port " + device_.port().text());
   }
 
@@ -91,7 +98,7 @@ std::optional<Nic> find_nic(const DriverContext& context) {
       survey.ports = find_ports();
       survey.expires = coarse_now() + kSecond;
     }
-    return choose_port(survey.ports, context.settings.iface, context.source);
+    return port_for(context, survey.ports);
   } catch (const Error&) {
     // fi_domain will say why, if it matters.
     return {};

@@ -131,6 +131,8 @@ std::vector<Port> find_ports() {
       return other.device == port.device && other.number == port.number;
     };
     if (std::any_of(found.begin(), found.end(), same)) continue;
+    // Separate fabrics often have the default prefix, and their managers the same LID.
+    if (port.gid.starts_with("fe80::")) port.network = port.text();
     if (port.problem.empty() && !port.is_infiniband())
       port.problem = failure.empty() ? why_unaddressed(port) : failure;
     found.push_back(port);

@@ -8,7 +8,8 @@ constexpr size_t kMostFirstBuffers = 512;
 // The least window, and one for notices.
 constexpr size_t kSharedLinkCost = kLeastWindow + 1;
 constexpr size_t kLinksPerSlab = 16;
-constexpr size_t kOwnQueueDepth = 32;
+// A window of 32, and an eighth more for notices.
+constexpr size_t kOwnQueueDepth = 36;
 constexpr size_t kPostBatch = 16;
 
 }  // namespace
