@@ -109,6 +109,7 @@ struct State {
   // Every device has the same driver.
   const Model* model = nullptr;
   decltype(ibv_context_ops::post_send) post_send = nullptr;
+  decltype(ibv_context_ops::poll_cq) poll_cq = nullptr;
   decltype(verbs_context::query_port) query_port = nullptr;
 };
 
@@ -152,6 +153,15 @@ void route_by_lid(ibv_qp_attr& wanted) {
   ++nic.routes_by_lid;
 }
 
+// As in rdma-core before 44.
+int poll_as_irdma(ibv_cq* queue, int most, ibv_wc* completions) {
+  const int count = state().poll_cq(queue, most, completions);
+  for (int i = 0; i < count; ++i)
+    if (completions[i].opcode == IBV_WC_RECV && (completions[i].wc_flags & IBV_WC_WITH_IMM) != 0)
+      completions[i].opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+  return count;
+}
+
 // As on a device, the requests ahead of one that is refused are posted.
 int post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** refused) {
   const Model& limits = *state().model;
@@ -181,6 +191,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
   const std::lock_guard guard(state().mutex);
   state().model = &model();
   state().post_send = std::exchange(context->ops.post_send, post_send);
+  if (model().name == "e810") state().poll_cq = std::exchange(context->ops.poll_cq, poll_as_irdma);
   state().query_port = std::exchange(verbs_get_ctx(context)->query_port, query_port);
   if (model().windows == absent || model().windows == only_reported)
     context->ops.alloc_mw = nullptr;
@@ -221,6 +232,7 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   const Model& limits = model();
   ibv_qp_cap& cap = qp_init_attr->cap;
+  if (cap.max_inline_data > limits.largest_inline && limits.name == "bnxt_re") return nullptr;
   if (cap.max_inline_data > limits.largest_inline ||
       std::cmp_greater(std::max(cap.max_send_wr, cap.max_recv_wr), limits.max_qp_wr) ||
       std::cmp_greater(std::max(cap.max_send_sge, cap.max_recv_sge), limits.max_sge))

@@ -101,6 +101,30 @@ TEST_IN(kImitated, ports_with_no_ip_address_share_a_budget_too) {
   });
 }
 
+TEST_IN(kImitated, an_introduced_peer_is_called_back_by_one_that_never_had_its_address) {
+  const Setting device("KEEL_TEST_NIC", "hfi1");
+  const Setting two("FI_KEEL_MAX_QPS", "2");
+  run(4, [](Rank& rank) {
+    nic.has_ipoib = false;
+    Endpoint endpoint;
+    const Name server = rank.gather(endpoint.name())[0];
+    rank.while_waiting = [&] { endpoint.poll(); };
+    Bytes bytes(40 * kKiB, rank.index);
+    if (rank.index != 0) {
+      endpoint.send_now(endpoint.insert(server), bytes.data(), bytes.size(), rank.index);
+    } else {
+      rank.wait_until("the announcements",
+                      [&] { return endpoint.counter("messages_received") == 3; });
+      for (uint64_t tag = 1; tag <= 3; ++tag) {
+        endpoint.receive_now(FI_ADDR_UNSPEC, bytes.data(), bytes.size(), tag);
+        CHECK(bytes.has(tag));
+      }
+      CHECK_THAT(endpoint.counter("links_handed_over"), >=, 4);
+    }
+    rank.barrier();
+  });
+}
+
 TEST_IN(kImitated, peers_that_compute_make_room_and_serve_rma) {
   const Setting two("FI_KEEL_MAX_QPS", "2");
   run(4, {}, [](Rank& rank, Endpoint& endpoint) {

@@ -210,6 +210,18 @@ Address Address::of_new_endpoint() {
   return address;
 }
 
+Address::Secret Address::ticket_for(uint64_t peer_id) const {
+  Digest key{};
+  std::ranges::copy(secret, key.begin());
+  const Digest digest =
+      digest_of(std::as_bytes(std::span(&peer_id, 1)), std::as_bytes(std::span(key)));
+  Secret ticket;
+  std::copy_n(digest.begin(), ticket.size(), ticket.begin());
+  return ticket;
+}
+
+bool Address::has_ticket() const { return has_secret() && id_of(secret) != id; }
+
 Address Address::without_secret() const {
   Address address = *this;
   address.secret = {};

@@ -87,6 +87,10 @@ struct Address {
 
   bool has(Flags flag) const { return (flags & flag) != 0; }
   bool has_secret() const { return secret != Secret(); }
+  // What an endpoint gives one peer in place of its secret, so that the peer can call it back; and
+  // whether `secret` is such a ticket.
+  Secret ticket_for(uint64_t peer_id) const;
+  bool has_ticket() const;
   // As handshakes carry it.
   Address without_secret() const;
   bool may_be_on(uint64_t other_node) const { return node == other_node || (node == 0 && id != 0); }

@@ -78,10 +78,10 @@ void Connections::connect(PeerEntry& peer) noexcept {
 }
 
 void Connections::share_out_room() noexcept {
-  if (budget_.quota == nullptr || std::exchange(is_sharing_out_, true)) return;
-  const size_t short_of_room = handovers_.advance();
+  if (std::exchange(is_sharing_out_, true)) return;
+  const Handovers::Waiting handovers = handovers_.advance();
   while (PeerEntry* peer = budget_.next_to_call()) call(*peer, true);
-  budget_.make_room(short_of_room);
+  budget_.make_room(handovers.leaders, handovers.followers);
   is_sharing_out_ = false;
 }
 
@@ -214,7 +214,7 @@ void Connections::drop_attempt(PeerEntry& peer) noexcept {
   if (!peer.is_paused()) protocols_.detach(peer);
 }
 
-// Nothing has been sent, and the network may mend. So the peer is not given up.
+// Nothing is half done, and the network may mend. So the peer is not given up.
 void Connections::fail_for_now(PeerEntry& peer, const Error& cause) noexcept {
   ++protocols_.stats.peers_lost;
   log::warn([&] { return peers_.describe(peer) + ": " + cause.what(); });
@@ -233,7 +233,8 @@ void Connections::connect_failed(PeerEntry& peer, const Error& cause, Fate fate)
   const Nanos time = protocols_.clock.coarse_now();
   const bool awaits_service = peer.address.id == 0 && cause.code() == FI_ECONNREFUSED &&
                               time < peer.service_deadline.value_or(0);
-  if (cause.code() == FI_EHOSTUNREACH && peer.link != nullptr && !peer.is_paused())
+  if (cause.code() == FI_EHOSTUNREACH && peer.link != nullptr && peer.is_quiet() &&
+      peer.tx.all_unsent([](const proto::Request& request) { return request.sent == 0; }))
     return fail_for_now(peer, cause);
   if (!awaits_service && !is_shortage(cause)) return give_up(peer, cause, fate);
   log::debug([&] { return peers_.describe(peer) + ": will be tried again: " + cause.what(); });

@@ -66,7 +66,11 @@ bool Handovers::send_card(Handover& handover) {
     handover.successor->owner = &handover.peer;
     if (!handover.leads) handover.successor->meet(handover.peer_card);
   }
-  if (say(handover, Step::card, handover.successor->card()))
+  // The peer may have to open the next carrier, though it was never given our address.
+  std::vector<std::byte> card = handover.successor->card();
+  const Address::Secret ticket = self_.ticket_for(handover.peer.link->remote.id);
+  std::ranges::copy(std::as_bytes(std::span(ticket)), std::back_inserter(card));
+  if (say(handover, Step::card, card))
     handover.phase = handover.leads ? Phase::awaiting_card : Phase::awaiting_end;
   return true;
 }
@@ -88,18 +92,21 @@ bool Handovers::advance(Handover& handover) noexcept {
   return true;
 }
 
-size_t Handovers::advance() noexcept {
-  size_t short_of_room = 0;
-  // Those that do not lead go first, since each holds room at its leader meanwhile.
+Handovers::Waiting Handovers::advance() noexcept {
+  Waiting waiting;
   for (const bool leads : {false, true})
     for (auto each = all_.begin(); each != all_.end();)
       if (Handover& handover = *each++; handover.leads == leads && !advance(handover))
-        ++short_of_room;
-  return short_of_room;
+        ++(leads ? waiting.leaders : waiting.followers);
+  return waiting;
 }
 
 void Handovers::on_card(Handover& handover, const Packet& packet) {
-  handover.peer_card.assign(packet.payload, packet.payload + packet.size);
+  Address& address = handover.peer.address;
+  if (packet.size < sizeof address.secret) return handover.peer.reject("a card that is too short");
+  const std::byte* ticket = packet.payload + packet.size - sizeof address.secret;
+  handover.peer_card.assign(packet.payload, ticket);
+  if (!address.has_secret()) std::memcpy(address.secret.data(), ticket, sizeof address.secret);
   handover.phase = handover.leads ? Phase::testing_path : Phase::must_send_card;
   if (!handover.leads) return;
   try {

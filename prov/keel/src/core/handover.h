@@ -43,6 +43,12 @@ class Handovers {
     ~Owner() = default;
   };
 
+  // Those that lack room. A follower's leader holds room meanwhile, as a caller does.
+  struct Waiting {
+    size_t leaders = 0;
+    size_t followers = 0;
+  };
+
   Handovers(Owner& owner, const Address& self) : owner_(owner), self_(self) {}
 
   // The transport that takes introductions, if there is one.
@@ -52,8 +58,8 @@ class Handovers {
   void begin(PeerEntry& peer);
   // Throws std::bad_alloc, having taken nothing.
   void on_packet(PeerEntry& peer, const Packet& packet);
-  // Takes the steps that time or room allows. Returns how many still lack room.
-  size_t advance() noexcept;
+  // Takes the steps that time or room allows.
+  Waiting advance() noexcept;
   bool is_active() const { return !all_.empty(); }
 
   // One of the peer's two links is going down. Returns whether the peer outlives that.

@@ -59,9 +59,10 @@ void LinkBudget::suspend(PeerEntry& peer, Nanos time) noexcept {
   stuck_since_.reset();
 }
 
-void LinkBudget::make_room(size_t more_calls) noexcept {
-  protocols_.nudges.set_chore(is_pressed() || more_calls != 0);
-  const size_t shortfall = quota != nullptr ? quota->shortfall(count_waiting() + more_calls) : 0;
+void LinkBudget::make_room(size_t more_calls, size_t more_callers) noexcept {
+  protocols_.nudges.set_chore(is_pressed() || more_calls + more_callers != 0);
+  const size_t shortfall =
+      quota != nullptr ? quota->shortfall(count_waiting() + more_calls, more_callers) : 0;
   if (shortfall == 0) return stuck_since_.reset();
   const Nanos time = protocols_.clock.coarse_now();
   size_t leaving = count_leaving(time);

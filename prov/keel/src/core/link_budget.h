@@ -17,7 +17,7 @@ class LinkBudget {
   // Whether a new call would neither pass another nor need a link closed.
   bool has_room() const { return quota == nullptr || (waiting_.empty() && quota->may_call()); }
   bool is_pressed() const {
-    return !waiting_.empty() || (quota != nullptr && quota->shortfall(0) != 0);
+    return !waiting_.empty() || (quota != nullptr && quota->shortfall() != 0);
   }
 
   // For a peer with no link. It leaves the line when `next_to_call` names it, or by `forget`.
@@ -34,8 +34,8 @@ class LinkBudget {
   bool look_at(PeerEntry& peer, Nanos time) noexcept;
   static void forget(PeerEntry& peer) noexcept { peer.in_budget.unlink(); }
 
-  // Suspends enough links for those who wait, and for so many more calls.
-  void make_room(size_t more_calls) noexcept;
+  // Suspends enough links for those who wait, and for so many more calls of ours and of peers.
+  void make_room(size_t more_calls, size_t more_callers) noexcept;
 
  private:
   using Peers = List<PeerEntry, &PeerEntry::in_budget>;

@@ -14,9 +14,9 @@ bool is_up(const PeerEntry& peer) {
   return peer.link != nullptr && peer.link->state != Link::State::closing;
 }
 
-// It has no link that will last, only because links are scarce.
+// It has no link that will last, but can have one. A service that is not there may never come.
 bool is_between_links(const PeerEntry& peer) {
-  return peer.is_paused() || LinkBudget::is_waiting(peer);
+  return peer.is_paused() || (!is_up(peer) && peer.tx.has_unsent() && peer.address.id != 0);
 }
 
 bool is_unsettled(PeerEntry& peer) { return is_up(peer) && !peer.link->settle(); }

@@ -27,10 +27,12 @@ bool Suspension::step(Peer& peer, unsigned& work) noexcept {
     if (!link.settle() || link.reserve(0) == nullptr) return true;
     link.commit(make_header(Kind::suspend), 0, Urgency::confirm);
     state.has_said_ = true;
+    state.ticket_ = link.sent();
     work += 1 + protocols_.tx.confirm(peer);
   }
   if (!state.has_heard_) return false;
-  if (!link.settle()) return true;
+  // What the transport itself has sent since may never arrive: the peer may have closed its end.
+  if (link.arrived() < state.ticket_) return true;
   link.abort({FI_ESHUTDOWN, "the link was suspended"});
   ++work;
   return false;

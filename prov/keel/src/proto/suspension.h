@@ -29,6 +29,8 @@ class Suspension {
     bool has_said_ = false;
     bool has_heard_ = false;
     uint32_t count_ = 0;
+    // The link's count after our last packet.
+    uint64_t ticket_ = 0;
   };
 
   explicit Suspension(Protocols& protocols) : protocols_(protocols) {}

@@ -9,11 +9,15 @@ namespace keel {
 
 struct LinkQuota {
   bool has_vacancy() const { return used < limit; }
-  // Peers' calls come first, since each holds room at its caller meanwhile.
-  bool may_call() const { return has_vacancy() && callers == 0 && calls_left() != 0; }
-  // How much must be freed for the callers, and for so many calls of ours.
-  size_t shortfall(size_t calls) const {
-    const size_t needed = used + callers + std::min(calls, calls_left());
+  // Peers' calls come first, since each holds room at its caller meanwhile. But not for ever: when
+  // it is our turn, the transport lets its worker call before it answers.
+  bool is_our_turn() const { return answered_in_a_row >= kMostAnsweredInARow; }
+  bool may_call() const {
+    return has_vacancy() && (callers == 0 || is_our_turn()) && calls_left() != 0;
+  }
+  // How much must be freed for the callers, for so many more, and for so many calls of ours.
+  size_t shortfall(size_t calls = 0, size_t more_callers = 0) const {
+    const size_t needed = used + callers + more_callers + std::min(calls, calls_left());
     return needed - std::min(needed, limit);
   }
 
@@ -22,8 +26,11 @@ struct LinkQuota {
   // The links that are not up yet, and the peers' calls that wait for room.
   size_t connecting = 0;
   size_t callers = 0;
+  size_t answered_in_a_row = 0;
 
  private:
+  static constexpr size_t kMostAnsweredInARow = 4;
+
   // If calls could take all the room, a ring of endpoints would each wait for the next to answer.
   size_t calls_left() const {
     const size_t most = std::max<size_t>(limit, 2) - 1;

@@ -119,6 +119,16 @@ TEST(a_link_in_constant_use_makes_way_in_the_end) {
   }
 }
 
+TEST(callers_that_never_rest_do_not_keep_an_endpoint_from_calling) {
+  Crowd crowd(7, 2);
+  for (int turns = 0; crowd[2].stats().messages_received == 0; ++turns, crowd.turn()) {
+    CHECK_THAT(turns, <, 3000);
+    if (turns == 100) crowd.start_send(1, 2, 8);
+    for (uint64_t id = 3; id <= 7; ++id)
+      crowd[id].send(1, {{}, 1, 0, nullptr, FI_TAGGED | FI_INJECT});
+  }
+}
+
 TEST(a_send_that_waits_for_a_suspended_peer_fails_if_that_dies) {
   Crowd crowd(4, 2);
   crowd.start_send(1, 2, crowd.out.size());

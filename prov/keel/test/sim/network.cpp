@@ -229,6 +229,7 @@ class SimTransport final : public Transport {
       throw Unreachable(Error(FI_ECONNREFUSED), departure->second);
     }
     network_.expect(quota() == nullptr || quota_.may_call(), "a call has no room");
+    quota_.answered_in_a_row = 0;
     SimLink& link = links_.emplace_back(network_, context_, peer);
     // This attempt will be found to have failed, as when the peer's side is short of something.
     network_.one_in(network_.connect_refusal_odds) ? link.close(Error(FI_ENOMEM), Fate::failed)
@@ -240,6 +241,8 @@ class SimTransport final : public Transport {
 
   unsigned poll() noexcept override {
     const InTest test;
+    if (quota() != nullptr && quota_.is_our_turn())
+      in_keel([&] { context_.owner.quota_changed(); });
     const bool has_no_calls = accept_all();
     unsigned work = 0;
     // Each poll begins with another link.
@@ -346,6 +349,7 @@ class SimTransport final : public Transport {
     }
     if (link == nullptr) {
       link = &links_.emplace_back(network_, context_, pipe->from);
+      ++quota_.answered_in_a_row;
       if (!in_keel([&] { return context_.owner.adopt(*this, *link); })) {
         links_.pop_back();
         pipe->has_reader_gone = true;

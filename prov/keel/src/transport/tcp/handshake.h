@@ -32,6 +32,7 @@ struct Greeting {
   uint8_t version = kProtocolVersion;
   Refusal refusal = Refusal::none;
   Step step = Step::hello;
+  // 1 for the secret itself, and 2 for a ticket.
   uint8_t knows_secret = 0;
   uint16_t reserved = 0;
   // 0 if the caller knows only a service.

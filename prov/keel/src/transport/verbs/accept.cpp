@@ -52,6 +52,7 @@ void Transport::on_request(const CmEvent& event) {
 
 void Transport::answer_calls() {
   has_news_ = false;
+  if (!calls_.empty() && budget_.quota.is_our_turn()) context_.owner.quota_changed();
   calls_.remove_if([this](Call& call) { return answer(call); });
   budget_.quota.callers = static_cast<size_t>(std::ranges::count_if(calls_, &Call::needs_room));
   context_.owner.quota_changed();
@@ -116,6 +117,7 @@ std::optional<Refusal> Transport::admit(Call& call) {
       if (!budget_.quota.has_vacancy()) return {};
       throw;
     }
+    ++budget_.quota.answered_in_a_row;
   }
 
   link->unsettled_.unlink();

@@ -103,6 +103,7 @@ rdma_conn_param Transport::parameters(const Link& link, const Hello& hello) cons
 }
 
 keel::Link& Transport::connect(const Address& peer) {
+  budget_.quota.answered_in_a_row = 0;
   Link& link = new_link(peer);
   try {
     resolve(link);
@@ -128,7 +129,9 @@ void Transport::resolve(Link& link) {
                         reinterpret_cast<sockaddr*>(&to), kResolveTimeoutMs) == 0)
     return;
   const int code = errno;
-  if (code == ETIMEDOUT || code == EBUSY) return on_failure(link, errno_text(code));
+  if (has_no_route(code)) link.give_up_at_ = 0;
+  if (has_no_route(code) || code == ETIMEDOUT || code == EBUSY)
+    return on_failure(link, errno_text(code));
   throw system_error(
       format("reach %s from %s", link.remote.ip.text().c_str(), device_.port().text().c_str())
           .c_str(),

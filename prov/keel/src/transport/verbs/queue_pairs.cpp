@@ -33,9 +33,10 @@ void QueuePairBudget::plan(const Settings& settings, size_t link_bytes) {
 }
 
 // No query gives the inline limit, so ask for less until the device agrees. Some agree to anything,
-// and say in the answer what they grant.
+// and say in the answer what they grant. bnxt_re refuses without setting errno.
 ibv_qp* QueuePairBudget::try_create(QueuePairShape& shape) {
   constexpr uint32_t kStep = 32;
+  bool was_short = false;
   for (uint32_t wanted = std::min(shape.inline_limit, largest_inline_);;
        wanted = (wanted - 1) / kStep * kStep) {
     ibv_qp_init_attr attributes{};
@@ -46,12 +47,14 @@ ibv_qp* QueuePairBudget::try_create(QueuePairShape& shape) {
     attributes.cap = {shape.send_depth, receive_pieces * shape.receive_depth, 1, receive_pieces,
                       wanted};
     attributes.qp_type = IBV_QPT_RC;
+    errno = 0;
     if (ibv_qp* made = ibv_create_qp(device_.protection_domain(), &attributes)) {
-      if (wanted < shape.inline_limit) largest_inline_ = wanted;
+      if (wanted < shape.inline_limit && !was_short) largest_inline_ = wanted;
       shape.inline_limit = std::min(wanted, attributes.cap.max_inline_data);
       return made;
     }
-    if (wanted == 0 || errno != EINVAL) return nullptr;
+    if (wanted == 0) return nullptr;
+    was_short = errno == ENOMEM;
   }
 }
 
@@ -70,7 +73,8 @@ QueuePair QueuePairBudget::create(QueuePairShape& shape) {
     return QueuePair(made, {this});
   }
   // Drivers differ in how they say it.
-  if (failure != ENOMEM && failure != ENOSPC && failure != EAGAIN && failure != EBUSY)
+  if (failure != 0 && failure != ENOMEM && failure != ENOSPC && failure != EAGAIN &&
+      failure != EBUSY)
     throw system_error("create a queue pair", failure);
   throw Error::formatted(
       FI_ENOMEM,

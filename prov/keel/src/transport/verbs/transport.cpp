@@ -184,10 +184,12 @@ void Transport::receive(Link& link, const ibv_wc& completion) {
   link.was_recalled_ = false;
   if ((completion.wc_flags & kInvalidated) != 0) link.note_shut(completion.invalidated_rkey);
   const bool is_goodbye = record->length == 0;
-  if (completion.opcode != IBV_WC_RECV ||
-      (!is_goodbye && (record->length < sizeof(PacketHeader) || !inbox.window.charge()))) {
+  // The opcode is no use: older irdma calls any receive with immediate data a write.
+  if (!is_goodbye &&
+      (record->length < sizeof(PacketHeader) ||
+       record->length > Queues::stride_of(queues_->packet_limit()) || !inbox.window.charge())) {
     inbox.recycle(*record, false);
-    return link.abort({FI_EIO, "the peer sent a packet without a header, or without credit"});
+    return link.abort({FI_EIO, "the peer sent a packet of an impossible size, or without credit"});
   }
   link.undelivered_.push_back(*record);
   deliver(link);

@@ -28,6 +28,7 @@ class Transport final : public keel::Transport {
   void tick() noexcept override;
   bool needs_ticks() const noexcept override;
   void request_wakeups() noexcept override;
+  bool has_packets() const noexcept override { return !calls_.empty() || !closing_.empty(); }
 
  private:
   friend class Link;
