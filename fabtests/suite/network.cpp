@@ -62,6 +62,7 @@ TEST_IN(kDisposable, peers_that_verbs_cannot_reach_use_tcp_and_say_so) {
                "tc qdisc del dev veth0 root && tc qdisc del dev veth1 root", [] {
                  run(2, [](Rank& rank) {
                    setenv("FI_KEEL_TRANSPORTS", "verbs,tcp", 1);
+                   setenv("FI_KEEL_CONNECT_TIMEOUT", "1 s", 1);
                    const CapturedErrors errors;
                    Endpoint endpoint;
                    join(rank, endpoint);

@@ -9,7 +9,7 @@ using namespace keel::test;
 
 namespace {
 
-constexpr size_t kSize = 128 * kKiB;
+constexpr size_t kPinnedSize = 128 * kKiB;
 constexpr int kByOffset = FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 constexpr uint64_t kLocalAccess = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
 
@@ -26,7 +26,7 @@ void put_and_get(Endpoint& endpoint, fi_addr_t peer, Window window, size_t size,
   CHECK(bytes.has(seed));
 }
 
-std::byte* map(size_t size, int flags, int fd = -1) {
+std::byte* map_as(size_t size, int flags, int fd = -1) {
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0);
   CHECK(data != MAP_FAILED);
   return static_cast<std::byte*>(data);
@@ -93,6 +93,9 @@ TEST_IN(kVerbs, a_refused_put_loses_no_other_operation_in_either_direction) {
     CHECK(shared.bytes.has(1) && endpoint.counter("verbs_rma_redone") >= 3);
     endpoint.wait(fence);
     rank.barrier();
+    // The first RMA behind a fence may need its target.
+    if (rank.index == 0) put_and_get(endpoint, 1, shared.at(1), 8, 3);
+    rank.barrier();
     if (rank.index == 0)
       while_stopped(rank, 1, [&] { put_and_get(endpoint, 1, shared.at(1), 8, 2); });
     rank.barrier();
@@ -101,19 +104,19 @@ TEST_IN(kVerbs, a_refused_put_loses_no_other_operation_in_either_direction) {
 
 TEST_IN(kVerbs, nothing_lands_in_a_region_once_it_has_closed) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
-    Shared shared(rank, endpoint, kSize, 0);
+    Shared shared(rank, endpoint, kPinnedSize, 0);
     if (rank.index == 1) {
       rank.await(0, 1);
       shared.region.reset();
-      fill_pattern(shared.bytes.data(), kSize, 2);
+      fill_pattern(shared.bytes.data(), kPinnedSize, 2);
       rank.await(0, 2);
       return CHECK(shared.bytes.has(2) && endpoint.counter("mr_region_bytes") == 0);
     }
-    const Bytes bytes(kSize, 1);
+    const Bytes bytes(kPinnedSize, 1);
     Request request;
     for (Patience patience("a refusal"); request.error == 0;
          patience.check_clock(), rank.reach(1)) {
-      endpoint.write(1, bytes.data(), kSize, shared.at(1), request);
+      endpoint.write(1, bytes.data(), kPinnedSize, shared.at(1), request);
       endpoint.outcome(request);
     }
     CHECK(request.error == FI_EKEYREJECTED && endpoint.counter("verbs_rma_redone") == 1);
@@ -129,17 +132,19 @@ TEST_IN(kVerbs, registered_memory_of_any_kind_is_neither_copied_nor_registered_a
     run_pair_with("FI_MR_CACHE_MAX_COUNT", entries, [&](Rank& rank, Endpoint& endpoint) {
       const fi_addr_t peer = 1 - rank.index;
       const int file = memfd_create("file", 0);
-      CHECK(ftruncate(file, kSize) == 0);
-      std::vector<std::byte*> kinds{map(kSize, MAP_PRIVATE | MAP_ANONYMOUS),
-                                    map(kSize, MAP_SHARED | MAP_ANONYMOUS),
-                                    map(kSize, MAP_SHARED, file), map(kSize, MAP_PRIVATE, file)};
-      if (has_huge_pages) kinds.push_back(map(2 * kMiB, MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB));
+      CHECK(ftruncate(file, kPinnedSize) == 0);
+      std::vector<std::byte*> kinds{map_as(kPinnedSize, MAP_PRIVATE | MAP_ANONYMOUS),
+                                    map_as(kPinnedSize, MAP_SHARED | MAP_ANONYMOUS),
+                                    map_as(kPinnedSize, MAP_SHARED, file),
+                                    map_as(kPinnedSize, MAP_PRIVATE, file)};
+      if (has_huge_pages)
+        kinds.push_back(map_as(2 * kMiB, MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB));
       uint64_t seed = 0;
       for (std::byte* data : kinds) {
         Window window{};
         const auto region = endpoint.open_region(
-            data, kSize, kLocalAccess | (rank.index == 1 ? FI_REMOTE_READ | FI_REMOTE_WRITE : 0),
-            window);
+            data, kPinnedSize,
+            kLocalAccess | (rank.index == 1 ? FI_REMOTE_READ | FI_REMOTE_WRITE : 0), window);
         window = rank.gather(window)[1];
         void* desc = fi_mr_desc(region.get());
         Request request;
@@ -167,7 +172,7 @@ TEST_IN(kVerbs, registered_memory_of_any_kind_is_neither_copied_nor_registered_a
           rank.barrier();
           CHECK(has_pattern(data, kPart, seed));
         }
-        CHECK_EQ(endpoint.counter("mr_region_bytes"), kSize);
+        CHECK_EQ(endpoint.counter("mr_region_bytes"), kPinnedSize);
       }
       for (const char* name :
            {"mr_misses", "mr_refusals", "verbs_eager_bytes", "verbs_pipelined_bytes"})
@@ -179,16 +184,16 @@ TEST_IN(kVerbs, registered_memory_of_any_kind_is_neither_copied_nor_registered_a
 // As in an MPI that closes its regions some time after their memory has been freed.
 TEST_IN(kVerbs, a_region_is_used_only_by_a_call_that_names_it) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
-    const HugeBuffer buffer(2 * kSize);
+    const HugeBuffer buffer(2 * kPinnedSize);
     Window window{};
-    const auto region = endpoint.open_region(buffer.data, kSize, kLocalAccess, window);
-    CHECK(endpoint.counter("mr_region_bytes") == kSize &&
-          madvise(buffer.data, kSize, MADV_DONTNEED) == 0);
+    const auto region = endpoint.open_region(buffer.data, kPinnedSize, kLocalAccess, window);
+    CHECK(endpoint.counter("mr_region_bytes") == kPinnedSize &&
+          madvise(buffer.data, kPinnedSize, MADV_DONTNEED) == 0);
     uint64_t seed = 0;
     // No desc, one that means nothing, and one whose region is too short.
     for (void* desc : {static_cast<void*>(nullptr), static_cast<void*>(buffer.data + 1),
                        fi_mr_desc(region.get())}) {
-      const size_t size = desc == fi_mr_desc(region.get()) ? 2 * kSize : kSize;
+      const size_t size = desc == fi_mr_desc(region.get()) ? 2 * kPinnedSize : kPinnedSize;
       fill_pattern(buffer.data, size, ++seed + 100 * rank.index);
       Request request;
       rank.index == 0 ? endpoint.send(1, buffer.data, size, 0, request, desc)
@@ -203,17 +208,18 @@ TEST_IN(kVerbs, a_region_is_used_only_by_a_call_that_names_it) {
 TEST_IN(kVerbs, a_region_may_close_under_a_send_that_names_it) {
   for (const uint64_t remote_access : {uint64_t{0}, uint64_t{FI_REMOTE_READ}}) {
     run_pair([&](Rank& rank, Endpoint& endpoint) {
-      Bytes bytes(kSize, rank.index);
+      Bytes bytes(kPinnedSize, rank.index);
       greet(endpoint, 1 - rank.index);
       if (rank.index == 1) {
         rank.await(0, 1);
-        endpoint.receive_now(0, bytes.data(), kSize);
+        endpoint.receive_now(0, bytes.data(), kPinnedSize);
         return CHECK(bytes.has(0));
       }
       Window window{};
-      auto region = endpoint.open_region(bytes.data(), kSize, FI_SEND | remote_access, window);
+      auto region =
+          endpoint.open_region(bytes.data(), kPinnedSize, FI_SEND | remote_access, window);
       Request request;
-      endpoint.send(1, bytes.data(), kSize, 0, request, fi_mr_desc(region.get()));
+      endpoint.send(1, bytes.data(), kPinnedSize, 0, request, fi_mr_desc(region.get()));
       // A key has to end with its region, so then the close waits for the send.
       if (remote_access != 0) rank.reach(1);
       region.reset();
@@ -266,12 +272,12 @@ TEST_IN(kVerbs, writes_are_counted_even_without_fi_rma_event) {
       join(rank, endpoint);
       greet(endpoint, 1 - rank.index);
       {
-        const Shared shared(rank, endpoint, kSize, 0);
+        const Shared shared(rank, endpoint, kPinnedSize, 0);
         if (by_region)
           check(fi_mr_bind(shared.region.get(), &writes->fid, FI_REMOTE_WRITE), "fi_mr_bind");
         rank.barrier();
         for (uint64_t round = 1; round <= 3; ++round)
-          put_and_get(endpoint, 1 - rank.index, shared.at(1 - rank.index), kSize, round);
+          put_and_get(endpoint, 1 - rank.index, shared.at(1 - rank.index), kPinnedSize, round);
         rank.barrier();
         CHECK(fi_cntr_read(writes.get()) == 3 &&
               endpoint.counter("verbs_rma_requests") == (by_region ? 1 : 0));
@@ -290,9 +296,9 @@ TEST_IN(kVerbs, a_region_beyond_the_memlock_limit_is_served_by_its_process) {
     const Shared fitting(rank, endpoint, 3 * kMiB, 0);
     const Shared beyond(rank, endpoint, 3 * kMiB, 0);
     const fi_addr_t peer = 1 - rank.index;
-    put_and_get(endpoint, peer, beyond.at(peer), kSize, 1);
+    put_and_get(endpoint, peer, beyond.at(peer), kPinnedSize, 1);
     CHECK_EQ(endpoint.counter("verbs_rma_requests"), 0);
-    put_and_get(endpoint, peer, fitting.at(peer), kSize, 2);
+    put_and_get(endpoint, peer, fitting.at(peer), kPinnedSize, 2);
     CHECK_EQ(endpoint.counter("verbs_rma_requests"), 2);
     rank.barrier();
   });

@@ -9,7 +9,7 @@ using namespace keel::test;
 
 namespace {
 
-constexpr size_t kSize = 256 * kKiB;
+constexpr size_t kPartSize = 256 * kKiB;
 
 // Without FI_MR_ALLOCATED, a region's pages may come and go.
 Options changeable() { return with_mr_mode(FI_MR_VIRT_ADDR | FI_MR_PROV_KEY); }
@@ -41,26 +41,26 @@ constexpr std::array kAllFail{FI_EFAULT, FI_EFAULT, FI_EFAULT};
 TEST_IN(kAll, a_hole_in_a_region_fails_the_access_and_no_other) {
   for (const bool target_polls : {true, false}) {
     run(2, changeable(), [&](Rank& rank, Endpoint& endpoint) {
-      std::byte* const pages = map(6 * kSize);
+      std::byte* const pages = map(6 * kPartSize);
       Window everything{};
       const auto region =
           endpoint.open_region(nullptr, SIZE_MAX, FI_REMOTE_READ | FI_REMOTE_WRITE, everything);
       const Window first =
           rank.gather(Window{reinterpret_cast<uintptr_t>(pages), everything.key})[1];
       const auto part = [&](size_t index, size_t back = 0) {
-        return Window{first.address + index * kSize - back, first.key};
+        return Window{first.address + index * kPartSize - back, first.key};
       };
       // Nothing is mapped after this, which could fill the hole. It is too small for most anyway.
-      exercise(endpoint, 1 - rank.index, kSize);
-      CHECK(munmap(pages + kSize, 4 * kKiB) == 0 &&
-            mprotect(pages + 3 * kSize, kSize, PROT_NONE) == 0 &&
-            mprotect(pages + 5 * kSize, kSize, PROT_READ) == 0);
+      exercise(endpoint, 1 - rank.index, kPartSize);
+      CHECK(munmap(pages + kPartSize, 4 * kKiB) == 0 &&
+            mprotect(pages + 3 * kPartSize, kPartSize, PROT_NONE) == 0 &&
+            mprotect(pages + 5 * kPartSize, kPartSize, PROT_READ) == 0);
       rank.barrier();
       if (rank.index == 1) {
         target_polls ? rank.await(0, 1) : while_computing(rank, [&] { rank.await(0, 1); });
         return;
       }
-      for (const size_t size : {size_t{16}, kSize}) {
+      for (const size_t size : {size_t{16}, kPartSize}) {
         // Each ends 8 bytes into the part.
         CHECK(try_all(endpoint, part(1, size - 8), size) == kAllFail);
         CHECK(try_all(endpoint, part(3, size - 8), size) == kAllFail);
@@ -79,10 +79,10 @@ TEST_IN(kShm, memory_that_is_used_much_is_trusted_until_it_is_unmapped) {
   for (const Kind kind : {kWatched, kShared, kNoMonitor}) {
     const Setting monitor("FI_MR_CACHE_MONITOR", kind == kNoMonitor ? "disabled" : "userfaultfd");
     run(2, changeable(), [&](Rank& rank, Endpoint& endpoint) {
-      std::byte* const pages = map(kSize, kind == kShared ? MAP_SHARED : MAP_PRIVATE);
+      std::byte* const pages = map(kPartSize, kind == kShared ? MAP_SHARED : MAP_PRIVATE);
       Window window{};
       const auto region =
-          endpoint.open_region(pages, kSize, FI_REMOTE_READ | FI_REMOTE_WRITE, window);
+          endpoint.open_region(pages, kPartSize, FI_REMOTE_READ | FI_REMOTE_WRITE, window);
       window = rank.gather(window)[1];
       constexpr uint64_t kRounds = 1000;
       for (uint64_t round = 0; round < kRounds && rank.index == 0; ++round)
@@ -120,7 +120,7 @@ TEST_IN(kShm | kTcp, memory_may_be_unmapped_under_a_stream_of_puts_and_gets) {
     };
     run(2, options, [](Rank& rank, Endpoint& endpoint) {
       // Over TCP, a larger transfer that is caught in the middle ends the link.
-      const size_t size = on_tcp() ? 60 * kKiB : kSize;
+      const size_t size = on_tcp() ? 60 * kKiB : kPartSize;
       std::byte* const pages = map(size);
       Window window{};
       const auto region =

@@ -85,15 +85,16 @@ TEST_IN(kVerbs, registering_pins_a_buffer_but_not_a_vast_region) {
 TEST_IN(kVerbs, a_transfer_longer_than_the_device_allows_is_split) {
   // The answer to a nudge would be one more post.
   const Setting counted = no_async_progress();
-  run_pair([](Rank& rank, Endpoint& endpoint) {
-    // Soft RoCE's limit is 8 MiB.
-    const HugeBuffer buffer(8 * kMiB + 1);
+  const Setting device("KEEL_TEST_NIC", "tiny");
+  run(2, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
+    // Two requests of 32 KiB, and one more.
+    const HugeBuffer buffer(64 * kKiB + 1);
     greet(endpoint, 1 - rank.index);
     const uint64_t posts = endpoint.counter("verbs_post_calls");
     pass(rank, endpoint, buffer.data, buffer.size, 1);
     if (rank.index == 1) CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), buffer.size);
     if (rank.index == 1 && is_soft_roce(endpoint, 0))
-      CHECK_EQ(endpoint.counter("verbs_post_calls") - posts, 3);
+      CHECK_EQ(endpoint.counter("verbs_post_calls") - posts, 4);
   });
 }
 

@@ -1,5 +1,7 @@
 #include "bench/checked.h"
 
+#include <utility>
+
 #include "client/pattern.h"
 
 namespace keel::bench {
@@ -50,7 +52,7 @@ class Checks {
                                std::to_string(size_) + " bytes");
   }
   template <class Value>
-  Value swap(const Value& own) {
+  Value trade(const Value& own) {
     Value theirs{};
     Request request;
     endpoint_.receive(peer_, &theirs, sizeof theirs, 0, request);
@@ -58,7 +60,7 @@ class Checks {
     endpoint_.wait(request);
     return theirs;
   }
-  void meet() { swap(char{}); }
+  void meet() { trade(char{}); }
   // Returns the receive's completion.
   Request exchange(const char* operation, bool is_expected, const Call& send, const Call& receive);
 
@@ -129,7 +131,7 @@ void Checks::rma() {
   Window window{};
   const auto region =
       endpoint_.open_region(exposed.data(), size_, FI_REMOTE_READ | FI_REMOTE_WRITE, window);
-  window = swap(window);
+  window = trade(window);
   GuardedBytes in(size_, 0);
   Request request;
   endpoint_.read(peer_, in.data(), size_, window, request);
@@ -174,7 +176,7 @@ void Checks::atomics() {
   Window at{};
   const auto region = endpoint_.open_region(exposed.data(), count * sizeof(uint64_t),
                                             FI_REMOTE_READ | FI_REMOTE_WRITE, at);
-  at = swap(at);
+  at = trade(at);
   Request request;
   const auto run = [&](const std::function<ssize_t()>& call) {
     endpoint_.start("an atomic", request, call);

@@ -18,7 +18,10 @@ namespace {
 
 constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr size_t kHugePage = 2 << 20;
+// MADV_PAGEOUT, MADV_DONTNEED_LOCKED and MREMAP_DONTUNMAP, which older headers lack.
+constexpr int kPageout = 21;
 constexpr int kDontneedLocked = 24;
+constexpr int kDontUnmap = 4;
 
 void must(bool succeeded) {
   if (!succeeded) throw std::runtime_error("a memory call failed, errno " + std::to_string(errno));
@@ -54,7 +57,7 @@ bool advised(const Trial& trial) {
   return on_private(trial, [&](std::byte* memory) {
     // Lazily freed pages go only under pressure.
     return madvise(memory, trial.size, Advice) == 0 &&
-           (Advice != MADV_FREE || madvise(memory, trial.size, MADV_PAGEOUT) == 0);
+           (Advice != MADV_FREE || madvise(memory, trial.size, kPageout) == 0);
   });
 }
 
@@ -99,7 +102,7 @@ template <int Flags>
 bool remapped(const Trial& trial) {
   return on_private(trial, [&](std::byte* memory) {
     void* other = map(nullptr, trial.size, kPrivate);
-    const bool moves_away = Flags == MREMAP_DONTUNMAP;
+    const bool moves_away = Flags == kDontUnmap;
     const bool moved =
         mremap(moves_away ? memory : other, trial.size, trial.size,
                MREMAP_MAYMOVE | MREMAP_FIXED | Flags, moves_away ? other : memory) != MAP_FAILED;
@@ -194,7 +197,7 @@ constexpr Change kChanges[] = {
            trial, [&](std::byte* at) { return map(at, trial.size, kPrivate | MAP_FIXED) == at; });
      }},
     {"mremap-onto", true, remapped<0>},
-    {"mremap-dontunmap", true, remapped<MREMAP_DONTUNMAP>},
+    {"mremap-dontunmap", true, remapped<kDontUnmap>},
     {"madvise-dontneed", true, advised<MADV_DONTNEED>},
     {"madvise-dontneed-locked", true, advised<kDontneedLocked>},
     {"madvise-free", true, advised<MADV_FREE>},

@@ -37,6 +37,18 @@ TEST(switches_and_lists_are_read_as_people_write_them) {
   }
 }
 
+TEST(times_and_small_numbers_are_read_as_people_write_them) {
+  for (const char* text : {"90", "90s", "90 S", "1.5 min", "90000ms", "0.025 h"})
+    CHECK_EQ(with("FI_KEEL_CONNECT_TIMEOUT", text).connect_timeout, 90 * kSecond);
+  for (const char* text : {"0", "-5", "soon", "5 k", "nan", "1e99"})
+    CHECK_HAS(thrown_by([&] { with("FI_KEEL_CONNECT_TIMEOUT", text); }), "from 100 ms to 24 h");
+  CHECK(with("FI_KEEL_MAX_QPS", "1k").max_queue_pairs == 1024 &&
+        with("FI_KEEL_MAX_QPS", "Unlimited").max_queue_pairs == SIZE_MAX);
+  CHECK_HAS(thrown_by([] { with("FI_KEEL_MAX_QPS", "1"); }), "a count of 2 or more");
+  CHECK_HAS(thrown_by([] { with("FI_KEEL_TRAFFIC_CLASS", "256"); }), "from 0 to 255");
+  CHECK_HAS(thrown_by([] { with("FI_KEEL_SERVICE_LEVEL", "16"); }), "from 0 to 15");
+}
+
 TEST(a_bad_value_is_named_with_what_is_accepted) {
   CHECK_EQ(thrown_by([] { with("FI_KEEL_TRANSPORTS", "udp"); }),
            "FI_KEEL_TRANSPORTS=\"udp\" is not understood; it accepts auto, or a list of shm, verbs "

@@ -116,8 +116,8 @@ class Target {
     resources.drivers.push_back(shm::open_driver({resources.settings, {}}));
     if (!over_tcp) return resources;
     resources.settings.eager_limit = 10000;
-    resources.drivers.push_back(
-        tcp::open_driver({resources.settings, Ip::resolve("127.0.0.1", true)}));
+    resources.drivers.push_back(tcp::open_driver(
+        {resources.settings, Address::of_service(Ip::resolve("127.0.0.1", true), 0)}, false));
     return resources;
   }
 
