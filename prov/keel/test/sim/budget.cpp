@@ -74,7 +74,13 @@ TEST(a_large_message_outlives_its_link_and_is_still_not_copied) {
   crowd.crowd_out();
   CHECK_EQ(crowd.network.open_keys(), 0);
   crowd.post(2, 1);
-  CHECK(!crowd.await(2).error && !crowd.await(1).error);
+  // The FIN may come before the sender's device reports the write.
+  crowd.network.holds_completions = true;
+  CHECK(!crowd.await(2).error);
+  for (int turns = 0; turns < 3; ++turns) crowd.turn();
+  CHECK(!crowd[1].next_event());
+  crowd.network.holds_completions = false;
+  CHECK(!crowd.await(1).error);
   CHECK(crowd.in == crowd.out && crowd.network.direct_copies == 1);
 }
 

@@ -369,7 +369,7 @@ class SimTransport final : public Transport {
   unsigned drain(SimLink& link) {
     unsigned work = 0;
     // A device may report a write only after the peer's answer to it.
-    if (link.out && !link.is_aborted &&
+    if (link.out && !link.is_aborted && !network_.holds_completions &&
         !(link.caps.can_suspend && link.state == Link::State::ready && network_.one_in(2)))
       for (void* request : std::exchange(link.out->finished, {}))
         in_keel([&] { context_.owner.direct_finished(request); }), ++work;

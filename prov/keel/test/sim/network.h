@@ -55,6 +55,8 @@ class Network {
   // The odds of a passing refusal: of a connection, and of a key or a direct copy.
   size_t connect_refusal_odds = 0;
   size_t direct_refusal_odds = 0;
+  // While set, no device reports a read or write.
+  bool holds_completions = false;
   // While set, every connection fails with it.
   Error connect_shortage;
   // Endpoints that a peer is in the middle of writing to.
