@@ -252,7 +252,7 @@ TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_one_for_its_wi
       }
       const bool has_window = rank.gather(endpoint.counter("verbs_window_binds"))[0] != 0;
       CHECK(has_pattern(buffer.data, buffer.size, 0) &&
-            (has_window == is_writable || !is_soft_roce(endpoint, 1 - rank.index)));
+            has_window == (is_writable && Grant(endpoint, 1 - rank.index).has_windows));
       CHECK_EQ(least, has_window ? 4 : 3);
     });
   }

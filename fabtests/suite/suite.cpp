@@ -85,8 +85,12 @@ void while_stopped(Rank& rank, size_t other, const std::function<void()>& body) 
   CHECK(kill(pid, SIGCONT) == 0);
 }
 
-bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer) {
-  return std::string(endpoint.path(peer).reason).find("rxe") != std::string::npos;
+Grant::Grant(Endpoint& endpoint, fi_addr_t peer) {
+  const std::string reason = endpoint.path(peer).reason;
+  CHECK_HAS(reason, "bytes inline");
+  has_inline = reason.find(" 0 bytes inline") == std::string::npos;
+  has_windows = reason.find("no memory windows") == std::string::npos;
+  has_shared_queue = reason.find("a shared receive queue") != std::string::npos;
 }
 
 uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix) {

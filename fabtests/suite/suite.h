@@ -123,8 +123,14 @@ struct OwnMonitor {
   std::thread::id owner = std::this_thread::get_id();
   bool was_called_elsewhere = false;
 };
-// Other devices may lack memory windows, and have other limits.
-bool is_soft_roce(Endpoint& endpoint, fi_addr_t peer);
+// What the verbs link to that peer has got from its device.
+struct Grant {
+  Grant(Endpoint& endpoint, fi_addr_t peer);
+
+  bool has_inline;
+  bool has_windows;
+  bool has_shared_queue;
+};
 
 struct Bytes : std::vector<std::byte> {
   Bytes(size_t size, uint64_t seed) : vector(size) { fill_pattern(data(), size, seed); }

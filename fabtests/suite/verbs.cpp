@@ -35,16 +35,20 @@ TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
     greet(endpoint, 1 - rank.index);
     uint64_t value = 0;
     if (rank.index == 1) {
-      for (int i = 0; i < 320 + 8; ++i) endpoint.receive_now(0, &value, 8);
+      for (int i = 1; i < 320; ++i) endpoint.receive_now(0, &value, 8);
+      greet(endpoint, 0);
+      for (int i = 0; i < 8; ++i) endpoint.receive_now(0, &value, 8);
       return;
     }
     for (int i = 1; i < 320; ++i) endpoint.inject(1, &value, 8, 0);
-    CHECK(endpoint.counter("verbs_sends") == 320 && endpoint.counter("verbs_inline_sends") == 320);
-    CHECK_THAT(endpoint.counter("verbs_signalled_sends"), <=, 320 / 16);
+    const bool has_inline = Grant(endpoint, 1).has_inline;
+    CHECK_EQ(endpoint.counter("verbs_sends"), 320);
+    CHECK_EQ(endpoint.counter("verbs_inline_sends"), has_inline ? 320 : 0);
+    if (has_inline) CHECK_THAT(endpoint.counter("verbs_signalled_sends"), <=, 320 / 16);
 
     Request requests[8];
-    send_with(endpoint, 1, &value, 8, 0, requests[0], FI_TRANSMIT_COMPLETE);
-    endpoint.wait(requests[0]);
+    // The answer brings back all credit.
+    greet(endpoint, 1);
     const uint64_t posts = endpoint.counter("verbs_post_calls");
     for (size_t i = 0; i < 8; ++i)
       send_with(endpoint, 1, &value, 8, 0, requests[i], i < 7 ? FI_MORE : 0);
@@ -65,8 +69,8 @@ TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
     CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 &&
           endpoint.counter("verbs_eager_bytes") == 0);
     // Each transfer gets a key of its own, for its own bytes.
-    if (rank.index == 0 && is_soft_roce(endpoint, 1))
-      CHECK_EQ(endpoint.counter("verbs_window_binds"), 20);
+    if (rank.index == 0)
+      CHECK_EQ(endpoint.counter("verbs_window_binds"), Grant(endpoint, 1).has_windows ? 20 : 0);
     rank.barrier();
   });
 }
@@ -93,8 +97,7 @@ TEST_IN(kVerbs, a_transfer_longer_than_the_device_allows_is_split) {
     const uint64_t posts = endpoint.counter("verbs_post_calls");
     pass(rank, endpoint, buffer.data, buffer.size, 1);
     if (rank.index == 1) CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), buffer.size);
-    if (rank.index == 1 && is_soft_roce(endpoint, 0))
-      CHECK_EQ(endpoint.counter("verbs_post_calls") - posts, 4);
+    if (rank.index == 1) CHECK_EQ(endpoint.counter("verbs_post_calls") - posts, 4);
   });
 }
 

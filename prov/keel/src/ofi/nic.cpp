@@ -1,6 +1,7 @@
 #include "ofi/nic.h"
 
 #include <cstdio>
+#include <cstring>
 
 #include "ofi/object.h"
 

@@ -1,3 +1,4 @@
+// Packets, keys and transfers. link_setup.cpp has the queue pair, and link_notices.cpp the notices.
 #include "transport/verbs/link.h"
 
 #include <cstring>
@@ -9,11 +10,6 @@
 namespace keel::verbs {
 namespace {
 
-constexpr uint32_t kLongestSignalInterval = 24;
-constexpr Nanos kUnansweredNudgeInterval = kSecond;
-// 0.64 ms between tries of a notice that finds no buffer; the connection manager's choice is 655
-// ms.
-constexpr uint8_t kReceiverNotReadyTimer = 12;
 constexpr Nanos kProbeInterval = kSecond;
 
 // In a RemoteBuffer's key, above the rkey: it is a window's, which its user must invalidate.
@@ -36,79 +32,6 @@ Link::~Link() {
   while (!undelivered_.empty()) inbox_->recycle(undelivered_.front(), true);
   destroy_queue_pair();
   if (completion_queue_ != nullptr) transport_.queues_->release_completion_queue(completion_queue_);
-}
-
-void Link::open_queue_pair() {
-  if (queue_pair_) return;
-  if (!make_waiting_room(0)) throw std::bad_alloc();
-  try {
-    create_queue_pair();
-  } catch (const Error& error) {
-    if (error.code() == FI_ENOMEM) transport_.budget_.note_shortage();
-    throw;
-  }
-}
-
-// If there is room, the old one lives until the new one exists, so that their numbers differ.
-void Link::replace_queue_pair() {
-  QueuePair old = std::move(queue_pair_);
-  if (old) transport_.by_number_.erase(old->qp_num);
-  if (inbox_) inbox_->detach();
-  try {
-    if (old) return create_queue_pair();
-  } catch (const Error&) {
-    old.reset();
-  }
-  open_queue_pair();
-}
-
-void Link::destroy_queue_pair() noexcept {
-  if (queue_pair_) transport_.by_number_.erase(queue_pair_->qp_num);
-  queue_pair_.reset();
-  if (inbox_) inbox_->detach();
-}
-
-void Link::create_queue_pair() {
-  Queues& queues = transport_.open_queues();
-  if (completion_queue_ == nullptr) completion_queue_ = queues.claim_completion_queue();
-  if (!inbox_) inbox_.emplace(queues.receives());
-  depth_ = queues.send_depth();
-  signal_interval_ = std::min(kLongestSignalInterval, depth_ / 2);
-  QueuePairShape shape{completion_queue_, queues.receives().shared_queue(), depth_,
-                       inbox_->own_depth(), Transport::kLargestInline};
-  QueuePair made = transport_.budget_.create(shape);
-  inline_limit_ = shape.inline_limit;
-  transport_.by_number_[made->qp_num] = this;
-  queue_pair_ = std::move(made);
-}
-
-// The connection manager supplies the path, MTU, GID and sequence numbers.
-void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust) {
-  const ibv_device_attr& limits = transport_.device_.limits();
-  const Settings& settings = transport_.context_.settings;
-  for (const ibv_qp_state next : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
-    ibv_qp_attr wanted{};
-    wanted.qp_state = next;
-    int mask = 0;
-    if (cards_) {
-      mask = attributes_by_cards(wanted);
-    } else {
-      checked(rdma_init_qp_attr(id_.get(), &wanted, &mask), "get queue pair attributes");
-    }
-    wanted.ah_attr.sl = settings.service_level.value_or(wanted.ah_attr.sl);
-    wanted.ah_attr.grh.traffic_class =
-        settings.traffic_class.value_or(wanted.ah_attr.grh.traffic_class);
-    wanted.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-    wanted.min_rnr_timer = kReceiverNotReadyTimer;
-    wanted.timeout = Transport::kAckTimeout;
-    wanted.max_dest_rd_atomic =
-        static_cast<uint8_t>(std::min<int>(wanted.max_dest_rd_atomic, limits.max_qp_rd_atom));
-    wanted.max_rd_atomic =
-        static_cast<uint8_t>(std::min<int>(wanted.max_rd_atomic, limits.max_qp_init_rd_atom));
-    adjust(wanted);
-    require_success(ibv_modify_qp(&queue_pair, &wanted, mask), "enable a queue pair");
-    if (next == IBV_QPS_INIT && &queue_pair == queue_pair_.get()) inbox_->attach(queue_pair);
-  }
 }
 
 std::byte* Link::reserve(size_t size) noexcept {
@@ -359,95 +282,6 @@ OneSided Link::access(Access access, LocalBuffer local, RemoteBuffer region,
   ++traffic_;
   RmaChannel* channel = rma_channel();
   return channel != nullptr ? channel->access(access, local, region, request) : OneSided::refused;
-}
-
-bool Link::send_notice(Notice notice, bool is_solicited) noexcept {
-  if (state != State::ready || has_said_goodbye_ || !make_waiting_room(1)) return false;
-  post_notice(notice, is_solicited);
-  return true;
-}
-
-void Link::post_notice(Notice notice, bool is_solicited) noexcept {
-  WorkRequest request;
-  request.work.opcode = IBV_WR_SEND_WITH_IMM;
-  request.work.send_flags = is_solicited ? IBV_SEND_SOLICITED : 0;
-  request.work.imm_data = notice.immediate();
-  submit(request, false);
-  transport_.flush_batch();
-}
-
-// A peer asks one thing at a time, so only one that breaks the protocol can find no room.
-void Link::send_answer(Notice notice) noexcept {
-  if (waiting_.full()) return abort({FI_EIO, "the peer sent a notice out of turn"});
-  if (state == State::ready && !has_said_goodbye_) post_notice(notice, false);
-}
-
-void Link::on_notice(Notice notice) noexcept {
-  if (state != State::ready) return;
-  switch (notice.type) {
-    case Notice::Type::nudge:
-      owes_answer_ = true;
-      return;
-    case Notice::Type::credit:
-      return on_credit(notice.value);
-    case Notice::Type::recall:
-      return on_recall();
-    case Notice::Type::surrender:
-      if (!inbox_->can_shrink()) return;
-      if (inbox_->window.surrendered(notice.value)) return inbox_->shrink();
-      return abort({FI_EIO, "the peer gave back more credit than it had"});
-    case Notice::Type::open:
-      ++peer_generation_;
-      [[fallthrough]];
-    case Notice::Type::opened:
-    case Notice::Type::declined:
-      ++activity_;
-      if (RmaChannel* channel = rma_channel()) return channel->on_notice(notice);
-      return send_answer({Notice::Type::declined});
-  }
-  abort({FI_EIO, "the peer sent a notice of an unknown type"});
-}
-
-// The bare answer to a nudge is no activity, or the two would keep each other at it.
-void Link::on_credit(uint32_t count) noexcept {
-  if (count > kLargestWindow - credits_) return abort({FI_EIO, "the peer gave too much credit"});
-  if (count == 0) return;
-  credits_ += count;
-  lacks_credit_ = false;
-  ++activity_;
-}
-
-void Link::on_recall() noexcept {
-  if (credits_ > kLeastWindow &&
-      send_notice({Notice::Type::surrender, credits_ - kLeastWindow}, false))
-    credits_ = kLeastWindow;
-}
-
-void Link::recall_credit() noexcept {
-  if (state != State::ready || !inbox_->can_shrink()) return;
-  inbox_->shrink();
-  if (inbox_->can_shrink() && !was_recalled_)
-    was_recalled_ = send_notice({Notice::Type::recall}, false);
-}
-
-bool Link::replenish() noexcept {
-  if (!inbox_->refill(state != State::closing)) return false;
-  Window& window = inbox_->window;
-  if (state != State::ready || has_said_goodbye_ || !(window.is_due() || owes_answer_)) return true;
-  const uint32_t owed = window.owed();
-  if (!send_notice({Notice::Type::credit, owed}, false)) return false;
-  window.repaid(owed);
-  owes_answer_ = false;
-  return true;
-}
-
-// While the device is at work, a nudge would only wait behind that.
-bool Link::nudge() noexcept {
-  if (last_signalled_ > completed_ || (next_nudge_ != 0 && coarse_now() < next_nudge_) ||
-      !send_notice({Notice::Type::nudge}, true))
-    return false;
-  next_nudge_ = coarse_now() + kUnansweredNudgeInterval;
-  return true;
 }
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.
