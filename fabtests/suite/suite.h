@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -57,13 +58,17 @@ inline void run_pair(const std::function<void(Rank&, Endpoint&)>& body) { run(2,
 // An environment variable, for the jobs that are run while this exists.
 class Setting {
  public:
-  Setting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  Setting(const char* name, const char* value) : name_(name) {
+    if (const char* old = std::getenv(name)) before_ = old;
+    setenv(name, value, 1);
+  }
   Setting(const Setting&) = delete;
   Setting& operator=(const Setting&) = delete;
-  ~Setting() { unsetenv(name_); }
+  ~Setting() { before_ ? setenv(name_, before_->c_str(), 1) : unsetenv(name_); }
 
  private:
   const char* const name_;
+  std::optional<std::string> before_;
 };
 // For a test that needs a rank which does not poll to stay silent.
 inline Setting no_async_progress() { return {"FI_KEEL_ASYNC_PROGRESS", "off"}; }

@@ -267,6 +267,8 @@ TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
 }
 
 TEST_IN(kVerbs, a_memlock_limit_below_the_minimum_is_named) {
+  // The figure is for a device with a shared receive queue.
+  const Setting device("KEEL_TEST_NIC", "");
   run(2, [](Rank& rank) {
     if (rank.index == 0) limit_memlock(32 * kKiB);
     Endpoint endpoint;
