@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cinttypes>
@@ -74,15 +74,15 @@ bool AreaFinder::passes_trial() const {
   return passes;
 }
 
-// An area that has a file, as all shared ones do, is listed under its exact bounds.
+// An area that has a file, as all shared ones do, is a link under its exact bounds. The name may
+// outlast the file, so the link must be read.
 std::optional<Range> AreaFinder::anonymous_area_at(uintptr_t address) const {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const Range area = area_around(address & ~(page_size() - 1));
     char name[40];
     std::snprintf(name, sizeof name, "%" PRIxPTR "-%" PRIxPTR, area.start, area.end);
-    struct stat unused;
-    if (area.empty() || fstatat(mapped_files_.get(), name, &unused, AT_SYMLINK_NOFOLLOW) == 0 ||
-        errno != ENOENT)
+    char letter = 0;
+    if (area.empty() || readlinkat(mapped_files_.get(), name, &letter, 1) >= 0 || errno != ENOENT)
       break;
     if (is_whole_area(area)) return area;
   }
