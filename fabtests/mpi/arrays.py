@@ -34,6 +34,10 @@ def exchange(step):
         received = old if step == 0 else np.zeros_like(old)
         world.Sendrecv(sent, dest=right, recvbuf=received, source=left)
         assert (received == np.arange(old.size) + 1000 * left + step).all()
+    # These two keep their pages, and so stay cached.
+    steady[:] = 1000 * rank + step
+    world.Sendrecv(steady, dest=right, recvbuf=arrays[-1], source=left)
+    assert (arrays[-1][: steady.size] == 1000 * left + step).all()
 
 
 def read_window(step):
