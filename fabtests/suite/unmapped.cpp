@@ -75,6 +75,8 @@ TEST_IN(kAll, a_hole_in_a_region_fails_the_access_and_no_other) {
 }
 
 TEST_IN(kShm, memory_that_is_used_much_is_trusted_until_it_is_unmapped) {
+  // The thread would make probes of its own, whenever it stepped in.
+  const Setting counted = no_async_progress();
   enum Kind { kWatched, kShared, kNoMonitor };
   for (const Kind kind : {kWatched, kShared, kNoMonitor}) {
     const Setting monitor("FI_MR_CACHE_MONITOR", kind == kNoMonitor ? "disabled" : "userfaultfd");

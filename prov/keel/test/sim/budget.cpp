@@ -155,7 +155,7 @@ TEST(an_endpoint_that_closes_reconnects_to_finish_its_sends) {
 }
 
 // A peer exists only from the call to it until its link has gone, so that they fit in memory.
-TEST(one_endpoint_talks_to_100000_peers_with_64_links_and_1200_bytes_for_each) {
+TEST_IN(kLarge, one_endpoint_talks_to_100000_peers_with_64_links_and_1200_bytes_for_each) {
   constexpr uint64_t kPeers = 100000;
   Crowd crowd(1, 64);
   Node& hub = crowd[1];

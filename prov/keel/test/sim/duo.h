@@ -6,6 +6,9 @@
 
 namespace keel::sim {
 
+// A group of tests that is left out when KEEL_SEEDS asks for a run of its own length.
+constexpr unsigned kLarge = 2;
+
 constexpr uint64_t kTaggedCall = FI_TAGGED | FI_COMPLETION;
 constexpr size_t kWindow = proto::Windows().envelopes;
 

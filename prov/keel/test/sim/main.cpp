@@ -1,6 +1,9 @@
 // keel-simulation [PATTERN...]
-#include "fabtests/harness/runner.h"
+#include <cstdlib>
+
+#include "prov/keel/test/sim/duo.h"
 
 int main(int argc, char** argv) {
-  return keel::test::run_selected("simulation", 1, argc - 1, argv + 1);
+  const unsigned groups = std::getenv("KEEL_SEEDS") != nullptr ? 1 : 1 | keel::sim::kLarge;
+  return keel::test::run_selected("simulation", groups, argc - 1, argv + 1);
 }
