@@ -298,6 +298,17 @@ int rdma_set_option(rdma_cm_id* id, int level, int optname, void* optval, size_t
   return CM(rdma_set_option)(id, level, optname, optval, optlen);
 }
 
+int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
+  if (nic.before_request) std::exchange(nic.before_request, nullptr)();
+  nic.requested_with = conn_param->qp_num;
+  return CM(rdma_connect)(id, conn_param);
+}
+
+int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
+  nic.accepted_with = conn_param->qp_num;
+  return CM(rdma_accept)(id, conn_param);
+}
+
 int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   if (CM(rdma_get_cm_event)(channel, event) != 0) return -1;
   rdma_cm_event& news = **event;

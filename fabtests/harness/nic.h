@@ -6,7 +6,7 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
+#include <functional>
 
 namespace keel::test {
 
@@ -15,6 +15,8 @@ struct NicControls {
   std::atomic<int> address_errors{0};
   std::atomic<int> route_errors{0};
   std::atomic<int> full_backlogs{0};
+  // Called once, just before the next request is sent.
+  std::function<void()> before_request;
   // The rejections that reach this process seem to come from the peer's kernel.
   bool blames_kernel = false;
 
@@ -26,6 +28,9 @@ struct NicControls {
   // What has been seen.
   std::atomic<int> most_queue_pairs{0};
   std::atomic<int> routes_by_lid{0};
+  // The queue pairs that the latest request and the latest acceptance named.
+  std::atomic<unsigned> requested_with{0};
+  std::atomic<unsigned> accepted_with{0};
   std::atomic<int> relaxed_registrations{0};
   std::atomic<int> strict_registrations{0};
   std::atomic<int> service_level{-1};

@@ -184,6 +184,8 @@ TEST_IN(kLong, a_thousand_domains_all_get_a_cache_and_leak_nothing) {
 }
 
 TEST_IN(kVerbs, an_idle_connection_costs_under_64_kib) {
+  // The thread's first turn would bring in its stack and its heap.
+  const Setting counted = no_async_progress();
   CHECK_THAT(cost_per_peer(16, 70, 8), <, 64 * kKiB);
 }
 

@@ -39,6 +39,19 @@ TEST_IN(kImitated, address_errors_route_errors_and_rejections_are_retried) {
   }
 }
 
+// The peer's kernel may handle the request and the acceptance in either order.
+TEST_IN(kImitated, calls_that_cross_never_name_one_queue_pair_twice) {
+  const Setting silent = no_async_progress();
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const fi_addr_t peer = 1 - rank.index;
+    nic.before_request = [&] { while_computing(rank, [&] { rank.barrier(); }); };
+    greet(endpoint, peer);
+    CHECK(nic.requested_with != 0 && nic.requested_with != nic.accepted_with);
+    const std::vector<unsigned> accepted = rank.gather(nic.accepted_with.load());
+    CHECK((accepted[0] != 0) != (accepted[1] != 0));
+  });
+}
+
 TEST_IN(kImitated, a_call_fails_at_its_deadline_and_a_later_send_tries_afresh) {
   run_pair_with("FI_KEEL_CONNECT_TIMEOUT", "700 ms", [](Rank& rank, Endpoint& endpoint) {
     char letter = 'k';

@@ -133,7 +133,10 @@ std::optional<Refusal> Transport::admit(Call& call) {
 
 void Transport::accept(Link& link, const CmEvent& event, const Hello& hello) {
   link.knocks_ = link.is_overdue_ = false;
-  if (link.phase_ == Link::Phase::accepted) link.replace_queue_pair();
+  // Our own request may still be with the peer's kernel. That would take a second mention of the
+  // queue pair for a stale connection, and refuse this one or end it.
+  if (link.phase_ == Link::Phase::requested || link.phase_ == Link::Phase::accepted)
+    link.replace_queue_pair();
   // Whatever fails from here on, the queue pair has been used.
   link.phase_ = Link::Phase::accepted;
   greeted(link, hello);
