@@ -51,6 +51,8 @@ UniqueFd open_userfault() {
 Userfault::Userfault() : fd_(open_userfault()) {
   check_probe();
   reader_ = start_thread("keel-uffd", [this] { read_events(); });
+  // A thread may allocate as it starts. If that discarded watched pages, it would wait for itself.
+  for (Backoff backoff; !is_reading_.load();) backoff.pause();
 }
 
 Userfault::~Userfault() {
@@ -152,6 +154,7 @@ void Userfault::append(MemoryEvent::Kind kind, Range range) {
 
 void Userfault::read_events() {
   using Kind = MemoryEvent::Kind;
+  is_reading_.store(true);
   for (pollfd fds[] = {{fd_.get(), POLLIN, 0}, {stop_.fd(), POLLIN, 0}}; fds[1].revents == 0;) {
     if (poll(fds, 2, -1) <= 0) continue;
     uffd_msg messages[16];

@@ -84,6 +84,7 @@ class Userfault {
   std::atomic<uint64_t> overflowed_{0};
   uint64_t overflows_in_hand_ = 0;
   LogEntry log_[kLogSize];
+  std::atomic<bool> is_reading_{false};
   std::thread reader_;
 };
 
