@@ -124,10 +124,7 @@ static size_t cost_per_peer(size_t peers, size_t messages, size_t size) {
         own.receive_now(peer, bytes.data(), size);
       }
     }
-    size_t cost = (resident_bytes() - before) / peers;
-    // Those buffers have a test of their own.
-    if (on_verbs() && rank.index == 0 && !Grant(endpoint, 2).has_shared_queue)
-      cost -= endpoint.counter("verbs_receive_bytes") / (4 + peers);
+    const size_t cost = (resident_bytes() - before) / peers;
     rank.barrier();
     return cost;
   });
@@ -184,6 +181,8 @@ TEST_IN(kLong, a_thousand_domains_all_get_a_cache_and_leak_nothing) {
 }
 
 TEST_IN(kVerbs, an_idle_connection_costs_under_64_kib) {
+  // An imitated device's queues would count as keel's.
+  const Setting device("KEEL_TEST_NIC", "");
   // The thread's first turn would bring in its stack and its heap.
   const Setting counted = no_async_progress();
   CHECK_THAT(cost_per_peer(16, 70, 8), <, 64 * kKiB);

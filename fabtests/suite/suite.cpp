@@ -90,7 +90,6 @@ Grant::Grant(Endpoint& endpoint, fi_addr_t peer) {
   CHECK_HAS(reason, "bytes inline");
   has_inline = reason.find(" 0 bytes inline") == std::string::npos;
   has_windows = reason.find("no memory windows") == std::string::npos;
-  has_shared_queue = reason.find("a shared receive queue") != std::string::npos;
 }
 
 uint64_t path_counter(const Endpoint& endpoint, const std::string& suffix) {

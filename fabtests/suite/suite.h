@@ -134,7 +134,6 @@ struct Grant {
 
   bool has_inline;
   bool has_windows;
-  bool has_shared_queue;
 };
 
 struct Bytes : std::vector<std::byte> {

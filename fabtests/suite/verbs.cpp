@@ -117,7 +117,9 @@ TEST_IN(kVerbs, read_only_memory_is_sent_from_the_cache_and_then_received_into) 
     rank.index == 1 ? endpoint.send_now(0, buffer.data, kSize)
                     : endpoint.receive_now(1, buffer.data, kSize);
     CHECK(has_pattern(buffer.data, kSize, 5));
-    CHECK_EQ(endpoint.counter("mr_misses"), rank.index == 0 ? 2 : 1);
+    // Without windows, a buffer that was only received into has yet to get the peer's right.
+    CHECK_EQ(endpoint.counter("mr_misses"),
+             rank.index == 0 || !Grant(endpoint, 0).has_windows ? 2 : 1);
   });
 }
 
