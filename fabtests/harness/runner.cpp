@@ -5,6 +5,7 @@
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 #include <vector>
@@ -47,6 +48,11 @@ Declaration::Declaration(const char* name, unsigned groups, void (*body)()) noex
   cases().push_back({name, groups, body});
 }
 
+size_t at_scale(size_t usual, size_t full) {
+  const char* all = std::getenv("KEEL_TEST_ALL");
+  return all != nullptr && *all != '\0' ? full : usual;
+}
+
 void fail(const char* file, int line, const std::string& what) {
   throw std::runtime_error(std::string(std::strrchr(file, '/') + 1) + ":" + std::to_string(line) +
                            ": " + what);
@@ -55,13 +61,19 @@ void fail(const char* file, int line, const std::string& what) {
 int run_selected(const char* title, unsigned groups, int pattern_count, char** patterns) {
   std::vector<CMUnitTest> chosen;
   for (Case& each : cases()) {
-    bool named = pattern_count == 0;
-    for (int i = 0; i < pattern_count; ++i)
-      named = named || std::strstr(each.name, patterns[i]) != nullptr;
+    // The last pattern that fits decides, and one that begins with a minus leaves tests out.
+    bool named = pattern_count == 0 || patterns[0][0] == '-';
+    for (int i = 0; i < pattern_count; ++i) {
+      const bool excludes = patterns[i][0] == '-';
+      if (std::strstr(each.name, patterns[i] + (excludes ? 1 : 0)) != nullptr) named = !excludes;
+    }
     if (named && (each.groups & groups) != 0)
       chosen.push_back({each.name, run_case, nullptr, nullptr, &each});
   }
-  if (chosen.empty()) return std::fputs("no test was selected\n", stderr), 1;
+  if (chosen.empty()) {
+    std::fputs("no test was selected\n", stderr);
+    return 1;
+  }
   return _cmocka_run_group_tests(title, chosen.data(), chosen.size(), nullptr, nullptr) == 0 ? 0
                                                                                              : 1;
 }

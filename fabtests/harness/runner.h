@@ -15,6 +15,9 @@ struct Declaration {
 // name. Returns an exit status; selecting nothing is a failure.
 int run_selected(const char* title, unsigned groups, int pattern_count, char** patterns);
 
+// For a test whose length is a matter of repetition. KEEL_TEST_ALL=1 asks for the full one.
+size_t at_scale(size_t usual, size_t full);
+
 [[noreturn]] void fail(const char* file, int line, const std::string& what);
 
 template <class Value>

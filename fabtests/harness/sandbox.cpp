@@ -99,7 +99,7 @@ CapturedErrors::~CapturedErrors() {
 }
 
 std::string CapturedErrors::text() const {
-  std::string text(8192, 0);
+  std::string text(lseek(file_, 0, SEEK_END), 0);
   text.resize(std::max<ssize_t>(pread(file_, text.data(), text.size(), 0), 0));
   return text;
 }

@@ -62,6 +62,12 @@ with_stats() {
   FI_KEEL_STATS=1 timeout -k 5 "${KEEL_TEST_TIMEOUT:-120}" "$@" 2>&1 </dev/null | tee "$work/stats"
 }
 
+# copy_headers FROM TO: libfabric's alone, since others lie beside them.
+copy_headers() {
+  mkdir -p "$2/rdma"
+  cp -R "$1"/rdma/{fabric.h,fi_*.h,providers} "$2/rdma"
+}
+
 # Being two users, and the namespaces of some systems, need root.
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -83,6 +89,15 @@ in_vm() {
   [[ $build != "$top"/* ]] || start=$top
   KEEL_TEST_DISPOSABLE=1 KEEL_TEST_IFACES="rxe0 rxe1" KEEL_TEST_TIMEOUT=300 \
     env -C "$start" "$top/fabtests/rdma-vm" --timeout 1200 -- env -C "$build" "$@"
+}
+
+# as_on DEVICE SHARE: the verbs tests on an imitated device. Two of them set their own device, and so
+# run in the first share alone.
+as_on() {
+  local share=$2 tests=()
+  ((share == 0)) || tests=(-below_the_minimum -an_idle_connection)
+  [[ ! ${KEEL_TEST_ALL:-} ]] || share=
+  KEEL_TEST_NIC=$1 KEEL_TEST_SHARE=$share ./keel-fabtests verbs "${tests[@]}"
 }
 
 # mpi_bin NAME: where that MPI's programs are.

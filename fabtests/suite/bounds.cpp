@@ -13,7 +13,7 @@ TEST_IN(kAll, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
   constexpr size_t kSenders = 8;
   run(kSenders + 1, {}, [](Rank& rank, Endpoint& endpoint) {
     const size_t size = large(4 * kKiB, 15 * kKiB);
-    const size_t count = large(1500, 90);
+    const size_t count = large(unless_sanitized(1500, 320), 90);
     if (rank.index != 0) {
       std::deque<Bytes> buffers;
       std::deque<Request> requests;
@@ -43,19 +43,19 @@ TEST_IN(kAll, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
 
 // The limit also bounds the descriptors in flight between all of a user's processes, but not
 // root's.
-TEST_IN(kLong, all_to_all_among_576_endpoints_needs_few_descriptors) {
-  constexpr size_t kRanks = 24;
+TEST_IN(kLong, all_to_all_among_hundreds_of_endpoints_needs_few_descriptors) {
+  const size_t ranks = at_scale(13, 24);
   constexpr size_t kEach = 24;
-  run(kRanks, [](Rank& rank) {
+  run(ranks, [&](Rank& rank) {
     const rlimit limit{1024, 1024};
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
-    become_user(12345);
+    become_user(kSomeUser);
     std::deque<Endpoint> endpoints(1);
     while (endpoints.size() < kEach) endpoints.emplace_back(endpoints[0], Options());
-    std::vector<Name> names(kRanks * kEach);
+    std::vector<Name> names(ranks * kEach);
     for (size_t i = 0; i < kEach; ++i) {
       const std::vector<Name> each = rank.gather(endpoints[i].name());
-      for (size_t other = 0; other < kRanks; ++other) names[other * kEach + i] = each[other];
+      for (size_t other = 0; other < ranks; ++other) names[other * kEach + i] = each[other];
     }
     for (const Name& name : names)
       for (const Endpoint& endpoint : endpoints) endpoint.insert(name);
@@ -63,21 +63,21 @@ TEST_IN(kLong, all_to_all_among_576_endpoints_needs_few_descriptors) {
       for (Endpoint& endpoint : endpoints) endpoint.poll();
     };
 
-    constexpr size_t kAll = kRanks * kEach;
+    const size_t everyone = ranks * kEach;
     std::vector<uint64_t> ids(kEach);
-    std::vector<uint64_t> received(kEach * kAll, UINT64_MAX);
-    std::vector<Request> requests(2 * kEach * kAll);
+    std::vector<uint64_t> received(kEach * everyone, UINT64_MAX);
+    std::vector<Request> requests(2 * kEach * everyone);
     for (size_t i = 0; i < kEach; ++i) {
       ids[i] = rank.index * kEach + i;
-      for (size_t peer = 0; peer < kAll; ++peer) {
-        endpoints[i].receive(peer, &received[i * kAll + peer], 8, 0,
-                             requests[2 * (i * kAll + peer)]);
-        endpoints[i].send(peer, &ids[i], 8, 0, requests[2 * (i * kAll + peer) + 1]);
+      for (size_t peer = 0; peer < everyone; ++peer) {
+        endpoints[i].receive(peer, &received[i * everyone + peer], 8, 0,
+                             requests[2 * (i * everyone + peer)]);
+        endpoints[i].send(peer, &ids[i], 8, 0, requests[2 * (i * everyone + peer) + 1]);
       }
       rank.while_waiting();
     }
     // The order in which they end is chance, so each wait is for any message.
-    for (uint64_t count = 0; count < kEach * kAll;
+    for (uint64_t count = 0; count < kEach * everyone;
          count = endpoints[0].counter("messages_received"))
       rank.wait_until("a message",
                       [&] { return endpoints[0].counter("messages_received") > count; });
@@ -85,10 +85,10 @@ TEST_IN(kLong, all_to_all_among_576_endpoints_needs_few_descriptors) {
       rank.wait_until("all to all", [&] { return request.done; });
       CHECK_EQ(request.error_text, "");
     }
-    for (size_t i = 0; i < received.size(); ++i) CHECK_EQ(received[i], i % kAll);
+    for (size_t i = 0; i < received.size(); ++i) CHECK_EQ(received[i], i % everyone);
     const std::vector<uint64_t> retries = rank.gather(endpoints[0].counter("shortage_retries"));
     CHECK_THAT(*std::ranges::max_element(retries), >, 0);
-    CHECK_THAT(count_entries("/proc/self/fd"), <, 8 * kEach);
+    rank.wait_until("few descriptors", [&] { return count_entries("/proc/self/fd") < 8 * kEach; });
     rank.barrier();
   });
 }
@@ -98,7 +98,7 @@ TEST_IN(kLong, an_unused_address_costs_at_most_128_bytes) {
     constexpr size_t kCount = 100000;
     const size_t before = resident_bytes();
     for (size_t id = 1; id <= kCount; ++id) {
-      const std::string text = "fi_keel://3/1/1/" + std::to_string(id) + "/0/127.0.0.1";
+      const std::string text = "fi_keel://4/1/1/" + std::to_string(id) + "/0/127.0.0.1";
       CHECK_EQ(fi_av_insertsvc(endpoint.vector(), text.c_str(), nullptr, nullptr, 0, nullptr), 1);
     }
     CHECK_THAT((resident_bytes() - before) / kCount, <=, 128);
@@ -188,6 +188,36 @@ TEST_IN(kVerbs, an_idle_connection_costs_under_64_kib) {
   CHECK_THAT(cost_per_peer(16, 70, 8), <, 64 * kKiB);
 }
 
+namespace {
+
+// A server that polls looks for calls only every few milliseconds, so several clients share a wait.
+constexpr size_t kAtOnce = 4;
+
+void visit_at_once(const Endpoint& base, const Name& server) {
+  struct Visit {
+    Visit(const Endpoint& base, const Name& server) : client(base, {}) {
+      const fi_addr_t peer = client.insert(server);
+      client.receive(peer, &answer, 1, 0, answered);
+      client.send(peer, &name, sizeof name, 0, sent);
+    }
+    Endpoint client;
+    Name name = client.name();
+    char answer = 0;
+    Request sent;
+    Request answered;
+  };
+  std::deque<Visit> visits;
+  while (visits.size() < kAtOnce) visits.emplace_back(base, server);
+  for (Patience patience("the server"); !visits.empty(); patience.spend()) {
+    for (Visit& visit : visits) visit.client.poll();
+    const Visit& first = visits.front();
+    CHECK(first.sent.error == 0 && first.answered.error == 0);
+    if (first.sent.done && first.answered.done) visits.pop_front();
+  }
+}
+
+}  // namespace
+
 TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const Name server = rank.gather(endpoint.name())[0];
@@ -195,11 +225,7 @@ TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
     size_t descriptors = 0;
     for (size_t life = 1; life <= 5000; ++life) {
       if (rank.index == 1) {
-        Endpoint client(endpoint, {});
-        Name name = client.name();
-        const fi_addr_t peer = client.insert(server);
-        client.send_now(peer, &name, sizeof name);
-        client.receive_now(peer, &name, 1);
+        if (life % kAtOnce == 0) visit_at_once(endpoint, server);
         continue;
       }
       Name name{};

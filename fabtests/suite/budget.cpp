@@ -163,7 +163,7 @@ TEST_IN(kImitated, sixteen_senders_flood_one_receiver_and_none_finds_it_not_read
   for (const char* name : {"mlx5", "e810"}) {
     const Setting device("KEEL_TEST_NIC", name);
     const uint64_t before = not_ready_answers();
-    run(name[0] == 'm' ? 17 : 3, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
+    run(17, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
       if (rank.index != 0) {
         greet(endpoint, 0);
         rank.await(0, 1);

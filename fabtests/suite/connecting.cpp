@@ -1,4 +1,6 @@
 // Verbs connections on a fabric that is slow to answer, or has no IP addresses.
+#include <sys/syscall.h>
+
 #include "fabtests/harness/nic.h"
 #include "fabtests/suite/suite.h"
 
@@ -68,6 +70,41 @@ TEST_IN(kImitated, a_call_fails_at_its_deadline_and_a_later_send_tries_afresh) {
     endpoint.inject(1, &letter, 1, 0);
     CHECK_EQ(endpoint.path(1).path, FI_KEEL_PATH_VERBS);
   });
+}
+
+TEST_IN(kImitated, a_later_send_tries_afresh_however_the_fall_back_to_tcp_failed) {
+  const Setting deadline("FI_KEEL_CONNECT_TIMEOUT", "100 ms");
+  for (const bool has_firewall : {true, false}) {
+    run(2, [&](Rank& rank) {
+      allow_tcp(rank);
+      Endpoint endpoint;
+      std::string text = text_of(endpoint, rank.gather(endpoint.name())[1]);
+      rank.while_waiting = [&] { endpoint.poll(); };
+      char letter = 'k';
+      if (rank.index == 1) {
+        endpoint.receive_now(FI_ADDR_UNSPEC, &letter, 1);
+        return rank.barrier();
+      }
+      if (has_firewall) {
+        deny_calls({SYS_connect}, ECONNREFUSED);
+      } else {
+        // On another node, this host's own IP addresses would be of no use to TCP.
+        char& node = text[text.find('/', std::strlen("fi_keel://4/")) + 1];
+        node = node == '1' ? '2' : '1';
+      }
+      const fi_addr_t peer = insert_text(endpoint, text);
+      nic.route_errors = 1000;
+      has_firewall ? expect_failure(endpoint, peer, FI_ECONNREFUSED, "a firewall is in the way")
+                   : expect_failure(endpoint, peer, FI_EHOSTUNREACH, "no IP address that leads");
+      Request late;
+      endpoint.receive(peer, nullptr, 0, 0, late);
+      CHECK(endpoint.outcome(late) != 0);
+      nic.route_errors = 0;
+      endpoint.send_now(peer, &letter, 1);
+      CHECK_EQ(endpoint.path(peer).path, FI_KEEL_PATH_VERBS);
+      rank.barrier();
+    });
+  }
 }
 
 TEST_IN(kImitated, an_infiniband_port_with_no_ip_address_is_introduced_by_tcp) {

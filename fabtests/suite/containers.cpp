@@ -11,7 +11,6 @@ using namespace keel::test;
 
 namespace {
 
-constexpr unsigned kSomeUser = 12345;
 constexpr const char* kYama = "/proc/sys/kernel/yama/ptrace_scope";
 
 struct Expected {
@@ -63,16 +62,6 @@ void share_nothing(int more_namespaces) {
 }
 
 void hide_rdma_devices() { mount_tmpfs("/sys/class"); }
-
-Options keyed(const char* key) {
-  Options options;
-  options.adjust_hints = [key](fi_info& hints) {
-    if (key == nullptr) return;
-    hints.ep_attr->auth_key = reinterpret_cast<uint8_t*>(strdup(key));
-    hints.ep_attr->auth_key_size = std::strlen(key);
-  };
-  return options;
-}
 
 }  // namespace
 
@@ -282,7 +271,7 @@ TEST_IN(kContainers, another_user_needs_the_same_auth_key) {
     Endpoint plain;
     join(rank, plain);
     expect_failure(plain, 1 - rank.index, FI_EACCES, "another user; give both the same auth_key");
-    Endpoint endpoint(keyed("open sesame"));
+    Endpoint endpoint(with_auth_key("open sesame"));
     join(rank, endpoint);
     check_path(endpoint, 1 - rank.index, {FI_KEEL_PATH_SHARED_MEMORY, "no single copy"});
     rank.barrier();
@@ -306,22 +295,6 @@ TEST_IN(kContainers, an_endpoint_refuses_a_caller_of_another_user) {
     // Its meeting file is root's.
     if (rank.index == 1) rank.kill(1);
   });
-}
-
-TEST_IN(kAll, endpoints_talk_only_if_their_auth_keys_agree) {
-  for (const char* second : {"alpha", "bravo", static_cast<const char*>(nullptr)}) {
-    run(2, [&](Rank& rank) {
-      Endpoint endpoint(keyed(rank.index == 0 ? "alpha" : second));
-      join(rank, endpoint);
-      if (second != nullptr && second[0] == 'a') {
-        exercise(endpoint, 1 - rank.index, 100 * kKiB);
-      } else {
-        expect_failure(endpoint, 1 - rank.index, FI_EKEYREJECTED, "auth_key");
-        CHECK_EQ(endpoint.counter("peers_connected"), 0);
-      }
-      rank.barrier();
-    });
-  }
 }
 
 TEST_IN(kContainers, another_node_without_a_device_gets_a_plain_answer) {

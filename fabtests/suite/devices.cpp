@@ -90,16 +90,18 @@ TEST_IN(kImitated, nothing_of_the_applications_is_pinned_where_fork_would_move_i
 }
 
 // Without windows, a sender's key would open the whole array to its peer.
-TEST_IN(kImitated, slices_of_an_array_share_a_registration_unless_a_peer_would_get_its_key) {
+TEST_IN(kImitated,
+        slices_of_an_array_share_a_registration_and_a_key_covers_only_those_that_were_sent) {
   constexpr size_t kSlices = 48;
   for (const char* name : {"mlx5", "hfi1"}) {
     run_pair_with("KEEL_TEST_NIC", name, [=](Rank& rank, Endpoint& endpoint) {
       const HugeBuffer array(kSlices * kSlice);
       for (size_t i = 0; i < kSlices; ++i) send_slice(rank, endpoint, array.data + i * kSlice, i);
-      if (rank.index == 0 && name[0] == 'h')
-        return CHECK_EQ(endpoint.counter("mr_entries"), kSlices);
       CHECK_THAT(endpoint.counter("mr_entries"), <=, 8);
-      CHECK_THAT(endpoint.counter("mr_misses"), <=, 18);
+      if (rank.index == 1 || name[0] != 'h')
+        return CHECK_THAT(endpoint.counter("mr_misses"), <=, 18);
+      CHECK(endpoint.counter("mr_misses") == kSlices &&
+            endpoint.counter("mr_bytes") == kSlices * kSlice);
     });
   }
 }

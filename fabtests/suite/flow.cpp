@@ -26,7 +26,7 @@ void receive_numbers(Endpoint& endpoint, fi_addr_t from, uint64_t count) {
 
 TEST_IN(kAll, a_slow_receiver_holds_one_window) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
-    const uint64_t count = large(20, 2) * kWindow;
+    const uint64_t count = large(unless_sanitized(20, 3), 2) * kWindow;
     if (rank.index == 0) {
       inject_numbers(endpoint, 1, count);
       return CHECK_THAT(endpoint.counter("credit_waits"), >, 0);
@@ -46,7 +46,7 @@ TEST_IN(kAll, a_slow_receiver_holds_one_window) {
 
 TEST_IN(kAll, both_ranks_may_send_everything_before_they_receive) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
-    const uint64_t count = large(20, 1) * kWindow + 100;
+    const uint64_t count = large(unless_sanitized(20, 3), 1) * kWindow + 100;
     inject_numbers(endpoint, 1 - rank.index, count);
     rank.barrier();
     CHECK_THAT(endpoint.counter("credit_overdrafts"), >, 0);

@@ -59,10 +59,12 @@ void count_at_target(Rank& rank, Endpoint& endpoint, const std::function<void()>
 // Calls of every kind, between pauses that are long enough for the thread to step in.
 void come_and_go(Endpoint& endpoint) {
   std::mt19937 random(1);
-  const uint64_t runs = endpoint.counter("async_progress_runs");
+  const size_t usual_pause = large(2000, 50000);
+  size_t longest_pause = usual_pause;
+  uint64_t runs = endpoint.counter("async_progress_runs");
+  const uint64_t enough = runs + large(at_scale(30, 100), 5);
   Patience patience("the thread to step in");
-  for (uint64_t round = 0; endpoint.counter("async_progress_runs") < runs + large(100, 5);
-       ++round) {
+  for (uint64_t round = 0; runs < enough; ++round) {
     patience.check_clock();
     Bytes in(random() % 2 == 0 ? 8 : 100 * kKiB, 0);
     const Bytes out(in.size(), round);
@@ -72,9 +74,15 @@ void come_and_go(Endpoint& endpoint) {
     const auto counter = open_counter(endpoint);
     endpoint.receive(1, in.data(), in.size(), 0, requests[0]);
     endpoint.send(1, out.data(), out.size(), 0, requests[1]);
-    std::this_thread::sleep_for(microseconds(random() % large(2000, 50000)));
+    std::this_thread::sleep_for(microseconds(random() % longest_pause));
     for (Request& request : requests) endpoint.wait(request);
     CHECK(in.has(round));
+
+    const uint64_t before = std::exchange(runs, endpoint.counter("async_progress_runs"));
+    // Where ranks share a core, the thread keeps out of pauses that are under 50 ms.
+    longest_pause = runs != before ? usual_pause : std::min<size_t>(2 * longest_pause, 200000);
+    // And its run does not end while we only collect what it has completed.
+    for (int polls = 0; runs == before && polls < 128; ++polls) endpoint.poll();
   }
 }
 

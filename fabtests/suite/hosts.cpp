@@ -203,8 +203,7 @@ void know_by_two_addresses(Host& host) {
   rank.barrier();
   if (rank.index == 1) return doze_until(endpoint, [&] { return rank.step_of(0) == 1; });
   for (const auto& [ip, error] : {std::pair{"198.51.100.2", 0}, {"203.0.113.2", FI_EISCONN}}) {
-    fi_addr_t server = 0;
-    CHECK_EQ(fi_av_insertsvc(endpoint.vector(), ip, "7000", &server, 0, nullptr), 1);
+    const fi_addr_t server = insert_text(endpoint, ip, "7000");
     Request request;
     endpoint.send(server, nullptr, 0, 0, request);
     doze_until(endpoint, [&] { return request.done; });

@@ -140,7 +140,7 @@ TEST_IN(kShm, an_address_vector_checks_reuses_and_prints_its_entries) {
     CHECK_EQ(fi_av_lookup(endpoint.vector(), 0, found.bytes, &size), -FI_EINVAL);
     char text[200];
     size_t text_size = sizeof text;
-    CHECK_HAS(fi_av_straddr(endpoint.vector(), own.bytes, text, &text_size), "fi_keel://3/");
+    CHECK_HAS(fi_av_straddr(endpoint.vector(), own.bytes, text, &text_size), "fi_keel://4/");
     CHECK(fi_av_insertsvc(endpoint.vector(), text, nullptr, &first, 0, nullptr) == 1 && first == 0);
     CHECK(fi_av_lookup(endpoint.vector(), 0, found.bytes, &size) == 0 &&
           std::memcmp(found.bytes, own.bytes, size) == 0);
@@ -161,7 +161,7 @@ TEST_IN(kAll, a_map_serves_as_well_as_a_table) {
 }
 
 TEST_IN(kAll, a_client_finds_its_server_by_node_and_service) {
-  const std::string service = std::to_string(20000 + getpid() % 10000);
+  const std::string service = free_service();
   for (const uint32_t format : {FI_FORMAT_UNSPEC, FI_SOCKADDR_IN}) {
     run(2, [&](Rank& rank) {
       // Left to themselves, they would take a device each.
@@ -200,6 +200,7 @@ TEST_IN(kAll, a_client_finds_its_server_by_node_and_service) {
 TEST_IN(kShm, another_node_without_verbs_gets_a_plain_answer) {
   run(1, [](Rank&) {
     Endpoint endpoint;
+    const CapturedErrors said;
     const fi_addr_t peer = insert_other_node(endpoint);
     Request request;
     endpoint.send(peer, nullptr, 0, 0, request);
@@ -208,6 +209,20 @@ TEST_IN(kShm, another_node_without_verbs_gets_a_plain_answer) {
               "peer 0: the peer is on another node, and FI_KEEL_TRANSPORTS excludes verbs, and "
               "FI_KEEL_TRANSPORTS excludes tcp");
     CHECK_EQ(fi_inject(endpoint.get(), nullptr, 0, peer), -FI_EHOSTUNREACH);
+    CHECK_HAS(said.text(), "excludes tcp; FI_KEEL_TRANSPORTS=\"shm\" [host=");
+  });
+}
+
+TEST_IN(kShm, a_line_is_printed_once_however_many_others_came_before) {
+  run(1, [](Rank&) {
+    const CapturedErrors said;
+    constexpr int kLines = 300;
+    for (int line = 0; line < 2 * kLines; ++line) {
+      setenv("FI_KEEL_EAGER_LIMIT", ("bad" + std::to_string(line / 2)).c_str(), 1);
+      CHECK_HAS(thrown_by([] { Endpoint(); }), "fi_getinfo");
+    }
+    const std::string text = said.text();
+    CHECK_EQ(std::ranges::count(text, '\n'), kLines);
   });
 }
 

@@ -145,6 +145,7 @@ TEST_IN(kVerbs, registered_memory_of_any_kind_is_neither_copied_nor_registered_a
         const auto region = endpoint.open_region(
             data, kPinnedSize,
             kLocalAccess | (rank.index == 1 ? FI_REMOTE_READ | FI_REMOTE_WRITE : 0), window);
+        const uint64_t pinned = endpoint.counter("mr_region_bytes");
         window = rank.gather(window)[1];
         void* desc = fi_mr_desc(region.get());
         Request request;
@@ -172,7 +173,9 @@ TEST_IN(kVerbs, registered_memory_of_any_kind_is_neither_copied_nor_registered_a
           rank.barrier();
           CHECK(has_pattern(data, kPart, seed));
         }
-        CHECK_EQ(endpoint.counter("mr_region_bytes"), kPinnedSize);
+        CHECK_EQ(endpoint.counter("mr_region_bytes"), pinned);
+        const bool one_key_serves = rank.index == 1 || Grant(endpoint, peer).has_windows;
+        CHECK_EQ(pinned, (one_key_serves ? 1 : 2) * kPinnedSize);
       }
       for (const char* name :
            {"mr_misses", "mr_refusals", "verbs_eager_bytes", "verbs_pipelined_bytes"})
@@ -186,7 +189,8 @@ TEST_IN(kVerbs, a_region_is_used_only_by_a_call_that_names_it) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const HugeBuffer buffer(2 * kPinnedSize);
     Window window{};
-    const auto region = endpoint.open_region(buffer.data, kPinnedSize, kLocalAccess, window);
+    const auto region =
+        endpoint.open_region(buffer.data, kPinnedSize, rank.index == 0 ? FI_SEND : FI_RECV, window);
     CHECK(endpoint.counter("mr_region_bytes") == kPinnedSize &&
           madvise(buffer.data, kPinnedSize, MADV_DONTNEED) == 0);
     uint64_t seed = 0;
@@ -258,6 +262,92 @@ TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_one_for_its_wi
   }
 }
 
+// Without memory windows, neither region's own key would let its peer do that.
+TEST_IN(kVerbs, registered_memory_is_used_directly_whatever_its_key_grants) {
+  run_pair_with("FI_MR_CACHE_MAX_COUNT", "0", [](Rank& rank, Endpoint& endpoint) {
+    constexpr size_t kSize = 32 * kKiB;
+    Bytes bytes(kSize, rank.index);
+    Window window{};
+    const auto region = endpoint.open_region(
+        bytes.data(), kSize, kLocalAccess | (rank.index == 0 ? FI_REMOTE_WRITE : FI_REMOTE_READ),
+        window);
+    window = rank.gather(window)[0];
+    void* desc = fi_mr_desc(region.get());
+    Request request;
+    const uint64_t pinned = endpoint.counter("mr_region_bytes");
+    for (int time = 0; time < 3; ++time) {
+      rank.index == 0 ? endpoint.send(1, bytes.data(), kSize, 0, request, desc)
+                      : endpoint.receive(0, bytes.data(), kSize, 0, request, 0, desc);
+      endpoint.wait(request);
+      CHECK_EQ(endpoint.counter("mr_region_bytes"), pinned);
+    }
+    CHECK(bytes.has(0) &&
+          endpoint.counter("verbs_pipelined_bytes") + endpoint.counter("mr_refusals") == 0);
+    if (rank.index == 1) endpoint.read(0, bytes.data(), kSize, window, request, desc);
+    if (rank.index == 1) CHECK_EQ(endpoint.outcome(request), FI_EACCES);
+    if (rank.index == 1) CHECK_EQ(endpoint.counter("mr_refusals"), 0);
+    rank.barrier();
+  });
+}
+
+// The region has no key, so its target's process writes what is got.
+TEST_IN(kVerbs, a_get_through_its_targets_process_registers_nothing) {
+  run(2, with_mr_mode(FI_MR_ALLOCATED), [](Rank& rank, Endpoint& endpoint) {
+    constexpr size_t kSize = 32 * kKiB;
+    const Shared shared(rank, endpoint, kSize, 1);
+    const uint64_t before = endpoint.counter("mr_region_bytes");
+    for (const uint64_t access : {uint64_t{FI_READ}, kLocalAccess}) {
+      const HugeBuffer bytes(kSize);
+      Window window{};
+      const auto region = endpoint.open_region(bytes.data, kSize, access, window);
+      const uint64_t pinned = endpoint.counter("mr_region_bytes");
+      Request request;
+      endpoint.read(1 - rank.index, bytes.data, kSize, shared.at(1 - rank.index), request,
+                    fi_mr_desc(region.get()));
+      endpoint.wait(request);
+      CHECK(has_pattern(bytes.data, kSize, 1) && endpoint.counter("mr_region_bytes") == pinned);
+      CHECK(access != FI_READ || pinned == before + kSize);
+    }
+    rank.barrier();
+    CHECK_EQ(endpoint.counter("verbs_rdma_write_bytes"), 2 * kSize);
+    CHECK_EQ(endpoint.counter("mr_misses") + endpoint.counter("verbs_rma_requests"), 0);
+  });
+}
+
+TEST_IN(kVerbs, a_use_that_a_regions_access_does_not_name_registers_it_once_at_most) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const HugeBuffer buffer(kPinnedSize);
+    Window window{};
+    const auto region = endpoint.open_region(buffer.data, kPinnedSize, FI_RECV, window);
+    void* desc = fi_mr_desc(region.get());
+    for (uint64_t seed = 1; seed <= 2; ++seed) {
+      if (rank.index == 0) fill_pattern(buffer.data, kPinnedSize, seed);
+      Request request;
+      rank.index == 0 ? endpoint.send(1, buffer.data, kPinnedSize, 0, request, desc)
+                      : endpoint.receive(0, buffer.data, kPinnedSize, 0, request, 0, desc);
+      endpoint.wait(request);
+      CHECK(has_pattern(buffer.data, kPinnedSize, seed));
+    }
+    const bool one_key_serves = rank.index == 1 || Grant(endpoint, 1).has_windows;
+    CHECK_EQ(endpoint.counter("mr_region_bytes"), (one_key_serves ? 1 : 2) * kPinnedSize);
+    CHECK_EQ(endpoint.counter("mr_misses") + endpoint.counter("verbs_pipelined_bytes"), 0);
+  });
+}
+
+TEST_IN(kVerbs, before_verbs_is_used_only_a_region_with_a_key_is_pinned) {
+  run(1, [](Rank&) {
+    unsetenv("FI_KEEL_TRANSPORTS");
+    const Endpoint endpoint(with_mr_mode(kByOffset));
+    const HugeBuffer buffer(kPinnedSize);
+    Window window{};
+    const auto local = endpoint.open_region(buffer.data, kPinnedSize, FI_SEND, window);
+    CHECK_EQ(endpoint.counter("mr_region_bytes"), 0);
+    // Once for its key, and once for our own transfers.
+    const auto keyed = endpoint.open_region(buffer.data, kPinnedSize, FI_REMOTE_READ, window);
+    CHECK_EQ(endpoint.counter("mr_region_bytes"), 2 * kPinnedSize);
+  });
+}
+
 TEST_IN(kVerbs, writes_are_counted_even_without_fi_rma_event) {
   for (const bool by_region : {true, false}) {
     run(2, [&](Rank& rank) {
@@ -284,6 +374,38 @@ TEST_IN(kVerbs, writes_are_counted_even_without_fi_rma_event) {
       }
       endpoint.close();
       writes.reset();
+    });
+  }
+}
+
+TEST_IN(kVerbs, a_region_that_loses_its_key_to_a_counter_stays_pinned) {
+  for (const int mode : {kByOffset, kByOffset | FI_MR_VIRT_ADDR}) {
+    run(2, [&](Rank& rank) {
+      // It takes more than half of the budget for regions, and the cache would refuse it.
+      const size_t size = (mode == kByOffset ? 1536 : 2176) * kKiB;
+      std::byte* data = map_as(size, MAP_SHARED | MAP_ANONYMOUS);
+      limit_memlock(8 * kMiB);
+      Endpoint endpoint(with_mr_mode(mode));
+      join(rank, endpoint);
+      const fi_addr_t peer = 1 - rank.index;
+      greet(endpoint, peer);
+      const Owned<fid_cntr> writes = open_counter(endpoint);
+      Window window{};
+      const auto region = endpoint.open_region(
+          data, size, (rank.index == 0 ? FI_SEND : FI_RECV) | FI_REMOTE_READ | FI_REMOTE_WRITE,
+          window);
+      check(fi_mr_bind(region.get(), &writes->fid, FI_REMOTE_WRITE), "fi_mr_bind");
+      fill_pattern(data, kPinnedSize, rank.index);
+      Request request;
+      void* desc = fi_mr_desc(region.get());
+      rank.index == 0 ? endpoint.send(1, data, kPinnedSize, 0, request, desc)
+                      : endpoint.receive(0, data, kPinnedSize, 0, request, 0, desc);
+      endpoint.wait(request);
+      CHECK(has_pattern(data, kPinnedSize, 0));
+      CHECK_EQ(endpoint.counter("mr_refusals") + endpoint.counter("verbs_pipelined_bytes"), 0);
+      put_and_get(endpoint, peer, rank.gather(window)[peer], 8, 1);
+      rank.barrier();
+      CHECK_EQ(fi_cntr_read(writes.get()), 1);
     });
   }
 }

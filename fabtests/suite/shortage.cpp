@@ -23,6 +23,9 @@ void first_contact(int resource, size_t spare, size_t short_rank, bool must_stri
     Request sent;
     bool is_started = false;
     const auto polling = std::exchange(rank.while_waiting, nullptr);
+    // Before any call, which the thread could otherwise answer.
+    std::optional<Shortage> shortage;
+    if (rank.index == short_rank) shortage.emplace(resource, spare);
     rank.barrier();
     const auto try_to_send = [&] {
       is_started =
@@ -31,11 +34,11 @@ void first_contact(int resource, size_t spare, size_t short_rank, bool must_stri
     };
     // Rank 0 calls first.
     if (rank.index == 1) rank.await(0, 1);
-    std::optional<Shortage> shortage;
-    if (rank.index == short_rank) shortage.emplace(resource, spare);
-    for (const auto end = Clock::now() + milliseconds(large(40, 700)); Clock::now() < end;
-         rank.reach(1))
+    const auto end = Clock::now() + milliseconds(large(40, 700));
+    do {
       try_to_send();
+      rank.reach(1);
+    } while (Clock::now() < end);
     shortage.reset();
     rank.while_waiting = polling;
     rank.wait_until("the send to be accepted", [&] { return try_to_send(), is_started; });
@@ -135,30 +138,6 @@ TEST_IN(kLong, a_message_outlives_its_sender_while_its_receiver_is_short) {
   }
 }
 
-// With a key, a caller keeps its socket until it is answered.
-TEST_IN(kLong, callers_that_await_answers_leave_descriptors_for_answering) {
-  const Setting silent = no_async_progress();
-  Options options;
-  options.adjust_hints = [](fi_info& hints) {
-    hints.ep_attr->auth_key = reinterpret_cast<uint8_t*>(strdup("key"));
-    hints.ep_attr->auth_key_size = 3;
-  };
-  run(7, options, [](Rank& rank, Endpoint& endpoint) {
-    const auto polling = std::exchange(rank.while_waiting, nullptr);
-    std::vector<Request> requests(rank.size);
-    const Shortage shortage(RLIMIT_NOFILE, 6);
-    rank.barrier();
-    for (size_t peer = 0; peer < rank.size; ++peer)
-      endpoint.send(peer, nullptr, 0, 0, requests[peer]);
-    rank.barrier();
-    rank.while_waiting = polling;
-    for (size_t peer = 0; peer < rank.size; ++peer) endpoint.receive_now(peer, nullptr, 0);
-    for (Request& request : requests) endpoint.wait(request);
-    CHECK_THAT(endpoint.counter("shortage_retries"), >, 0);
-    rank.barrier();
-  });
-}
-
 TEST_IN(kLong, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
   const Setting silent = no_async_progress();
   Options options;
@@ -194,7 +173,7 @@ TEST_IN(kLong | kTcp, a_lack_of_descriptors_that_lasts_is_named_and_the_pair_wor
   run(3, {}, [](Rank& rank, Endpoint& endpoint) {
     uint64_t value = 42;
     if (rank.index == 2) {
-      rank.await(1, 1);
+      for (const size_t other : {0, 1}) rank.await(other, 1);
       endpoint.inject(1, &value, sizeof value, 0);
       return greet(endpoint, 0);
     }

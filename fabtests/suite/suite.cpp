@@ -30,6 +30,19 @@ void choose_transport(size_t rank) {
   if (!devices.empty()) setenv("FI_KEEL_IFACE", devices[rank % devices.size()].c_str(), 1);
 }
 
+size_t unless_sanitized(size_t usual, [[maybe_unused]] size_t sanitized) {
+#ifdef KEEL_SANITIZED
+  return at_scale(sanitized, usual);
+#else
+  return usual;
+#endif
+}
+
+std::optional<size_t> share() {
+  const char* number = std::getenv("KEEL_TEST_SHARE");
+  return number != nullptr && *number != '\0' ? std::optional(std::stoul(number)) : std::nullopt;
+}
+
 bool on_verbs() { return tested_transport == "verbs"; }
 bool on_tcp() { return tested_transport == "tcp"; }
 
@@ -108,6 +121,18 @@ void greet(Endpoint& endpoint, fi_addr_t peer) {
   endpoint.receive_now(peer, &letter, 1, kGreeting);
 }
 
+Options with_auth_key(const char* key, Options options) {
+  options.adjust_hints = [key, adjust = options.adjust_hints](fi_info& hints) {
+    if (adjust) adjust(hints);
+    if (key == nullptr) return;
+    hints.ep_attr->auth_key = reinterpret_cast<uint8_t*>(strdup(key));
+    hints.ep_attr->auth_key_size = std::strlen(key);
+  };
+  return options;
+}
+
+std::string free_service() { return std::to_string(20000 + getpid() % 10000); }
+
 void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* text) {
   Request request;
   endpoint.send(peer, nullptr, 0, 0, request);
@@ -128,18 +153,20 @@ uint16_t port_of(const Endpoint& endpoint) {
   return static_cast<uint16_t>(std::stoul(text.substr(text.rfind('/', text.rfind('/') - 1) + 1)));
 }
 
-fi_addr_t insert_other_node(const Endpoint& endpoint) {
-  fi_addr_t peer = 0;
-  CHECK_EQ(fi_av_insertsvc(endpoint.vector(), "fi_keel://3/3/1234/5678/9/127.0.0.1", nullptr, &peer,
-                           0, nullptr),
-           1);
+fi_addr_t insert_text(const Endpoint& endpoint, const std::string& node, const char* service) {
+  fi_addr_t peer = FI_ADDR_NOTAVAIL;
+  CHECK_EQ(fi_av_insertsvc(endpoint.vector(), node.c_str(), service, &peer, 0, nullptr), 1);
   return peer;
+}
+
+fi_addr_t insert_other_node(const Endpoint& endpoint) {
+  return insert_text(endpoint, "fi_keel://4/3/1234/5678/9/127.0.0.1");
 }
 
 void limit_memlock(size_t bytes) {
   const rlimit limit{bytes, bytes};
   CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
-  become_user(12345);
+  become_user(kSomeUser);
 }
 
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time) {
@@ -241,8 +268,10 @@ int main(int argc, char** argv) {
   setenv("FI_PROVIDER", "keel", 0);
   // Loading the providers once here spares every rank from doing it.
   fi_info* info = nullptr;
-  if (fi_getinfo(api_version(), nullptr, nullptr, 0, nullptr, &info) != 0)
-    return std::fputs("keel does not load\n", stderr), 1;
+  if (fi_getinfo(api_version(), nullptr, nullptr, 0, nullptr, &info) != 0) {
+    std::fputs("keel does not load\n", stderr);
+    return 1;
+  }
   fi_freeinfo(info);
   return run_selected(wanted.c_str(), groups, std::max(argc - 2, 0), argv + 2);
 }

@@ -37,6 +37,7 @@ enum Groups : unsigned {
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
+constexpr unsigned kSomeUser = 12345;
 
 bool on_verbs();
 bool on_tcp();
@@ -47,6 +48,12 @@ inline bool is_remote_path(fi_keel_path path) {
 }
 // A size that is large for the transport under test; the emulated device is slow.
 inline size_t large(size_t for_shm, size_t for_verbs) { return on_verbs() ? for_verbs : for_shm; }
+// A count that a sanitizer's slow polls would make take a minute.
+size_t unless_sanitized(size_t usual, size_t sanitized);
+// The verbs tests run once for each of four devices, and the runs share out what a test repeats.
+// This is the run's number, from KEEL_TEST_SHARE; without that, it does all.
+constexpr size_t kShares = 4;
+std::optional<size_t> share();
 
 void choose_transport(size_t rank);
 // Starts processes that use the transport under test, each on its own device if there are two.
@@ -74,6 +81,10 @@ class Setting {
 inline Setting no_async_progress() { return {"FI_KEEL_ASYNC_PROGRESS", "off"}; }
 
 Options with_mr_mode(int mode);
+// Null means none.
+Options with_auth_key(const char* key, Options options = {});
+// A port that no other test uses.
+std::string free_service();
 // Runs `body` while the rank's waits do not poll.
 void while_computing(Rank& rank, const std::function<void()>& body);
 // Runs `body` while the other rank's process is stopped.
@@ -93,6 +104,9 @@ void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* t
 // As fi_av_straddr gives it.
 std::string text_of(const Endpoint& endpoint, const Name& name);
 uint16_t port_of(const Endpoint& endpoint);
+// By fi_av_insertsvc, which must succeed.
+fi_addr_t insert_text(const Endpoint& endpoint, const std::string& node,
+                      const char* service = nullptr);
 // An address as another node would make it, for tests in which nothing is sent to it.
 fi_addr_t insert_other_node(const Endpoint& endpoint);
 // Also gives up root, whom the limit does not bind.

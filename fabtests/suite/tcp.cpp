@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <random>
 
@@ -264,6 +265,31 @@ TEST_IN(kTcp, ranks_that_share_memory_never_poll_for_tcp) {
   });
 }
 
+TEST_IN(kTcp, ports_that_are_denied_are_named_with_their_setting) {
+  run(1, [](Rank&) {
+    setenv("FI_KEEL_PORT_RANGE", "1-2", 1);
+    deny_calls({SYS_bind}, EACCES);
+    const CapturedErrors said;
+    CHECK_HAS(thrown_by([] { const Endpoint endpoint; }), "Permission denied");
+    CHECK_HAS(said.text(), "FI_KEEL_TRANSPORTS=\"tcp\"");
+    CHECK_HAS(said.text(), "FI_KEEL_PORT_RANGE=\"1-2\"");
+  });
+}
+
+TEST_IN(kTcp, a_setting_that_keeps_many_peers_away_gets_one_line) {
+  run(1, [](Rank&) {
+    Endpoint endpoint;
+    const CapturedErrors said;
+    Name names[3];
+    for (Name& name : names) name = Endpoint(endpoint, {}).name();
+    for (const Name& name : names)
+      expect_failure(endpoint, endpoint.insert(name), FI_ECONNREFUSED,
+                     "FI_KEEL_TRANSPORTS excludes shm");
+    CHECK_EQ(std::ranges::count(said.text(), '\n'), 1);
+    CHECK_HAS(said.text(), "FI_KEEL_TRANSPORTS=\"tcp\"");
+  });
+}
+
 // The kernel writes straight into the region, so closing it waits for that to end.
 TEST_IN(kTcp, nothing_is_written_to_a_region_once_it_has_closed) {
   const Setting silent = no_async_progress();
@@ -289,6 +315,8 @@ TEST_IN(kTcp, nothing_is_written_to_a_region_once_it_has_closed) {
 }
 
 TEST_IN(kTcp, a_region_that_closes_under_a_scattered_write_fails_it) {
+  // The thread could finish the write before the region is closed.
+  const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Shared shared(rank, endpoint, 64 * kMiB, 1);
     greet(endpoint, 1 - rank.index);

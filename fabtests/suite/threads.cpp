@@ -1,4 +1,5 @@
-// The endpoints of one domain, each under its own lock. ThreadSanitizer runs these too.
+// Threads within one domain. ThreadSanitizer runs these too.
+#include <algorithm>
 #include <future>
 
 #include "fabtests/suite/suite.h"
@@ -100,4 +101,90 @@ TEST_IN(kShm | kTcp, threads_sleep_on_a_queue_and_a_counter_that_their_endpoints
     for (auto& thread : threads) thread.get();
     for (size_t i = 0; i < received.size(); ++i) CHECK_EQ(received[i], i % kRounds);
   });
+}
+
+// Under FI_THREAD_DOMAIN one thread makes the data calls, and takes no lock. The others touch all
+// that it uses: its queue, its address vector, its peers and the regions that it serves.
+TEST_IN(kAll, control_calls_are_thread_safe_beside_each_other_and_beside_data_calls) {
+  for (const char* async_progress : {"on", "off"}) {
+    const Setting progress("FI_KEEL_ASYNC_PROGRESS", async_progress);
+    run(2, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
+      const size_t rounds = large(300, 10);
+      constexpr uint64_t kKey = 1000000;
+      if (rank.index == 1) {
+        const uint64_t word = 1;
+        Request request;
+        size_t landed = 0;
+        for (Patience patience("the control calls"); rank.step_of(0) == 0; patience.spend()) {
+          endpoint.write(0, &word, sizeof word, {0, kKey}, request);
+          landed += endpoint.outcome(request) == 0 ? 1 : 0;
+          endpoint.send_now(0, &word, sizeof word);
+          endpoint.receive_now(0, nullptr, 0);
+          if (landed != 0) rank.reach(1);
+        }
+        return endpoint.send_now(0, nullptr, 0);
+      }
+      Name peer{};
+      size_t size = sizeof peer;
+      check(fi_av_lookup(endpoint.vector(), 1, &peer, &size), "fi_av_lookup");
+      const auto idle_queue = opened<fid_cq>("fi_cq_open", [&](fid_cq** object) {
+        fi_cq_attr attributes{};
+        return fi_cq_open(endpoint.domain(), &attributes, object, nullptr);
+      });
+      const std::function<void(size_t)> calls[] = {
+          [&](size_t /*round*/) {
+            const auto word = std::make_unique<uint64_t>();
+            const auto region = opened<fid_mr>("fi_mr_reg", [&](fid_mr** object) {
+              return fi_mr_reg(endpoint.domain(), word.get(), 8, FI_REMOTE_WRITE, 0, kKey, 0,
+                               object, nullptr);
+            });
+            std::this_thread::sleep_for(std::chrono::microseconds(200));
+          },
+          [&](size_t /*round*/) {
+            char letter = 0;
+            Window window{};
+            endpoint.open_region(&letter, 1, FI_REMOTE_READ, window);
+            fi_addr_t index = endpoint.insert(peer);
+            check(fi_av_remove(endpoint.vector(), &index, 1, 0), "fi_av_remove");
+            endpoint.counter("messages_sent");
+          },
+          [&](size_t round) {
+            const auto counter = open_counter(endpoint);
+            const auto another = opened<fid_ep>("fi_endpoint", [&](fid_ep** object) {
+              return fi_endpoint(endpoint.domain(), const_cast<fi_info*>(&endpoint.info()), object,
+                                 nullptr);
+            });
+            fid_cq* queue = round % 2 == 0 ? endpoint.queue() : idle_queue.get();
+            check(fi_ep_bind(another.get(), &endpoint.vector()->fid, 0), "fi_ep_bind");
+            check(fi_ep_bind(another.get(), &queue->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+            check(fi_ep_bind(another.get(), &counter->fid, FI_RECV), "fi_ep_bind");
+            check(fi_enable(another.get()), "fi_enable");
+            std::this_thread::sleep_for(std::chrono::microseconds(100));
+          }};
+      std::vector<std::future<void>> threads;
+      for (const auto& call : calls) {
+        threads.push_back(std::async(std::launch::async, [&] {
+          Patience patience("a write to land");
+          for (size_t round = 0; round < rounds || rank.step_of(1) == 0; ++round)
+            call(round), patience.check_clock();
+        }));
+      }
+      const auto has_ended = [](const std::future<void>& thread) {
+        return thread.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+      };
+      for (Request request;; endpoint.send_now(1, nullptr, 0)) {
+        uint64_t word = 0;
+        endpoint.receive(1, &word, sizeof word, 0, request);
+        for (Patience patience("a message"); !request.done; patience.spend()) {
+          endpoint.poll();
+          fi_cq_entry entry;
+          CHECK_EQ(fi_cq_read(idle_queue.get(), &entry, 1), -FI_EAGAIN);
+        }
+        CHECK_EQ(request.error_text, "");
+        if (word == 0) break;
+        if (std::ranges::all_of(threads, has_ended)) rank.reach(1);
+      }
+      for (auto& thread : threads) thread.get();
+    });
+  }
 }

@@ -1,5 +1,6 @@
 // Access to a part of a region that is not mapped is the initiator's error, and harms nobody.
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 #include <array>
 
@@ -35,12 +36,11 @@ std::array<int, 3> try_all(Endpoint& endpoint, Window window, size_t size) {
 constexpr std::array kAllSucceed{0, 0, 0};
 constexpr std::array kAllFail{FI_EFAULT, FI_EFAULT, FI_EFAULT};
 
-}  // namespace
-
 // MPICH registers the whole address space for its dynamic windows.
-TEST_IN(kAll, a_hole_in_a_region_fails_the_access_and_no_other) {
+void try_holes(bool is_old_kernel) {
   for (const bool target_polls : {true, false}) {
     run(2, changeable(), [&](Rank& rank, Endpoint& endpoint) {
+      if (is_old_kernel) deny_calls({SYS_madvise}, EINVAL);
       std::byte* const pages = map(6 * kPartSize);
       Window everything{};
       const auto region =
@@ -73,6 +73,13 @@ TEST_IN(kAll, a_hole_in_a_region_fails_the_access_and_no_other) {
     });
   }
 }
+
+}  // namespace
+
+TEST_IN(kAll, a_hole_in_a_region_fails_the_access_and_no_other) { try_holes(false); }
+
+// Before Linux 5.14, madvise knows no MADV_POPULATE_READ or MADV_POPULATE_WRITE.
+TEST_IN(kShm | kTcp, a_hole_is_found_on_a_kernel_that_cannot_populate) { try_holes(true); }
 
 TEST_IN(kShm, memory_that_is_used_much_is_trusted_until_it_is_unmapped) {
   // The thread would make probes of its own, whenever it stepped in.

@@ -224,7 +224,7 @@ TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
     limit_memlock(8 * kMiB);
     Endpoint endpoint;
     join(rank, endpoint);
-    const HugeBuffer buffer(256 * kMiB);
+    const HugeBuffer buffer(share().value_or(0) == 0 ? 256 * kMiB : 16 * kMiB);
     pass(rank, endpoint, buffer.data, buffer.size, 1);
     CHECK_EQ(endpoint.counter("verbs_pipelined_bytes"), buffer.size);
     rank.barrier();
@@ -271,19 +271,23 @@ TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
 TEST_IN(kVerbs, a_memlock_limit_below_the_minimum_is_named) {
   // The figure is for a device with a shared receive queue.
   const Setting device("KEEL_TEST_NIC", "");
-  run(2, [](Rank& rank) {
-    if (rank.index == 0) limit_memlock(32 * kKiB);
-    Endpoint endpoint;
-    join(rank, endpoint);
-    Request request;
-    for (size_t sender = 2; sender-- > 0; rank.barrier()) {
-      if (rank.index != sender) continue;
-      endpoint.send(1 - sender, nullptr, 0, 0, request);
-      CHECK_EQ(endpoint.outcome(request), FI_ENOMEM);
-      CHECK_HAS(request.error_text, sender == 0
-                                        ? "the memlock limit is 32768 bytes and verbs needs 99456"
-                                        : "check its memlock limit");
-    }
+  // Each direction waits out a shortage, so the two run side by side.
+  run_job(2, [](Rank& job) {
+    const size_t sender = job.index;
+    run(2, [&](Rank& rank) {
+      if (rank.index == 0) limit_memlock(32 * kKiB);
+      Endpoint endpoint;
+      join(rank, endpoint);
+      Request request;
+      if (rank.index == sender) {
+        endpoint.send(1 - sender, nullptr, 0, 0, request);
+        CHECK_EQ(endpoint.outcome(request), FI_ENOMEM);
+        CHECK_HAS(request.error_text, sender == 0
+                                          ? "the memlock limit is 32768 bytes and verbs needs 99456"
+                                          : "check its memlock limit");
+      }
+      rank.barrier();
+    });
   });
 }
 

@@ -79,9 +79,15 @@ Request Checks::exchange(const char* operation, bool is_expected, const Call& se
   const auto post = [&] {
     endpoint_.start(operation, received, [&] { return receive(in.data(), received); });
   };
-  if (is_expected) post(), meet();
+  if (is_expected) {
+    post();
+    meet();
+  }
   endpoint_.start(operation, sent, [&] { return send(out.data(), sent); });
-  if (!is_expected) meet(), post();
+  if (!is_expected) {
+    meet();
+    post();
+  }
   endpoint_.wait(received);
   endpoint_.wait(sent);
   expect(in.has(seed_) && out.has(seed_) && received.entry.len == size_, operation);

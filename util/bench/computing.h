@@ -8,13 +8,6 @@
 
 namespace keel::bench {
 
-template <class Action>
-double nanoseconds_of(Action action) {
-  const auto start = std::chrono::steady_clock::now();
-  action();
-  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
-}
-
 inline double median_of(std::vector<double> figures) {
   std::ranges::sort(figures);
   return figures[figures.size() / 2];

@@ -12,6 +12,7 @@
 #include "bench/report.h"
 #include "bench/worker.h"
 #include "client/installation.h"
+#include "client/usage.h"
 
 namespace keel::bench {
 namespace {
@@ -137,16 +138,22 @@ Results measure_all(const Plan& plan) {
 
 // Returns nothing after printing the usage on request.
 std::optional<Plan> parse(int count, char** arguments) {
-  static const option kOptions[] = {
-      {"provider", required_argument, nullptr, 'p'}, {"launch", required_argument, nullptr, 'l'},
-      {"remote", required_argument, nullptr, 'R'},   {"rounds", required_argument, nullptr, 'r'},
-      {"median", no_argument, nullptr, 'm'},         {"json", no_argument, nullptr, 'j'},
-      {"help", no_argument, nullptr, 'h'},           {}};
+  static const option kOptions[] = {{"provider", required_argument, nullptr, 'p'},
+                                    {"launch", required_argument, nullptr, 'l'},
+                                    {"remote", required_argument, nullptr, 'R'},
+                                    {"rounds", required_argument, nullptr, 'r'},
+                                    {"median", no_argument, nullptr, 'm'},
+                                    {"json", no_argument, nullptr, 'j'},
+                                    {"help", no_argument, nullptr, 'h'},
+                                    {"version", no_argument, nullptr, 'V'},
+                                    {}};
   Plan plan;
   for (int choice = 0;
        (choice = getopt_long(count, arguments, "p:l:r:h", kOptions, nullptr)) != -1;) {
     const std::string value = optarg != nullptr ? optarg : "";
-    if (choice == 'h') return std::fputs(kUsage, stdout), std::nullopt;
+    if (choice == 'V') client::show_version("keel-bench");
+    if (choice == 'h') client::show_help(kUsage);
+    if (choice == 'V' || choice == 'h') return std::nullopt;
     if (choice == '?') throw std::runtime_error("see keel-bench --help");
     if (choice == 'p') plan.contenders.emplace_back(value, "");
     if (choice == 'R') plan.remote = value;
@@ -180,8 +187,10 @@ std::optional<Plan> parse(int count, char** arguments) {
 int main(int argc, char** argv) try {
   using namespace keel::bench;
   std::signal(SIGPIPE, SIG_IGN);
-  if (argc >= 3 && std::string(argv[1]) == "--worker")
-    return run_worker(argv[2], argc > 3 ? argv[3] : ""), 0;
+  if (argc >= 3 && std::string(argv[1]) == "--worker") {
+    run_worker(argv[2], argc > 3 ? argv[3] : "");
+    return 0;
+  }
   keel::client::offer_own_provider();
   if (const std::optional<Plan> plan = parse(argc, argv))
     (plan->json ? print_json : print_table)(measure_all(*plan));

@@ -14,6 +14,7 @@
 namespace {
 
 using keel::bench::Buffer;
+using keel::bench::expect_data;
 using keel::bench::expect_filled;
 using keel::bench::time_steps;
 
@@ -26,10 +27,6 @@ struct World {
   int rank = 0;
   int size = 0;
 };
-
-void expect(bool condition) {
-  if (!condition) throw std::runtime_error("WRONG DATA was received");
-}
 
 class MpiMessenger {
  public:
@@ -69,7 +66,7 @@ double strided_ping_pong(const World& world, size_t size, size_t steps) {
   MPI_Type_free(&type);
   const Buffer sent(2 * size, 1);
   for (size_t at = 0; at < blocks * 2 * kBlock; at += size_t{2} * kBlock)
-    expect(std::memcmp(buffer.data() + at, sent.data() + at, kBlock) == 0);
+    expect_data(std::memcmp(buffer.data() + at, sent.data() + at, kBlock) == 0);
   return time / 2;
 }
 
@@ -91,7 +88,7 @@ double one_sided(const World& world, const std::string& name, size_t size, size_
     : writes ? MPI_Put(local.data(), count, MPI_BYTE, 1, 0, count, MPI_BYTE, window)
              : MPI_Get(local.data(), count, MPI_BYTE, 1, 0, count, MPI_BYTE, window);
     MPI_Win_flush(1, window);
-    expect(!adds || previous == expected++);
+    expect_data(!adds || previous == expected++);
   };
   const auto meet = [] { MPI_Barrier(MPI_COMM_WORLD); };
   const bool is_first = world.rank == 0;
@@ -115,7 +112,8 @@ double allreduces(const World& world, size_t size, size_t steps) {
     std::ranges::fill(own, ++round);
     MPI_Allreduce(own.data(), sums.data(), static_cast<int>(own.size()), MPI_INT64_T, MPI_SUM,
                   MPI_COMM_WORLD);
-    expect(sums[0] == round * world.size && std::equal(sums.begin() + 1, sums.end(), sums.begin()));
+    expect_data(sums[0] == round * world.size &&
+                std::equal(sums.begin() + 1, sums.end(), sums.begin()));
   });
 }
 
@@ -142,7 +140,7 @@ double token_hops(const World& world, size_t steps) {
     if (world.rank == 0) MPI_Send(&round, 1, MPI_INT, next, 0, MPI_COMM_WORLD);
     MPI_Recv(&token, 1, MPI_INT, previous, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     if (world.rank != 0) MPI_Send(&token, 1, MPI_INT, next, 0, MPI_COMM_WORLD);
-    expect(token == round);
+    expect_data(token == round);
   });
   return time / world.size;
 }

@@ -43,7 +43,7 @@ double matches(const client::Options& options, const std::string& work, size_t d
       request.done = false;
       unexpected ? receive(i) : send(i);
       endpoint.wait(request);
-      if (received != i) throw std::runtime_error("WRONG DATA was received");
+      expect_data(received == i);
     }
   });
   return time / static_cast<double>(depth);
@@ -102,7 +102,7 @@ double threaded_windows(client::Options options, size_t threads, bool share_doma
         endpoint.inject(self, &++sent, sizeof sent, 0);
       }
       endpoint.wait(requests[kWindow - 1]);
-      if (received != sent) throw std::runtime_error("WRONG DATA was received");
+      expect_data(received == sent);
     });
     return time / kWindow;
   });

@@ -18,6 +18,17 @@ namespace keel::bench {
 
 constexpr size_t kWindow = 64;
 
+inline void expect_data(bool is_right) {
+  if (!is_right) throw std::runtime_error("WRONG DATA was received");
+}
+
+template <class Action>
+double nanoseconds_of(Action action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+}
+
 // Ordinary memory, as applications have it.
 class Buffer {
  public:
@@ -28,10 +39,7 @@ class Buffer {
   }
 
   char* data() const { return data_.get(); }
-  void expect(uint64_t seed) const {
-    if (!client::has_pattern(data(), size_, seed))
-      throw std::runtime_error("WRONG DATA was received");
-  }
+  void expect(uint64_t seed) const { expect_data(client::has_pattern(data(), size_, seed)); }
 
  private:
   std::unique_ptr<char, void (*)(void*)> data_;
@@ -42,18 +50,17 @@ class Buffer {
 template <class Step>
 double time_steps(size_t steps, Step step) {
   for (size_t i = 0; i < steps / 10 + 2; ++i) step();
-  const auto start = std::chrono::steady_clock::now();
-  for (size_t i = 0; i < steps; ++i) step();
-  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start)
-             .count() /
+  return nanoseconds_of([&] {
+           for (size_t i = 0; i < steps; ++i) step();
+         }) /
          static_cast<double>(steps);
 }
 
 // Reads the whole of a buffer of at least 64 bytes, which must hold nothing but `value`.
 inline void expect_filled(const char* data, size_t size, unsigned char value) {
   // Equal to itself shifted by a line, and right in that line's first byte.
-  if (static_cast<unsigned char>(data[0]) != value || std::memcmp(data, data + 64, size - 64) != 0)
-    throw std::runtime_error("WRONG DATA was received");
+  expect_data(static_cast<unsigned char>(data[0]) == value &&
+              std::memcmp(data, data + 64, size - 64) == 0);
 }
 
 // With `touches`, the sender writes and the receiver reads the whole buffer each time.

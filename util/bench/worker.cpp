@@ -1,7 +1,9 @@
 #include "bench/worker.h"
 
+#include <boost/algorithm/hex.hpp>
 #include <sstream>
 
+#include "base/path_name.h"
 #include "bench/checked.h"
 #include "bench/child.h"
 #include "bench/computing.h"
@@ -68,18 +70,12 @@ class Pair {
 // As hexadecimal text, since the partner may be at the far end of ssh.
 template <class Value>
 Value Pair::trade(const Value& value) const {
-  std::string text;
-  for (size_t i = 0; i < sizeof value; ++i) {
-    const unsigned byte = reinterpret_cast<const unsigned char*>(&value)[i];
-    text += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
-  }
-  partner_.write(text);
-  text = partner_.read().value_or("");
+  partner_.write(boost::algorithm::hex_lower(
+      std::string(reinterpret_cast<const char*>(&value), sizeof value)));
+  const std::string text = partner_.read().value_or("");
   if (text.size() != 2 * sizeof value) throw std::runtime_error("the other worker has failed");
   Value theirs{};
-  for (size_t i = 0; i < sizeof value; ++i)
-    reinterpret_cast<unsigned char*>(&theirs)[i] =
-        static_cast<unsigned char>(std::stoi(text.substr(2 * i, 2), nullptr, 16));
+  boost::algorithm::unhex(text, reinterpret_cast<char*>(&theirs));
   return theirs;
 }
 
@@ -128,8 +124,7 @@ double Pair::one_sided(const std::string& name, size_t size, size_t steps) {
              : endpoint_.read(peer_, buffer.data(), size, window, next_request());
     }
     wait_all();
-    if (work == "fetch-add" && previous != expected++)
-      throw std::runtime_error("WRONG DATA was fetched");
+    if (work == "fetch-add") expect_data(previous == expected++);
   };
   const double time = is_target_busy ? access_to_busy_target(
                                            is_first_, steps, [&] { meet(); }, step)
@@ -183,11 +178,7 @@ double Pair::run(const std::string& work, size_t size, size_t steps) {
     result = one_sided(work, size, steps);
   if (work.starts_with("overlap-")) result = overlap(*this, work == "overlap-send", size, steps);
   if (work.starts_with("delivered")) result = delivered(work, size, steps);
-  if (work == "checked") {
-    const auto start = client::Clock::now();
-    check_operations(endpoint_, peer_, size);
-    result = std::chrono::duration<double, std::nano>(client::Clock::now() - start).count();
-  }
+  if (work == "checked") result = nanoseconds_of([&] { check_operations(endpoint_, peer_, size); });
   if (work == "idle-peers" && options_.provider == "keel") result = with_idle_peers(size, steps);
   if (work.find('/') != std::string::npos) result = counted(work, size, steps);
   meet();
@@ -198,7 +189,7 @@ std::string Pair::path() {
   if (options_.provider != "keel") return {};
   meet();
   const fi_keel_peer peer = endpoint_.path(peer_);
-  return std::string(client::path_name(peer.path)) + " (" + peer.reason + ")";
+  return std::string(path_name(peer.path)) + " (" + peer.reason + ")";
 }
 
 }  // namespace

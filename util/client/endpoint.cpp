@@ -8,13 +8,6 @@ namespace {
 
 constexpr auto kPatience = std::chrono::seconds(90);
 
-template <class Table>
-const Table& open_extension(fid& object, const char* name) {
-  void* table = nullptr;
-  check(fi_open_ops(&object, name, 0, &table, nullptr), name);
-  return *static_cast<Table*>(table);
-}
-
 }  // namespace
 
 void check(ssize_t result, const char* call) {
@@ -46,6 +39,12 @@ Owned<fi_info> make_hints(const Options& options) {
   return hints;
 }
 
+Owned<fid_fabric> open_fabric(const fi_info& info) {
+  return opened<fid_fabric>("fi_fabric", [&](fid_fabric** object) {
+    return fi_fabric(info.fabric_attr, object, nullptr);
+  });
+}
+
 Endpoint::Endpoint(const Options& options) : domain_(std::make_shared<Domain>()) {
   const Owned<fi_info> hints = make_hints(options);
   domain_->info =
@@ -53,9 +52,7 @@ Endpoint::Endpoint(const Options& options) : domain_(std::make_shared<Domain>())
         return fi_getinfo(api_version(), options.node, options.service, options.info_flags,
                           hints.get(), info);
       });
-  domain_->fabric = opened<fid_fabric>("fi_fabric", [&](fid_fabric** object) {
-    return fi_fabric(info().fabric_attr, object, nullptr);
-  });
+  domain_->fabric = open_fabric(info());
   domain_->domain = opened<fid_domain>("fi_domain", [&](fid_domain** object) {
     return fi_domain(fabric(), domain_->info.get(), object, nullptr);
   });
@@ -175,12 +172,6 @@ fi_keel_peer Endpoint::path(fi_addr_t peer) {
     check(extension().peer(get(), peer, &description), "peer");
   }
   return description;
-}
-
-const char* path_name(fi_keel_path path) {
-  constexpr const char* kNames[] = {
-      "pending", "none", "self", "shared memory with single copy", "shared memory", "verbs", "TCP"};
-  return kNames[path];
 }
 
 }  // namespace keel::client

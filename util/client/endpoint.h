@@ -99,6 +99,14 @@ struct Options {
 
 Owned<fi_info> make_hints(const Options& options);
 uint32_t api_version();
+Owned<fid_fabric> open_fabric(const fi_info& info);
+
+template <class Table>
+const Table& open_extension(fid& object, const char* name) {
+  void* table = nullptr;
+  check(fi_open_ops(&object, name, 0, &table, nullptr), name);
+  return *static_cast<Table*>(table);
+}
 
 class Endpoint {
  public:
@@ -218,7 +226,5 @@ class Endpoint {
   Owned<fid_cq> queue_;
   Owned<fid_ep> endpoint_;
 };
-
-const char* path_name(fi_keel_path path);
 
 }  // namespace keel::client

@@ -1,22 +1,28 @@
 // keel-info: will keel be fast here, and if not, what should change?
 #include <getopt.h>
 
+#include <algorithm>
 #include <climits>
 #include <cstdio>
 
 #include "base/error.h"
 #include "base/words.h"
 #include "client/installation.h"
+#include "client/usage.h"
+#include "info/inspect.h"
 #include "info/survey.h"
 
 namespace keel::info {
 namespace {
 
 constexpr const char* kUsage = R"(usage: keel-info [--json] [--peer PID]
+       keel-info [--json] --inspect PID|all
 Tries keel on this machine, and gives a remedy for each problem.
-  --peer PID  also say which path would reach that process, and why
-  --json      print JSON
-The exit status is 0 if keel is usable, 1 if not, and 2 for a bad argument. See keel-info(1).
+  --peer PID     also say which path would reach that process, and why
+  --inspect PID  instead, show what that running process, or all of them, holds and waits for
+  --json         print JSON
+The exit status is 0 if keel is usable or all have answered, 1 if not, and 2 for a bad argument.
+See keel-info(1).
 )";
 
 std::string text_of(const Json& value, const char* if_null = "-") {
@@ -119,25 +125,49 @@ void print_text(const Json& survey) {
   std::printf("\nkeel is %s here.\n", survey["usable"].get<bool>() ? "usable" : "NOT usable");
 }
 
-int run(int count, char** arguments) {
-  static const option kOptions[] = {{"json", no_argument, nullptr, 'j'},
-                                    {"peer", required_argument, nullptr, 'p'},
-                                    {"help", no_argument, nullptr, 'h'},
-                                    {}};
-  bool json = false;
-  size_t peer = 0;
-  for (int choice = 0; (choice = getopt_long(count, arguments, "h", kOptions, nullptr)) != -1;) {
-    if (choice == 'h') return std::fputs(kUsage, stdout), 0;
-    if (choice == '?') return std::fputs(kUsage, stderr), 2;
-    if (choice == 'j') json = true;
-    if (choice == 'p' && ((peer = parse_size(optarg).value_or(0)) == 0 || peer > INT_MAX))
-      throw Error(FI_EINVAL, format("--peer takes a PID, not \"%s\"", optarg));
+pid_t pid_in(const char* text, const char* rule) {
+  const size_t pid = parse_size(text).value_or(0);
+  if (pid == 0 || pid > INT_MAX) throw Error(FI_EINVAL, format("%s, not \"%s\"", rule, text));
+  return static_cast<pid_t>(pid);
+}
+
+int show_inspection(pid_t pid, bool json) {
+  const Json processes = inspect(pid);
+  if (json) {
+    std::puts(Json{{"processes", processes}}.dump(2, ' ', true).c_str());
+  } else {
+    print_inspection(processes);
   }
-  if (optind != count) return std::fputs(kUsage, stderr), 2;
+  const auto has_problem = [](const Json& each) { return each.contains("problem"); };
+  return processes.empty() || std::any_of(processes.begin(), processes.end(), has_problem) ? 1 : 0;
+}
+
+int run(int count, char** arguments) {
+  static const option kOptions[] = {
+      {"json", no_argument, nullptr, 'j'},          {"peer", required_argument, nullptr, 'p'},
+      {"inspect", required_argument, nullptr, 'i'}, {"help", no_argument, nullptr, 'h'},
+      {"version", no_argument, nullptr, 'V'},       {}};
+  bool json = false;
+  pid_t peer = 0;
+  std::optional<pid_t> inspected;
+  for (int choice = 0; (choice = getopt_long(count, arguments, "h", kOptions, nullptr)) != -1;) {
+    if (choice == 'V') return client::show_version("keel-info");
+    if (choice == 'h') return client::show_help(kUsage);
+    if (choice == '?') return client::refuse_arguments(kUsage);
+    if (choice == 'j') json = true;
+    if (choice == 'p') peer = pid_in(optarg, "--peer takes a PID");
+    if (choice == 'i')
+      inspected = lowered(optarg) == "all" ? 0 : pid_in(optarg, "--inspect takes a PID or all");
+  }
+  if (optind != count || (inspected && peer != 0)) return client::refuse_arguments(kUsage);
+  if (inspected) return show_inspection(*inspected, json);
   client::offer_own_provider();
-  const Json found = survey(static_cast<pid_t>(peer));
-  json ? void(std::puts(found.dump(2, ' ', false, Json::error_handler_t::replace).c_str()))
-       : print_text(found);
+  const Json found = survey(peer);
+  if (json) {
+    std::puts(found.dump(2, ' ', false, Json::error_handler_t::replace).c_str());
+  } else {
+    print_text(found);
+  }
   return found["usable"].get<bool>() ? 0 : 1;
 }
 

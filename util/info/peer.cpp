@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/path_name.h"
 #include "client/endpoint.h"
 #include "transport/shm/identity.h"
 
@@ -62,15 +63,14 @@ Forecast forecast(pid_t pid, const Settings& settings, fi_keel_path remote_path)
     no_shm = "the peer is in another network namespace and cannot be seen to share " +
              settings.shm_dir + "; mount one directory in both and name it in FI_KEEL_SHM_DIR";
   }
-  if (!no_shm.empty()) return {client::path_name(remote_path), no_shm};
+  if (!no_shm.empty()) return {path_name(remote_path), no_shm};
 
   const std::string met =
       same_network ? "same node and network namespace" : "same node and meeting directory";
   const std::string refusal = single_copy_refusal(pid, settings);
   if (refusal.empty())
-    return {client::path_name(FI_KEEL_PATH_SINGLE_COPY),
-            met + "; the kernel allows copying its memory"};
-  return {client::path_name(FI_KEEL_PATH_SHARED_MEMORY), met + "; no single copy: " + refusal};
+    return {path_name(FI_KEEL_PATH_SINGLE_COPY), met + "; the kernel allows copying its memory"};
+  return {path_name(FI_KEEL_PATH_SHARED_MEMORY), met + "; no single copy: " + refusal};
 }
 
 }  // namespace keel::info

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include "base/path_name.h"
+#include "base/words.h"
 #include "client/job.h"
 #include "client/pattern.h"
 #include "info/peer.h"
@@ -89,7 +91,7 @@ class Survey {
       describe_interfaces();
       if (settings_.use_verbs && (settings_.use_shm || settings_.use_tcp)) describe_verbs_pair();
       const bool has_ports = describe_ports();
-      report_["remote_path"] = client::path_name(remote_path());
+      report_["remote_path"] = path_name(remote_path());
       report_["usable"] =
           has_ports && attempt("keel does not open", [&] { describe_domain(); }) && pair_works;
     }
@@ -123,7 +125,8 @@ class Survey {
 
   bool attempt(const char* topic, const std::function<void()>& action) {
     try {
-      return action(), true;
+      action();
+      return true;
     } catch (const std::exception& failure) {
       problems_.push_back({{"problem", std::string(topic) + ": " + failure.what()},
                            {"remedy", "FI_LOG_LEVEL=warn keel-info shows the cause"}});
@@ -143,7 +146,8 @@ class Survey {
       settings_ = load_settings([](const SettingSpec& spec) { return std::getenv(spec.variable); });
       return true;
     } catch (const Error& error) {
-      return note("setting", error.text(), ""), false;
+      note("setting", error.text(), "");
+      return false;
     }
   }
 
@@ -152,18 +156,15 @@ class Survey {
     if (fi_getinfo(client::api_version(), nullptr, nullptr, 0, client::make_hints({}).get(),
                    &info) != 0) {
       const char* chosen = std::getenv("FI_PROVIDER");
-      const bool excluded =
-          chosen != nullptr && std::string(chosen).find("keel") == std::string::npos;
+      const bool excluded = chosen != nullptr && !list_allows(lowered(chosen), "keel");
       note("libfabric does not offer keel",
-           excluded ? "FI_PROVIDER names other providers; unset it, or set it to keel"
+           excluded ? "FI_PROVIDER leaves it out; unset it, or set it to keel"
                     : "libkeel-fi.so was not loaded; put its directory in FI_PROVIDER_PATH",
            "");
       return false;
     }
     const client::Owned<fi_info> owned(info);
-    const auto fabric = client::opened<fid_fabric>("fi_fabric", [&](fid_fabric** object) {
-      return fi_fabric(info->fabric_attr, object, nullptr);
-    });
+    const auto fabric = client::open_fabric(*info);
     if (Dl_info place{}; dladdr(fabric->ops, &place) != 0) report_["provider"] = place.dli_fname;
     return true;
   }
@@ -290,8 +291,7 @@ class Survey {
     constexpr const char* kStagings[] = {"ring", "lane", "streamed"};
     constexpr const char* kMethods[] = {"pipelined", "single", "split"};
     const PairTrial trial = try_pair();
-    report_["local_path"] = {{"path", client::path_name(trial.peer.path)},
-                             {"reason", trial.peer.reason}};
+    report_["local_path"] = {{"path", path_name(trial.peer.path)}, {"reason", trial.peer.reason}};
     report_["copy_choices"] = Json::array();
     if (!is_within_node(trial.peer.path)) return;
     report_["staging"] = kStagings[trial.peer.staging];

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/words.h"
+#include "client/usage.h"
 #include "run/plan.h"
 
 namespace keel::run {
@@ -34,21 +35,26 @@ int start(int count, char** arguments) {
   static const option kOptions[] = {{"all-traffic", no_argument, nullptr, 'a'},
                                     {"print", no_argument, nullptr, 'p'},
                                     {"help", no_argument, nullptr, 'h'},
+                                    {"version", no_argument, nullptr, 'V'},
                                     {}};
   bool all_traffic = false;
   bool prints = false;
   for (int choice = 0; (choice = getopt_long(count, arguments, "+h", kOptions, nullptr)) != -1;) {
-    if (choice == 'h') return std::fputs(kUsage, stdout), 0;
-    if (choice == '?') return std::fputs(kUsage, stderr), 2;
+    if (choice == 'V') return client::show_version("keel-run");
+    if (choice == 'h') return client::show_help(kUsage);
+    if (choice == '?') return client::refuse_arguments(kUsage);
     (choice == 'a' ? all_traffic : prints) = true;
   }
   char** command = arguments + optind;
-  if (optind == count && !prints) return std::fputs(kUsage, stderr), 2;
+  if (optind == count && !prints) return client::refuse_arguments(kUsage);
 
   const Plan plan = plan_for(Job({command, arguments + count}), all_traffic);
   for (const std::string& notice : plan.notices)
     std::fprintf(stderr, "keel-run: %s\n", notice.c_str());
-  if (prints) return print(plan), 0;
+  if (prints) {
+    print(plan);
+    return 0;
+  }
   for (const auto& [name, value] : plan.variables) setenv(name.c_str(), value.c_str(), 1);
   execvp(command[0], command);
   const int failure = errno;

@@ -55,13 +55,6 @@ Words items_of(const std::string& list, char separator) {
   return items;
 }
 
-// libfabric and Open MPI both take a list of names, or with "^" a list of those to leave out.
-bool allows(const std::string& list, const char* name) {
-  const bool excludes = list.starts_with('^');
-  return list.empty() ||
-         (std::ranges::count(items_of(list.substr(excludes ? 1 : 0), ','), name) != 0) != excludes;
-}
-
 std::string own_value(const char* variable, const char* otherwise = "") {
   const char* value = std::getenv(variable);
   return value != nullptr ? value : otherwise;
@@ -127,7 +120,8 @@ Plan plan_for(const Job& job, bool all_traffic) {
   }
   for (const Setting& setting : kSettings) {
     const std::string value = job.value_of(setting.name).value_or(setting.value);
-    if (setting.role != kSelects || (setting.mpi & job.mpi()) == 0 || allows(value, setting.value))
+    if (setting.role != kSelects || (setting.mpi & job.mpi()) == 0 ||
+        list_allows(setting.mpi == kAnyMpi ? lowered(value) : value, setting.value))
       continue;
     plan.notices.push_back("keeping " + std::string(setting.name) + "=" + value +
                            ", so no message will go through keel; unset it to use keel");

@@ -208,8 +208,10 @@ constexpr Change kChanges[] = {
      }},
     {"sysv-segment", false,
      [](const Trial& trial) {
-       return on_private(trial,
-                         [&](std::byte* at) { return shmdt(at), attach_segment(at, trial.size); });
+       return on_private(trial, [&](std::byte* at) {
+         shmdt(at);
+         return attach_segment(at, trial.size);
+       });
      }},
     {"sysv-over-private", true, segment_laid_over},
     {"file-truncated", false, file_emptied_by_another_process<MAP_SHARED, false>},
@@ -219,7 +221,9 @@ constexpr Change kChanges[] = {
     {"sent-before-written", true,
      [](const Trial& trial) {
        return on_private(trial, [&](std::byte* at) {
-         return map(at, trial.size, kPrivate | MAP_FIXED) == at && (trial.prime(at), true);
+         if (map(at, trial.size, kPrivate | MAP_FIXED) != at) return false;
+         trial.prime(at);
+         return true;
        });
      }},
     {"transparent-huge-pages", true, huge_pages<true>},

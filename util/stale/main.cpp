@@ -13,6 +13,7 @@
 #include "client/installation.h"
 #include "client/job.h"
 #include "client/pattern.h"
+#include "client/usage.h"
 #include "stale/changes.h"
 
 namespace keel::stale {
@@ -81,7 +82,9 @@ bool play(Endpoint& endpoint, std::byte* data, size_t size, uint64_t seed, Role 
 void serve(Endpoint& endpoint, size_t size) {
   constexpr Role kOpposite[] = {kReceives, kSends, kReads, kWrites, kIsWritten, kIsRead};
   std::vector<std::byte> steady(size);
-  for (Order order{}; endpoint.receive_now(0, &order, sizeof order), order.role < kRoles;) {
+  for (Order order{};;) {
+    endpoint.receive_now(0, &order, sizeof order);
+    if (order.role >= kRoles) return;
     const bool right = play(endpoint, steady.data(), size, order.seed, kOpposite[order.role]);
     endpoint.send_now(0, &right, sizeof right);
   }
@@ -109,7 +112,11 @@ class Examiner {
     for (const Change& change : changes())
       if (plan_.wants(change.name))
         report(change.name, change.cacheable, [&] { return try_change(change); });
-    if (plan_.wants("threads")) report("threads", true, [&] { return churn(), true; });
+    if (plan_.wants("threads"))
+      report("threads", true, [&] {
+        churn();
+        return true;
+      });
     return all_wrong_;
   }
 
@@ -177,14 +184,11 @@ void import_keel_monitor() {
   check(fi_getinfo(api_version(), nullptr, nullptr, 0, make_hints({}).get(), &info),
         "fi_getinfo for keel");
   const Owned<fi_info> owned(info);
-  const auto fabric = opened<fid_fabric>("fi_fabric", [&](fid_fabric** object) {
-    return fi_fabric(info->fabric_attr, object, nullptr);
-  });
-  void* table = nullptr;
-  check(fi_open_ops(&fabric->fid, FI_KEEL_FABRIC_OPS_1, 0, &table, nullptr), "fi_open_ops");
+  const auto fabric = open_fabric(*info);
+  const auto& extension = open_extension<fi_keel_ops_fabric>(fabric->fid, FI_KEEL_FABRIC_OPS_1);
   static fid_mem_monitor* monitor = nullptr;
   static fid* cache = nullptr;
-  check(static_cast<fi_keel_ops_fabric*>(table)->export_monitor(&monitor), "export_monitor");
+  check(extension.export_monitor(&monitor), "export_monitor");
   check(fi_open(api_version(), "mr_cache", nullptr, 0, 0, &cache, nullptr), "fi_open of mr_cache");
   check(fi_import_fid(cache, &monitor->fid, 0), "fi_import_fid");
 }
@@ -230,29 +234,28 @@ size_t positive(const char* option, const char* text, size_t least) {
 }
 
 int run(int count, char** arguments) {
-  static const option kOptions[] = {{"size", required_argument, nullptr, 's'},
-                                    {"rounds", required_argument, nullptr, 'r'},
-                                    {"partner", required_argument, nullptr, 'p'},
-                                    {"keel-monitor", no_argument, nullptr, 'm'},
-                                    {"list", no_argument, nullptr, 'l'},
-                                    {"help", no_argument, nullptr, 'h'},
-                                    {}};
+  static const option kOptions[] = {
+      {"size", required_argument, nullptr, 's'},    {"rounds", required_argument, nullptr, 'r'},
+      {"partner", required_argument, nullptr, 'p'}, {"keel-monitor", no_argument, nullptr, 'm'},
+      {"list", no_argument, nullptr, 'l'},          {"help", no_argument, nullptr, 'h'},
+      {"version", no_argument, nullptr, 'V'},       {}};
   std::string names;
   for (const Change& change : changes()) names += std::string(change.name) + "\n";
   names += "threads\n";
   Plan plan;
   for (int choice = 0; (choice = getopt_long(count, arguments, "h", kOptions, nullptr)) != -1;) {
+    if (choice == 'V') return client::show_version("keel-stale-check");
     if (choice == 'h' || choice == 'l')
-      return std::fputs(choice == 'h' ? kUsage : names.c_str(), stdout), 0;
+      return client::show_help(choice == 'h' ? kUsage : names.c_str());
     if (choice == '?' || (choice == 'p' && std::strchr(optarg, '=') == nullptr))
-      return std::fputs(kUsage, stderr), 2;
+      return client::refuse_arguments(kUsage);
     if (choice == 's')
       plan.size = positive("--size", optarg, 4 * static_cast<size_t>(getpagesize()));
     if (choice == 'r') plan.rounds = positive("--rounds", optarg, 1);
     if (choice == 'p') plan.partner_settings.emplace_back(optarg);
     if (choice == 'm') plan.imports_monitor = true;
   }
-  if (optind == count) return std::fputs(kUsage, stderr), 2;
+  if (optind == count) return client::refuse_arguments(kUsage);
   plan.options.provider = arguments[optind];
   plan.cases.assign(arguments + optind + 1, arguments + count);
   for (const std::string& name : plan.cases)

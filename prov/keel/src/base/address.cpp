@@ -98,17 +98,16 @@ Ip Ip::of(const sockaddr& socket_address) {
   return ip;
 }
 
-Ip Ip::resolve(const char* host, bool numeric_only) {
+Ip Ip::resolve(const char* host, bool numeric_only, int preferred_family) {
   addrinfo wanted{};
   wanted.ai_flags = numeric_only ? AI_NUMERICHOST : 0;
   addrinfo* found = nullptr;
   if (const int failure = getaddrinfo(host, nullptr, &wanted, &found); failure != 0)
     throw Error(FI_EADDRNOTAVAIL,
                 format("cannot resolve node \"%.200s\": %s", host, gai_strerror(failure)));
-  Ip ip = of(*found->ai_addr);
-  // Devices are chosen by their IPv4 address first, so names must agree.
-  for (const addrinfo* other = found; other != nullptr && !ip.is_v4(); other = other->ai_next)
-    if (other->ai_family == AF_INET) ip = of(*other->ai_addr);
+  const addrinfo* best = found;
+  while (best != nullptr && best->ai_family != preferred_family) best = best->ai_next;
+  const Ip ip = of(*(best != nullptr ? best : found)->ai_addr);
   freeaddrinfo(found);
   return ip;
 }
@@ -195,7 +194,7 @@ uint32_t this_node() {
 
 Address Address::of_service(const Ip& ip, uint16_t port) {
   Address address;
-  address.flags = kShm | kVerbs | kTcp | kNamed;
+  address.flags = kAnyService;
   address.port = port;
   address.node = ip.is_local() ? this_node() : 0;
   address.ip = ip;

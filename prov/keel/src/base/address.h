@@ -19,15 +19,16 @@ namespace keel {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 // Covers addresses, handshakes, ring layout and packets.
-constexpr uint8_t kProtocolVersion = 3;
+constexpr uint8_t kProtocolVersion = 4;
 
 // An IPv6 address, or an IPv4 address mapped into one. All zeros means none.
 struct Ip {
   std::array<uint8_t, 16> bytes{};
 
   static Ip of(const sockaddr& socket_address);
-  // Resolves a host name or numeric address. Throws.
-  static Ip resolve(const char* host, bool numeric_only);
+  // Resolves a host name or numeric address. Devices are chosen by their IPv4 address first, so by
+  // default names are too. Throws.
+  static Ip resolve(const char* host, bool numeric_only, int preferred_family = AF_INET);
 
   sockaddr_storage with_port(uint16_t port) const;
   bool is_v4() const;
@@ -59,6 +60,8 @@ struct Address {
     kKeyed = 8,
     kTcp = 16,
   };
+  // A service may have any transport.
+  static constexpr uint8_t kAnyService = kShm | kVerbs | kTcp | kNamed;
   using Secret = std::array<uint8_t, 10>;
 
   uint16_t magic = kMagic;

@@ -8,7 +8,7 @@ namespace keel {
 namespace {
 
 // Several ticks of the coarse clock.
-constexpr Nanos kWindow = 20 * kMillisecond;
+constexpr Nanos kSamplingWindow = 20 * kMillisecond;
 
 Nanos nanos_of(timeval time) { return time.tv_sec * kSecond + time.tv_usec * kMicrosecond; }
 
@@ -21,17 +21,17 @@ Crowding::Usage Crowding::Usage::of_this_thread() noexcept {
           usage.ru_nivcsw};
 }
 
-bool Crowding::is_due(Nanos time) const noexcept { return time - sampled_at_ >= kWindow; }
+bool Crowding::is_due(Nanos time) const noexcept { return time - sampled_at_ >= kSamplingWindow; }
 
 // A half is not yet a crowd, since the other half may be our own thread's. A thread that has slept
-// tells nothing by how little it ran.
+// tells nothing by how little it ran, but it has left the crowd if nobody took its core.
 void Crowding::judge(Nanos time, const Usage& usage) noexcept {
   const Nanos elapsed = time - std::exchange(sampled_at_, time);
   const Usage before = std::exchange(last_, usage);
   if (pthread_equal(before.thread, usage.thread) == 0) return;
   const Nanos running = usage.running - before.running;
   const long preemptions = usage.preemptions - before.preemptions;
-  if (running > elapsed * 3 / 4) {
+  if (running > elapsed * 3 / 4 || preemptions == 0) {
     is_crowded_.store(false, std::memory_order_relaxed);
   } else if (running < elapsed * 2 / 5 && preemptions > 4 * (usage.sleeps - before.sleeps)) {
     is_crowded_.store(true, std::memory_order_relaxed);

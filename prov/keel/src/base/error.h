@@ -48,4 +48,10 @@ Result checked(Result result, const char* action) {
   return result;
 }
 
+// Fills a slot of an operation table. Most of libfabric's inline calls do not check for null.
+template <class Result, class... Arguments>
+Result unsupported(Arguments...) {
+  return -FI_ENOSYS;
+}
+
 }  // namespace keel

@@ -29,9 +29,9 @@ void EventSet::change(int fd, uint32_t events, uint64_t tag) {
 
 void EventSet::remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
-bool EventSet::wait(int timeout_ms) const {
+bool EventSet::has_readable() const {
   epoll_event event;
-  return epoll_wait(epoll_.get(), &event, 1, timeout_ms) > 0;
+  return epoll_wait(epoll_.get(), &event, 1, 0) > 0;
 }
 
 void EventSet::wait_precisely(std::optional<Nanos> timeout) const {
@@ -61,6 +61,12 @@ Timer::Timer()
 void Timer::set(Nanos delay) const {
   const itimerspec setting{{}, to_timespec(delay)};
   timerfd_settime(timer_.get(), 0, &setting, nullptr);
+}
+
+// epoll_wait would also be interrupted when the process is stopped and continued.
+bool await_readable(int fd, int timeout_ms) {
+  pollfd readable{fd, POLLIN, 0};
+  return poll(&readable, 1, timeout_ms) >= 0 || errno != EINTR;
 }
 
 void set_nonblocking(int fd) {

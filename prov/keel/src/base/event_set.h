@@ -21,9 +21,8 @@ class EventSet {
   void add_edge_triggered(int fd, uint64_t tag);
   void change(int fd, uint32_t events, uint64_t tag);
   void remove(int fd);
-  // A negative timeout waits for ever. Returns whether a member is readable.
-  bool wait(int timeout_ms) const;
-  // The same to the nanosecond. With no timeout it waits for ever.
+  bool has_readable() const;
+  // Until a member is readable, to the nanosecond. With no timeout it waits for ever.
   void wait_precisely(std::optional<Nanos> timeout) const;
   // Fills the front of `room` with the members that are ready now, and returns that part.
   std::span<epoll_event> take(std::span<epoll_event> room) const;
@@ -61,6 +60,8 @@ class Timer {
   UniqueFd timer_;
 };
 
+// A negative timeout waits for ever. Returns false if a signal handler has run.
+bool await_readable(int fd, int timeout_ms);
 void set_nonblocking(int fd);
 
 }  // namespace keel

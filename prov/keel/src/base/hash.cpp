@@ -8,9 +8,11 @@
 namespace keel {
 
 uint64_t hash_bytes(const void* data, size_t size) {
-  uint64_t state = mix(size);
-  for (size_t i = 0; i < size; ++i) state = mix(state + static_cast<const uint8_t*>(data)[i] + 1);
-  return state;
+  constexpr uint8_t kKey[crypto_shorthash_KEYBYTES] = {};
+  uint64_t hash = 0;
+  crypto_shorthash(reinterpret_cast<uint8_t*>(&hash), static_cast<const uint8_t*>(data), size,
+                   kKey);
+  return hash;
 }
 
 Digest digest_of(std::span<const std::byte> data, std::span<const std::byte> key) {

@@ -16,7 +16,7 @@ constexpr uint64_t mix(uint64_t value) {
   return value ^ (value >> 32);
 }
 
-// Part of the wire format: both ends must compute the same value, which rules out std::hash.
+// SipHash with a key of zeros. Both ends must compute the same value, which rules out std::hash.
 uint64_t hash_bytes(const void* data, size_t size);
 
 // Cryptographic: it tells nothing of its input, and cannot be made without the key. A key has 16 to

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/clock.h"
 
@@ -16,6 +17,7 @@ namespace {
 constexpr std::chrono::milliseconds kStoreLatency{10};
 
 constexpr Nanos kWaiterPatience = 100 * kMillisecond;
+constexpr Nanos kOwnCallPatience = 3 * kSecond;
 
 long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
 
@@ -33,7 +35,7 @@ void OptionalLock::lock_shared() noexcept {
       mode_.load(std::memory_order_relaxed) == seen &&
       mode_.compare_exchange_strong(seen, Mode::off, std::memory_order_acquire) &&
       try_enter_alone())
-    return;
+    return user_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   if (take()) return;
   waiters_.fetch_add(1, std::memory_order_relaxed);
   Backoff backoff;
@@ -46,7 +48,7 @@ LockBias::Member::Member(LockBias& bias, OptionalLock& lock, bool is_outermost)
     : bias_(bias), lock_(lock), is_outermost_(is_outermost) {
   if (lock.enabled()) return;
   const std::lock_guard guard(bias.mutex_);
-  if (bias.is_revoked_) bias.switch_one(*this);
+  bias.switch_one(*this);
   bias.members_.push_back(*this);
 }
 
@@ -62,39 +64,83 @@ bool LockBias::is_supported() noexcept {
 
 void LockBias::prepare() noexcept { membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED); }
 
-void LockBias::switch_one(Member& member) const {
+// Returns whether the lock was switched off.
+bool LockBias::switch_one(Member& member) const {
   using Mode = OptionalLock::Mode;
-  const bool borrows = member.is_outermost_ && !is_given_up_;
-  member.lock_.mode_.store(!is_revoked_ ? Mode::returned : borrows ? Mode::borrowed : Mode::on);
+  const Mode mode = is_revoked_ && member.is_outermost_ && !is_given_up_ ? Mode::borrowed
+                    : is_revoked_ || is_given_up_ || visits_ != 0        ? Mode::on
+                                                                         : Mode::returned;
+  return member.lock_.mode_.exchange(mode) == Mode::off;
 }
 
-void LockBias::switch_all(bool revokes) {
-  is_revoked_ = revokes;
-  for (Member& member : members_) switch_one(member);
+bool LockBias::switch_all() {
+  bool was_any_off = false;
+  for (Member& member : members_) was_any_off |= switch_one(member);
+  return was_any_off;
+}
+
+// The application marks itself inside and then reads the mode. We set the mode and then read the
+// mark. membarrier puts a fence between the two steps of each, so one of us sees the other.
+void LockBias::switch_on() {
+  if (!switch_all() || membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0) return;
+  prepare();
+  if (membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0) return;
+  // A seccomp filter may have been added since the domain was opened.
+  is_given_up_ = true;
+  switch_all();
+  std::this_thread::sleep_for(kStoreLatency);
+}
+
+// Acquire pairs with `leave_alone`, so that we see what the application wrote inside.
+template <class GivesUp>
+bool LockBias::await_leaving(GivesUp gives_up) {
+  for (const Member& member : members_)
+    for (Backoff backoff; member.lock_.is_inside_.load(std::memory_order_acquire); backoff.pause())
+      if (gives_up(member.lock_)) return false;
+  return true;
+}
+
+LockBias::Visit::Visit(LockBias& bias) noexcept : bias_(bias) {
+  const std::lock_guard guard(bias.mutex_);
+  if (bias.visits_++ != 0) return;
+  bias.switch_on();
+  // A signal handler that exits may close objects from within this thread's own data call.
+  const Nanos deadline = coarse_now() + kOwnCallPatience;
+  bias.await_leaving([&](OptionalLock& lock) {
+    if (lock.user_.load(std::memory_order_relaxed) == std::this_thread::get_id() &&
+        coarse_now() > deadline)
+      lock.leave_alone();
+    return false;
+  });
+}
+
+LockBias::Visit::~Visit() {
+  const std::lock_guard guard(bias_.mutex_);
+  if (--bias_.visits_ == 0) bias_.switch_all();
 }
 
 void LockBias::give_up() noexcept {
   const std::lock_guard guard(mutex_);
   is_given_up_ = true;
-  switch_all(true);
+  switch_all();
 }
 
-// The application marks itself inside and then reads the mode. We set the mode and then read the
-// mark. membarrier puts a fence between the two steps of each, so one of us sees the other.
+// Whoever keeps the mutex for long has switched the locks on already.
+void LockBias::give_up_at_exit() noexcept {
+  is_given_up_ = true;
+  const Nanos deadline = now() + kWaiterPatience;
+  std::unique_lock guard(mutex_, std::defer_lock);
+  for (Backoff backoff; !guard.try_lock(); backoff.pause())
+    if (now() > deadline) return;
+  switch_on();
+  await_leaving([&](const OptionalLock&) { return now() > deadline; });
+}
+
 bool LockBias::revoke(const std::atomic<bool>& stop) noexcept {
   const std::lock_guard guard(mutex_);
-  if (is_revoked_) return true;
-  switch_all(true);
-  // A seccomp filter may have been added since the domain was opened.
-  if (!members_.empty() && membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) != 0) {
-    is_given_up_ = true;
-    switch_all(true);
-    std::this_thread::sleep_for(kStoreLatency);
-  }
-  for (const Member& member : members_)
-    for (Backoff backoff; member.lock_.is_inside_.load(std::memory_order_acquire); backoff.pause())
-      if (stop.load(std::memory_order_relaxed)) return false;
-  return true;
+  if (std::exchange(is_revoked_, true) || is_given_up_) return true;
+  switch_on();
+  return await_leaving([&](const OptionalLock&) { return stop.load(std::memory_order_relaxed); });
 }
 
 bool LockBias::is_wanted() noexcept {
@@ -107,8 +153,8 @@ bool LockBias::is_wanted() noexcept {
 void LockBias::restore() noexcept {
   {
     const std::lock_guard guard(mutex_);
-    if (!is_revoked_ || is_given_up_) return;
-    switch_all(false);
+    if (!std::exchange(is_revoked_, false) || is_given_up_) return;
+    switch_all();
   }
   // A waiter that a signal handler has interrupted may never go on.
   const Nanos deadline = now() + kWaiterPatience;

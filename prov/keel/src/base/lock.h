@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "base/list.h"
 #include "base/threads.h"
@@ -22,6 +23,7 @@ class OptionalLock {
     if (!(mode_.load(std::memory_order_relaxed) == Mode::on ? take() : mark_inside())) [[unlikely]]
       lock_shared();
   }
+  // Acquire, to see what a thread wrote while it was inside alone.
   bool try_lock() { return !is_inside_.load(std::memory_order_acquire) && take(); }
   // While a thread is inside alone, no other takes the lock, so it may clear both. The second store
   // follows the release, so taking a lock does not make it safe to destroy it.
@@ -46,11 +48,9 @@ class OptionalLock {
     return is_inside_.load(std::memory_order_relaxed) || is_held_.load(std::memory_order_relaxed);
   }
   bool looks_wanted() const { return waiters_.load(std::memory_order_relaxed) != 0; }
+  // Whether the next `lock` will switch it off.
+  bool is_returned() const { return mode_.load(std::memory_order_relaxed) == Mode::returned; }
   bool is_borrowed() const { return mode_.load(std::memory_order_relaxed) == Mode::borrowed; }
-
-  // For a thread that the application's promise does not cover. A thread that has just entered
-  // may not be visible yet, so the caller must let some time pass before it calls `try_lock`.
-  void enable() { mode_.store(Mode::on); }
 
  private:
   friend class LockBias;
@@ -74,10 +74,12 @@ class OptionalLock {
   std::atomic<bool> is_inside_{false};
   std::atomic<bool> is_held_{false};
   std::atomic<unsigned> waiters_{0};
+  // The thread that last switched it off. It is only a hint.
+  std::atomic<std::thread::id> user_{};
 };
 
 // The locks of a domain that are switched off. Its one background thread revokes their bias before
-// it takes any of them, and restores it before it sleeps.
+// it takes any of them, and restores it before it sleeps. A control call does both by a Visit.
 class LockBias {
  public:
   // It ignores a lock that is switched on already. No thread may be using the lock yet.
@@ -99,10 +101,27 @@ class LockBias {
     ListHook hook_;
   };
 
+  // While it exists the locks are switched on, so its thread may take them beside any other. It
+  // costs a system call only if one of them has been used since the last.
+  class Visit {
+   public:
+    // The thread must hold no member's lock, unless it is within another Visit.
+    explicit Visit(LockBias& bias) noexcept;
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+    ~Visit();
+
+   private:
+    LockBias& bias_;
+  };
+
   // Whether the kernel has the fence that `revoke` needs.
   static bool is_supported() noexcept;
   // Switches every lock on for good. No thread may be using one.
   void give_up() noexcept;
+  // The same for a process that exits, where one may. It waits only briefly for such a thread,
+  // which may be the caller's own, so the caller must then use `try_lock`.
+  void give_up_at_exit() noexcept;
 
   // These are for the background thread. The first may take some milliseconds, and spares `revoke`
   // that wait. `revoke` returns false if `stop` was set before the application had left its locks.
@@ -113,14 +132,19 @@ class LockBias {
   void restore() noexcept;
 
  private:
-  void switch_all(bool revokes);
-  void switch_one(Member& member) const;
+  bool switch_all();
+  bool switch_one(Member& member) const;
+  void switch_on();
+  template <class GivesUp>
+  bool await_leaving(GivesUp gives_up);
 
-  // No member's lock is held by a thread that takes this.
+  // No thread takes this while it is inside a member's lock alone.
   std::mutex mutex_;
   List<Member, &Member::hook_> members_;
+  unsigned visits_ = 0;
   bool is_revoked_ = false;
-  bool is_given_up_ = false;
+  // Atomic only for `give_up_at_exit`, which may not get the mutex.
+  std::atomic<bool> is_given_up_{false};
 };
 
 }  // namespace keel

@@ -30,7 +30,7 @@ void write(Level level, MakeLine make_line) noexcept {
   }
 }
 
-// Each takes a line, or a function that makes one.
+// Each takes a line, or a function that makes one. A process gives each warning once.
 void warn(const auto& line) noexcept { write(Level::warn, line); }
 void info(const auto& line) noexcept { write(Level::info, line); }
 void debug(const auto& line) noexcept {
@@ -40,7 +40,11 @@ void debug(const auto& line) noexcept {
 
 // Prints to stderr, once per process and text. libfabric's log is off by default, so this is for
 // what the user must hear: a wrong setting, or why a job stands still.
+// It adds the value of each setting that the line names.
 void tell_user(std::string_view line) noexcept;
+// The same for the cause of a refusal, but only if it names a setting that the user has set, here
+// or for the peer, and only the first time.
+void tell_if_set(std::string_view cause) noexcept;
 
 // The application may have its own logger behind libfabric's, so a background thread only keeps
 // its lines. This writes them, on a thread that the application has called us on.

@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 #include "base/fork.h"
 
@@ -25,5 +27,28 @@ T& per_process() {
   fresh->inherited = seen;
   return (current.compare_exchange_strong(seen, fresh.get()) ? fresh.release() : seen)->value;
 }
+
+// The objects of one type that this process has now, the oldest first.
+template <class T>
+class Instances {
+ public:
+  static void add(T& object) {
+    with_all([&](std::vector<T*>& all) { all.push_back(&object); });
+  }
+  static void remove(T& object) {
+    with_all([&](std::vector<T*>& all) { std::erase(all, &object); });
+  }
+  // None comes or goes until `use` returns.
+  static auto with_all(auto use) {
+    auto& instances = per_process<Instances>();
+    const std::lock_guard guard(instances.mutex_);
+    return use(instances.all_);
+  }
+
+ private:
+  // It is taken before any lock of the objects' own.
+  std::mutex mutex_;
+  std::vector<T*> all_;
+};
 
 }  // namespace keel

@@ -117,8 +117,9 @@ constexpr SettingSpec kSpecs[] = {
     {"FI_KEEL_MAX_QPS", "max_qps", "auto", "auto, unlimited, or a count of 2 or more",
      "Most queue pairs of an endpoint; beyond that, its idlest connection is closed until needed",
      [](std::string_view text, Settings& settings) {
-       return is_unlimited(text) ? (settings.max_queue_pairs = SIZE_MAX, true)
-                                 : parse_number(text, 2, SIZE_MAX, settings.max_queue_pairs);
+       if (!is_unlimited(text)) return parse_number(text, 2, SIZE_MAX, settings.max_queue_pairs);
+       settings.max_queue_pairs = SIZE_MAX;
+       return true;
      }},
     {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "30 s",
      "a time from 100 ms to 24 h, such as 30, 30 s or 2 min",

@@ -1,5 +1,8 @@
 #include "base/shortage.h"
 
+#include <poll.h>
+#include <sys/socket.h>
+
 namespace keel {
 namespace {
 
@@ -30,6 +33,16 @@ bool is_shortage(const Error& error) { return resource_of(error.code()) != nullp
 Error lasting_shortage(const Error& cause) noexcept {
   return Error::formatted(cause.code(), "short of %s for %d s: %s", resource_of(cause.code()),
                           static_cast<int>(kShortagePatience / kSecond), cause.what());
+}
+
+UniqueFd accept_or_throw_shortage(const UniqueFd& listener, const char* action) {
+  UniqueFd caller(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  // The kernel finds a descriptor before it looks for a caller.
+  const int failure = errno;
+  pollfd waiting{listener.get(), POLLIN, 0};
+  if (!caller && failure != EAGAIN && is_shortage(Error(failure)) && poll(&waiting, 1, 0) != 0)
+    throw system_error(action, failure);
+  return caller;
 }
 
 }  // namespace keel

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/handles.h"
 
 namespace keel {
 
@@ -14,6 +15,8 @@ constexpr Nanos kShortagePatience = 10 * kSecond;
 bool is_shortage(const Error& error);
 // The error for a shortage that has lasted, which names the resource.
 Error lasting_shortage(const Error& cause) noexcept;
+// Empty if nobody is calling. It throws only if somebody is, and a shortage is in the way.
+UniqueFd accept_or_throw_shortage(const UniqueFd& listener, const char* action);
 
 // Times a run of failed attempts.
 class ShortageTimer {

@@ -51,6 +51,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     thread = std::thread(std::move(body));
   } catch (const std::system_error& error) {
     failure = error.code().value();
+  } catch (const std::bad_alloc&) {
+    failure = ENOMEM;
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   if (failure != 0) throw system_error("start a thread", failure);

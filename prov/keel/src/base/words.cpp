@@ -37,6 +37,12 @@ std::vector<std::string_view> listed_words(std::string_view text) {
   return words;
 }
 
+bool list_allows(std::string_view list, std::string_view name) {
+  const bool excludes = list.starts_with('^');
+  return list.empty() ||
+         (std::ranges::count(listed_words(list.substr(excludes ? 1 : 0)), name) != 0) != excludes;
+}
+
 std::string shell_quoted(const std::string& word) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 ||

@@ -15,6 +15,8 @@ std::string lowered(std::string_view text);
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices);
 // The words of "a,b" or "a, b".
 std::vector<std::string_view> listed_words(std::string_view text);
+// libfabric and Open MPI both take a list of names, or with "^" a list of those to leave out.
+bool list_allows(std::string_view list, std::string_view name);
 
 // Quotes a word for a POSIX shell, if it needs that.
 std::string shell_quoted(const std::string& word);

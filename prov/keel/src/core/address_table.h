@@ -27,6 +27,8 @@ class AddressTable {
   const Address& entry(fi_addr_t index) const;
   fi_addr_t find(uint64_t key, bool by_service) const;
 
+  // Workers on several threads look addresses up while the application inserts. No other lock is
+  // taken under it.
   mutable std::mutex mutex_;
   // A deque does not keep spare room for as many entries again.
   std::deque<Address> entries_;

@@ -20,9 +20,25 @@ void add_reason(std::string& reasons, std::string_view reason) {
   reasons.append(reasons.empty() ? "" : ", and ").append(reason);
 }
 
+void start_afresh(PeerEntry& peer) {
+  peer.first_transport = 0;
+  peer.passed_over = {};
+}
+
+// Whether a failed call may be the network's fault. Once one transport has found no way, a refusal
+// by the next may be a firewall's, and so does not show that the peer has gone.
+bool may_mend(const PeerEntry& peer, const Error& cause, Fate fate) {
+  const bool has_found_no_way = peer.passed_over.code() == FI_EHOSTUNREACH;
+  if (cause.code() == FI_ECONNREFUSED)
+    return has_found_no_way && peer.address.id != 0 && fate == Fate::unknown;
+  return cause.code() == FI_EHOSTUNREACH && (peer.link != nullptr || has_found_no_way);
+}
+
 }  // namespace
 
 void Connections::survey_transports() noexcept {
+  budget_.quota = nullptr;
+  handovers_.transport = nullptr;
   for (size_t index = 0; index < transports_.size(); ++index) {
     Transport* transport = transports_[index].transport.get();
     if (transport == nullptr) continue;
@@ -77,6 +93,38 @@ void Connections::connect(PeerEntry& peer) noexcept {
   if (!was_pressed && budget_.is_pressed()) share_out_room();
 }
 
+bool Connections::revive_if_due(PeerEntry& peer) noexcept {
+  if (!peer.failure || !(peer.is_service || peer.was_removed) || protocols_.is_closing())
+    return false;
+  protocols_.revive(peer);
+  if (peer.is_service) PeerTable::forget_id(peer);
+  peer.last_fate = peer.fate;
+  // An address that has been inserted anew is as good as new.
+  if (std::exchange(peer.was_removed, false)) {
+    peer.last_fate.reset();
+    peer.service_deadline.reset();
+    peer.has_awaited_service = false;
+  }
+  start_afresh(peer);
+  return true;
+}
+
+// A successor's call waits until the old link has delivered all that it holds.
+Link* Connections::link_to(const Address& remote) {
+  if (PeerEntry* old = protocols_.is_closing() ? nullptr : peers_.predecessor_of(remote)) {
+    if (old->link == nullptr) {
+      if (old->is_paused()) give_up(*old, Link::superseded(), Fate::failed);
+      PeerTable::forget_id(*old);
+    } else if (old->link->give_way()) {
+      old->link->is_retiring = true;
+      return old->link;
+    }
+  }
+  PeerEntry& peer = peers_.of(remote);
+  if (revive_if_due(peer)) peers_.identify(peer, remote);
+  return peer.link;
+}
+
 void Connections::share_out_room() noexcept {
   if (std::exchange(is_sharing_out_, true)) return;
   const Handovers::Waiting handovers = handovers_.advance();
@@ -87,8 +135,13 @@ void Connections::share_out_room() noexcept {
 
 void Connections::call(PeerEntry& peer, bool has_waited) noexcept {
   const Nanos time = protocols_.clock.coarse_now();
-  if (std::exchange(peer.is_unreachable, false)) peer.last_obstacle = {};
+  if (std::exchange(peer.is_unreachable, false)) {
+    peer.last_obstacle = {};
+    peer.owes_error = false;
+  }
   if (!peer.service_deadline) peer.service_deadline = time + kServicePatience;
+  // The service may have restarted since we had a link.
+  if (peer.is_service && !peer.is_paused()) PeerTable::forget_id(peer);
   if (self_.has(Address::kNamed) && peer.address.id == 0 &&
       peer.address.service_key() == self_.service_key())
     peers_.identify(peer, self_);
@@ -100,18 +153,22 @@ void Connections::call(PeerEntry& peer, bool has_waited) noexcept {
   }
 }
 
+void Connections::start_polling(Transport& transport) noexcept {
+  if (std::ranges::find(polled_, &transport) != polled_.end()) return;
+  polled_.push_back(&transport);
+  protocols_.glances = 0;
+}
+
 void Connections::attach(PeerEntry& peer, size_t slot, Link& link) noexcept {
   log::debug([&] { return peers_.describe(peer) + ": has a link"; });
   Transport* transport = transports_[slot].transport.get();
   LinkBudget::forget(peer);
   link.owner = &peer;
+  peer.heard_at = proto::Rx::second_of(protocols_.clock.coarse_now());
   peer.is_unreachable = peer.owes_error = false;
   peer.transport = static_cast<uint8_t>(slot);
   peer.is_inlined = transport == inlined_transport;
-  if (!peer.is_inlined && std::ranges::find(polled_, transport) == polled_.end()) {
-    polled_.push_back(transport);
-    protocols_.glances = 0;
-  }
+  if (!peer.is_inlined) start_polling(*transport);
   protocols_.attach(peer, link);
   if (link.state == Link::State::ready) link_ready(link);
 }
@@ -138,13 +195,13 @@ bool Connections::adopt(Transport& transport, Link& link) noexcept {
 void Connections::link_ready(Link& link) noexcept {
   PeerEntry& peer = *static_cast<PeerEntry*>(link.owner);
   if (&link != peer.link) return finish_handover(peer, link);
-  handovers_.transport != nullptr&& peer.transport > introduced_slot_ ? begin_handover(peer)
-                                                                      : use_link(peer);
+  if (handovers_.transport != nullptr && peer.transport > introduced_slot_)
+    return begin_handover(peer);
+  use_link(peer);
 }
 
 void Connections::begin_handover(PeerEntry& peer) noexcept {
-  if (std::ranges::find(polled_, handovers_.transport) == polled_.end())
-    polled_.push_back(handovers_.transport);
+  start_polling(*handovers_.transport);
   try {
     handovers_.begin(peer);
     protocols_.await(peer);
@@ -184,6 +241,9 @@ void Connections::handover_failed(PeerEntry& peer, const Error& cause) noexcept 
 void Connections::use_link(PeerEntry& peer) noexcept {
   protocols_.link_ready(peer);
   peer.has_refused = false;
+  peer.last_fate.reset();
+  // A service that has been there once is not waited for again.
+  peer.service_deadline = 0;
   if (peer.link->caps.can_suspend) budget_.opened(peer);
   static std::atomic<bool> has_told{false};
   for (const TransportSlot& slot : std::span(transports_).first(peer.transport))
@@ -200,12 +260,18 @@ bool Connections::pass_over(PeerEntry& peer, const Error& cause) noexcept {
   const auto is_left = [&](const TransportSlot& slot) {
     return slot.transport && slot.transport->obstacle(peer.address).empty();
   };
-  if (cause.code() != FI_EHOSTUNREACH ||
+  // A service may lack this transport, or not be there yet. One that is starting could be found at
+  // a slower transport by chance, so those are tried only at first and at last.
+  const bool may_lack_it =
+      cause.code() == FI_ECONNREFUSED && peer.address.id == 0 &&
+      (!peer.has_awaited_service || protocols_.clock.coarse_now() >= peer.service_deadline);
+  if ((cause.code() != FI_EHOSTUNREACH && !may_lack_it) ||
       std::ranges::none_of(std::span(transports_).subspan(peer.transport + 1), is_left))
     return false;
   peer.first_transport = peer.transport + 1;
   peer.passed_over = cause;
   drop_attempt(peer);
+  if (may_lack_it) connect(peer);
   return true;
 }
 
@@ -218,14 +284,18 @@ void Connections::drop_attempt(PeerEntry& peer) noexcept {
 void Connections::fail_for_now(PeerEntry& peer, const Error& cause) noexcept {
   ++protocols_.stats.peers_lost;
   log::warn([&] { return peers_.describe(peer) + ": " + cause.what(); });
+  log::tell_if_set(cause.what());
   drop_attempt(peer);
-  peer.first_transport = 0;
-  peer.passed_over = {};
+  start_afresh(peer);
   peer.last_obstacle = cause;
   peer.is_unreachable = true;
   peer.owes_error = std::exchange(peer.has_refused, false);
+  // A refusal may yet mean that the peer has closed, and then a receive that names it is no
+  // mistake.
+  const bool was_refused = cause.code() == FI_ECONNREFUSED;
+  if (was_refused && (peer.owes_error || peer.tx.has_unsent())) peer.last_fate = Fate::failed;
   protocols_.tx.fail_unsent(peer, cause);
-  protocols_.rx.fail_receives_from(peer, cause);
+  if (!was_refused || peer.last_fate == Fate::failed) protocols_.rx.fail_receives_from(peer, cause);
 }
 
 // Nothing has been sent to the peer, so another attempt loses nothing.
@@ -233,14 +303,16 @@ void Connections::connect_failed(PeerEntry& peer, const Error& cause, Fate fate)
   const Nanos time = protocols_.clock.coarse_now();
   const bool awaits_service = peer.address.id == 0 && cause.code() == FI_ECONNREFUSED &&
                               time < peer.service_deadline.value_or(0);
-  if (cause.code() == FI_EHOSTUNREACH && peer.link != nullptr && peer.is_quiet() &&
+  if (may_mend(peer, cause, fate) && peer.is_quiet() &&
       peer.tx.all_unsent([](const proto::Request& request) { return request.sent == 0; }))
     return fail_for_now(peer, cause);
   if (!awaits_service && !is_shortage(cause)) return give_up(peer, cause, fate);
   log::debug([&] { return peers_.describe(peer) + ": will be tried again: " + cause.what(); });
   if (peer.link != nullptr) drop_attempt(peer);
   peer.next_try = time + kRetryInterval;
-  if (!awaits_service) note_shortage(peer, cause);
+  if (!awaits_service) return note_shortage(peer, cause);
+  peer.has_awaited_service = true;
+  if (peer.passed_over.code() == FI_ECONNREFUSED) start_afresh(peer);
 }
 
 // The peer is not given up, so a later operation tries afresh.
@@ -305,10 +377,14 @@ void Connections::give_up(PeerEntry& peer, const Error& cause, Fate fate) noexce
                        (fate == Fate::failed && (peer.is_awaited() || peer.link == nullptr));
   log::write(matters ? log::Level::warn : log::Level::info,
              [&] { return peers_.describe(peer) + ": " + cause.what(); });
-  peers_.retire(peer);
+  if (matters) log::tell_if_set(cause.what());
   LinkBudget::forget(peer);
-  protocols_.give_up(peer, cause,
-                     fate == Fate::unknown && peer.tx.has_unsent() ? Fate::failed : fate);
+  // An inject that is being retried must get this error, and not revive the peer.
+  peer.last_obstacle = cause;
+  peer.owes_error = std::exchange(peer.has_refused, false);
+  if (fate == Fate::unknown && peer.tx.has_unsent()) fate = Fate::failed;
+  // A call that fails says nothing new of a peer that had gone before.
+  protocols_.give_up(peer, cause, peer.last_fate.value_or(fate));
 }
 
 // A correct program may name a peer that has closed in a receive, but does not send to it.
@@ -319,7 +395,10 @@ void Connections::sent_in_vain(PeerEntry& peer) noexcept {
 }
 
 bool Connections::may_watch(PeerEntry& peer, Nanos time) noexcept {
-  if (!peer.is_paused() && budget_.has_room()) return true;
+  const bool may_have_closed = peer.is_unreachable &&
+                               peer.last_obstacle.code() == FI_ECONNREFUSED &&
+                               peer.last_fate != Fate::failed;
+  if (!peer.is_paused() && !may_have_closed && budget_.has_room()) return true;
   if (peer.next_watch == 0) peer.next_watch = time + (kWatchInterval << peer.watch_doublings);
   if (time < peer.next_watch) return false;
   peer.next_watch = 0;
@@ -335,14 +414,18 @@ void Connections::check(PeerEntry& peer, Nanos time) noexcept {
   };
   if (!is_awaited && !peer.was_removed) peer.watch_doublings = 0;
   if (peer.link != nullptr) {
-    peer.link->check_liveness(time, is_long_awaited);
+    peer.link->check_liveness(time, is_long_awaited || peer.disconnect.holds_back());
     if (const Error cause = peer.link->shortage()) note_shortage(peer, cause);
     if (peer.is_ready()) peer.shortage.reset();
+    const uint64_t progress = peer.link->progress();
+    if (std::exchange(peer.progress, progress) != progress || !peer.holds_us_up())
+      peer.heard_at = proto::Rx::second_of(time);
     budget_.look_at(peer, time);
     proto::Disconnect::check(peer, is_unwanted());
   } else if (peer.tx.has_unsent() || (peer.is_paused() && proto::Protocols::is_busy(peer))) {
     connect(peer);
-  } else if ((is_long_awaited && peer.address.id != 0) || (peer.is_paused() && is_unwanted())) {
+  } else if ((is_long_awaited && peer.address.id != 0) ||
+             (peer.is_paused() && peers_.index_of(peer) == FI_ADDR_NOTAVAIL)) {
     // Only a link can tell a receive that the peer it names has died, or release a peer's state.
     if (may_watch(peer, time)) connect(peer);
   } else {

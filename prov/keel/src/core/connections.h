@@ -42,6 +42,11 @@ class Connections final : public proto::LinkSource, Handovers::Owner {
 
   // Gives the peer a link or a failure, unless it has to be tried again later.
   void connect(PeerEntry& peer) noexcept;
+  // A peer that was given up gets a fresh start if it stands for a service, or if its address has
+  // been removed since. Returns whether it did.
+  bool revive_if_due(PeerEntry& peer) noexcept;
+  // These four are as in LinkOwner.
+  Link* link_to(const Address& remote);
   bool adopt(Transport& transport, Link& link) noexcept;
   void link_ready(Link& link) noexcept;
   void link_down(Link& link) noexcept;
@@ -74,6 +79,7 @@ class Connections final : public proto::LinkSource, Handovers::Owner {
   void drop_attempt(PeerEntry& peer) noexcept;
   void fail_for_now(PeerEntry& peer, const Error& cause) noexcept;
   bool may_watch(PeerEntry& peer, Nanos time) noexcept;
+  void start_polling(Transport& transport) noexcept;
   void attach(PeerEntry& peer, size_t slot, Link& link) noexcept;
   bool pass_over(PeerEntry& peer, const Error& cause) noexcept;
   void connect_failed(PeerEntry& peer, const Error& cause, Fate fate) noexcept;

@@ -1,14 +1,9 @@
 #include "core/exit.h"
 
-#include <chrono>
-
 namespace keel::core {
 
 bool flush_at_exit(std::vector<Worker*> workers) {
   if (workers.empty()) return true;
-  // The threading model says nothing about which thread calls exit.
-  for (Worker* worker : workers) worker->lock.enable();
-  std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const bool has_all =
       std::erase_if(workers, [](Worker* each) { return !lock_at_exit(each->lock); }) == 0;
 

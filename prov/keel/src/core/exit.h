@@ -16,7 +16,8 @@ std::unique_lock<Lock> lock_at_exit(Lock& lock) {
   return guard;
 }
 
-// Returns false if some worker had to be left out, because a thread is stuck inside it.
+// Their locks must be switched on. Returns false if some worker had to be left out, because a
+// thread is stuck inside it.
 bool flush_at_exit(std::vector<Worker*> workers);
 
 }  // namespace keel::core

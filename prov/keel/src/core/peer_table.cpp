@@ -11,9 +11,12 @@ PeerEntry& PeerTable::resolve(fi_addr_t index) {
   const Address address = addresses_->at(index);
   if (index >= slots_.size()) slots_.resize(index + 1);
   slot_count_ = slots_.size();
+  PeerEntry* old = address.id != 0 ? predecessor_of(address) : nullptr;
+  if (old != nullptr && old->link == nullptr && !old->is_paused()) forget_id(*old);
   PeerEntry& peer = of(address);
   // A peer that called us first told us less, and not its secret.
   if (address.id != 0) peer.address = address;
+  peer.is_service |= address.id == 0;
   slots_[index] = &peer;
   ++peer.holds;
   return peer;
@@ -36,7 +39,8 @@ PeerEntry& PeerTable::of(const Address& address) {
     ++count_;
     peer->address = address;
     peer->service_key = address.service_key();
-    if (address.has(Address::kNamed)) {
+    // The entry by which the application names a service must stay its successors' too.
+    if (address.has(Address::kNamed) && predecessor_of(address) == nullptr) {
       by_service_.erase(peer->service_key);
       by_service_.insert(*peer);
     }
@@ -49,6 +53,20 @@ void PeerTable::identify(PeerEntry& peer, const Address& address) noexcept {
   if (address.id == 0 || peer.by_id.is_linked() || by_id_.count(address.id) != 0) return;
   peer.address = address;
   by_id_.insert(peer);
+}
+
+void PeerTable::forget_id(PeerEntry& peer) noexcept {
+  peer.by_id.unlink();
+  peer.address.id = 0;
+  peer.address.secret = {};
+  peer.address.flags = Address::kAnyService;
+}
+
+PeerEntry* PeerTable::predecessor_of(const Address& address) noexcept {
+  if (!address.has(Address::kNamed) || by_id_.count(address.id) != 0) return nullptr;
+  const auto found = by_service_.find(address.service_key());
+  return found != by_service_.end() && found->is_service && found->address.id != 0 ? &*found
+                                                                                   : nullptr;
 }
 
 void PeerTable::forget(fi_addr_t index, const Address& address) noexcept {
@@ -70,11 +88,6 @@ fi_addr_t PeerTable::index_of(proto::Peer& peer) const noexcept {
 std::string PeerTable::describe(proto::Peer& peer) const {
   const fi_addr_t index = index_of(peer);
   return index != FI_ADDR_NOTAVAIL ? format("peer %" PRIu64, index) : "peer " + peer.address.text();
-}
-
-void PeerTable::retire(PeerEntry& peer) noexcept {
-  index_of(peer);
-  peer.by_service.unlink();
 }
 
 void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {

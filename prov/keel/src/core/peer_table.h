@@ -28,6 +28,10 @@ struct PeerEntry : proto::Peer {
   // Its place in the address vector, if known; and whether it has been taken out of there.
   fi_addr_t index = FI_ADDR_NOTAVAIL;
   bool was_removed = false;
+  // The application names it by its service, and so means whichever endpoint has that.
+  bool is_service = false;
+  // How it ended before it was revived, or refused a send, until it has a link again.
+  std::optional<Fate> last_fate;
 
   // A connection that failed for a passing reason is not tried again before `next_try`.
   Nanos next_try = 0;
@@ -41,12 +45,17 @@ struct PeerEntry : proto::Peer {
   bool owes_error = false;
   // A service that is not there yet is waited for until then.
   std::optional<Nanos> service_deadline;
+  bool has_awaited_service = false;
   // What the transports that could not reach it have learnt.
   std::optional<Fate> evidence;
 
   Nanos next_check = 0;
+  // Its link's `progress`, and the last second in which that changed or nothing needed it to.
+  uint64_t progress = 0;
+  uint32_t heard_at = 0;
   bool was_awaited = false;
-  // While links are scarce, one is not opened before then only to see that the peer is alive.
+  // While links are scarce or calls are refused, none is made before then only to see that the peer
+  // is alive.
   uint8_t watch_doublings = 0;
   Nanos next_watch = 0;
 
@@ -87,14 +96,16 @@ class PeerTable final : public proto::PeerNames {
   PeerEntry* find(const Address& address) noexcept;
   // For a peer that was known only by its service.
   void identify(PeerEntry& peer, const Address& address) noexcept;
+  // Undoes that.
+  static void forget_id(PeerEntry& peer) noexcept;
+  // The peer that stands for this endpoint's service, if it is still taken for another endpoint.
+  PeerEntry* predecessor_of(const Address& address) noexcept;
   // Called after the index has left the address vector.
   void forget(fi_addr_t index, const Address& address) noexcept;
 
   fi_addr_t index_of(proto::Peer& peer) const noexcept override;
   std::string describe(proto::Peer& peer) const override;
 
-  // Frees its service for a successor.
-  void retire(PeerEntry& peer) noexcept;
   void destroy_if_unused(PeerEntry& peer) noexcept;
   // The worker turns this list as it checks on them.
   List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }

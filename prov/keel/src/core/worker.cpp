@@ -42,9 +42,19 @@ Worker::Worker(Resources& resources, const Options& options)
       membership_(resources.bias, lock, true),
       auth_key_(options.auth_key),
       self_(options.address),
-      protocols_(options.protocols, resources.regions, peers_, resources.clock, stats_) {
+      protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock, stats_) {
   events_.add(bells_.fd());
+  protocols_.rx.note_time(last_seen_at_work_, last_seen_at_work_);
   open_transports(resources, options);
+}
+
+void Worker::open_transports(Resources& resources, const Options& options) {
+  connections_.inlined_transport = shm_ = nullptr;
+  protocols_.glances = 0;
+  others_.clear();
+  transports_.clear();
+  connections_.survey_transports();
+  listen(resources, options);
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
       connections_.inlined_transport = shm_ = shm;
@@ -57,12 +67,14 @@ Worker::Worker(Resources& resources, const Options& options)
 }
 
 // The transports that listen share one port number, so one that is taken means starting again.
-void Worker::open_transports(Resources& resources, const Options& options) {
-  const std::optional<uint16_t> service = options.service;
+void Worker::listen(Resources& resources, const Options& options) {
+  const std::optional<uint16_t> service = options.place.service;
   const bool is_fixed = service.value_or(0) != 0;
   const TransportContext context{resources.settings,
                                  self_,
                                  is_fixed,
+                                 options.place.family,
+                                 options.place.only_ip,
                                  options.one_sided,
                                  auth_key_,
                                  resources.clock,
@@ -72,10 +84,9 @@ void Worker::open_transports(Resources& resources, const Options& options) {
                                  *this};
   const std::optional<PortRange>& allowed = resources.settings.port_range;
   const PortRange range = allowed.value_or(kDynamicPorts);
-  const Address bare = self_;
   const uint64_t start = random_id() % range.size();
   for (unsigned tries = 0;; ++tries) {
-    self_ = bare;
+    self_ = options.address;
     self_.flags = (service ? Address::kNamed : 0) | (auth_key_.present() ? Address::kKeyed : 0);
     if (is_fixed) {
       self_.port = *service;
@@ -85,6 +96,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
     try {
       for (const auto& driver : resources.drivers)
         transports_.push_back({driver.get(), driver->open(context)});
+      if (self_.ip.is_unspecified()) self_.ip = options.place.only_ip;
       return;
     } catch (const Error& error) {
       transports_.clear();
@@ -117,6 +129,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
       protocols_.completions.discard(request);
       return -peer.last_obstacle.code();
     }
+    connections_.revive_if_due(peer);
     connections_.connect(peer);
     if (peer.failure) connections_.sent_in_vain(peer);
   }
@@ -133,11 +146,25 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   if (result == -FI_EAGAIN) [[unlikely]] {
     peer.has_refused = !peer.is_ready();
     if (const Error error = connections_.take_lasting_shortage(peer)) result = -error.code();
-    // Some callers retry without reading a completion queue.
-    progress();
   }
+  // Some callers retry without reading a completion queue. And sends that FI_MORE has held back
+  // must not wait for a call that has failed.
+  if (result != 0) [[unlikely]]
+    progress();
   rouse_if_needed();
   return result;
+}
+
+void Worker::call_again(PeerEntry& peer) noexcept {
+  if (connections_.revive_if_due(peer)) connections_.connect(peer);
+}
+
+void Worker::cancel(void* context) {
+  proto::Cancellations& cancellations = protocols_.cancellations;
+  // An FI_MULTI_RECV buffer shares its context with the messages that are on their way into it.
+  bool has_found = protocols_.rx.cancel(context);
+  for (PeerEntry& peer : peers_.all()) cancellations.begin(peer, context, has_found);
+  rouse_if_needed();
 }
 
 int Worker::call_lacked_memory() noexcept {
@@ -195,6 +222,8 @@ void Worker::attend() noexcept {
   const Nanos gap = time - last_polled();
   last_tick_.store(time, std::memory_order_relaxed);
   const bool ticked = gap != 0;
+  if (protocols_.poller != Poller::async_progress) last_seen_at_work_ = time;
+  if (ticked) protocols_.rx.note_time(time, last_seen_at_work_);
   // Twice within a tick means a tight loop, in which a few polls more or less take no time. It
   // has ended if a tick was missed.
   if (!ticked) clock_mask_ = kTightPollsPerClockRead - 1;
@@ -209,6 +238,7 @@ void Worker::attend() noexcept {
     crowding.judge(time, Crowding::Usage::of_this_thread());
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
+  protocols_.cancellations.tick();
   connections_.check_some(time);
   connections_.share_out_room();
   if (!connections_.needs_ticks())
@@ -223,11 +253,12 @@ void Worker::attend() noexcept {
 void Worker::service() noexcept {
   // First, so that a bell which rings from here on is not forgotten.
   if (has_unheard_bell()) has_unheard_bell_.store(false);
-  if (!events_.wait(0)) return;
+  if (!events_.has_readable()) return;
   is_armed_ = false;
   if (timer_) timer_->set(0);
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->service();
+  if (answer_) answer_();
   // We may have taken the wake-up that was meant for another thread.
   rouse();
 }
@@ -271,6 +302,11 @@ void Worker::end_links_that_hold(memory::Desc desc) noexcept {
   for (PeerEntry& peer : peers_.all())
     if (peer.link != nullptr && peer.link->holds(desc))
       peer.link->abort({FI_ETIMEDOUT, "a region was closed under a transfer that names it"});
+}
+
+void Worker::answer_on(int fd, std::function<void()> answer) {
+  bells_.add(fd);
+  answer_ = std::move(answer);
 }
 
 int Worker::wait_fd() {
@@ -319,7 +355,7 @@ bool Worker::needs_ticks() const noexcept {
 
 bool Worker::has_timed_work() const noexcept {
   return shortage_ || was_short_ || connections_.needs_ticks() ||
-         protocols_.completions.has_backlog() ||
+         protocols_.completions.has_backlog() || protocols_.cancellations.needs_ticks() ||
          std::ranges::any_of(transports_, [](const TransportSlot& slot) {
            return slot.transport && slot.transport->needs_ticks();
          });
@@ -335,9 +371,7 @@ void Worker::rouse() noexcept {
 
 void Worker::rouse_for_backlog() noexcept {
   if (protocols_.has_busy_peers() || protocols_.rendezvous.may_steal() || needs_ticks() ||
-      std::ranges::any_of(transports_, [](const TransportSlot& slot) {
-        return slot.transport && slot.transport->has_packets();
-      }))
+      has_packets())
     return rouse();
   // The answer will usually wake the sleeper first.
   if (protocols_.nudges.has_news() && !std::exchange(is_timer_short_, true))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <climits>
+#include <functional>
 
 #include "core/connections.h"
 #include "proto/fast_path.h"
@@ -14,7 +15,7 @@ using Poller = proto::Protocols::Poller;
 // What the workers of a domain share.
 struct Resources {
   // Whether the application, or the thread of FI_PROGRESS_AUTO, may make calls side by side.
-  explicit Resources(bool is_threaded) : threaded(is_threaded), regions(is_threaded, bias) {}
+  explicit Resources(bool is_threaded) : threaded(is_threaded) {}
 
   // The registration cache of the first driver that has one, or null.
   memory::Cache* cache() const;
@@ -29,11 +30,17 @@ struct Resources {
 
 class Worker final : public LinkOwner {
  public:
+  struct Place {
+    // If set, the endpoint also answers to this service number, or to a free one for 0.
+    std::optional<uint16_t> service{};
+    // As in TransportContext.
+    int family = AF_UNSPEC;
+    Ip only_ip{};
+  };
   struct Options {
     Address address;
     AuthKey auth_key;
-    // If set, the endpoint also answers to this service number, or to a free one for 0.
-    std::optional<uint16_t> service;
+    Place place;
     proto::ProtocolOptions protocols;
     OneSidedRoles one_sided{};
   };
@@ -53,6 +60,10 @@ class Worker final : public LinkOwner {
   proto::Protocols& protocols() { return protocols_; }
   const std::vector<TransportSlot>& transports() const { return transports_; }
 
+  // Closes any that are open, so it is only for a worker with no peer. If it throws, there are
+  // none.
+  void open_transports(Resources& resources, const Options& options);
+
   // Small messages within the node get a copy of the code in which most conditions are known.
   // Returns false, having done nothing, if the message needs `send`. It must be in one piece.
   bool try_send(fi_addr_t to, const proto::SendCall& call) noexcept {
@@ -71,6 +82,10 @@ class Worker final : public LinkOwner {
   // Takes what proto::Tx has prepared.
   int submit(proto::Request& request);
   void connect(PeerEntry& peer) { connections_.connect(peer); }
+  // Tries afresh to reach a peer that was given up, if its address may lead somewhere again.
+  [[gnu::cold]] void call_again(PeerEntry& peer) noexcept;
+  // Throws std::bad_alloc.
+  void cancel(void* context);
   Error take_lasting_shortage(PeerEntry& peer) { return connections_.take_lasting_shortage(peer); }
   // For a call that has thrown std::bad_alloc: -FI_EAGAIN, or -FI_ENOMEM once that has lasted.
   [[gnu::cold]] int call_lacked_memory() noexcept;
@@ -106,6 +121,12 @@ class Worker final : public LinkOwner {
   bool revoke(const memory::Region& region, bool insists) noexcept;
 
   void end_links_that_hold(memory::Desc desc) noexcept;
+
+  // Whoever drives the worker calls `answer`, under the lock, soon after the descriptor has become
+  // readable. It wakes the background thread too.
+  void answer_on(int fd, std::function<void()> answer);
+  // By the coarse clock. A receive that no poll has seen is taken to be that old.
+  Nanos last_seen_at_work() const { return last_seen_at_work_; }
 
   // Readable when a sleeper should call `progress`.
   int wait_fd();
@@ -154,7 +175,7 @@ class Worker final : public LinkOwner {
   // The first part of closing, but with no goodbye, for a process that ends without fi_close.
   bool exit_step() noexcept;
 
-  Link* link_to(const Address& remote) override { return peers_.of(remote).link; }
+  Link* link_to(const Address& remote) override { return connections_.link_to(remote); }
   bool adopt(Transport& transport, Link& link) noexcept override {
     return connections_.adopt(transport, link);
   }
@@ -187,7 +208,7 @@ class Worker final : public LinkOwner {
  private:
   enum class Phase : uint8_t { open, flushing, halting, closed };
 
-  void open_transports(Resources& resources, const Options& options);
+  void listen(Resources& resources, const Options& options);
 
   [[gnu::noinline]] unsigned poll_others() noexcept;
   [[gnu::noinline]] unsigned flush() noexcept;
@@ -205,6 +226,7 @@ class Worker final : public LinkOwner {
   void enter(Phase phase) noexcept;
   bool flush_step(bool says_goodbye) noexcept;
   bool halt_step() noexcept;
+  bool has_packets() const noexcept;
   void explain_wait(PeerEntry& peer, const char* what) noexcept;
 
   bool has_sleepers_ = false;
@@ -243,6 +265,8 @@ class Worker final : public LinkOwner {
   // Calls that succeed do not reset this one, so it counts only prompt retries.
   ShortageTimer call_shortage_{100 * kMillisecond};
   Nanos next_trim_ = 0;
+  Nanos last_seen_at_work_ = protocols_.clock.coarse_now();
+  std::function<void()> answer_;
 
   Phase phase_ = Phase::open;
   // When the phase began, or a peer last took something; and whether the user has been told.

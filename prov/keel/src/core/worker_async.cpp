@@ -24,11 +24,14 @@ std::optional<Nanos> Worker::prepare_to_doze() noexcept {
   return is_idle ? std::optional(longest_sleep(has_timed_work())) : std::nullopt;
 }
 
+bool Worker::has_packets() const noexcept {
+  return std::ranges::any_of(transports_, [](const TransportSlot& slot) {
+    return slot.transport && slot.transport->has_packets();
+  });
+}
+
 bool Worker::has_errands() const noexcept {
-  return protocols_.nudges.awaits_any() ||
-         std::ranges::any_of(transports_, [](const TransportSlot& slot) {
-           return slot.transport && slot.transport->has_packets();
-         });
+  return protocols_.nudges.awaits_any() || has_packets();
 }
 
 }  // namespace keel::core

@@ -101,6 +101,8 @@ bool Worker::halt_step() noexcept {
     is_halted = false;
     explain_wait(peer, "is in the middle of a write to our memory");
   }
+  // Nothing else answers an inspection now, and this wait has no bound.
+  if (!is_halted && answer_) answer_();
   if (!is_halted) return false;
   for (PeerEntry& peer : peers_.all()) protocols_.give_up(peer, cause, Fate::failed);
   return true;

@@ -3,7 +3,7 @@
 namespace keel::core {
 
 WorkerSet::WorkerSet(proto::Alarm& alarm, bool can_sleep, Poller poller)
-    : lock_(alarm.lock.enabled()), alarm_(alarm), poller_(poller) {
+    : gate(alarm.lock.enabled()), alarm_(alarm), poller_(poller) {
   if (can_sleep) events_.emplace().add(alarm.enable());
 }
 
@@ -54,12 +54,13 @@ std::unique_lock<OptionalLock> WorkerSet::prepare_to_sleep() noexcept {
   return alarm_guard;
 }
 
-void WorkerSet::sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept {
+bool WorkerSet::sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept {
   ++alarm_.sleepers;
   alarm_guard.unlock();
-  events_->wait(timeout_ms);
+  const bool is_undisturbed = await_readable(events_->fd(), timeout_ms);
   alarm_guard.lock();
   --alarm_.sleepers;
+  return is_undisturbed;
 }
 
 }  // namespace keel::core

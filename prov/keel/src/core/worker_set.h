@@ -21,6 +21,8 @@ class WorkerSet {
   // Returns whether anything happened.
   bool progress() noexcept {
     const std::lock_guard guard(lock_);
+    // This switches it off again.
+    if (gate.is_returned()) const std::lock_guard gate_guard(gate);
     bool worked = false;
     unsigned cost = 1;
     for (Worker* worker : workers_) {
@@ -34,14 +36,16 @@ class WorkerSet {
   // Of the last `progress` that found nothing, in glances.
   unsigned idle_cost() const { return idle_cost_.load(std::memory_order_relaxed); }
 
-  // Its one worker, if it has exactly one and no other thread can change that.
+  // Its one worker, if it has exactly one. It is only for a thread that has entered `gate` alone,
+  // beside which no other is in the domain: `attach` and `detach` need a LockBias::Visit.
   Worker* sole() const { return sole_; }
+  OptionalLock gate;
 
   // If it may sleep, the caller gets the alarm's lock. It must then check once more that it has
   // nothing to return, and may pass the lock to `sleep`.
   std::unique_lock<OptionalLock> prepare_to_sleep() noexcept;
-  // A negative timeout waits for ever.
-  void sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept;
+  // A negative timeout waits for ever. Returns false if a signal handler has run.
+  bool sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept;
 
   void also_wake_for(int fd) { events_->add(fd); }
   // Negative if it cannot sleep.
@@ -56,12 +60,11 @@ class WorkerSet {
     worker.protocols().poller = Poller::application;
     return result;
   }
-  void find_sole() {
-    if (!lock_.enabled()) sole_ = workers_.size() == 1 ? workers_.front() : nullptr;
-  }
+  void find_sole() { sole_ = workers_.size() == 1 ? workers_.front() : nullptr; }
 
-  // Guards the list, so that a worker cannot close while it is being driven.
-  OptionalLock lock_;
+  // Guards the list, so that a worker cannot close while it is being driven. It is always on, since
+  // its holder may wait for the background thread to return a worker's lock.
+  OptionalLock lock_{true};
   std::vector<Worker*> workers_;
   Worker* sole_ = nullptr;
   // It is read without the lock, and is only a hint.

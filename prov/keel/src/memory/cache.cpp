@@ -17,13 +17,12 @@ constexpr unsigned kSlicesOfAnArray = 8;
 constexpr size_t kWidening = 4;
 constexpr size_t kWidestBlock = size_t{256} << 20;
 constexpr unsigned kMostNeighboursSeen = 64;
+// Where keys forbid such a block, slices that touch are joined. Each join pins their pages again,
+// which pays only while entries are small enough for their count to be the limit.
+constexpr size_t kLongestRun = size_t{8} << 20;
+constexpr unsigned kRemoteRights = kRemoteRead | kRemoteWrite;
 // A stale refusal costs only a copy, whereas asking again costs many system calls.
 constexpr Nanos kRefusalLifetime = 250 * kMillisecond;
-
-template <class... Arguments>
-int unsupported(Arguments...) {
-  return -FI_ENOSYS;
-}
 
 }  // namespace
 
@@ -151,7 +150,9 @@ void Cache::import_monitor(fid_mem_monitor& monitor) {
   if (monitor_ != nullptr && monitor_ != &own_monitor_.hooks())
     throw Error(FI_EBUSY, "the domain already has an imported monitor");
   if (const std::string reason = why_off(); !reason.empty() || budget_ == 0)
-    throw Error(FI_ENOSYS, "the registration cache is off: " + reason);
+    throw Error(FI_ENOSYS,
+                "the registration cache is off: " +
+                    (reason.empty() ? "the memlock limit is 0; raise it with ulimit -l" : reason));
 
   detach();
   if (const int failure = attach(monitor))
@@ -274,7 +275,7 @@ Registration* Cache::create(Range range, unsigned rights) {
 
 // A peer must not get a key to bytes that were never part of a transfer.
 bool Cache::may_widen(unsigned rights) const {
-  return registrar_.confines_keys() || (rights & (kRemoteRead | kRemoteWrite)) == 0;
+  return registrar_.confines_keys() || (rights & kRemoteRights) == 0;
 }
 
 // The largest block of the area, around `range`, that looks like part of an array.
@@ -298,6 +299,25 @@ Range Cache::widened(Range range, Range area) {
   return widest;
 }
 
+// `range` with the entries that touch it and have the same remote rights, if there are many. A run
+// takes in no entry longer than itself, so a byte is registered again only when its entry doubles.
+Range Cache::joined_run(Range range, unsigned rights) {
+  Range run = range;
+  unsigned slices = 1;
+  const size_t most = std::min(kLongestRun, max_bytes() / kWidening);
+  const auto takes_in = [&](uintptr_t byte) {
+    const auto old = first_over({byte, byte + 1});
+    if (old == tree_.end() || !old->range_.contains({byte, byte + 1}) ||
+        ((old->rights_ ^ rights) & kRemoteRights) != 0 || old->range_.size() > run.size() ||
+        run.joined(old->range_).size() > most)
+      return false;
+    run = run.joined(old->range_);
+    return true;
+  };
+  while (slices < kMostNeighboursSeen && (takes_in(run.start - 1) || takes_in(run.end))) ++slices;
+  return slices >= kSlicesOfAnArray ? run : range;
+}
+
 Registration& Cache::insert(Range range, unsigned rights, bool merge) {
   // Only our own monitor knows where the array's mapping ends.
   const bool may_be_slice = merge && monitor_ == &own_monitor_.hooks() && may_widen(rights);
@@ -308,28 +328,36 @@ Registration& Cache::insert(Range range, unsigned rights, bool merge) {
   entry->users_ = 1;
 
   const std::lock_guard lock(mutex_);
-  const Range wanted = area != range ? widened(range, area) : range;
+  const Range block = area != range ? widened(range, area) : range;
+  const Range wanted = merge && !may_widen(rights) ? joined_run(range, rights) : block;
+  bool is_widened = block != range;
+  bool is_run = wanted != block;
   Range merged = wanted;
   unsigned merged_rights = rights;
+  unsigned common_rights = rights;
   unsigned slices = 1;
-  bool is_widened = wanted != range;
   entry->used_ = range.size();
   for (auto old = first_over(wanted); old != tree_.end() && old->range_.overlaps(wanted); ++old) {
     merged = merged.joined(old->range_);
     merged_rights |= old->rights_;
+    common_rights &= old->rights_;
     slices += old->slices_;
     entry->used_ += old->used();
     is_widened = is_widened || old->is_widened_;
+    is_run = is_run || old->is_run_;
   }
+  // A right that one slice needs must not spread to the rest of its run.
+  const bool spreads_rights = is_run && ((merged_rights ^ common_rights) & kRemoteRights) != 0;
   if (merge && merged.size() <= max_bytes() &&
       merged.size() / kLargestMergeGrowth <= wanted.size() &&
-      (!is_widened || may_widen(merged_rights))) {
+      (!is_widened || may_widen(merged_rights)) && !spreads_rights) {
     entry->range_ = merged;
     // Read-only memory can have no window, and must fail to be pinned like this.
     entry->rights_ = merged_rights | (is_widened ? kLocalWrite : kLocalRead);
     // One buffer that comes in several lengths is no array.
     entry->slices_ = is_widened ? std::min(slices, kSlicesOfAnArray) : 1;
     entry->is_widened_ = is_widened;
+    entry->is_run_ = is_run;
   }
   retire_over(entry->range_);
   tree_.insert(*entry);
@@ -445,8 +473,8 @@ void Cache::refuse(Range range, int cause, bool while_pinning) {
 
 void Cache::explain_copy(Range range, std::string_view reason) {
   if (!reasons_logged_.contains(reason) && reasons_logged_.emplace(reason).second)
-    log::warn(format("a buffer of %zu bytes at %p is copied because %s", range.size(),
-                     range.pointer(), std::string(reason).c_str()));
+    log::warn(format("a buffer of %zu bytes is copied because %s", range.size(),
+                     std::string(reason).c_str()));
 }
 
 Cache::Tree::iterator Cache::first_over(Range range) {

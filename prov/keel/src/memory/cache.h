@@ -67,7 +67,9 @@ class Registration {
   // The buffers that it stands for; and whether it has bytes that none of them had.
   unsigned slices_ = 1;
   bool is_widened_ = false;
-  // Of such an entry: about how many bytes have been asked for, and where the latest began.
+  // Whether it joins buffers that only touch.
+  bool is_run_ = false;
+  // Of a widened entry: about how many bytes have been asked for, and where the latest began.
   size_t used_ = 0;
   uintptr_t latest_ = 0;
   // The serial of the monitor that holds its subscription, or 0.
@@ -153,6 +155,7 @@ class Cache {
   // These need `mutex_`.
   Tree::iterator first_over(Range range);
   Range widened(Range range, Range area);
+  Range joined_run(Range range, unsigned rights);
   size_t retire_over(Range range);
   void retire(Registration& entry);
 

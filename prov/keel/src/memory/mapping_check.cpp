@@ -28,8 +28,11 @@ bool copy_by_kernel(Copier copier, const IoList& memory, size_t offset, std::byt
   const ssize_t copied = copier(getpid(), pieces, count, &other, 1, 0);
   if (copied >= 0 || errno == EFAULT) return static_cast<size_t>(copied) == size;
   // The call is denied, which leaves the moment between the check and the copy.
-  copier == process_vm_readv ? memory.copy_in(offset, ours, size)
-                             : memory.copy_out(offset, ours, size);
+  if (copier == process_vm_readv) {
+    memory.copy_in(offset, ours, size);
+  } else {
+    memory.copy_out(offset, ours, size);
+  }
   return true;
 }
 

@@ -1,8 +1,11 @@
 #include "memory/mappings.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cinttypes>
 #include <cstdio>
@@ -49,6 +52,23 @@ bool parse_line(const char* line, Area& area) {
   area.anonymous = rights[3] == 'p' && (inode | major | minor) == 0;
   area.readable = rights[0] == 'r';
   area.writable = rights[1] == 'w';
+  return true;
+}
+
+// The kernel touches a word of each page for us. It reads one to compare it, and writes one by
+// adding 0 atomically, so that no other thread's store is lost.
+bool touch_each_page(Range pages, bool writes) {
+  // A word that holds this gets a spurious wake-up, which any user of futexes must bear.
+  constexpr int kRareValue = 0x801;
+  const auto page_size = static_cast<size_t>(getpagesize());
+  uint32_t unused = 0;
+  for (uintptr_t page = pages.start; page != pages.end; page += page_size) {
+    const long result =
+        writes ? syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0L, page,
+                         FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, kRareValue))
+               : syscall(SYS_futex, page, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L, &unused, 0);
+    if (result < 0 && errno == EFAULT) return false;
+  }
   return true;
 }
 
@@ -128,7 +148,8 @@ bool is_accessible(Range range, bool writes) noexcept {
   // With a length of 0 the kernel checks only that it knows the advice.
   static const bool can_populate = madvise(nullptr, 0, kPopulateRead) == 0;
   const Range pages = range.whole_pages();
-  if (!can_populate || !pages.contains(range)) return is_mapped(range);
+  if (!pages.contains(range)) return false;
+  if (!can_populate) return touch_each_page(pages, writes);
   if (madvise(pages.pointer(), pages.size(), writes ? kPopulateWrite : kPopulateRead) == 0)
     return true;
   if (errno == EFAULT || errno == EHWPOISON) return false;

@@ -44,7 +44,7 @@ class MemoryMap {
 // Whether every page of the range has a mapping, of any kind. It is one cheap system call.
 bool is_mapped(Range range) noexcept;
 // Whether this process could read, or write, the range without a signal. It faults the pages in.
-// Before Linux 5.14 it is only `is_mapped`.
+// Before Linux 5.14 it takes a system call for each page.
 bool is_accessible(Range range, bool writes) noexcept;
 
 }  // namespace keel::memory

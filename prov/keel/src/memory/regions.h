@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/address.h"
 #include "base/lock.h"
 #include "base/range.h"
 
@@ -20,6 +21,9 @@ enum class Desc : uintptr_t { none };
 inline Desc desc_of(void* desc) { return static_cast<Desc>(reinterpret_cast<uintptr_t>(desc)); }
 inline bool may_be_pinned(Desc desc) { return (static_cast<uintptr_t>(desc) & 1) != 0; }
 
+// A region may lose a device's key, and stay pinned for its own process's transfers.
+enum class Unpin : uint8_t { all, key_only };
+
 // Its key never leads to a cached registration, which could widen the region or outlive it.
 struct Region {
   uint64_t key = 0;
@@ -29,8 +33,13 @@ struct Region {
   uint64_t remote_start = 0;
   // FI_REMOTE_READ and FI_REMOTE_WRITE.
   uint64_t access = 0;
+  // If present, only endpoints with this key serve it.
+  AuthKey auth_key{};
   // The application has promised that, by FI_MR_ALLOCATED.
   bool keeps_pages = false;
+  // FI_SEND, FI_RECV, FI_READ and FI_WRITE. They are not enforced, and only tell a device what to
+  // prepare for.
+  uint64_t local_access = 0;
   // Set if a device pins it; and whether that device also serves peers that have the key.
   Desc desc = Desc::none;
   bool has_device_key = false;
@@ -50,31 +59,38 @@ struct Region {
   }
 };
 
-// A worker may go on using a region that it has found. Whoever removes one must therefore take
-// each worker's lock and revoke it there.
+// A worker may go on using a region that it has found. Whoever removes such a one must therefore
+// take each worker's lock and revoke it there.
 class RegionTable {
  public:
-  RegionTable(bool threaded, LockBias& bias) : lock_(threaded), membership_(bias, lock_) {}
-
   // False if the key is taken.
   bool add(Region& region) {
     const std::lock_guard guard(lock_);
-    return regions_.try_emplace(region.key, &region).second;
+    return regions_.try_emplace(region.key, Entry{&region}).second;
   }
-  void remove(const Region& region) {
+  // Returns whether it has ever been found.
+  bool remove(const Region& region) {
     const std::lock_guard guard(lock_);
-    regions_.erase(region.key);
+    return regions_.extract(region.key).mapped().was_found;
   }
   Region* find(uint64_t key) {
     const std::lock_guard guard(lock_);
     const auto found = regions_.find(key);
-    return found != regions_.end() ? found->second : nullptr;
+    if (found == regions_.end()) return nullptr;
+    found->second.was_found = true;
+    return found->second.region;
   }
 
  private:
-  OptionalLock lock_;
-  LockBias::Member membership_;
-  std::unordered_map<uint64_t, Region*> regions_;
+  struct Entry {
+    Region* region;
+    bool was_found = false;
+  };
+
+  // Always on, so that any thread can register without disturbing the workers. Each of those keeps
+  // its latest region, and seldom comes here.
+  OptionalLock lock_{true};
+  std::unordered_map<uint64_t, Entry> regions_;
 };
 
 }  // namespace keel::memory

@@ -122,6 +122,8 @@ bool Userfault::log_touches(Range range) const {
 }
 
 std::optional<MemoryEvent> Userfault::oldest_event() {
+  // An overflow whose delivery failed must not be dropped in place of a later event.
+  overflows_in_hand_ = 0;
   if (const uint64_t tail = tail_.load(); tail != head_.load()) {
     const LogEntry& entry = log_[tail % kLogSize];
     return MemoryEvent{entry.kind.load(), {entry.start.load(), entry.end.load()}};

@@ -7,7 +7,9 @@ namespace keel::ofi {
 
 class AddressVector : public Object<AddressVector, fid_av, FI_CLASS_AV> {
  public:
-  AddressVector(Domain& domain, const fi_av_attr* attributes, void* context);
+  AddressVector(Domain& domain, fi_av_attr* attributes, void* context);
+
+  int bind(struct fid* other, uint64_t flags);
 
   Domain& domain() const { return *domain_; }
   // `address(i)` gives each one, or throws. Returns how many were inserted.
@@ -22,6 +24,7 @@ class AddressVector : public Object<AddressVector, fid_av, FI_CLASS_AV> {
 
  private:
   Use<Domain> domain_;
+  std::optional<Use<EventQueue>> event_queue_;
 };
 
 }  // namespace keel::ofi

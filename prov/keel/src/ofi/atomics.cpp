@@ -50,11 +50,12 @@ ssize_t start(Endpoint& endpoint, const Call& call) {
   const auto code = static_cast<unsigned>(enum_value(message.op));
   require(proto::is_valid_atomic(datatype, code, call.form), FI_EOPNOTSUPP,
           "this atomic call does not take that operation on that datatype");
-  const CallFlags& own = endpoint.transmit_flags;
+  const CallFlags& own = endpoint.op_flags.transmit;
   uint64_t flags = call.injects ? FI_INJECT
                    : call.flags ? own.given(*call.flags & ~kOwnAtomicFlags, kTransmitFlags)
                                 : own.implied();
   if (call.form != AtomicForm::plain) flags &= ~FI_REMOTE_CQ_DATA;
+  endpoint.require_reporting(kTransmitSide, call.form == AtomicForm::plain ? flags : 0);
 
   const size_t element = proto::datatype_size(datatype);
   const bool modifies = code != FI_ATOMIC_READ;
@@ -172,7 +173,7 @@ fi_ops_atomic atomic_table = {
     .inject =
         [](fid_ep* endpoint, const void* operand, size_t count, auto... target) {
           return run_buffers(endpoint, AtomicForm::plain, count, operand, nullptr, nullptr,
-                             {target..., nullptr}, true);
+                             {target..., endpoint->fid.context}, true);
         },
     .readwrite =
         [](fid_ep* endpoint, const void* operand, size_t count, void* /*desc*/, void* result,

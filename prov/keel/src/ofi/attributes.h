@@ -9,6 +9,7 @@
 
 namespace keel::ofi {
 
+constexpr uint64_t kRemoteAccess = FI_REMOTE_READ | FI_REMOTE_WRITE;
 constexpr uint64_t kPrimaryCaps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 constexpr uint64_t kMessageModifiers = FI_SEND | FI_RECV;
 constexpr uint64_t kRmaModifiers = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -17,6 +18,14 @@ constexpr uint64_t kTransmitCaps = kPrimaryCaps | FI_SEND | FI_READ | FI_WRITE |
 constexpr uint64_t kReceiveCaps = kPrimaryCaps | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE |
                                   FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE | FI_RMA_EVENT;
 constexpr uint64_t kCaps = kTransmitCaps | kReceiveCaps | kDomainCaps;
+
+// A capability with no modifier has them all.
+constexpr uint64_t with_implied_modifiers(uint64_t caps) {
+  if ((caps & (FI_MSG | FI_TAGGED)) != 0 && (caps & kMessageModifiers) == 0)
+    caps |= kMessageModifiers;
+  if ((caps & (FI_RMA | FI_ATOMIC)) != 0 && (caps & kRmaModifiers) == 0) caps |= kRmaModifiers;
+  return caps;
+}
 
 // These hold always. The rest hold when asked for, at the cost of one large RMA at a time.
 constexpr uint64_t kFreeOrders = FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
@@ -41,16 +50,9 @@ constexpr size_t kLargestQueueSize = 1 << 20;
 constexpr size_t kLargestAuthKey = 256;
 constexpr size_t kLargestErrorText = 512;
 
-// Addresses are keel's own unless the application asks for FI_SOCKADDR_IN, which makes every
-// endpoint a service.
-size_t address_size(uint32_t format);
-// Throws an Error that says what is wrong with the bytes.
-Address decode_address(uint32_t format, const void* bytes);
-// Follows fi_getname: sets the size, and returns -FI_ETOOSMALL if the buffer is shorter.
-int encode_address(uint32_t format, const Address& address, void* bytes, size_t& size);
-// The source address in an fi_info, or an empty one.
-Address source_address(uint32_t format, const fi_info& info);
-// Takes a host name and a service, or the text of an address alone. Throws.
-Address resolve_address(const char* node, const char* service, bool numeric_only);
+// A version of 0 is MVAPICH's way to ask for any.
+inline bool is_before_1_5(uint32_t version) { return version != 0 && version < FI_VERSION(1, 5); }
+// Throws for a key that is too long, which FI_AV_AUTH_KEY is.
+AuthKey auth_key_of(const uint8_t* key, size_t size);
 
 }  // namespace keel::ofi

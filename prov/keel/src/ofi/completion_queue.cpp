@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "memory/mappings.h"
+
 namespace keel::ofi {
 namespace {
 
@@ -20,6 +22,15 @@ size_t entry_size_for(const fi_cq_attr& attributes) {
   return kSizes[format];
 }
 
+// Most providers take the number itself, and efa a pointer to it. No count is as large as an
+// address at which there is memory.
+size_t threshold_of(const void* condition) {
+  const auto number = reinterpret_cast<uintptr_t>(condition);
+  const bool is_pointer = number > kLargestQueueSize &&
+                          memory::is_accessible(Range::of(condition, sizeof number), false);
+  return is_pointer ? *static_cast<const size_t*>(condition) : number;
+}
+
 [[gnu::cold, gnu::noinline]] ssize_t refuse_null_buffer() noexcept {
   return guarded([]() -> ssize_t { throw Error(FI_EINVAL, "fi_cq_read: the buffer is null"); });
 }
@@ -29,17 +40,29 @@ size_t entry_size_for(const fi_cq_attr& attributes) {
   return CompletionQueue::of(queue).read(entries, count, nullptr);
 }
 
-fi_ops_cq queue_table = {
+ssize_t read_queue_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t /*flags*/) {
+  return guarded([&] {
+    return CompletionQueue::of(queue).read_error(
+        required(entry, "fi_cq_readerr: the entry is null"));
+  });
+}
+
+// Before version 1.5, the structure ended with err_data, which lent no buffer.
+ssize_t read_short_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t flags) {
+  fi_cq_err_entry whole{};
+  const ssize_t result = read_queue_error(queue, entry != nullptr ? &whole : nullptr, flags);
+  if (result == 1) std::memcpy(entry, &whole, offsetof(fi_cq_err_entry, err_data_size));
+  return result;
+}
+
+constexpr fi_ops_cq kQueueTable = {
     .size = sizeof(fi_ops_cq),
     .read = read_queue,
     .readfrom =
         [](fid_cq* queue, void* entries, size_t count, fi_addr_t* sources) {
           return CompletionQueue::of(queue).read(entries, count, sources);
         },
-    .readerr =
-        [](fid_cq* queue, fi_cq_err_entry* entry, uint64_t /*flags*/) {
-          return guarded([&] { return CompletionQueue::of(queue).read_error(entry); });
-        },
+    .readerr = read_queue_error,
     .sread =
         [](fid_cq* queue, void* entries, size_t count, const void* condition, int timeout_ms) {
           return guarded([&] {
@@ -73,9 +96,11 @@ CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr* attributes, v
       QueueStorage{proto::CompletionQueue(domain.resources.threaded)},
       Waitable(domain, enum_value(required(attributes, "fi_cq_open: attr is null").wait_obj),
                queue.alarm),
+      table_(kQueueTable),
       entry_size_(entry_size_for(*attributes)),
       has_threshold_(enum_value(attributes->wait_cond) == FI_CQ_COND_THRESHOLD) {
-  ops = &queue_table;
+  if (is_before_1_5(domain.fabric().api_version)) table_.readerr = read_short_error;
+  ops = &table_;
   if (workers().wait_fd() >= 0) workers().also_wake_for(interruption_.emplace().fd());
 }
 
@@ -108,24 +133,32 @@ inline bool CompletionQueue::is_progress_due() {
 }
 
 inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sources) noexcept {
-  core::Worker* worker = workers().sole();
-  if (worker == nullptr || entries == nullptr || !queue.empty())
+  OptionalLock& gate = workers().gate;
+  if (entries == nullptr || !queue.empty() || !gate.try_enter_alone())
     return poll_and_take(entries, count, sources);
-  if (worker->lock.try_enter_alone()) {
-    const bool is_idle = worker->glance();
-    worker->lock.leave_alone();
-    if (is_idle) return -FI_EAGAIN;
+  if (core::Worker* worker = workers().sole()) [[likely]] {
+    if (worker->glance()) {
+      gate.leave_alone();
+      return -FI_EAGAIN;
+    }
+    if (sources == nullptr) return poll_into(entries, count);
   }
-  return sources == nullptr ? poll_into(entries, count) : poll_and_take(entries, count, sources);
+  gate.leave_alone();
+  return poll_and_take(entries, count, sources);
 }
 
 ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
   core::Worker& worker = *workers().sole();
+  const auto leave = [&] {
+    worker.lock.leave_alone();
+    workers().gate.leave_alone();
+  };
+  // Another thread may have added a completion since the caller looked.
+  if (!queue.empty() || !worker.lock.try_enter_alone()) [[unlikely]] {
+    workers().gate.leave_alone();
+    return poll_and_take(entries, count, nullptr);
+  }
   auto* first = static_cast<fi_cq_tagged_entry*>(entries);
-  std::unique_lock guard(worker.lock);
-  // Asynchronous progress may have added a completion since the caller looked.
-  if (!queue.empty()) [[unlikely]]
-    return take_any(static_cast<std::byte*>(entries), count, nullptr);
   queue.lend(first, entry_size_ == sizeof *first ? count : 0);
   const bool worked = worker.progress();
   ssize_t result = queue.reclaim() - first;
@@ -135,11 +168,12 @@ ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
     if (!worked && result < 0) {
       const unsigned glances = worker.allow_glances(std::max(pacer().polls_left(), 1U) - 1);
       const unsigned cost = 1 + (glances != 0 ? glances : worker.extra_poll_cost());
-      guard.unlock();
+      leave();
       pacer().idle(cost);
       return result;
     }
   }
+  leave();
   pacer().busy();
   return result;
 }
@@ -161,12 +195,11 @@ ssize_t CompletionQueue::poll_and_take(void* entries, size_t count, fi_addr_t* s
 ssize_t CompletionQueue::wait_and_read(void* entries, size_t count, fi_addr_t* sources,
                                        const void* condition, int timeout_ms) {
   require(entries != nullptr || count == 0, FI_EINVAL, "fi_cq_sread: the buffer is null");
-  const size_t threshold =
-      has_threshold_ && condition != nullptr ? *static_cast<const size_t*>(condition) : 1;
+  const size_t threshold = has_threshold_ ? threshold_of(condition) : 1;
   const size_t enough = std::max<size_t>(std::min(threshold, count), 1);
   std::optional<uint64_t> signals_before;
   ssize_t result = -FI_EAGAIN;
-  const bool ended = wait(timeout_ms, [&] {
+  const bool ended = wait(timeout_ms, OnSignal::end, [&] {
     if (!signals_before) signals_before = signals_seen_;
     if (queue.size() < enough && !queue.has_error() && !take_signal(*signals_before)) return false;
     result = take(static_cast<std::byte*>(entries), count, sources);
@@ -198,18 +231,18 @@ bool CompletionQueue::may_sleep() {
 }
 
 // Writes only the fields of libfabric 1.17: the application's structure may end there.
-ssize_t CompletionQueue::read_error(fi_cq_err_entry* entry) {
-  require(entry != nullptr, FI_EINVAL, "fi_cq_readerr: the entry is null");
+ssize_t CompletionQueue::read_error(fi_cq_err_entry& entry) {
   const std::lock_guard lock(queue.alarm.lock);
   if (queue.empty() || queue.front().outcome == proto::Outcome::succeeded) return -FI_EAGAIN;
-  std::memcpy(entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
+  std::memcpy(&entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
+  if (entry.err_data_size == 0) entry.err_data = nullptr;
   if (queue.front().outcome == proto::Outcome::failed) {
-    describe_failure(*entry);
+    describe_failure(entry);
     return 1;
   }
   queue.pop_miss();
-  entry->err = entry->prov_errno = FI_ENOMSG;
-  entry->olen = entry->err_data_size = 0;
+  entry.err = entry.prov_errno = FI_ENOMSG;
+  entry.olen = entry.err_data_size = 0;
   return 1;
 }
 

@@ -17,15 +17,13 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
  public:
   CompletionQueue(Domain& domain, const fi_cq_attr* attributes, void* context);
 
-  int control(int command, void* argument) {
-    return describe_wait_object(command, argument, workers().wait_fd());
-  }
+  int control(int command, void* argument) const { return describe_wait(command, argument); }
   bool may_sleep();
 
   ssize_t read(void* entries, size_t count, fi_addr_t* sources) noexcept;
   ssize_t wait_and_read(void* entries, size_t count, fi_addr_t* sources, const void* condition,
                         int timeout_ms);
-  ssize_t read_error(fi_cq_err_entry* entry);
+  ssize_t read_error(fi_cq_err_entry& entry);
   const char* explain(int number, const void* data, char* text, size_t size);
   void signal();
 
@@ -36,7 +34,8 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   };
 
   bool is_progress_due();
-  // For an empty queue with a sole worker, whose completions then go straight to the caller.
+  // For an empty queue with a sole worker, whose completions then go straight to the caller. The
+  // caller has entered the gate, and this leaves it.
   [[gnu::noinline]] ssize_t poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_and_take(void* entries, size_t count, fi_addr_t* sources) noexcept;
   [[gnu::noinline]] void describe_failure(fi_cq_err_entry& entry);
@@ -44,6 +43,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   [[gnu::noinline]] ssize_t take_any(std::byte* entries, size_t count, fi_addr_t* sources);
   bool take_signal(uint64_t signals_before);
 
+  fi_ops_cq table_;
   const size_t entry_size_;
   const bool has_threshold_;
   // Counted outside the lock, where a lost update does no harm.

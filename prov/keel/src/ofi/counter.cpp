@@ -43,12 +43,19 @@ Counter::Counter(Domain& domain, const fi_cntr_attr* attributes, void* context)
   ops = &counter_table;
 }
 
+// A counter has no flags.
+int Counter::control(int command, void* argument) const {
+  if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return describe_wait(command, argument);
+  uint64_t& flags = required(static_cast<uint64_t*>(argument), "fi_control: the argument is null");
+  if (command == FI_GETOPSFLAG) flags = 0;
+  return flags == 0 ? 0 : -FI_EBADFLAGS;
+}
+
 uint64_t Counter::read(Field field) noexcept {
   const bool worked = workers().progress();
   std::unique_lock lock(counts.alarm.lock);
   const uint64_t value = counts.*field;
-  const bool changed =
-      std::exchange(seen_, counts.successes + counts.errors) != counts.successes + counts.errors;
+  const bool changed = std::exchange(seen(field), value) != value;
   if (field == kErrors) errors_seen_ = value;
   lock.unlock();
   pace(worked || changed);
@@ -67,7 +74,7 @@ int Counter::change(Field field, uint64_t value, bool adds) {
 int Counter::wait_for(uint64_t threshold, int timeout_ms) {
   std::optional<uint64_t> errors_before;
   int result = -FI_ETIMEDOUT;
-  wait(timeout_ms, [&] {
+  wait(timeout_ms, OnSignal::go_on, [&] {
     if (!errors_before) errors_before = errors_seen_;
     if (counts.successes < threshold && counts.errors == *errors_before) return false;
     result = counts.successes >= threshold ? 0 : -FI_EAVAIL;
@@ -79,8 +86,10 @@ int Counter::wait_for(uint64_t threshold, int timeout_ms) {
 
 bool Counter::may_sleep() {
   return may_sleep_unless([this] {
-    const uint64_t total = counts.successes + counts.errors;
-    return std::exchange(seen_, total) != total;
+    bool has_changed = false;
+    for (const Field field : {kSuccesses, kErrors})
+      has_changed |= std::exchange(seen(field), counts.*field) != counts.*field;
+    return has_changed;
   });
 }
 

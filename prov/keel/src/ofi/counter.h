@@ -18,9 +18,7 @@ class Counter : public Object<Counter, fid_cntr, FI_CLASS_CNTR>,
 
   Counter(Domain& domain, const fi_cntr_attr* attributes, void* context);
 
-  int control(int command, void* argument) {
-    return describe_wait_object(command, argument, workers().wait_fd());
-  }
+  int control(int command, void* argument) const;
   bool may_sleep();
 
   uint64_t read(Field field) noexcept;
@@ -28,8 +26,11 @@ class Counter : public Object<Counter, fid_cntr, FI_CLASS_CNTR>,
   int wait_for(uint64_t threshold, int timeout_ms);
 
  private:
-  // The counts as the application last saw them, for fi_trywait.
-  uint64_t seen_ = 0;
+  uint64_t& seen(Field field) { return seen_[field == &proto::Counter::errors ? 1 : 0]; }
+
+  // Each count as the application last read it, or was woken for it by fi_trywait.
+  uint64_t seen_[2] = {};
+  // The errors that end no wait.
   uint64_t errors_seen_ = 0;
 };
 

@@ -2,10 +2,13 @@
 
 #include <cinttypes>
 #include <cstdio>
+#include <cstring>
 
 #include "base/per_process.h"
+#include "base/whoami.h"
 #include "core/exit.h"
 #include "memory/cache.h"
+#include "ofi/address_format.h"
 #include "ofi/endpoint.h"
 #include "ofi/memory_region.h"
 #include "ofi/provider.h"
@@ -32,11 +35,6 @@ bool progresses_itself(const fi_info* info) {
 
 bool needs_lock(const fi_info* info) {
   return enum_value(attributes_in(info).threading) != FI_THREAD_DOMAIN || progresses_itself(info);
-}
-
-int mr_mode_of(const fi_info& info) {
-  const int mode = attributes_in(&info).mr_mode;
-  return mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED : mode;
 }
 
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** endpoint, void* context) {
@@ -76,16 +74,21 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
     : Object(context),
       resources(needs_lock(info)),
       address_format(info->addr_format),
-      mr_mode(mr_mode_of(*info)),
+      mr_mode(mr_bits_of(attributes_in(info).mr_mode)),
       has_device_keys(gets_device_keys(*info)),
-      auth_key(AuthKey::of(info->domain_attr->auth_key, info->domain_attr->auth_key_size)),
+      auth_key(auth_key_of(info->domain_attr->auth_key, info->domain_attr->auth_key_size)),
       fabric_(fabric) {
   ops = &domain_table;
   mr = &registration_table;
   resources.settings = current_settings();
+  // The DSCP is the top six bits of the traffic class.
+  for (const uint32_t wanted :
+       {info->domain_attr->tclass, info->tx_attr != nullptr ? info->tx_attr->tclass : 0})
+    if (!resources.settings.traffic_class && (wanted & FI_TC_DSCP) != 0)
+      resources.settings.traffic_class = static_cast<uint8_t>(fi_tc_dscp_get(wanted) << 2);
   resources.drivers = open_drivers({resources.settings, source_address(address_format, *info)});
   if (progresses_itself(info)) {
-    followers_.push_back(&progress_thread_.emplace().workers());
+    progress_thread_.emplace();
     progress_status_ = "FI_PROGRESS_AUTO: a thread is woken by all traffic";
   } else {
     start_async_progress();
@@ -137,9 +140,14 @@ Domain::~Domain() {
   });
 }
 
+int Domain::mr_bits_of(int mode) {
+  return mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED : mode;
+}
+
 bool Domain::gets_device_keys(const fi_info& info) {
   constexpr int kNeeded = FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-  return (mr_mode_of(info) & kNeeded) == kNeeded && (info.caps & (FI_RMA | FI_RMA_EVENT)) == FI_RMA;
+  return (mr_bits_of(attributes_in(&info).mr_mode) & kNeeded) == kNeeded &&
+         (info.caps & (FI_RMA | FI_RMA_EVENT)) == FI_RMA;
 }
 
 bool Domain::suits(const fi_info& info) const {
@@ -155,6 +163,18 @@ memory::Cache& Domain::cache() {
   throw Error(FI_ENODEV, "there is no cache to drive: " + reasons);
 }
 
+// A raw key is the key itself.
+int Domain::control(int command, void* argument) {
+  if (command != FI_MAP_RAW_MR) return command == FI_UNMAP_KEY ? 0 : -FI_ENOSYS;
+  const auto& call =
+      required(static_cast<struct fi_mr_map_raw*>(argument), "fi_mr_map_raw: no call");
+  require(call.flags == 0, FI_EBADFLAGS, "fi_mr_map_raw: unsupported flags");
+  require(call.key != nullptr && call.raw_key != nullptr && call.key_size == sizeof *call.key,
+          FI_EINVAL, "fi_mr_map_raw: not a raw key of keel's");
+  std::memcpy(call.key, call.raw_key, call.key_size);
+  return 0;
+}
+
 int Domain::bind(struct fid* other, uint64_t flags) {
   const std::lock_guard guard(mutex);
   if (required(other, "fi_domain_bind: the fid is null").fclass == FI_CLASS_MEM_MONITOR) {
@@ -168,6 +188,7 @@ int Domain::bind(struct fid* other, uint64_t flags) {
 }
 
 void Domain::add(Endpoint& endpoint) {
+  const auto visiting = visit();
   const std::lock_guard outer(per_process<Registry>().mutex);
   const std::lock_guard inner(mutex);
   core::Worker& worker = endpoint.worker();
@@ -184,14 +205,17 @@ void Domain::add(Endpoint& endpoint) {
 }
 
 void Domain::enable(core::Worker& worker) {
+  if (progress_thread_) progress_thread_->workers().attach(worker);
   if (async_progress_) async_progress_->attach(worker);
 }
 
 void Domain::disable(core::Worker& worker) noexcept {
+  if (progress_thread_) progress_thread_->workers().detach(worker);
   if (async_progress_) async_progress_->detach(worker);
 }
 
 void Domain::close(Endpoint& endpoint) noexcept {
+  const auto visiting = visit();
   core::Worker& worker = endpoint.worker();
   {
     const std::lock_guard outer(per_process<Registry>().mutex);
@@ -221,6 +245,7 @@ void Domain::drive_others(const core::Worker& closing) noexcept {
 }
 
 void Domain::follow(core::WorkerSet& follower) {
+  const auto visiting = visit();
   const std::lock_guard guard(mutex);
   if (std::ranges::find(followers_, &follower) == followers_.end()) followers_.push_back(&follower);
   for (Endpoint* endpoint : endpoints_) follower.attach(endpoint->worker());
@@ -228,12 +253,14 @@ void Domain::follow(core::WorkerSet& follower) {
 
 // Under the mutex, so that none of its workers closes in between.
 void Domain::stop_following(core::WorkerSet& follower) noexcept {
+  const auto visiting = visit();
   const std::lock_guard guard(mutex);
   std::erase(followers_, &follower);
   follower.detach_all();
 }
 
 void Domain::revoke(const memory::Region& region) noexcept {
+  const auto visiting = visit();
   const Nanos deadline = now() + kRevokePatience;
   for (Backoff backoff;; backoff.pause()) {
     const std::lock_guard guard(mutex);
@@ -248,10 +275,11 @@ void Domain::revoke(const memory::Region& region) noexcept {
   }
 }
 
-void Domain::unpin(const memory::Region& region) noexcept {
+void Domain::unpin(const memory::Region& region, memory::Unpin what) noexcept {
   const Nanos deadline = now() + kRevokePatience;
-  const auto is_unpinned = [&](const auto& driver) { return driver->unpin(region); };
+  const auto is_unpinned = [&](const auto& driver) { return driver->unpin(region, what); };
   for (Backoff backoff; !std::ranges::all_of(resources.drivers, is_unpinned); backoff.pause()) {
+    const auto visiting = visit();
     const std::lock_guard guard(mutex);
     for (core::Worker* worker : workers_) {
       const std::lock_guard worker_guard(worker->lock);
@@ -278,6 +306,8 @@ void Domain::at_exit() noexcept {
     for (Domain* domain : registry.domains) {
       if (domain->async_progress_) domain->async_progress_->stop();
       if (!guards.emplace_back(core::lock_at_exit(domain->mutex))) continue;
+      // The threading model says nothing about which thread calls exit.
+      domain->resources.bias.give_up_at_exit();
       domains.push_back(domain);
       workers.insert(workers.end(), domain->workers_.begin(), domain->workers_.end());
     }
@@ -289,6 +319,7 @@ void Domain::at_exit() noexcept {
 }
 
 Stats Domain::stats() {
+  const auto visiting = visit();
   const std::lock_guard guard(mutex);
   return sum_stats(true);
 }
@@ -313,7 +344,7 @@ void Domain::print_stats(bool may_lock) {
   for (const StatField& field : kStatFields)
     line += format(" %s=%" PRIu64, field.name, stats.*field.value);
   // In one write, so that the lines of different ranks do not mix.
-  std::fputs((line + "\n").c_str(), stderr);
+  std::fputs((line + " " + Whoami().text().data() + "\n").c_str(), stderr);
 }
 
 }  // namespace keel::ofi

@@ -20,8 +20,14 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   ~Domain();
 
   int bind(struct fid* other, uint64_t flags);
+  static int control(int command, void* argument);
   static void* extension(const char* name);
 
+  Fabric& fabric() const { return *fabric_; }
+  // A control call that touches a worker, queue or counter needs one, since any thread may make it.
+  [[nodiscard]] LockBias::Visit visit() { return LockBias::Visit(resources.bias); }
+
+  static int mr_bits_of(int mode);
   static bool gets_device_keys(const fi_info& info);
   // Whether it has the locking, progress and address format that `info` promises.
   bool suits(const fi_info& info) const;
@@ -35,7 +41,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // Whether some thread drives the endpoints while the application does not, and which or why not.
   bool has_background_progress() const { return progress_thread_ || async_progress_; }
   const std::string& progress_status() const { return progress_status_; }
-  // From now on its peers are served whether or not the application polls.
+  // Both need a visit. From now on its peers are served whether or not the application polls.
   void enable(core::Worker& worker);
   void disable(core::Worker& worker) noexcept;
 
@@ -50,7 +56,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // Returns once no peer can reach a region that has left the table.
   void revoke(const memory::Region& region) noexcept;
   // Returns once no device serves the region.
-  void unpin(const memory::Region& region) noexcept;
+  void unpin(const memory::Region& region, memory::Unpin what = memory::Unpin::all) noexcept;
   Stats stats();
   // Throws FI_ENODEV, with the reason, if no transport has one.
   memory::Cache& cache();

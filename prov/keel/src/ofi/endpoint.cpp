@@ -3,6 +3,9 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_collective.h>
 
+#include "ofi/address_format.h"
+#include "ofi/alias.h"
+
 namespace keel::ofi {
 namespace {
 
@@ -14,35 +17,43 @@ const fi_info& checked_info(const fi_info* info) {
           "fi_endpoint: the type must be FI_EP_RDM");
   require(info->ep_attr->tx_ctx_cnt <= 1 && info->ep_attr->rx_ctx_cnt <= 1, FI_ENOSYS,
           "fi_endpoint: shared contexts are not supported");
+  require((info->tx_attr->op_flags & FI_COMMIT_COMPLETE) == 0, FI_EBADFLAGS,
+          "fi_endpoint: FI_COMMIT_COMPLETE is not supported");
   return *info;
 }
 
+core::Worker::Place place_of(uint32_t format, const Address& source) {
+  if (format != FI_FORMAT_UNSPEC)
+    return {source.port, family_of(format), source.ip.is_unspecified() ? Ip() : source.ip};
+  return source.has(Address::kNamed) && source.port != 0 ? core::Worker::Place{source.port}
+                                                         : core::Worker::Place{};
+}
+
 core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
-  const AuthKey own_key = AuthKey::of(info.ep_attr->auth_key, info.ep_attr->auth_key_size);
-  const Address source = source_address(domain.address_format, info);
-  std::optional<uint16_t> service;
-  if (source.has(Address::kNamed) && source.port != 0) service = source.port;
-  if (!service && domain.address_format != FI_FORMAT_UNSPEC) service = 0;
+  const AuthKey own_key = auth_key_of(info.ep_attr->auth_key, info.ep_attr->auth_key_size);
+  const uint64_t served =
+      with_implied_modifiers(info.caps != 0 ? info.caps : kCaps) & kRemoteAccess;
   const Settings& settings = domain.resources.settings;
   const bool has_rma = (info.caps & FI_RMA) != 0;
   using Check = memory::MappingCheck::Method;
   return {
       Address::of_new_endpoint(),
       own_key.present() ? own_key : domain.auth_key,
-      service,
+      place_of(domain.address_format, source_address(domain.address_format, info)),
       {.queue_limit = info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
        .orders_rma = (info.tx_attr->msg_order & ~kFreeOrders) != 0,
        .orders_rma_after_messages = (info.tx_attr->msg_order & (FI_ORDER_RAS | FI_ORDER_WAS)) != 0,
        .nudges_peers = settings.async_progress,
        .mapping_check =
-           settings.cache_monitor == "disabled" ? Check::probes : Check::probes_and_monitor},
-      {has_rma, has_rma && domain.has_device_keys}};
+           settings.cache_monitor == "disabled" ? Check::probes : Check::probes_and_monitor,
+       .served_access = served},
+      {has_rma, has_rma && domain.has_device_keys && served == kRemoteAccess}};
 }
 
 ssize_t cancel(fid* handle, void* context) {
   return Endpoint::transfer(&Endpoint::of(handle), [&](Endpoint& endpoint) {
-    // An operation that is under way or complete is not an error: it just ends as usual.
-    endpoint.protocols().rx.cancel(context);
+    // An operation that has ended already is no error.
+    if (context != nullptr) endpoint.worker().cancel(context);
     return 0;
   });
 }
@@ -58,6 +69,7 @@ int get_option(fid* handle, int level, int name, void* value, size_t* size) {
   if (field == nullptr) return -FI_ENOPROTOOPT;
   if (value == nullptr || size == nullptr) return -FI_EINVAL;
   if (std::exchange(*size, sizeof *field) < sizeof *field) return -FI_ETOOSMALL;
+  const auto visiting = Endpoint::of(handle).domain().visit();
   const std::lock_guard lock(Endpoint::of(handle).worker().lock);
   std::memcpy(value, field, sizeof *field);
   return 0;
@@ -67,6 +79,7 @@ int set_option(fid* handle, int level, int name, const void* value, size_t size)
   size_t* field = option(handle, level, name);
   if (field == nullptr) return -FI_ENOPROTOOPT;
   if (value == nullptr || size != sizeof *field) return -FI_EINVAL;
+  const auto visiting = Endpoint::of(handle).domain().visit();
   const std::lock_guard lock(Endpoint::of(handle).worker().lock);
   std::memcpy(field, value, sizeof *field);
   return 0;
@@ -80,9 +93,17 @@ int get_name(fid* handle, void* bytes, size_t* size) {
   });
 }
 
+int set_name(fid* handle, void* bytes, size_t size) {
+  return guarded([&] {
+    Endpoint& endpoint = Endpoint::of(handle);
+    endpoint.set_name(decode_address(endpoint.domain().address_format, bytes, size));
+    return 0;
+  });
+}
+
 fi_ops_ep endpoint_table = {sizeof(fi_ops_ep), cancel,      get_option,  set_option,
                             unsupported,       unsupported, unsupported, unsupported};
-fi_ops_cm connection_table = {sizeof(fi_ops_cm), unsupported, get_name,    unsupported,
+fi_ops_cm connection_table = {sizeof(fi_ops_cm), set_name,    get_name,    unsupported,
                               unsupported,       unsupported, unsupported, unsupported,
                               unsupported,       unsupported};
 fi_ops_collective collective_table = {sizeof(fi_ops_collective),
@@ -115,7 +136,8 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
     : Object(context),
       directs_receives((checked_info(info).caps & FI_DIRECTED_RECV) != 0),
       domain_(domain),
-      worker_(domain.resources, options_for(domain, *info)) {
+      options_(options_for(domain, *info)),
+      worker_(domain.resources, options_) {
   ops = &endpoint_table;
   cm = &connection_table;
   msg = &message_table;
@@ -123,13 +145,14 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
   rma = &rma_table;
   atomic = &atomic_table;
   collective = &collective_table;
-  transmit_flags.set_defaults(info->tx_attr->op_flags & kTransmitOpFlags);
-  receive_flags.set_defaults(info->rx_attr->op_flags & kReceiveOpFlags);
+  op_flags.transmit.set_defaults(info->tx_attr->op_flags & kTransmitOpFlags);
+  op_flags.receive.set_defaults(info->rx_attr->op_flags & kReceiveOpFlags);
   protocols().completions.reports_source = (info->caps & FI_SOURCE) != 0;
   domain.add(*this);
 }
 
 Endpoint::~Endpoint() {
+  const auto visiting = domain_->visit();
   domain_->disable(worker_);
   for (const auto& queue : queues_) queue->workers().detach(worker_);
   for (const auto& counter : counters_) counter->workers().detach(worker_);
@@ -140,9 +163,39 @@ Endpoint::~Endpoint() {
   domain_->close(*this);
 }
 
+void Endpoint::set_name(const Address& name) {
+  const auto visiting = domain_->visit();
+  const std::lock_guard lock(worker_.lock);
+  if (name.id == worker_.address().id) return;
+  require(name.id == 0 && name.node == this_node(), FI_EADDRNOTAVAIL,
+          "fi_setname: the name is another endpoint's, or is not on this node");
+  require(!enabled_ && worker_.peers().size() == 0, FI_EOPBADSTATE,
+          "fi_setname: the endpoint is in use already");
+  core::Worker::Options moved = options_;
+  moved.place = place_of(domain_->address_format, name);
+  try {
+    worker_.open_transports(domain_->resources, moved);
+    options_ = moved;
+  } catch (...) {
+    worker_.open_transports(domain_->resources, options_);
+    throw;
+  }
+}
+
+// Sends that FI_MORE has held back must not wait for a call that was to follow this one.
+int Endpoint::call_failed() noexcept {
+  const int failure = current_failure();
+  if (enabled_) worker_.progress();
+  return failure;
+}
+
 int Endpoint::bind(struct fid* other, uint64_t flags) {
+  const auto visiting = domain_->visit();
   const std::lock_guard lock(domain_->mutex);
-  require(!enabled_, FI_EOPBADSTATE, "fi_ep_bind: the endpoint is enabled already");
+  // Sandia OpenSHMEM binds its counters late. A peer's RMA may be with the device by then.
+  require(!enabled_ || (Counter::cast(other) != nullptr &&
+                        (flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) == 0),
+          FI_EOPBADSTATE, "fi_ep_bind: the endpoint is enabled already");
   const auto of_our_domain = [&](auto& object) -> auto& {
     require(&object.domain() == &*domain_, FI_EDOMAIN,
             "fi_ep_bind: the object is of another domain");
@@ -180,11 +233,11 @@ void Endpoint::bind_queue(CompletionQueue& queue, uint64_t flags) {
   const uint64_t forced = (flags & FI_SELECTIVE_COMPLETION) != 0 ? 0 : FI_COMPLETION;
   if (transmits) {
     completions.transmit_queue = &queue.queue;
-    transmit_flags.force(forced);
+    op_flags.transmit.force(forced);
   }
   if (receives) {
     completions.receive_queue = &queue.queue;
-    receive_flags.force(forced);
+    op_flags.receive.force(forced);
   }
 }
 
@@ -199,32 +252,40 @@ void Endpoint::bind_counter(Counter& counter, uint64_t flags) {
   const std::lock_guard lock(worker_.lock);
   for (uint64_t left = flags; left != 0; left &= left - 1)
     completions.counter_for(left) = &counter.counts;
+  note_bindings();
+}
+
+void Endpoint::note_bindings() {
+  proto::Completions& completions = protocols().completions;
+  const auto counts = [&](uint64_t kind) { return completions.counter_for(kind) != nullptr; };
+  can_report_[kTransmitSide] = enabled_ && (completions.transmit_queue != nullptr ||
+                                            counts(FI_SEND) || counts(FI_READ) || counts(FI_WRITE));
+  can_report_[kReceiveSide] = enabled_ && (completions.receive_queue != nullptr || counts(FI_RECV));
 }
 
 int Endpoint::control(int command, void* argument) {
+  const auto visiting = domain_->visit();
   const std::lock_guard outer(domain_->mutex);
-  if (command == FI_ENABLE) {
-    require(vector_.has_value(), FI_ENOAV, "fi_enable: no address vector is bound");
-    require(!queues_.empty() || !counters_.empty(), FI_ENOCQ,
-            "fi_enable: no completion queue or counter is bound");
-    domain_->enable(worker_);
+  if (command != FI_ENABLE) {
     const std::lock_guard inner(worker_.lock);
-    enabled_ = true;
-  } else if (command == FI_GETOPSFLAG || command == FI_SETOPSFLAG) {
-    const std::lock_guard inner(worker_.lock);
-    exchange_flags(command,
-                   required(static_cast<uint64_t*>(argument), "fi_control: the argument is null"));
-  } else {
-    return -FI_ENOSYS;
+    return control_flags(*this, op_flags, command, argument);
   }
+  require(vector_.has_value(), FI_ENOAV, "fi_enable: no address vector is bound");
+  require(!queues_.empty() || !counters_.empty(), FI_ENOCQ,
+          "fi_enable: no completion queue or counter is bound");
+  domain_->enable(worker_);
+  const std::lock_guard inner(worker_.lock);
+  enabled_ = true;
+  inspection_.emplace(worker_, domain_->resources);
+  note_bindings();
   return 0;
 }
 
-void Endpoint::exchange_flags(int command, uint64_t& flags) {
+void OpFlags::exchange(int command, uint64_t& flags) {
   const bool transmits = (flags & FI_TRANSMIT) != 0;
   require(transmits != ((flags & FI_RECV) != 0), FI_EINVAL,
           "fi_control: give one of FI_TRANSMIT and FI_RECV");
-  CallFlags& own = transmits ? transmit_flags : receive_flags;
+  CallFlags& own = transmits ? transmit : receive;
   if (command == FI_GETOPSFLAG) {
     flags = own.defaults();
     return;

@@ -9,6 +9,7 @@
 #include "ofi/address_vector.h"
 #include "ofi/completion_queue.h"
 #include "ofi/counter.h"
+#include "ofi/inspection.h"
 
 namespace keel::ofi {
 
@@ -46,6 +47,17 @@ class CallFlags {
   uint64_t forced_ = 0;
 };
 
+struct OpFlags {
+  // For FI_GETOPSFLAG and FI_SETOPSFLAG, whose flags name one direction.
+  void exchange(int command, uint64_t& flags);
+
+  CallFlags transmit;
+  CallFlags receive;
+};
+
+// The side of an endpoint that a call uses.
+enum Side { kTransmitSide, kReceiveSide };
+
 class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
  public:
   Endpoint(Domain& domain, const fi_info* info, void* context);
@@ -54,6 +66,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   int bind(struct fid* other, uint64_t flags);
   int control(int command, void* argument);
   static void* extension(const char* name);
+  void set_name(const Address& name);
 
   Domain& domain() const { return *domain_; }
   core::Worker& worker() { return worker_; }
@@ -70,43 +83,59 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
     } catch (const std::bad_alloc&) {
       return endpoint.worker_.call_lacked_memory();
     } catch (...) {
-      return current_failure();
+      return endpoint.call_failed();
     }
   }
 
   // The same for a fast path, which returns false, having done nothing, if the call needs more.
-  template <class Body>
+  template <Side Which, class Body>
   static bool try_transfer(fid_ep* handle, Body body) noexcept {
     Endpoint& endpoint = of(handle);
     OptionalLock& lock = endpoint.worker_.lock;
     // Two copies, so that neither has to find out how it entered.
     if (lock.try_enter_alone()) [[likely]] {
-      const bool is_done = endpoint.enabled_ && body(endpoint);
+      const bool is_done = endpoint.can_report_[Which] && body(endpoint);
       lock.leave_alone();
       return is_done;
     }
     if (!lock.try_enter_shared()) return false;
     const std::lock_guard guard(lock, std::adopt_lock);
-    return endpoint.enabled_ && body(endpoint);
+    return endpoint.can_report_[Which] && body(endpoint);
   }
 
-  CallFlags transmit_flags;
-  CallFlags receive_flags;
+  // Nobody could ever learn that a buffer is free again.
+  void require_reporting(Side side, uint64_t flags) const {
+    require(can_report_[side] || (flags & FI_INJECT) != 0, FI_ENOCQ,
+            "no completion queue or counter is bound for this direction");
+  }
+
+  OpFlags op_flags;
   const bool directs_receives;
 
  private:
   void bind_queue(CompletionQueue& queue, uint64_t flags);
   void bind_counter(Counter& counter, uint64_t flags);
-  void exchange_flags(int command, uint64_t& flags);
+  void note_bindings();
+  [[gnu::cold]] int call_failed() noexcept;
 
   Use<Domain> domain_;
   bool enabled_ = false;
+  // Both are false until it is enabled.
+  bool can_report_[2] = {};
   std::optional<Use<AddressVector>> vector_;
   std::optional<Use<EventQueue>> event_queue_;
   std::vector<Use<CompletionQueue>> queues_;
   std::vector<Use<Counter>> counters_;
+  core::Worker::Options options_;
   core::Worker worker_;
+  // Before the endpoint is enabled, nothing would answer.
+  std::optional<Inspection> inspection_;
 };
+
+// The inject calls have no completion, and so no level of completion either.
+inline uint64_t implied_send_flags(const Endpoint& endpoint, uint64_t extra) {
+  return (extra & FI_INJECT) != 0 ? extra : extra | endpoint.op_flags.transmit.implied();
+}
 
 inline bool is_buffer(const void* data, size_t size) {
   return (data != nullptr || size == 0) && size <= kLargestMessage;

@@ -1,7 +1,5 @@
 #include "ofi/event_queue.h"
 
-#include <poll.h>
-
 #include <algorithm>
 
 #include "ofi/waitable.h"
@@ -39,7 +37,7 @@ EventQueue::EventQueue(Fabric& fabric, const fi_eq_attr* attributes, void* conte
 }
 
 int EventQueue::control(int command, void* argument) {
-  return describe_wait_object(command, argument, nonempty_.fd());
+  return describe_wait_object(command, argument, FI_WAIT_FD, nonempty_.fd());
 }
 
 bool EventQueue::empty() {
@@ -53,8 +51,7 @@ ssize_t EventQueue::read(uint32_t* event, void* data, size_t size, int timeout_m
   while (events_.empty()) {
     if (deadline.passed()) return -FI_EAGAIN;
     lock.unlock();
-    pollfd readable{nonempty_.fd(), POLLIN, 0};
-    poll(&readable, 1, deadline.milliseconds_left());
+    if (!await_readable(nonempty_.fd(), deadline.milliseconds_left())) return -FI_EAGAIN;
     lock.lock();
   }
   const Event& oldest = events_.front();

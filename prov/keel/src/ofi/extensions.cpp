@@ -5,6 +5,7 @@
 
 #include "memory/cache_trial.h"
 #include "ofi/endpoint.h"
+#include "ofi/snapshot.h"
 
 namespace keel::ofi {
 namespace {
@@ -85,21 +86,9 @@ int describe_progress(fid_domain* handle, fi_keel_async_progress* progress) {
   });
 }
 
-PathReport path_of(const core::PeerEntry& peer, const Address& self) {
-  const auto plain = [](fi_keel_path path, std::string reason) {
-    return PathReport{path, FI_KEEL_STAGING_RING, std::move(reason)};
-  };
-  if (peer.failure) return plain(FI_KEEL_PATH_FAILED, peer.failure.text());
-  if (peer.is_unreachable) return plain(FI_KEEL_PATH_FAILED, peer.last_obstacle.text());
-  if (peer.address.id == self.id) return plain(FI_KEEL_PATH_SELF, "the endpoint itself");
-  if (peer.is_ready()) return peer.link->describe();
-  return plain(FI_KEEL_PATH_PENDING, peer.last_obstacle
-                                         ? "connecting; the last try: " + peer.last_obstacle.text()
-                                         : "connecting");
-}
-
 int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
   return guarded([&] {
+    const auto visiting = endpoint_of(handle).domain().visit();
     core::Worker& worker = endpoint_of(handle).worker();
     const std::lock_guard lock(worker.lock);
     core::PeerEntry& peer = worker.peers().at(index);
@@ -115,7 +104,9 @@ int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
   });
 }
 
-std::vector<fi_keel_queue_entry> queued_on(core::Worker& worker) {
+std::vector<fi_keel_queue_entry> queued_on(Endpoint& endpoint) {
+  const auto visiting = endpoint.domain().visit();
+  core::Worker& worker = endpoint.worker();
   const std::lock_guard lock(worker.lock);
   const auto index_of = [&](const void* peer) {
     return peer != nullptr
@@ -141,14 +132,14 @@ std::vector<fi_keel_queue_entry> queued_on(core::Worker& worker) {
 int each_queued(fid_ep* handle, void (*visit)(const fi_keel_queue_entry*, void*), void* argument) {
   return guarded([&] {
     require(visit != nullptr, FI_EINVAL, "visit is null");
-    for (const fi_keel_queue_entry& entry : queued_on(endpoint_of(handle).worker()))
-      visit(&entry, argument);
+    for (const fi_keel_queue_entry& entry : queued_on(endpoint_of(handle))) visit(&entry, argument);
     return 0;
   });
 }
 
 int copy_choice(fid_ep* handle, size_t length, fi_keel_copy_choice* choice) {
   return guarded([&] {
+    const auto visiting = endpoint_of(handle).domain().visit();
     core::Worker& worker = endpoint_of(handle).worker();
     const std::lock_guard lock(worker.lock);
     for (const core::TransportSlot& slot : worker.transports())

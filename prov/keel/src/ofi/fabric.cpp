@@ -1,5 +1,6 @@
 #include "ofi/fabric.h"
 
+#include "base/per_process.h"
 #include "ofi/completion_queue.h"
 #include "ofi/counter.h"
 #include "ofi/event_queue.h"
@@ -44,6 +45,19 @@ fi_ops_fabric fabric_table = {
 
 }  // namespace
 
-Fabric::Fabric(void* context) : Object(context) { ops = &fabric_table; }
+Fabric::Fabric(void* context) : Object(context) {
+  ops = &fabric_table;
+  Instances<Fabric>::add(*this);
+}
+
+Fabric::~Fabric() { Instances<Fabric>::remove(*this); }
+
+Fabric* Fabric::find(const fid_fabric* wanted) {
+  return Instances<Fabric>::with_all([&](const auto& all) -> Fabric* {
+    for (Fabric* each : all)
+      if (wanted == nullptr || wanted == each) return each;
+    return nullptr;
+  });
+}
 
 }  // namespace keel::ofi

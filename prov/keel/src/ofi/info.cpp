@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/log.h"
+#include "ofi/address_format.h"
 #include "ofi/attributes.h"
 #include "ofi/domain.h"
 #include "ofi/nic.h"
@@ -15,6 +16,7 @@ namespace keel::ofi {
 namespace {
 
 constexpr size_t kManyObjects = 1 << 16;
+constexpr size_t kMostObjects = INT_MAX;
 
 void need(bool condition, const char* field, const char* limit) {
   if (!condition) throw Error(FI_ENODATA, format("hints: %s %s", field, limit));
@@ -58,9 +60,8 @@ char* our_name() { return copy_of(kName, std::strlen(kName) + 1); }
 void answer_key(const uint8_t* key, size_t size, uint8_t*& copy, size_t& copy_size,
                 const char* field) {
   need_at_most(size, kLargestAuthKey, field);
-  if (key == nullptr || size == 0) return;
-  copy = copy_of(key, size);
   copy_size = size;
+  if (key != nullptr && size != 0) copy = copy_of(key, size);
 }
 
 uint64_t answer_caps(const fi_info& hints) {
@@ -71,11 +72,10 @@ uint64_t answer_caps(const fi_info& hints) {
   need_within(receive, kCaps, "rx_attr->caps", FI_TYPE_CAPS);
   if (hints.caps == 0) return kCaps;
 
-  uint64_t caps = hints.caps | transmit | receive | kDomainCaps | FI_FENCE;
+  // A modifier among one direction's caps says nothing about the other direction.
+  uint64_t caps = hints.caps | ((transmit | receive) & kPrimaryCaps) | kDomainCaps | FI_FENCE;
   if ((caps & (kPrimaryCaps | FI_DIRECTED_RECV)) == 0) caps |= kPrimaryCaps;
-  if ((caps & (FI_MSG | FI_TAGGED)) != 0 && (caps & kMessageModifiers) == 0)
-    caps |= kMessageModifiers;
-  if ((caps & (FI_RMA | FI_ATOMIC)) != 0 && (caps & kRmaModifiers) == 0) caps |= kRmaModifiers;
+  caps = with_implied_modifiers(caps) | transmit | receive;
   if ((caps & FI_MSG) != 0 && (caps & FI_RECV) != 0) caps |= FI_MULTI_RECV;
   return caps;
 }
@@ -97,6 +97,7 @@ void answer_transmit(const fi_tx_attr& asked, fi_info& info) {
   given.size = std::max(asked.size, kDefaultQueueSize);
   given.iov_limit = IoList::kCapacity;
   given.rma_iov_limit = proto::kMostRanges;
+  given.tclass = asked.tclass;
 }
 
 void answer_receive(const fi_rx_attr& asked, fi_info& info) {
@@ -105,7 +106,9 @@ void answer_receive(const fi_rx_attr& asked, fi_info& info) {
   need(asked.comp_order == 0, "rx_attr->comp_order", "must be 0: completions are unordered");
   need_at_most(asked.size, kLargestQueueSize, "rx_attr->size");
   need_at_most(asked.iov_limit, IoList::kCapacity, "rx_attr->iov_limit");
+  need_at_most(asked.total_buffered_recv, proto::Windows().payload, "rx_attr->total_buffered_recv");
   fi_rx_attr& given = *info.rx_attr;
+  given.total_buffered_recv = asked.total_buffered_recv;
   given.caps = info.caps & kReceiveCaps;
   given.op_flags = asked.op_flags;
   given.msg_order = info.tx_attr->msg_order |= asked.msg_order;
@@ -116,22 +119,23 @@ void answer_receive(const fi_rx_attr& asked, fi_info& info) {
 void answer_endpoint(const fi_ep_attr& asked, fi_ep_attr& given) {
   // The top bit marks a provider's own protocol; libfabric 2.x has no public name for it.
   constexpr uint32_t kProtocol = 1U << 31 | Address::kMagic;
-  need(asked.protocol == FI_PROTO_UNSPEC || asked.protocol == kProtocol, "ep_attr->protocol",
-       "is not keel's");
+  // Mercury can ask only for a positive int.
+  need(asked.protocol == FI_PROTO_UNSPEC || (asked.protocol | 1U << 31) == kProtocol,
+       "ep_attr->protocol", "is not keel's");
   need_at_most(asked.protocol_version, kProtocolVersion, "ep_attr->protocol_version");
   need_at_most(asked.max_msg_size, kLargestMessage, "ep_attr->max_msg_size");
-  need_at_most(asked.max_order_raw_size, kLargestMessage, "ep_attr->max_order_raw_size");
-  need_at_most(asked.max_order_war_size, kLargestMessage, "ep_attr->max_order_war_size");
-  need_at_most(asked.max_order_waw_size, kLargestMessage, "ep_attr->max_order_waw_size");
   need(asked.tx_ctx_cnt <= 1, "ep_attr->tx_ctx_cnt",
        "must be 1: no scalable endpoints or shared contexts");
   need(asked.rx_ctx_cnt <= 1, "ep_attr->rx_ctx_cnt",
        "must be 1: no scalable endpoints or shared contexts");
   given.type = FI_EP_RDM;
-  given.protocol = kProtocol;
+  given.protocol = asked.protocol != FI_PROTO_UNSPEC ? asked.protocol : kProtocol;
   given.protocol_version = kProtocolVersion;
-  given.max_msg_size = given.max_order_raw_size = given.max_order_war_size =
-      given.max_order_waw_size = kLargestMessage;
+  given.max_msg_size = kLargestMessage;
+  // An order holds at any size, which a hint may spell as -1.
+  given.max_order_raw_size = std::max(asked.max_order_raw_size, kLargestMessage);
+  given.max_order_war_size = std::max(asked.max_order_war_size, kLargestMessage);
+  given.max_order_waw_size = std::max(asked.max_order_waw_size, kLargestMessage);
   // Any ignore mask works, so any layout of fields does.
   given.mem_tag_format = asked.mem_tag_format != 0 ? asked.mem_tag_format : 0xaaaaaaaaaaaaaaaa;
   given.tx_ctx_cnt = given.rx_ctx_cnt = 1;
@@ -151,7 +155,7 @@ void echo(const Enum& asked, Enum& given, int fallback) {
 // own.
 int answer_mr_mode(int offered, uint64_t caps, uint32_t version) {
   if (offered == kBasicMrMode || offered == kScalableMrMode) return offered;
-  if (version != 0 && version < FI_VERSION(1, 5)) return kScalableMrMode;
+  if (is_before_1_5(version)) return kScalableMrMode;
   return (caps & FI_RMA_EVENT) != 0
              ? 0
              : offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED);
@@ -163,6 +167,7 @@ void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given) {
   need(enum_value(asked.av_type) <= FI_AV_TABLE, "domain_attr->av_type", "is unknown");
   need_at_most(asked.mr_key_size, sizeof(uint64_t), "domain_attr->mr_key_size");
   need_at_most(asked.cq_data_size, sizeof(uint64_t), "domain_attr->cq_data_size");
+  need_at_most(asked.max_err_data, kLargestErrorText, "domain_attr->max_err_data");
   need_at_most(asked.mr_iov_limit, 1, "domain_attr->mr_iov_limit");
   need_at_most(asked.max_ep_tx_ctx, 1, "domain_attr->max_ep_tx_ctx");
   need_at_most(asked.max_ep_rx_ctx, 1, "domain_attr->max_ep_rx_ctx");
@@ -176,13 +181,40 @@ void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given) {
   echo(asked.av_type, given.av_type, FI_AV_UNSPEC);
   given.resource_mgmt = FI_RM_ENABLED;
   given.mr_key_size = given.cq_data_size = sizeof(uint64_t);
-  given.cq_cnt = given.cntr_cnt = given.ep_cnt = given.tx_ctx_cnt = given.rx_ctx_cnt =
-      given.mr_cnt = kManyObjects;
+  // Only memory and descriptors limit these.
+  using Attributes = fi_domain_attr;
+  for (const auto count : {&Attributes::cq_cnt, &Attributes::cntr_cnt, &Attributes::ep_cnt,
+                           &Attributes::tx_ctx_cnt, &Attributes::rx_ctx_cnt, &Attributes::mr_cnt}) {
+    need_at_most(asked.*count, kMostObjects, "a count of objects in domain_attr");
+    given.*count = std::max(asked.*count, kManyObjects);
+  }
+  given.tclass = asked.tclass;
   given.max_ep_tx_ctx = given.max_ep_rx_ctx = given.mr_iov_limit = 1;
   given.caps = kDomainCaps;
   given.max_err_data = kLargestErrorText;
   answer_key(asked.auth_key, asked.auth_key_size, given.auth_key, given.auth_key_size,
              "domain_attr->auth_key_size");
+}
+
+// The fields that follow libfabric 1.17's. They are there if the caller's version has them,
+// whichever headers keel was built with.
+void answer_newer_domain(const fi_domain_attr* asked, fi_domain_attr& given, uint32_t version) {
+  struct Newer {
+    size_t max_ep_auth_key;
+    uint32_t max_group_id;
+    uint64_t max_cntr_value;
+    uint64_t max_err_cntr_value;
+  } fields{};
+  constexpr size_t kOffset = offsetof(fi_domain_attr, tclass) + sizeof(size_t);
+  const size_t size = version >= FI_VERSION(2, 5)    ? sizeof fields
+                      : version >= FI_VERSION(2, 0)  ? offsetof(Newer, max_cntr_value)
+                      : version >= FI_VERSION(1, 20) ? offsetof(Newer, max_group_id)
+                                                     : 0;
+  if (asked != nullptr) std::memcpy(&fields, reinterpret_cast<const char*>(asked) + kOffset, size);
+  need_at_most(fields.max_ep_auth_key, 1, "domain_attr->max_ep_auth_key");
+  need_at_most(fields.max_group_id, 0, "domain_attr->max_group_id");
+  fields = {1, 0, UINT64_MAX, UINT64_MAX};
+  std::memcpy(reinterpret_cast<char*>(&given) + kOffset, &fields, size);
 }
 
 void set_address(uint32_t format, const Address& address, void*& field, size_t& size) {
@@ -193,42 +225,66 @@ void set_address(uint32_t format, const Address& address, void*& field, size_t& 
   size = length;
 }
 
+// FI_SOCKADDR is of either family, so each address tells its own.
+std::optional<Address> hinted_address(uint32_t format, const void* bytes, size_t size) {
+  if (bytes == nullptr) return std::nullopt;
+  if (format == FI_SOCKADDR && size >= sizeof(sockaddr_in6) &&
+      static_cast<const sockaddr*>(bytes)->sa_family == AF_INET6)
+    format = FI_SOCKADDR_IN6;
+  return decode_address(format, bytes, size);
+}
+
 // Returns the source address.
 Address answer_addresses(const char* node, const char* service, uint64_t flags,
                          const fi_info& hints, fi_info& info) {
-  need(hints.addr_format == FI_FORMAT_UNSPEC || hints.addr_format == FI_SOCKADDR ||
-           hints.addr_format == FI_SOCKADDR_IN,
-       "addr_format", "must be unspecified, FI_SOCKADDR or FI_SOCKADDR_IN");
-  const uint32_t format = info.addr_format =
-      hints.addr_format == FI_FORMAT_UNSPEC ? FI_FORMAT_UNSPEC : FI_SOCKADDR_IN;
-  const auto hinted = [&](const void* bytes, size_t size,
-                          const char* field) -> std::optional<Address> {
-    if (bytes == nullptr) return std::nullopt;
-    need(size >= address_size(format), field, "is too short for the address format");
-    return decode_address(format, bytes);
+  uint32_t format = hints.addr_format;
+  need(format == FI_FORMAT_UNSPEC || format == FI_SOCKADDR || format == FI_SOCKADDR_IN ||
+           format == FI_SOCKADDR_IN6,
+       "addr_format", "must be unspecified, FI_SOCKADDR, FI_SOCKADDR_IN or FI_SOCKADDR_IN6");
+  // A node or service takes the place of one of the two hints, which is then not even read.
+  const auto chosen = [&](bool is_source, const void* bytes, size_t size) {
+    return (node != nullptr || service != nullptr) && is_source == ((flags & FI_SOURCE) != 0)
+               ? resolve_address(format, node, service, (flags & FI_NUMERICHOST) != 0)
+               : hinted_address(format, bytes, size);
   };
-  std::optional<Address> source = hinted(hints.src_addr, hints.src_addrlen, "src_addrlen");
-  std::optional<Address> destination = hinted(hints.dest_addr, hints.dest_addrlen, "dest_addrlen");
-  if (node != nullptr || service != nullptr)
-    ((flags & FI_SOURCE) != 0 ? source : destination) =
-        resolve_address(node, service, (flags & FI_NUMERICHOST) != 0);
-  if (!source) source = Address::of_service({}, 0);
-  need(source->node == this_node(), "the source address", "is not on this node");
-  set_address(format, *source, info.src_addr, info.src_addrlen);
+  const Address source =
+      chosen(true, hints.src_addr, hints.src_addrlen).value_or(Address::of_service({}, 0));
+  const std::optional<Address> destination = chosen(false, hints.dest_addr, hints.dest_addrlen);
+  need(source.node == this_node(), "the source address", "is not on this node");
+  const auto is_ipv6 = [](const Address& each) { return !each.ip.is_v4() && each.ip != Ip(); };
+  if (format == FI_SOCKADDR)
+    format =
+        is_ipv6(source) || is_ipv6(destination.value_or(source)) ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
+  set_address(info.addr_format = format, source, info.src_addr, info.src_addrlen);
   if (destination) set_address(format, *destination, info.dest_addr, info.dest_addrlen);
-  return *source;
+  return source;
 }
 
 // Open MPI 5 shares a domain that is returned to it, so the answer must describe that domain.
-void answer_open_domain(const fi_domain_attr& asked, fi_info& info) {
-  const Domain* open = Domain::cast(reinterpret_cast<fid*>(asked.domain));
-  if (open == nullptr || (open->mr_mode & ~asked.mr_mode) != 0 || !open->suits(info)) return;
+bool can_stand_for(const Domain& open, const fi_domain_attr& asked, const fi_info& info) {
+  const fi_domain_attr& given = *info.domain_attr;
+  const bool gets_keys = Domain::gets_device_keys(info);
+  if (!open.suits(info)) return false;
   // Its messages' domain comes first, and would cost its RMA the device's keys.
-  if (open->resources.cache() != nullptr && !open->has_device_keys &&
-      Domain::gets_device_keys(info))
-    return;
-  info.domain_attr->domain = asked.domain;
-  info.domain_attr->mr_mode = open->mr_mode;
+  if (asked.domain != nullptr)
+    return asked.domain == &open && (open.mr_mode & ~Domain::mr_bits_of(asked.mr_mode)) == 0 &&
+           (open.resources.cache() == nullptr || open.has_device_keys || !gets_keys);
+  return may_name_open_objects() && open.mr_mode == Domain::mr_bits_of(given.mr_mode) &&
+         open.has_device_keys == gets_keys &&
+         open.auth_key.matches(AuthKey::of(given.auth_key, given.auth_key_size));
+}
+
+// The hints' pointers are only compared: they may come from an earlier answer, and be stale.
+void answer_open_objects(const fi_info& hints, fi_info& info) {
+  const fi_domain_attr& asked = or_empty(hints.domain_attr);
+  fi_domain_attr& given = *info.domain_attr;
+  Domain::visit_all([&](Domain& open) {
+    if (given.domain != nullptr || !can_stand_for(open, asked, info)) return;
+    given.domain = &open;
+    if (asked.domain != nullptr && asked.mr_mode != kBasicMrMode) given.mr_mode = open.mr_mode;
+  });
+  const fid_fabric* named = or_empty(hints.fabric_attr).fabric;
+  if (named != nullptr || may_name_open_objects()) info.fabric_attr->fabric = Fabric::find(named);
 }
 
 }  // namespace
@@ -253,13 +309,12 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       answer_receive(or_empty(asked.rx_attr), *given);
       answer_endpoint(or_empty(asked.ep_attr), *given->ep_attr);
       answer_domain(or_empty(asked.domain_attr), *given->domain_attr);
+      answer_newer_domain(asked.domain_attr, *given->domain_attr, version);
       given->domain_attr->mr_mode =
           answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps, version);
       const Address source = answer_addresses(node, service, flags, asked, *given);
       if (const std::optional<Nic> nic = find_nic({settings, source})) given->nic = make_nic(*nic);
-      answer_open_domain(or_empty(asked.domain_attr), *given);
-      given->fabric_attr->fabric =
-          Fabric::cast(reinterpret_cast<fid*>(or_empty(asked.fabric_attr).fabric));
+      answer_open_objects(asked, *given);
       given->fabric_attr->name = our_name();
       given->fabric_attr->prov_version = FI_VERSION(KEEL_VERSION_MAJOR, KEEL_VERSION_MINOR);
       *info = given.release();

@@ -1,12 +1,13 @@
 #include "ofi/memory_region.h"
 
+#include <cstring>
+
 #include "base/hash.h"
 #include "memory/cache.h"
+#include "ofi/attributes.h"
 
 namespace keel::ofi {
 namespace {
-
-constexpr uint64_t kRemoteAccess = FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 // Applications register ahead of time to keep that cost out of their transfers. But a job that
 // may never leave its node should pin nothing, and small transfers are copied anyway.
@@ -60,8 +61,6 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
           "fi_mr_reg: a region has exactly one iov");
   require(enum_value(attributes.iface) == FI_HMEM_SYSTEM, FI_ENOSYS,
           "fi_mr_reg: only host memory is supported");
-  require(attributes.auth_key_size == 0, FI_ENOSYS,
-          "fi_mr_reg: an auth_key belongs to a domain or endpoint, not a region");
   const Range range = Range::of(attributes.mr_iov->iov_base, attributes.mr_iov->iov_len);
   require(range.size() == attributes.mr_iov->iov_len, FI_EINVAL,
           "fi_mr_reg: the region runs past the end of memory");
@@ -71,10 +70,15 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   region_.size = range.size();
   region_.remote_start = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset;
   region_.access = attributes.access & kRemoteAccess;
+  region_.local_access = attributes.access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE);
+  if (!is_before_1_5(domain.fabric().api_version))
+    region_.auth_key = auth_key_of(attributes.auth_key, attributes.auth_key_size);
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
   region_.keeps_pages = (domain.mr_mode & FI_MR_ALLOCATED) != 0;
   if (region_.keeps_pages) {
-    pin(domain.has_device_keys && region_.access != 0 && (flags & FI_RMA_EVENT) == 0);
+    // A device neither counts, nor tells the endpoints of a domain apart.
+    pin(domain.has_device_keys && region_.access != 0 && (flags & FI_RMA_EVENT) == 0 &&
+        !region_.auth_key.present());
   } else {
     warm_cache(domain.resources, range);
   }
@@ -105,9 +109,24 @@ void MemoryRegion::enter_table(bool chooses_key) {
 }
 
 MemoryRegion::~MemoryRegion() {
-  if (region_.access != 0) domain_->resources.regions.remove(region_);
+  const bool was_used = region_.access != 0 && domain_->resources.regions.remove(region_);
   domain_->unpin(region_);
-  if (region_.access != 0) domain_->revoke(region_);
+  if (was_used) domain_->revoke(region_);
+}
+
+int MemoryRegion::control(int command, void* argument) const {
+  if (command == FI_ENABLE) return 0;
+  // A pinned region keeps the pages that it had, and any other has none to bring up to date.
+  if (command == FI_REFRESH) return region_.desc == memory::Desc::none ? 0 : -FI_ENOSYS;
+  if (command != FI_GET_RAW_MR) return -FI_ENOSYS;
+  const auto& call =
+      required(static_cast<struct fi_mr_raw_attr*>(argument), "fi_mr_raw_attr: no call");
+  require(call.flags == 0, FI_EBADFLAGS, "fi_mr_raw_attr: unsupported flags");
+  size_t& size = required(call.key_size, "fi_mr_raw_attr: key_size is null");
+  if (std::exchange(size, sizeof key) < sizeof key) return -FI_ETOOSMALL;
+  std::memcpy(&required(call.raw_key, "fi_mr_raw_attr: raw_key is null"), &key, sizeof key);
+  if (call.base_addr != nullptr) *call.base_addr = region_.remote_start;
+  return 0;
 }
 
 int MemoryRegion::bind(struct fid* other, uint64_t flags) {
@@ -125,7 +144,7 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
   // key fails, peers turn to the protocols, and no later region gets a key that could be the same.
   if (region_.has_device_key) {
     for (const auto& driver : domain_->resources.drivers) driver->stop_serving_alone();
-    domain_->unpin(region_);
+    domain_->unpin(region_, memory::Unpin::key_only);
   }
   counter_.emplace(counter);
   region_.write_counter.store(&counter.counts, std::memory_order_release);

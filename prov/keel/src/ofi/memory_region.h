@@ -14,9 +14,7 @@ class MemoryRegion : public Object<MemoryRegion, fid_mr, FI_CLASS_MR> {
   ~MemoryRegion();
 
   int bind(struct fid* other, uint64_t flags);
-  static int control(int command, void* /*argument*/) {
-    return command == FI_ENABLE || command == FI_REFRESH ? 0 : -FI_ENOSYS;
-  }
+  int control(int command, void* argument) const;
 
  private:
   void pin(bool wants_key);

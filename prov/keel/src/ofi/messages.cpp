@@ -7,23 +7,20 @@ namespace {
 // Applications pass the kind of the call among its flags, too.
 constexpr uint64_t kOwnMessageFlags = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
-// MPICH passes FI_REMOTE_CQ_DATA to its probes.
-constexpr uint64_t kReceiveFlags = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA;
+// MPICH passes FI_REMOTE_CQ_DATA to its probes. A receive always meets the highest level.
+constexpr uint64_t kReceiveFlags = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | kCompletionLevels;
 
 ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::SendCall& message) {
+  endpoint.require_reporting(kTransmitSide, message.flags);
   require_injectable(message.flags, message.data.size());
   return endpoint.worker().send(to, message);
-}
-
-// The inject calls have no completion, and so no level of completion either.
-uint64_t implied_send_flags(const Endpoint& endpoint, uint64_t extra) {
-  return (extra & FI_INJECT) != 0 ? extra : extra | endpoint.transmit_flags.implied();
 }
 
 [[gnu::noinline]] ssize_t send_any_buffer(fid_ep* handle, const void* buffer, size_t size,
                                           void* desc, fi_addr_t to, uint64_t tag, uint64_t data,
                                           void* context, uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
+    if ((extra & FI_INJECT) != 0) context = endpoint.fid.context;
     return send(endpoint, to,
                 {buffer_of(buffer, size), tag, data, context, implied_send_flags(endpoint, extra),
                  memory::desc_of(desc)});
@@ -39,7 +36,8 @@ template <uint64_t Extra>
     return endpoint.worker().try_send(
         to, {{buffer, size}, tag, data, context, implied_send_flags(endpoint, Extra)});
   };
-  if ((buffer != nullptr || size == 0) && Endpoint::try_transfer(handle, try_send)) [[likely]]
+  if ((buffer != nullptr || size == 0) && Endpoint::try_transfer<kTransmitSide>(handle, try_send))
+      [[likely]]
     return 0;
   return send_any_buffer(handle, buffer, size, desc, to, tag, data, context, Extra);
 }
@@ -48,7 +46,7 @@ template <uint64_t Extra>
 [[gnu::flatten]] ssize_t send_vector(fid_ep* handle, const fi_msg_tagged& call,
                                      std::optional<uint64_t> flags, uint64_t kind) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
-    const CallFlags& own = endpoint.transmit_flags;
+    const CallFlags& own = endpoint.op_flags.transmit;
     const uint64_t all =
         kind | (flags ? own.given(*flags & ~kOwnMessageFlags, kTransmitFlags) : own.implied());
     return send(endpoint, call.addr,
@@ -58,6 +56,7 @@ template <uint64_t Extra>
 }
 
 ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) {
+  endpoint.require_reporting(kReceiveSide, 0);
   proto::Rx& rx = endpoint.protocols().rx;
   const uint64_t probe = wanted.flags & kProbeFlags;
   const bool claims = (probe & (FI_PEEK | FI_CLAIM)) == FI_CLAIM;
@@ -68,6 +67,8 @@ ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) 
   if (probe == 0) [[likely]] {
     require((wanted.flags & FI_MULTI_RECV) == 0 || wanted.into.contiguous(), FI_EINVAL,
             "FI_MULTI_RECV takes exactly one buffer");
+    if (wanted.source != nullptr && wanted.source->fails_receives()) [[unlikely]]
+      endpoint.worker().call_again(core::entry_of(*wanted.source));
     rx.post(wanted);
   } else if (claims) {
     if ((probe & FI_DISCARD) != 0) wanted.into = {};
@@ -76,6 +77,8 @@ ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) 
     require((probe & FI_PEEK) != 0 && probe != kProbeFlags, FI_EBADFLAGS,
             "FI_DISCARD needs either FI_PEEK or FI_CLAIM");
     wanted.into = {};
+    // A peek is always answered.
+    wanted.flags |= FI_COMPLETION;
     rx.peek(wanted);
   }
   endpoint.worker().rouse_if_needed();
@@ -83,7 +86,8 @@ ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) 
 }
 
 uint64_t implied_receive_flags(const Endpoint& endpoint, uint64_t kind) {
-  return kind | (endpoint.receive_flags.implied() & (kind == FI_TAGGED ? ~FI_MULTI_RECV : ~0ULL));
+  return kind |
+         (endpoint.op_flags.receive.implied() & (kind == FI_TAGGED ? ~FI_MULTI_RECV : ~0ULL));
 }
 
 template <uint64_t Kind>
@@ -125,7 +129,7 @@ ssize_t post_buffer(fid_ep* handle, void* buffer, size_t size, void* desc, fi_ad
                                              implied_receive_flags(endpoint, Kind),
                                              memory::desc_of(desc)});
   };
-  if (is_buffer(buffer, size) && Endpoint::try_transfer(handle, try_post)) [[likely]]
+  if (is_buffer(buffer, size) && Endpoint::try_transfer<kReceiveSide>(handle, try_post)) [[likely]]
     return 0;
   return receive_any_buffer<Kind>(handle, buffer, size, desc, from, tag, ignore, context);
 }
@@ -152,7 +156,7 @@ template <uint64_t Kind>
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     const uint64_t allowed = kReceiveFlags | (kind == FI_TAGGED ? kProbeFlags : FI_MULTI_RECV);
     const uint64_t all =
-        flags ? kind | endpoint.receive_flags.given(*flags & ~kOwnMessageFlags, allowed)
+        flags ? kind | endpoint.op_flags.receive.given(*flags & ~kOwnMessageFlags, allowed)
               : implied_receive_flags(endpoint, kind);
     const bool has_buffer = (all & (FI_PEEK | FI_DISCARD)) == 0;
     proto::ReceiveCall wanted{has_buffer ? buffer_of(call.msg_iov, call.iov_count) : IoList(),
@@ -176,7 +180,7 @@ template <uint64_t Kind>
                {{}, call->tag, call->ignore, source, call->context, FI_TAGGED});
   };
   const bool is_peek = (flags & ~(kOwnMessageFlags | kReceiveFlags | FI_CLAIM)) == FI_PEEK;
-  if (is_peek && Endpoint::try_transfer(handle, try_miss)) return 0;
+  if (is_peek && Endpoint::try_transfer<kReceiveSide>(handle, try_miss)) return 0;
   return receive_vector(handle, *call, flags, FI_TAGGED);
 }
 

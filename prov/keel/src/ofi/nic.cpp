@@ -28,7 +28,11 @@ char* or_null(std::string& text) { return text.empty() ? nullptr : text.data(); 
 
 fi_ops nic_operations = {
     .size = sizeof(fi_ops),
-    .close = [](fid* handle) { return delete &NicObject::of(handle), 0; },
+    .close =
+        [](fid* handle) {
+          delete &NicObject::of(handle);
+          return 0;
+        },
     .bind = [](fid*, fid*, uint64_t) { return -FI_ENOSYS; },
     .control =
         [](fid* handle, int command, void* copy) {

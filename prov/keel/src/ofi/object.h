@@ -29,12 +29,6 @@ inline void require(bool condition, int code, const char* complaint) {
   if (!condition) refuse(code, complaint);
 }
 
-// Fills a slot of an operation table. Most of libfabric's inline calls do not check for null.
-template <class Result, class... Arguments>
-Result unsupported(Arguments...) {
-  return -FI_ENOSYS;
-}
-
 // `Fid` is the libfabric structure that the application holds.
 template <class Self, class Fid, size_t Class>
 class Object : public Fid {

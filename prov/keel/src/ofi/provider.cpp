@@ -36,6 +36,7 @@ const char* look_up(const SettingSpec& spec) {
 int current_failure() noexcept {
   const Error error = current_error();
   log::warn(error.what());
+  log::tell_if_set(error.what());
   return -error.code();
 }
 

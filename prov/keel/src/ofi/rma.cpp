@@ -11,6 +11,7 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
               uint64_t direction) {
   const bool writes = direction == FI_WRITE;
   if (!writes) flags &= ~(FI_INJECT | FI_REMOTE_CQ_DATA);
+  endpoint.require_reporting(kTransmitSide, flags);
   require_injectable(flags, local.size());
   require(call.rma_iov != nullptr && call.rma_iov_count != 0 &&
               call.rma_iov_count <= proto::kMostRanges,
@@ -41,8 +42,7 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
                                      void* context, uint64_t extra) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     const fi_rma_iov range{address, size, key};
-    const uint64_t flags =
-        (extra & FI_INJECT) != 0 ? extra : extra | endpoint.transmit_flags.implied();
+    const uint64_t flags = implied_send_flags(endpoint, extra);
     return start(endpoint, buffer_of(buffer, size),
                  {nullptr, &desc, 1, peer, &range, 1, context, data}, flags,
                  extra & (FI_READ | FI_WRITE));
@@ -56,7 +56,7 @@ ssize_t move_vector(fid_ep* handle, const iovec* parts, void** desc, size_t coun
     const IoList local = buffer_of(parts, count);
     const fi_rma_iov range{address, local.size(), key};
     return start(endpoint, local, {parts, desc, count, peer, &range, 1, context, 0},
-                 endpoint.transmit_flags.implied(), Direction);
+                 endpoint.op_flags.transmit.implied(), Direction);
   });
 }
 
@@ -65,7 +65,8 @@ ssize_t move_message(fid_ep* handle, const fi_msg_rma* call, uint64_t flags) {
   return Endpoint::transfer(handle, [&](Endpoint& endpoint) {
     require(call != nullptr, FI_EINVAL, "msg is null");
     return start(endpoint, buffer_of(call->msg_iov, call->iov_count), *call,
-                 endpoint.transmit_flags.given(flags & ~kOwnRmaFlags, kTransmitFlags), Direction);
+                 endpoint.op_flags.transmit.given(flags & ~kOwnRmaFlags, kTransmitFlags),
+                 Direction);
   });
 }
 
@@ -91,8 +92,8 @@ fi_ops_rma rma_table = {
     .inject =
         [](fid_ep* endpoint, const void* buffer, size_t size, fi_addr_t peer, uint64_t address,
            uint64_t key) {
-          return move_buffer(endpoint, buffer, size, nullptr, peer, address, key, 0, nullptr,
-                             FI_WRITE | FI_INJECT);
+          return move_buffer(endpoint, buffer, size, nullptr, peer, address, key, 0,
+                             endpoint->fid.context, FI_WRITE | FI_INJECT);
         },
     .writedata =
         [](fid_ep* endpoint, const void* buffer, size_t size, void* desc, uint64_t data,
@@ -103,8 +104,8 @@ fi_ops_rma rma_table = {
     .injectdata =
         [](fid_ep* endpoint, const void* buffer, size_t size, uint64_t data, fi_addr_t peer,
            uint64_t address, uint64_t key) {
-          return move_buffer(endpoint, buffer, size, nullptr, peer, address, key, data, nullptr,
-                             FI_WRITE | FI_INJECT | FI_REMOTE_CQ_DATA);
+          return move_buffer(endpoint, buffer, size, nullptr, peer, address, key, data,
+                             endpoint->fid.context, FI_WRITE | FI_INJECT | FI_REMOTE_CQ_DATA);
         },
 };
 

@@ -21,7 +21,7 @@ bool is_asked_for() {
                                     "OMPI_MCA_mtl_ofi_provider_include"};
   return variable("OMPI_MCA_pml") == "cm" || std::ranges::any_of(kLists, [](const char* name) {
            const std::string list = variable(name);
-           return !list.starts_with('^') && list.find(kName) != std::string::npos;
+           return !list.empty() && !list.starts_with('^') && list_allows(list, kName);
          });
 }
 
@@ -39,5 +39,8 @@ void check_may_offer(const fi_fabric_attr& asked) {
               "this Open MPI job spans nodes, which may not all have FI_PROVIDER_PATH, so keel "
               "serves it only if asked; start it with keel-run");
 }
+
+// Open MPI 5.0.10 would take another library's for its own, and close them.
+bool may_name_open_objects() { return variable("OMPI_COMM_WORLD_SIZE").empty(); }
 
 }  // namespace keel::ofi

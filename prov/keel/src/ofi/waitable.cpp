@@ -17,11 +17,11 @@ bool wants_descriptor(int wait_object) {
   return descriptor;
 }
 
-int describe_wait_object(int command, void* argument, int fd) {
+int describe_wait_object(int command, void* argument, int wait_object, int fd) {
   if (command != FI_GETWAIT && command != FI_GETWAITOBJ) return -FI_ENOSYS;
   require(argument != nullptr, FI_EINVAL, "fi_control: the argument is null");
-  if (fd < 0) return -FI_ENODATA;
-  *static_cast<int*>(argument) = command == FI_GETWAIT ? fd : FI_WAIT_FD;
+  if (command == FI_GETWAIT && fd < 0) return -FI_ENODATA;
+  *static_cast<int*>(argument) = command == FI_GETWAIT ? fd : fd < 0 ? wait_object : FI_WAIT_FD;
   return 0;
 }
 
@@ -35,7 +35,9 @@ Waitable::Waitable(Domain& domain, int wait_object, proto::Alarm& alarm)
     : domain_(domain),
       alarm_(alarm),
       workers_(alarm, wants_descriptor(wait_object)),
-      membership_(domain.resources.bias, alarm.lock) {}
+      membership_(domain.resources.bias, alarm.lock),
+      gate_membership_(domain.resources.bias, workers_.gate),
+      wait_object_(wait_object) {}
 
 // Only a region's counter can close before the endpoints that it drives.
 Waitable::~Waitable() { domain_->stop_following(workers_); }
@@ -48,7 +50,7 @@ bool Waitable::may_sleep_unless(const std::function<bool()>& ready) {
   return !ready() && is_prepared;
 }
 
-bool Waitable::wait(int timeout_ms, const std::function<bool()>& ready) {
+bool Waitable::wait(int timeout_ms, OnSignal on_signal, const std::function<bool()>& ready) {
   const Deadline deadline(timeout_ms);
   const auto is_ready = [&] {
     const std::lock_guard guard(alarm_.lock);
@@ -63,7 +65,9 @@ bool Waitable::wait(int timeout_ms, const std::function<bool()>& ready) {
     } else if (workers_.wait_fd() >= 0 && now() - last_work > kSpinBeforeSleep) {
       if (std::unique_lock guard = workers_.prepare_to_sleep()) {
         if (ready()) break;
-        workers_.sleep(std::move(guard), deadline.milliseconds_left());
+        if (!workers_.sleep(std::move(guard), deadline.milliseconds_left()) &&
+            on_signal == OnSignal::end)
+          return false;
       }
     }
     pace(worked);

@@ -11,7 +11,7 @@ namespace keel::ofi {
 // Throws for a wait object that keel lacks.
 bool wants_descriptor(int wait_object);
 // Answers FI_GETWAIT and FI_GETWAITOBJ. A negative descriptor means that there is none.
-int describe_wait_object(int command, void* argument, int fd);
+int describe_wait_object(int command, void* argument, int wait_object, int fd);
 // Ends the strerror calls: copies the text if the caller gave room for it.
 const char* give_text(const char* text, char* copy, size_t size);
 
@@ -40,20 +40,26 @@ class Waitable {
   Waitable(Domain& domain, int wait_object, proto::Alarm& alarm);
   ~Waitable();
 
+  int describe_wait(int command, void* argument) const {
+    return describe_wait_object(command, argument, wait_object_, workers_.wait_fd());
+  }
   // The caller must hold no lock, since it may yield.
   void pace(bool worked) { worked ? pacer_.busy() : pacer_.idle(workers_.idle_cost()); }
   Pacer& pacer() { return pacer_; }
   // For fi_trywait. Both run `ready` under the alarm's lock.
   bool may_sleep_unless(const std::function<bool()>& ready);
+  enum class OnSignal { go_on, end };
   // Returns whether it came true in time.
-  bool wait(int timeout_ms, const std::function<bool()>& ready);
+  bool wait(int timeout_ms, OnSignal on_signal, const std::function<bool()>& ready);
 
  private:
   Use<Domain> domain_;
   proto::Alarm& alarm_;
   core::WorkerSet workers_;
-  // After the set, whose own lock is switched on if the alarm's is.
+  // After the set, whose gate is switched on if the alarm's lock is.
   LockBias::Member membership_;
+  LockBias::Member gate_membership_;
+  const int wait_object_;
   Pacer pacer_;
 };
 

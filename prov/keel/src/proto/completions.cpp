@@ -46,7 +46,10 @@ inline bool Completions::report(Request& request) noexcept {
 
 bool Completions::report_with_extras(Request& request) noexcept {
   fi_cq_tagged_entry entry = request.entry;
-  const std::optional<Error>& failure = request.extras().failure;
+  std::optional<Error>& failure = request.extras().failure;
+  if (failure && request.is_cancelled() && failure->code() == FI_ECONNABORTED)
+    failure = Error(FI_ECANCELED, "cancelled by ending the link");
+  if (failure && failure->code() == FI_ECANCELED) entry.len = 0;
   // The last message in a released FI_MULTI_RECV buffer gives it back to the application.
   Request* buffer = request.extras().buffer;
   const bool frees_buffer =
@@ -115,7 +118,11 @@ void Completions::retry() noexcept {
   while (has_backlog() && report(unreported_.front())) {
     Request& request = unreported_.front();
     if (request.peer != nullptr) --request.peer->holds;
-    spare_&&& request == &*spare_ ? spare_.reset() : discard(request);
+    if (spare_ && &request == &*spare_) {
+      spare_.reset();
+    } else {
+      discard(request);
+    }
     has_backlog_ = !unreported_.empty();
   }
 }

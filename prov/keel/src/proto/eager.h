@@ -12,6 +12,9 @@ class Eager {
   class PeerState {
    public:
     bool is_assembling() const { return filled_ != size_; }
+    void each_request(auto visit) const {
+      if (is_assembling() && receive_ != nullptr) visit(*receive_);
+    }
 
    private:
     friend class Eager;

@@ -89,7 +89,7 @@ void FlowControl::repay_batch(Peer& peer) noexcept {
 void FlowControl::repay_unexpected(Peer& peer, CreditCost cost, uint8_t epoch) noexcept {
   PeerState& state = peer.flow;
   // If the application goes on with a message that it already had, it was only slow.
-  if (std::exchange(state.is_overdraft_unjudged_, false) && epoch != state.epoch_)
+  if (std::exchange(state.is_overdraft_unjudged_, false) && epoch != state.epoch())
     state.doublings_ = std::min<uint8_t>(state.doublings_ + 2, kMostDoublings);
   repay(peer, cost);
 }

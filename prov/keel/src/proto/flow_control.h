@@ -47,7 +47,8 @@ class FlowControl {
     uint32_t envelopes_granted() const { return granted_.envelopes; }
     void charge(CreditCost cost) { subtract(granted_, cost); }
     // Tells the messages that came before the latest overdraft from those that came after.
-    uint8_t epoch() const { return epoch_; }
+    uint8_t epoch() const { return epoch_ % 8; }
+    bool is_starved() const { return is_starved_; }
     bool is_busy() const { return must_ask_ || is_starved_ || owes_credit(); }
 
    private:

@@ -12,7 +12,9 @@ using Form = UnexpectedMessage::Form;
 constexpr size_t kMostFetchedBytes = size_t{256} << 20;
 
 bool has_sends(const Peer& peer) {
-  return peer.rendezvous.has_sends() || (peer.tx.has_unsent() && !peer.tx.has_redone());
+  return peer.rendezvous.has_sends() ||
+         (!peer.tx.has_redone() &&
+          !peer.tx.all_unsent([](const Request& each) { return each.is_abandoned(); }));
 }
 
 bool is_mapped(const Request& request) {
@@ -108,7 +110,7 @@ void Linger::hand_over(UnexpectedMessage& message, Request& receive) noexcept {
   fetches_.find(&message)->second = &receive;
 }
 
-// One fails only with its peer, and then stays unfinished.
+// A fetch fails only when its peer is lost. The message then stays incomplete.
 void Linger::fetched(Request& request) noexcept {
   auto& message = *static_cast<UnexpectedMessage*>(request.entry.op_context);
   if (!request.has_extras() || !request.extras().failure) message.form = Form::unparked;

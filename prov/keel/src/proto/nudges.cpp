@@ -32,7 +32,7 @@ void Nudges::note_news(Peer& peer) noexcept {
   enlist(peer);
 }
 
-// It is no news, or a caller that retries would keep the nudges from becoming rarer.
+// A refused call does not reset the back-off, or a caller that retries would keep nudges frequent.
 void Nudges::note_refusal(Peer& peer) noexcept {
   peer.nudges.was_refused_ = true;
   if (!peer.nudges.hook_.is_linked()) enlist(peer);

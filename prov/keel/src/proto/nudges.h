@@ -21,6 +21,9 @@ class Protocols;
 class Nudges {
  public:
   class PeerState {
+   public:
+    bool is_listed() const { return hook_.is_linked(); }
+
    private:
     friend class Nudges;
 

@@ -15,6 +15,7 @@ class OneSidedRma {
   class PeerState {
    public:
     bool is_active() const { return !in_flight_.empty(); }
+    void each_request(auto visit) { std::ranges::for_each(in_flight_, visit); }
 
    private:
     friend class OneSidedRma;

@@ -66,6 +66,21 @@ struct Peer {
     return rx.is_named() || tx.has_unsent() || replies.awaits_any() || rendezvous.is_active() ||
            eager.is_assembling() || one_sided.is_active();
   }
+  // It has only to read its link for some operation to go on. That may be an inject that is
+  // refused. Call it only while `link` is set.
+  bool holds_us_up() const {
+    return replies.awaits_any() || (tx.is_busy() && !flow.is_waiting()) ||
+           (rendezvous.is_active() ? !rendezvous.awaits_only_matches() || link->has_unread()
+                                   : nudges.is_listed() && !flow.is_waiting());
+  }
+  // Every request that involves it, other than posted receives.
+  void each_request(auto visit) {
+    rendezvous.each_request(visit);
+    replies.each_request(visit);
+    one_sided.each_request(visit);
+    tx.each_request(visit);
+    eager.each_request(visit);
+  }
   void note_end_of_rma() {
     if (!rendezvous.has_own_rma() && !one_sided.is_active()) detours &= ~kOrderedRma;
   }

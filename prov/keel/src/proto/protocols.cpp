@@ -3,7 +3,8 @@
 namespace keel::proto {
 
 Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
-                     const PeerNames& peer_names, Clock own_clock, Stats& own_stats)
+                     const AuthKey& auth_key, const PeerNames& peer_names, Clock own_clock,
+                     Stats& own_stats)
     : stats(own_stats),
       windows(options.windows),
       clock(own_clock),
@@ -15,7 +16,7 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       eager(*this),
       replies(*this),
       rendezvous(*this),
-      rma(*this, regions, options.mapping_check),
+      rma(*this, regions, auth_key, options),
       one_sided(*this, options.orders_rma_after_messages),
       nudges(*this, options.nudges_peers) {}
 
@@ -46,6 +47,8 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
       return rendezvous.on_fin(peer, packet);
     case Kind::parked_payload:
       return rendezvous.on_parked_payload(peer, packet);
+    case Kind::cancel:
+      return rendezvous.on_cancel(peer, packet);
     case Kind::write:
       return rma.on_write(peer, packet);
     case Kind::read:
@@ -152,8 +155,15 @@ void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {
   mark_idle(peer);
 }
 
+void Protocols::revive(Peer& peer) noexcept {
+  rx.orphan_messages_of(peer);
+  peer.failure = {};
+  peer.linger = {};
+}
+
 void Protocols::begin_close() noexcept {
   is_closing_ = true;
+  cancellations.forget_all();
   completions.detach();
   rx.fail_receives_if([](const Peer*) { return true; }, Error(FI_ECANCELED));
 }

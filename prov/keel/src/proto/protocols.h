@@ -4,6 +4,7 @@
 // std::bad_alloc can be made again, and a packet whose handler throws can be delivered again.
 #pragma once
 
+#include "proto/cancellations.h"
 #include "proto/completions.h"
 #include "proto/peer.h"
 #include "proto/rma.h"
@@ -18,6 +19,8 @@ struct ProtocolOptions {
   bool orders_rma_after_messages = false;
   bool nudges_peers = false;
   memory::MappingCheck::Method mapping_check = memory::MappingCheck::Method::none;
+  // What peers may do to the domain's regions through this endpoint.
+  uint64_t served_access = FI_REMOTE_READ | FI_REMOTE_WRITE;
 };
 
 // Whoever gives peers their links.
@@ -33,7 +36,7 @@ class LinkSource {
 
 class Protocols {
  public:
-  Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
+  Protocols(const ProtocolOptions& options, memory::RegionTable& regions, const AuthKey& auth_key,
             const PeerNames& peer_names, Clock own_clock, Stats& own_stats);
 
   // These are defined in fast_path.h. The first is the path of a small message, and returns false,
@@ -76,6 +79,8 @@ class Protocols {
   void detach(Peer& peer) noexcept;
   // Fails everything that depends on the peer, and detaches its link, which must be halted.
   void give_up(Peer& peer, const Error& cause, Fate fate) noexcept;
+  // Undoes that, for whichever endpoint has the peer's address now.
+  void revive(Peer& peer) noexcept;
 
   // After these two, the protocols report nothing and leave the application's buffers alone.
   // They only send what peers are owed, and ignore what comes. With `lingers`, unfinished sends are
@@ -110,6 +115,7 @@ class Protocols {
   Rma rma;
   OneSidedRma one_sided;
   Nudges nudges;
+  Cancellations cancellations{*this};
   Linger linger{*this};
   Suspension suspension{*this};
 

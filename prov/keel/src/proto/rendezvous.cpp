@@ -22,19 +22,19 @@ RendezvousEnd& Rendezvous::begin(Request& request, End::Role role, End::Purpose 
 
 bool Rendezvous::PeerState::awaits_only_matches() const {
   return std::ranges::all_of(ends_, [](const End& end) {
-    return end.request.state == State::awaiting_cts && end.purpose != End::Purpose::own_rma;
+    return end.request.state == State::awaiting_cts && end.purpose != End::Purpose::own_rma &&
+           !end.request.is_cancelled();
   });
 }
 
 bool Rendezvous::PeerState::all_sends(bool (*holds)(const Request&)) const {
-  return std::ranges::all_of(ends_, [&](const End& end) {
-    return end.purpose != End::Purpose::send || holds(end.request);
-  });
+  return std::ranges::all_of(
+      ends_, [&](const End& end) { return !is_live_send(end) || holds(end.request); });
 }
 
 bool Rendezvous::is_send(const Peer& peer, RequestId id) const noexcept {
   const End* end = find(peer, id, End::Role::source);
-  return end != nullptr && end->purpose == End::Purpose::send;
+  return end != nullptr && is_live_send(*end);
 }
 
 RendezvousEnd* Rendezvous::find(const Peer& peer, RequestId id, End::Role role) const noexcept {
@@ -57,6 +57,7 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
     // A failed RMA is its initiator's news, not the target's.
     request.entry.flags = 0;
   } else if (end.role == End::Role::sink) {
+    protocols_.completions.report_early(request);
     Rma::count_writes(end.regions);
   }
   end.regions = {};
@@ -87,12 +88,19 @@ void Rendezvous::send_soon(End& end, State state) noexcept {
   if (end.outcome) protocols_.completions.report_early(request);
 }
 
+// Fails the transfer at this end, and tells the partner.
+void Rendezvous::end_early(End& end, Status status) noexcept {
+  conclude(end, status);
+  send_soon(end, end.role == End::Role::sink ? State::must_send_fin : State::must_send_written);
+}
+
 bool Rendezvous::send_last(End& end, Kind kind) noexcept {
   Link& link = *end.request.peer->link;
   if (link.reserve(0) == nullptr) return false;
   link.return_rkey(std::exchange(end.partner_key, {}));
-  link.commit(with_status(make_header(kind, *end.partner), end.outcome.value_or(Status::ok)), 0,
-              Urgency::normal);
+  const Status status =
+      end.outcome.value_or(end.request.is_abandoned() ? Status::cancelled : Status::ok);
+  link.commit(with_status(make_header(kind, *end.partner), status), 0, Urgency::normal);
   return true;
 }
 
@@ -191,8 +199,7 @@ bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
       is_clear = false;
       continue;
     }
-    conclude(end, Status::region_closed);
-    send_soon(end, end.role == End::Role::sink ? State::must_send_fin : State::must_send_written);
+    end_early(end, Status::region_closed);
   }
   return is_clear;
 }
@@ -203,8 +210,9 @@ void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
     End& end = *each++;
     end.in_stealable.unlink();
     // Those that owe the peer nothing wait for `fail_all`, since the peer may hold their keys.
-    if (end.outcome || end.request.state == State::must_send_written ||
-        (spares_sends && end.purpose == End::Purpose::send))
+    if (end.outcome ||
+        (end.request.state == State::must_send_written && !end.request.is_abandoned()) ||
+        (spares_sends && is_live_send(end)))
       continue;
     end.request.unlink();
     if (end.purpose != End::Purpose::parked_inject) continue;
@@ -216,13 +224,12 @@ void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
 void Rendezvous::drop_keys(Peer& peer) noexcept {
   for (End& end : peer.rendezvous.ends_) {
     KEEL_ASSERT(!end.is_in_flight);
-    end.partner_key = end.remote = {};
-    end.plan.started.reset();
-    end.in_stealable.unlink();
+    end.partner_key = {};
+    end.forget_remote();
     if (!end.rkey) continue;
     peer.link->release_rkey(std::exchange(end.rkey, {}));
     end.had_key = true;
-    end.wants_key = end.request.state == State::must_send_cts;
+    end.wants_key = end.request.state == State::must_send_cts && !end.request.is_abandoned();
   }
 }
 

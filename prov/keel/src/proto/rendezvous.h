@@ -25,11 +25,17 @@ class Rendezvous {
     bool has_own_rma() const { return how_many(End::Purpose::own_rma) != 0; }
     // A parked inject was complete when it was accepted, so a fence does not wait for it.
     bool delays_fence() const { return has_own_rma() || how_many(End::Purpose::send) != 0; }
-    bool has_sends() const { return how_many(End::Purpose::send) != 0; }
+    // These two leave out sends that have been abandoned.
+    bool has_sends() const {
+      return !all_sends([](const Request&) { return false; });
+    }
     bool all_sends(bool (*holds)(const Request&)) const;
     // Every end is a message that the peer may have no receive for yet.
     bool awaits_only_matches() const;
     bool has_parked() const { return how_many(End::Purpose::parked_inject) != 0; }
+    void each_request(auto visit) {
+      for (End& end : ends_) visit(end.request);
+    }
 
    private:
     friend class Rendezvous;
@@ -92,6 +98,13 @@ class Rendezvous {
   void on_parked_payload(Peer& peer, const Packet& packet);
   void direct_finished(Request& request) noexcept;
 
+  // These are in rendezvous_cancel.cpp. The first returns false if it must be called again.
+  bool ask_to_drop(End& end) noexcept;
+  static LetGo let_go(End& end) noexcept;
+  void abandon(End& end) noexcept;
+  // Throws std::bad_alloc, having taken nothing.
+  void on_cancel(Peer& peer, const Packet& packet);
+
   // Both return how many packets went.
   unsigned flush_pending(Peer& peer) noexcept;
   unsigned stream(Peer& peer) noexcept;
@@ -116,9 +129,14 @@ class Rendezvous {
   void conclude(End& end, Status status) noexcept;
   void finish(End& end) noexcept;
   void send_soon(End& end, State state) noexcept;
+  void end_early(End& end, Status status) noexcept;
   bool send_control(End& end) noexcept;
   static bool send_last(End& end, Kind kind) noexcept;
   static bool send_opening(End& end, Kind kind, const void* head, size_t size) noexcept;
+  static bool is_live_send(const End& end) {
+    return end.purpose == End::Purpose::send && !end.request.is_abandoned();
+  }
+  void refuse(End& sink, const Rts& rts, Status status) noexcept;
   static bool suits_direct(const IoList& data, size_t size);
 
   void announce(End& source) noexcept;

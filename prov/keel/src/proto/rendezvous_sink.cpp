@@ -52,11 +52,13 @@ void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& 
   request.peer->rendezvous.early_sink_.reset();
   End& sink = begin(request, End::Role::sink, End::Purpose::peer_rma);
   sink.regions = regions;
-  if (status == Status::ok) return begin_sink(sink, rts, Age::latest);
+  status == Status::ok ? begin_sink(sink, rts, Age::latest) : refuse(sink, rts, status);
+}
+
+void Rendezvous::refuse(End& sink, const Rts& rts, Status status) noexcept {
   sink.partner = rts.source;
   sink.partner_key = rts.buffer;
-  conclude(sink, status);
-  send_soon(sink, State::must_send_fin);
+  end_early(sink, status);
 }
 
 void Rendezvous::begin_sink(End& sink, const Rts& rts, Age age) noexcept {
@@ -157,11 +159,7 @@ Direct Rendezvous::read(End& sink, Range range) noexcept {
   const Direct outcome =
       peer.is_paused() ? Direct::refused
                        : peer.link->read(request.part(range), sink.remote + range.start, &request);
-  if (outcome == Direct::refused) {
-    sink.remote = {};
-    sink.plan.started.reset();
-    sink.in_stealable.unlink();
-  }
+  if (outcome == Direct::refused) sink.forget_remote();
   return outcome;
 }
 
@@ -192,7 +190,7 @@ void Rendezvous::advance(End& sink) noexcept {
   if (!sink.to_read.empty() || !sink.pushed.empty()) return;
 
   if (sink.plan.started) link->copy_finished(sink.plan, sink.size);
-  conclude(sink, Status::ok);
+  conclude(sink, sink.request.is_abandoned() ? Status::cancelled : Status::ok);
   sink.partner ? send_soon(sink, State::must_send_fin) : finish(sink);
 }
 
@@ -232,10 +230,10 @@ void Rendezvous::on_fragment(Peer& peer, const Packet& packet) noexcept {
       packet.size > sink->pushed.size())
     return peer.reject("data that was not asked for");
   if (sink->purpose != End::Purpose::peer_rma) {
-    sink->request.data.copy_in(sink->pushed.start, packet.payload, packet.size);
+    if (!sink->request.is_abandoned())
+      sink->request.data.copy_in(sink->pushed.start, packet.payload, packet.size);
   } else if (!protocols_.rma.store_later(sink->request.data, sink->pushed.start, packet)) {
-    conclude(*sink, Status::not_mapped);
-    return send_soon(*sink, State::must_send_fin);
+    return end_early(*sink, Status::not_mapped);
   }
   peer.link->pipelined_bytes += packet.size;
   sink->pushed.start += packet.size;
@@ -251,12 +249,16 @@ void Rendezvous::on_written(Peer& peer, const Packet& packet) noexcept {
     conclude(*sink, status);
     return finish(*sink);
   }
+  if (status == Status::cancelled && !sink->is_in_flight && sink->purpose != End::Purpose::fetch) {
+    return end_early(*sink, status);
+  }
   if (status != Status::ok || !(sink->rkey || sink->had_key))
     return peer.reject("word of a write that was not allowed");
   has_been_pushed(*sink);
 }
 
-// Its RTS is either unexpected still, or has a sink. They come in order, so the search is short.
+// The payload's RTS is still unexpected, or has a sink. Payloads come in the order of their RTS
+// packets, so that sink is near the front.
 void Rendezvous::on_parked_payload(Peer& peer, const Packet& packet) {
   if (protocols_.rx.unpark(peer, packet)) return;
   for (End& sink : peer.rendezvous.ends_) {
@@ -265,7 +267,7 @@ void Rendezvous::on_parked_payload(Peer& peer, const Packet& packet) {
       continue;
     if (sink.is_in_flight || sink.rkey || packet.size < sink.size)
       return peer.reject("a parked payload that does not fit");
-    sink.request.data.copy_in(0, packet.payload, sink.size);
+    if (!sink.request.is_abandoned()) sink.request.data.copy_in(0, packet.payload, sink.size);
     conclude(sink, Status::ok);
     return finish(sink);
   }

@@ -52,7 +52,8 @@ bool Rendezvous::send_rts(End& source) noexcept {
   if (!send_opening(source, kind, &rts, sizeof rts)) return false;
   request.unlink();
   request.enter(State::awaiting_cts);
-  if (request.peer->link->caps.direct_needs_cpu && request.peer->rendezvous.takes_early_)
+  if (request.peer->link->caps.direct_needs_cpu && request.peer->rendezvous.takes_early_ &&
+      !request.is_abandoned())
     send_early(source);
   return true;
 }
@@ -75,8 +76,7 @@ void Rendezvous::serve_read(Request& request, const Cts& cts, const RegionSet& r
   if (status == Status::ok) return push(source, cts);
   source.partner = cts.sink;
   source.partner_key = cts.buffer;
-  conclude(source, status);
-  send_soon(source, State::must_send_written);
+  end_early(source, status);
 }
 
 void Rendezvous::on_cts(Peer& peer, const Packet& packet) noexcept {
@@ -102,6 +102,7 @@ void Rendezvous::push(End& source, const Cts& cts) noexcept {
   source.partner = cts.sink;
   source.partner_key = cts.buffer;
   source.pushed = {cts.start, cts.end};
+  if (request.is_abandoned()) return send_soon(source, State::must_send_written);
   const Direct outcome = cts.buffer && request.data.contiguous() && !peer.is_paused()
                              ? peer.link->write(request.part(source.pushed), cts.buffer, &request)
                              : Direct::refused;
@@ -126,8 +127,7 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
     if (source.purpose != End::Purpose::peer_rma) {
       peer.link->fill(payload, source.request.data, start, part.size());
     } else if (!protocols_.rma.load_later(*peer.link, payload, source.request.data, part)) {
-      conclude(source, Status::not_mapped);
-      send_soon(source, State::must_send_written);
+      end_early(source, Status::not_mapped);
       return packets + 1;
     }
     if (part.end == source.pushed.end)
@@ -157,7 +157,10 @@ void Rendezvous::on_fin(Peer& peer, const Packet& packet) noexcept {
   if (source->purpose == End::Purpose::peer_rma ||
       (source->is_in_flight && source->request.state != State::awaiting_fin))
     return peer.reject("a FIN for a transfer that is not over");
-  if (source->is_in_flight) return void(source->early_fin = status_of(packet.header));
+  if (source->is_in_flight) {
+    source->early_fin = status_of(packet.header);
+    return;
+  }
   if (!source->partner) peer.rendezvous.takes_early_ = false;
   conclude(*source, status_of(packet.header));
   finish(*source);

@@ -25,7 +25,8 @@ Request& Replies::pop(Peer& peer) noexcept {
     return peer.reject("a reply that fits no request");
   Request& request = pop(peer);
   if (status != Status::ok) return protocols_.completions.fail(request, status_error(status));
-  if (packet.size != 0) request.rma().result.copy_in(0, packet.payload, packet.size);
+  if (packet.size != 0 && !request.is_abandoned())
+    request.rma().result.copy_in(0, packet.payload, packet.size);
   peer.link->eager_bytes += packet.size;
   protocols_.completions.complete(request);
 }

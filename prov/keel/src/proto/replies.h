@@ -21,6 +21,7 @@ class Replies {
   class PeerState {
    public:
     bool awaits_any() const { return awaited_count_ != 0; }
+    void each_request(auto visit) { std::ranges::for_each(awaited_, visit); }
     bool holds_any() const { return !held_.empty(); }
     bool is_busy() const { return acks_owed_ != 0 || holds_any(); }
 

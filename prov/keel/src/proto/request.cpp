@@ -65,8 +65,8 @@ void Request::note_transition(RequestState next) const noexcept {
   KEEL_ASSERT((rule_for(next).predecessors & any_of({state})) != 0);
 }
 
-void Request::keep_operands() {
-  if ((flags & FI_INJECT) == 0 || extras().copy) return;
+void Request::copy_operands() {
+  if (extras().copy) return;
   std::unique_ptr<std::byte[]>& copy = extras_.copy;
   IoList none;
   IoList& compare = kind() != Kind::message ? rma().compare : none;

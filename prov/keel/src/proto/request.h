@@ -117,6 +117,27 @@ struct RendezvousEnd {
   size_t size = 0;
   CopyPlan plan;
   ListHook in_stealable;
+
+  // It will not copy from or to the partner's buffer again.
+  void forget_remote() {
+    remote = {};
+    plan.started.reset();
+    in_stealable.unlink();
+  }
+};
+
+// What Cancellations keeps of a request, for as long as that lasts.
+struct Cancellation {
+  Request& request;
+  // The link's count at the last step, and when that was.
+  uint64_t progress;
+  Nanos stepped_at;
+  // The time for which we have polled: in all, and since that count last changed.
+  Nanos age = 0;
+  Nanos silence = 0;
+  bool has_told = false;
+  bool is_abandoned = false;
+  ListHook hook{};
 };
 
 // A plain receive touches only the first few cache lines, and has nothing to destroy.
@@ -130,6 +151,7 @@ struct alignas(64) Request : match::Posted {
     std::optional<Error> failure;
     // An RMA that a device has failed, and that now goes through its target's protocols.
     bool is_redone = false;
+    std::unique_ptr<Cancellation> cancellation;
   };
 
   Request() {}  // NOLINT(modernize-use-equals-default): the unions need it
@@ -148,6 +170,8 @@ struct alignas(64) Request : match::Posted {
   bool has_rendezvous_ = false;
 
  public:
+  // For a posted receive: the second in which a poll first saw it, or 0.
+  uint32_t seen_at = 0;
   // The FI_* flags of the call, with FI_TAGGED or FI_MSG for a message.
   uint64_t flags;
   // Its flags also choose the queue and the counter. With none, nothing is reported.
@@ -173,6 +197,9 @@ struct alignas(64) Request : match::Posted {
 
   bool has_extras() const { return has_extras_; }
   bool is_redone() const { return has_extras_ && extras_.is_redone; }
+  bool is_cancelled() const { return has_extras_ && extras_.cancellation; }
+  // Its buffer is the application's again, though the request goes on.
+  bool is_abandoned() const { return is_cancelled() && extras_.cancellation->is_abandoned; }
   Extras& extras() {
     if (!std::exchange(has_extras_, true)) std::construct_at(&extras_);
     return extras_;
@@ -189,6 +216,7 @@ struct alignas(64) Request : match::Posted {
     has_rendezvous_ = true;
     return *std::construct_at(&rendezvous_, *this, role, purpose);
   }
+  bool has_rendezvous() const { return has_rendezvous_; }
   RendezvousEnd& rendezvous() {
     KEEL_ASSERT(has_rendezvous_);
     return rendezvous_;
@@ -213,7 +241,11 @@ struct alignas(64) Request : match::Posted {
   }
   // Copies the operands of an FI_INJECT call, whose buffers are the caller's again when it
   // returns. Throws std::bad_alloc, having changed nothing.
-  void keep_operands();
+  void keep_operands() {
+    if ((flags & FI_INJECT) != 0) copy_operands();
+  }
+  // The same for any call.
+  void copy_operands();
 
  private:
   // Logs it, and in a debug build asserts that it is one of those allowed.

@@ -14,7 +14,12 @@ namespace {
 
 // The initiator gets the error, but some MPIs abort without printing its text.
 [[gnu::cold]] void log_refusal(const TargetRange& range, Status status) {
+  // A warning comes once, so it leaves out the range, which may differ at every access.
   log::warn([&] {
+    return format("refused access with key 0x%" PRIx64 ": %s", range.key,
+                  status_error(status).what());
+  });
+  log::info([&] {
     return format("refused access to %" PRIu64 " bytes at 0x%" PRIx64 " with key 0x%" PRIx64 ": %s",
                   range.size, range.address, range.key, status_error(status).what());
   });
@@ -27,8 +32,13 @@ fi_cq_tagged_entry access_entry(uint64_t flags, const PacketHeader& header, size
 
 }  // namespace
 
-Rma::Rma(Protocols& protocols, memory::RegionTable& regions, memory::MappingCheck::Method check)
-    : protocols_(protocols), regions_(regions), mappings_(check, protocols.stats) {}
+Rma::Rma(Protocols& protocols, memory::RegionTable& regions, const AuthKey& auth_key,
+         const ProtocolOptions& options)
+    : protocols_(protocols),
+      regions_(regions),
+      auth_key_(auth_key),
+      served_access_(options.served_access),
+      mappings_(options.mapping_check, protocols.stats) {}
 
 Attempt Rma::send(Request& request) {
   Peer& peer = *request.peer;
@@ -64,6 +74,14 @@ Attempt Rma::send_by_packets(Request& request) {
   return Attempt::started;
 }
 
+// Every peer has this endpoint's auth_key.
+memory::Region* Rma::find_region(uint64_t key) {
+  memory::Region* region = regions_.find(key);
+  const bool is_hidden =
+      region != nullptr && region->auth_key.present() && !region->auth_key.matches(auth_key_);
+  return is_hidden ? nullptr : region;
+}
+
 inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint64_t access,
                          Target& target, size_t unit) {
   if (header.length == 0 || header.length > kMostRanges) return false;
@@ -74,11 +92,12 @@ inline bool Rma::resolve(const PacketHeader& header, PayloadReader& reader, uint
       return false;
     if (target.status != Status::ok) continue;
     if (last_region_ == nullptr || last_region_->key != range.key)
-      last_region_ = regions_.find(range.key);
+      last_region_ = find_region(range.key);
     target.status =
-        last_region_ != nullptr
-            ? static_cast<Status>(last_region_->check(range.address, range.size, access))
-            : Status::unknown_key;
+        last_region_ == nullptr ? Status::unknown_key
+        : (access & ~served_access_) != 0
+            ? Status::not_permitted
+            : static_cast<Status>(last_region_->check(range.address, range.size, access));
     if (target.status == Status::ok &&
         !mappings_.admits(Range::of(last_region_->at(range.address), range.size),
                           (access & FI_REMOTE_WRITE) != 0, *last_region_))
@@ -147,9 +166,9 @@ void Rma::on_write(Peer& peer, const Packet& packet) {
   if (!store(target.memory, 0, reader.rest(), target.size)) return refuse(peer, Status::not_mapped);
   protocols_.replies.acknowledge(peer);
   peer.link->eager_bytes += target.size;
-  count_writes(target.regions);
   protocols_.completions.report_access(
       access_entry(FI_RMA | FI_REMOTE_WRITE, packet.header, target.size), peer);
+  count_writes(target.regions);
 }
 
 void Rma::on_read(Peer& peer, const Packet& packet) {
@@ -164,7 +183,8 @@ void Rma::on_read(Peer& peer, const Packet& packet) {
     if (load(*peer.link, payload, target.memory, {0, target.size})) return Status::ok;
     // The packet goes all the same, and must not show what its room held before.
     std::memset(payload, 0, target.size);
-    return target.status = Status::not_mapped;
+    target.status = Status::not_mapped;
+    return target.status;
   };
   if (!protocols_.replies.reply(peer, target.size, fill) || target.status != Status::ok) return;
   peer.link->eager_bytes += target.size;
@@ -212,11 +232,11 @@ void Rma::on_atomic(Peer& peer, const Packet& packet) {
     return;
   }
   peer.link->eager_bytes += reader.left() + (fetches ? target.size : 0);
-  if (modifies) count_writes(target.regions);
   protocols_.completions.report_access(
       access_entry(FI_ATOMIC | (fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE), packet.header,
                    target.size),
       peer);
+  if (modifies) count_writes(target.regions);
 }
 
 Request& Rma::make_served(Peer& peer, const PacketHeader& header, uint64_t flags,

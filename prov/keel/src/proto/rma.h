@@ -7,9 +7,12 @@
 
 namespace keel::proto {
 
+struct ProtocolOptions;
+
 class Rma {
  public:
-  Rma(Protocols& protocols, memory::RegionTable& regions, memory::MappingCheck::Method check);
+  Rma(Protocols& protocols, memory::RegionTable& regions, const AuthKey& auth_key,
+      const ProtocolOptions& options);
 
   // The initiator's side. Throws std::bad_alloc, having changed nothing.
   Attempt send(Request& request);
@@ -29,6 +32,8 @@ class Rma {
   // For the fragments of a peer's large RMA. They return false if its memory has been unmapped.
   bool load_later(const Link& link, std::byte* payload, const IoList& memory, Range part) noexcept;
   bool store_later(const IoList& memory, size_t offset, const Packet& packet) noexcept;
+  // It comes after the write is reported, since whoever waits on a region's counter goes on at
+  // once.
   static void count_writes(const RegionSet& regions) noexcept;
 
  private:
@@ -47,6 +52,7 @@ class Rma {
   // elements of `unit` bytes, a power of two.
   bool resolve(const PacketHeader& header, PayloadReader& reader, uint64_t access, Target& target,
                size_t unit = 1);
+  memory::Region* find_region(uint64_t key);
   bool load(const Link& link, std::byte* payload, const IoList& memory, Range part) const noexcept;
   bool store(const IoList& memory, size_t offset, const std::byte* from,
              size_t size) const noexcept;
@@ -57,6 +63,8 @@ class Rma {
 
   Protocols& protocols_;
   memory::RegionTable& regions_;
+  const AuthKey auth_key_;
+  const uint64_t served_access_;
   // Spares most operations the table, and its lock.
   memory::Region* last_region_ = nullptr;
   memory::MappingCheck mappings_;

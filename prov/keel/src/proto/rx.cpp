@@ -122,6 +122,16 @@ bool Rx::is_waiting() noexcept {
   return has_missed_peek_ || !queues_[0].posted.all().empty() || !queues_[1].posted.all().empty();
 }
 
+void Rx::note_time(Nanos time, Nanos posted) noexcept {
+  second_ = second_of(time);
+  for (Queues& queues : queues_) {
+    auto& all = queues.posted.all();
+    for (auto each = all.rbegin(); each != all.rend() && static_cast<Request&>(*each).seen_at == 0;
+         ++each)
+      static_cast<Request&>(*each).seen_at = second_of(posted);
+  }
+}
+
 void Rx::trim() noexcept {
   for (Queues& queues : queues_) queues.posted.trim();
   // An application that still wants that message will peek again.

@@ -77,6 +77,12 @@ class Rx {
   // Returns false if no unexpected message has that RTS.
   bool unpark(Peer& peer, const Packet& packet);
 
+  // An unexpected message, claimed or not, whose sender may cancel it.
+  UnexpectedMessage* find_rts(Peer& peer, RequestId id) noexcept;
+  void drop_cancelled(UnexpectedMessage& message) noexcept;
+  // The messages of a peer that has failed must not ask its successor for their payload.
+  void orphan_messages_of(Peer& peer) noexcept;
+
   // For Linger. Claimed messages are visited too.
   template <class Visit>
   void each_unexpected(Visit visit) {
@@ -101,6 +107,9 @@ class Rx {
   // Fails each posted receive for whose source, which may be null, `is_lost` holds.
   void fail_receives_if(bool (*is_lost)(const Peer*), const Error& cause) noexcept;
   void trim() noexcept;
+  // Ages come from the polls, so that no call has to read a clock. New receives get `posted`.
+  void note_time(Nanos time, Nanos posted) noexcept;
+  static uint32_t second_of(Nanos time) { return static_cast<uint32_t>(time / kSecond) + 1; }
 
   Queues& queues(bool tagged) { return queues_[tagged ? 1 : 0]; }
   // An FI_MULTI_RECV buffer is released when less than this is left.
@@ -134,12 +143,14 @@ class Rx {
   UnexpectedMessage& keep(Peer& peer, const PacketHeader& header, size_t size,
                           UnexpectedMessage::Form form);
   Request& receive_for(const ReceiveCall& call, const UnexpectedMessage& message);
+  void empty_out(UnexpectedMessage& message, UnexpectedMessage::Form form) noexcept;
   void destroy(UnexpectedMessage& message) noexcept;
 
   Protocols& protocols_;
   Queues queues_[2];
   UnexpectedStore store_;
   bool has_missed_peek_ = false;
+  uint32_t second_ = 0;
   std::multimap<void*, UnexpectedMessage*> claimed_;
   // The messages whose payload will come unasked if their sender closes.
   std::map<std::pair<const Peer*, RequestId>, UnexpectedMessage*> parked_;

@@ -7,7 +7,12 @@ namespace {
 using Form = UnexpectedMessage::Form;
 
 PacketHeader first_header_of(const UnexpectedMessage& message) {
-  return {static_cast<uint8_t>(Kind::message), message.flags, {}, 0, message.tag, message.cq_data};
+  return {static_cast<uint8_t>(Kind::message),
+          static_cast<uint8_t>(message.flags),
+          {},
+          0,
+          message.tag,
+          message.cq_data};
 }
 
 }  // namespace
@@ -27,6 +32,7 @@ UnexpectedMessage& Rx::keep(Peer& peer, const PacketHeader& header, size_t size,
   message.source = &peer;
   message.flags = header.flags;
   message.epoch = peer.flow.epoch();
+  message.seen_at = second_;
   message.cq_data = header.data;
   try {
     if (form != Form::rts) store_.make_room(message, form);
@@ -74,6 +80,35 @@ bool Rx::unpark(Peer& peer, const Packet& packet) {
   parked_.erase(found);
   --peer.rx.unmatched_rts_;
   return true;
+}
+
+UnexpectedMessage* Rx::find_rts(Peer& peer, RequestId id) noexcept {
+  UnexpectedMessage* found = nullptr;
+  if (!peer.rx.has_unmatched_rts()) return found;
+  each_unexpected([&](UnexpectedMessage& message) {
+    if (message.form == Form::rts && &message.peer() == &peer && message.kept.source == id &&
+        (message.flags & kParked) == 0)
+      found = &message;
+  });
+  return found;
+}
+
+void Rx::drop_cancelled(UnexpectedMessage& message) noexcept {
+  empty_out(message, Form::cancelled);
+  protocols_.flow.repay_unexpected(message.peer(), CreditCost::of_rts(message.size, false),
+                                   message.epoch);
+  if (std::ranges::any_of(claimed_, [&](const auto& claim) { return claim.second == &message; }))
+    return;
+  queues_for(message.flags).unexpected.remove(message);
+  destroy(message);
+}
+
+void Rx::orphan_messages_of(Peer& peer) noexcept {
+  each_unexpected([&](UnexpectedMessage& message) {
+    if (&message.peer() == &peer && (message.form == Form::rts || message.form == Form::partial ||
+                                     message.form == Form::fetching))
+      empty_out(message, Form::orphaned);
+  });
 }
 
 // Makes all that `deliver` will need.
@@ -162,6 +197,13 @@ void Rx::receive_claimed(const ReceiveCall& call) {
 
 void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
   Peer& peer = message.peer();
+  if (message.form >= Form::cancelled) [[unlikely]] {
+    protocols_.completions.fail(receive,
+                                message.form == Form::cancelled
+                                    ? status_error(Status::cancelled)
+                                    : Error(FI_ECONNRESET, "the message's sender has gone"));
+    return destroy(message);
+  }
   const bool needs_sender = message.form != Form::whole && message.form != Form::unparked;
   const bool was_eager = message.form == Form::partial || message.form == Form::whole;
   if (needs_sender && peer.failure) {
@@ -186,7 +228,7 @@ void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
   destroy(message);
 }
 
-void Rx::destroy(UnexpectedMessage& message) noexcept {
+void Rx::empty_out(UnexpectedMessage& message, Form form) noexcept {
   Peer& peer = message.peer();
   if (message.form == Form::rts) {
     --peer.rx.unmatched_rts_;
@@ -194,7 +236,13 @@ void Rx::destroy(UnexpectedMessage& message) noexcept {
     const auto parked = parked_.find({&peer, message.kept.source});
     if (parked != parked_.end() && parked->second == &message) parked_.erase(parked);
   }
-  --peer.holds;
+  store_.free_room(message);
+  message.form = form;
+}
+
+void Rx::destroy(UnexpectedMessage& message) noexcept {
+  if (message.form == Form::rts) empty_out(message, Form::cancelled);
+  --message.peer().holds;
   store_.destroy(message);
 }
 

@@ -76,6 +76,9 @@ inline bool Tx::may_start(Request& request) noexcept {
     if (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed() ||
         peer.one_sided.is_active())
       return false;
+    // Its completion vouches for all before it, at its own level.
+    if ((request.flags & Eager::kNeedsRequest) != FI_FENCE && peer.rendezvous.has_parked())
+      return false;
     OneSidedRma::note_fence(peer);
   }
   // Whether an RMA may follow those that are with the device depends on which way it goes.
@@ -154,6 +157,19 @@ void Tx::flush(Peer& peer, unsigned& work) {
       ++work;
     }
   }
+}
+
+bool Tx::withdraw(Request& request) noexcept {
+  const bool is_queued = request.state == RequestState::queued;
+  if ((!is_queued && request.state != RequestState::awaiting_credit) || request.sent != 0)
+    return false;
+  PeerState& state = request.peer->tx;
+  // What follows a fence counts on it.
+  if (is_queued && &request != &state.queued_.back())
+    std::next(state.queued_.iterator_to(request))->flags |= request.flags & FI_FENCE;
+  --state.unsent_count_;
+  protocols_.completions.fail(request, {FI_ECANCELED, "cancelled before it was sent"});
+  return true;
 }
 
 void Tx::fail_unsent(Peer& peer, const Error& cause) noexcept {

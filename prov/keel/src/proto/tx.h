@@ -40,6 +40,10 @@ class Tx {
       return std::ranges::all_of(awaiting_credit_, holds) && std::ranges::all_of(queued_, holds);
     }
     bool has_unconfirmed() const { return !unconfirmed_.empty(); }
+    void each_request(auto visit) {
+      for (RequestQueue* queue : {&unconfirmed_, &awaiting_credit_, &queued_})
+        std::ranges::for_each(*queue, visit);
+    }
     bool is_busy() const { return has_unsent() || has_unconfirmed(); }
 
    private:
@@ -73,6 +77,8 @@ class Tx {
   // Continues what had to wait, and adds what moved to `work`. Throws std::bad_alloc.
   void flush(Peer& peer, unsigned& work);
   unsigned confirm(Peer& peer) noexcept;
+  // Cancels the request, and returns true, if nothing of it has been sent.
+  bool withdraw(Request& request) noexcept;
   void fail_unsent(Peer& peer, const Error& cause) noexcept;
   // For an endpoint that closes.
   void drop_unsent(Peer& peer) noexcept;

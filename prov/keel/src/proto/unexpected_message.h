@@ -20,7 +20,7 @@ struct KeptRts {
 
 // There may be millions, so it is no Request, and has no member that it can do without.
 struct UnexpectedMessage : match::Unexpected {
-  enum class Form : uint8_t {
+  enum class Form : uint32_t {
     // An eager message, with some fragments missing or with all.
     partial,
     whole,
@@ -30,20 +30,28 @@ struct UnexpectedMessage : match::Unexpected {
     fetching,
     // It was an RTS, and the payload has followed because its sender was closing.
     unparked,
+    // Its payload will never come, and its receive fails: its sender has cancelled it after it was
+    // claimed, or has been succeeded by another endpoint.
+    cancelled,
+    orphaned,
   };
   static constexpr size_t kInlinePayload = 32;
+  static constexpr unsigned kSeenAtBits = 20;
 
   UnexpectedMessage() {}  // NOLINT(modernize-use-equals-default): the union needs it
 
   Peer& peer() const { return *static_cast<Peer*>(const_cast<void*>(source)); }
   Rts rts() const { return {kept.source, size, kept.buffer}; }
+  bool has_room() const { return form != Form::rts && form < Form::cancelled; }
   std::byte* payload() { return size <= kInlinePayload ? small : outside; }
 
-  Form form;
+  Form form : 3;
   // The PacketFlags of its first packet.
-  uint8_t flags;
+  uint32_t flags : 6;
   // See FlowControl::PeerState::epoch.
-  uint8_t epoch;
+  uint32_t epoch : 3;
+  // The second of the last poll before it came. It wraps after 12 days.
+  uint32_t seen_at : kSeenAtBits;
   uint64_t cq_data;
   size_t size;
   union {
@@ -75,14 +83,18 @@ class UnexpectedStore {
     message.form = form;
   }
 
-  void destroy(UnexpectedMessage& message) noexcept {
-    const size_t room = message.form != UnexpectedMessage::Form::rts ? message.size : 0;
+  // The caller must then give it a form that has none.
+  void free_room(UnexpectedMessage& message) noexcept {
+    const size_t room = message.has_room() ? message.size : 0;
     if (room > kFreePayload) {
       delete[] message.outside;
       stats_.unexpected_bytes = bytes_ -= room;
     } else if (room > UnexpectedMessage::kInlinePayload) {
       free_payloads_.destroy(*reinterpret_cast<FreePayload*>(message.outside));
     }
+  }
+  void destroy(UnexpectedMessage& message) noexcept {
+    free_room(message);
     messages_.destroy(message);
   }
 

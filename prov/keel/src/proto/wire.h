@@ -42,6 +42,8 @@ enum class Kind : uint8_t {
   suspend,
   // core/handover.h
   handover,
+  // cancellations.h
+  cancel,
 };
 
 enum PacketFlags : uint8_t {
@@ -62,7 +64,8 @@ enum class Status : uint8_t {
   out_of_range,
   not_permitted,
   region_closed,
-  not_mapped
+  not_mapped,
+  cancelled
 };
 
 // Names a request in packets. Only the side that made it can interpret it.
@@ -159,11 +162,13 @@ inline Error status_error(Status status) noexcept {
     case Status::out_of_range:
       return {FI_EACCES, "the range lies outside the target's region"};
     case Status::not_permitted:
-      return {FI_EACCES, "the target's region does not grant this access"};
+      return {FI_EACCES, "the target's region or endpoint does not grant this access"};
     case Status::region_closed:
       return {FI_EKEYREJECTED, "the target closed the region during the transfer"};
     case Status::not_mapped:
       return {FI_EFAULT, "the target has no memory there that allows this access"};
+    case Status::cancelled:
+      return {FI_ECANCELED, "one of its two ends cancelled the transfer"};
     default:
       return Error::formatted(FI_EREMOTEIO, "the target reported status %d",
                               static_cast<int>(status));

@@ -99,6 +99,10 @@ enum class Direct { finished, started, refused };
 // LinkOwner::one_sided_finished, unless the link goes down first.
 enum class OneSided { started, later, refused };
 
+// Whether a link has let go of a buffer. After `later`, it or the transfer's end will come with no
+// help from the peer's application. After `never`, only that help or the link's end would do.
+enum class LetGo { done, later, never };
+
 // How a large payload reaches its sink: in packets, by direct access, or with the sink reading
 // one half while the source writes the other.
 enum class CopyMethod : uint8_t { pipelined, direct, split };
@@ -225,6 +229,11 @@ class Link {
   virtual bool recall(const RemoteKey& /*rkey*/) noexcept { return false; }
   // Whether the peer has finished that write, if the link can tell without a packet.
   virtual bool was_written(const RemoteKey& /*rkey*/) const noexcept { return false; }
+  // For a transfer whose peer is silent: ends all use of the buffer behind the key, if there is
+  // one, and by the direct read or write of the request, if there is one. Both still end as usual.
+  virtual LetGo let_go(const RemoteKey& rkey, const void* request) noexcept {
+    return rkey ? LetGo::never : request != nullptr ? LetGo::later : LetGo::done;
+  }
   virtual Direct read(LocalBuffer /*to*/, RemoteBuffer /*from*/, void* /*request*/) noexcept {
     return Direct::refused;
   }
@@ -248,11 +257,14 @@ class Link {
   // For asynchronous progress. The defaults are for a link that cannot wake its peer.
   // A count that changes whenever the peer has done something, other than to nudge us.
   virtual uint64_t activity() const noexcept { return 0; }
-  // Whether the peer has taken every packet, if the link can tell.
+  // Whether the peer has taken every packet. Both are false if the link cannot tell.
   virtual bool has_read_all() const noexcept { return false; }
+  virtual bool has_unread() const noexcept { return false; }
   // Rings one of the peer's bells. Returns false if it cannot now, or sees that there is no need.
   virtual bool nudge() noexcept { return false; }
 
+  // Like `activity`, but it also changes while the peer takes a large transfer without a word.
+  virtual uint64_t progress() const noexcept { return activity(); }
   // A count that changes with the application's traffic in either direction, and not otherwise.
   virtual uint64_t traffic() const noexcept { return activity() + sent(); }
 
@@ -272,6 +284,15 @@ class Link {
   virtual bool say_goodbye() noexcept = 0;
   // Goes down without delivering what is still on its way.
   virtual void abort(Error cause) noexcept = 0;
+  // Another endpoint has called from the peer's service address. Unless the link can tell that its
+  // own peer is still there, it delivers what has arrived, goes down, and returns true.
+  virtual bool give_way() noexcept {
+    abort(superseded());
+    return true;
+  }
+  static Error superseded() {
+    return {FI_ECONNRESET, "another endpoint has the peer's address now"};
+  }
   // After `abort`: whether the peer can no longer write to our memory.
   virtual bool is_halted() noexcept { return true; }
   virtual PathReport describe() const = 0;
@@ -349,6 +370,10 @@ struct TransportContext {
   Address& self;
   // Whether the application chose that port, so that no other will do.
   bool is_port_fixed;
+  // Unless the family is AF_UNSPEC, peers know the endpoint by one such socket address. If the
+  // application has chosen its IP address, the endpoint listens there alone.
+  int family;
+  Ip only_ip;
   OneSidedRoles one_sided;
   const AuthKey& auth_key;
   Clock clock;
@@ -432,7 +457,9 @@ class Driver {
   // `wants_key` and the device can serve peers alone, its `key`.
   virtual void pin(memory::Region& /*region*/, bool /*wants_key*/) {}
   // Returns false, and must be called again, while a transfer keeps the device's key alive.
-  virtual bool unpin(const memory::Region& /*region*/) noexcept { return true; }
+  virtual bool unpin(const memory::Region& /*region*/, memory::Unpin /*what*/) noexcept {
+    return true;
+  }
   // Peers' RMA is to go through the protocols from now on, once their keys fail.
   virtual void stop_serving_alone() noexcept {}
 };

@@ -20,4 +20,6 @@ TEST(a_crowd_is_told_from_a_sleeper_and_from_one_helper) {
   CHECK(!after(10, 0, 100) && !after(100, 0, 0) && !after(5, 20, 3) && !after(50, 0, 500));
   CHECK(after(10, 1, 100) && after(5, 20, 3) && after(50, 0, 500));
   CHECK(!after(95, 0, 2));
+  // One that sleeps between its polls never runs much, so it needs another way out.
+  CHECK(after(10, 1, 100) && !after(5, 20, 0));
 }

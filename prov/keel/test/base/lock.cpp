@@ -40,3 +40,13 @@ TEST(a_biased_lock_keeps_out_the_thread_that_revokes_it) {
     CHECK_EQ(lock.enabled(), !LockBias::is_supported());
   }
 }
+
+// As when a signal handler closes an endpoint.
+TEST(a_visit_from_within_the_threads_own_call_does_not_wait_for_ever) {
+  LockBias bias;
+  OptionalLock lock(false);
+  const LockBias::Member membership(bias, lock);
+  lock.lock();
+  const LockBias::Visit visit(bias);
+  CHECK(lock.try_lock());
+}

@@ -68,7 +68,7 @@ void parse(uint8_t choice, std::span<const std::byte> bytes) {
     case 2:
       return void(shm::parse_hello(bytes));
     case 3:
-      return void(shm::parse_answer(bytes));
+      return choice < 128 ? void(shm::parse_answer(bytes)) : void(shm::parse_challenge(bytes));
     case 4:
       return void(verbs::Hello::parse(bytes.data(), bytes.size()));
     case 5:

@@ -89,6 +89,46 @@ TEST_IN(kCache, slices_of_an_array_share_a_registration_in_whatever_order_they_c
   }
 }
 
+TEST_IN(kCache, without_windows_slices_that_touch_share_a_registration) {
+  constexpr size_t kSlices = 256;
+  for (const size_t stride : {size_t{1}, kSlices - 1, size_t{101}}) {
+    const LoneArea array(kSlices * kPage);
+    CacheOnFake fake;
+    fake.device.has_windows = false;
+    for (size_t i = 0; i < 2 * kSlices; ++i) {
+      fake.use(array.data + i * stride % kSlices * kPage, kPage, kRemoteRead);
+      CHECK_EQ(fake.device.pinned_bytes, std::min(i + 1, kSlices) * kPage);
+    }
+    CHECK_THAT(fake.cache.counters().mr_entries, <=, kSlices / 8);
+    CHECK_EQ(fake.cache.counters().mr_hits, kSlices);
+    CHECK_THAT(fake.device.bytes_ever_pinned, <=, 5 * kSlices * kPage);
+    CHECK(madvise(array.data + 100 * kPage, kPage, MADV_DONTNEED) == 0);
+    CHECK(fake.sends_fresh(array.data + 100 * kPage, kPage, kRemoteRead));
+    CHECK_EQ(fake.cache.counters().mr_misses, kSlices + 1);
+  }
+}
+
+TEST_IN(kCache, without_windows_a_key_gains_no_byte_and_no_right_that_was_never_lent) {
+  constexpr size_t kSlices = 64;
+  for (const bool has_gaps : {true, false}) {
+    const LoneArea array(kSlices * kPage);
+    CacheOnFake fake;
+    fake.device.has_windows = false;
+    const size_t size = has_gaps ? kPage - 1 : kPage;
+    for (size_t i = 0; i < kSlices; ++i)
+      fake.use(array.data + i * kPage, size, has_gaps || i % 4 != 0 ? kRemoteRead : kRemoteWrite);
+    CHECK(fake.cache.counters().mr_entries == kSlices &&
+          fake.device.pinned_bytes == kSlices * size);
+  }
+  const LoneArea array(8 * kPage);
+  CacheOnFake fake;
+  fake.device.has_windows = false;
+  for (size_t i = 0; i < 8; ++i) fake.use(array.data + i * kPage, kPage, kRemoteRead);
+  CHECK_EQ(fake.cache.counters().mr_entries, 1);
+  fake.use(array.data + kPage, kPage, kRemoteWrite);
+  CHECK_EQ(fake.device.pinned_bytes, kPage);
+}
+
 TEST_IN(kCache, buffers_that_lie_far_apart_pin_nothing_between_them) {
   const LoneArea heap(1024 * kPage);
   CacheOnFake fake;

@@ -22,6 +22,7 @@ class FakeDevice final : public memory::Registrar {
     const iovec first_word{range.pointer(), sizeof(uint64_t)};
     CHECK(vmsplice(region->pipe.ends[1], &first_word, 1, 0) == sizeof(uint64_t));
     pinned_bytes += range.size();
+    bytes_ever_pinned += range.size();
     return {region, rights, 0};
   }
 
@@ -31,6 +32,7 @@ class FakeDevice final : public memory::Registrar {
   }
 
   size_t pin_budget() const override { return SIZE_MAX; }
+  bool confines_keys() const override { return has_windows; }
 
   // The region's first word, as the device would send it now.
   uint64_t read(const memory::Registration& registration) const {
@@ -43,6 +45,8 @@ class FakeDevice final : public memory::Registrar {
 
   size_t pinned_bytes = 0;
   size_t memlock = SIZE_MAX;
+  bool has_windows = true;
+  size_t bytes_ever_pinned = 0;
 
  private:
   struct Pipe {
@@ -74,8 +78,8 @@ struct CacheOnFake {
     return fresh;
   }
 
-  void use(void* data, size_t size) {
-    memory::Registration* registration = cache.acquire(Range::of(data, size), memory::kLocalRead);
+  void use(void* data, size_t size, unsigned rights = memory::kLocalRead) {
+    memory::Registration* registration = cache.acquire(Range::of(data, size), rights);
     CHECK(registration != nullptr);
     cache.release(*registration);
   }

@@ -75,8 +75,10 @@ void Model::arrived(uint64_t from, uint64_t to, uint64_t number) {
   if (closing_.contains(to)) return;
   Operation& message = operations_.at(number);
   auto& earlier = on_their_way_[{from, to}];
-  // Only a broken link loses messages, and none reorders them.
-  while (!earlier.empty() && earlier.front() != &message && is_broken(from, to))
+  // Only a broken link or a cancellation loses messages, and none reorders them.
+  CHECK(!message.is_void);
+  while (!earlier.empty() && earlier.front() != &message &&
+         (is_broken(from, to) || earlier.front()->is_cancelled))
     earlier.pop_front();
   CHECK(!earlier.empty() && earlier.front() == &message);
   earlier.pop_front();
@@ -85,7 +87,7 @@ void Model::arrived(uint64_t from, uint64_t to, uint64_t number) {
   if ((message.flags & FI_FENCE) != 0 && !is_broken(from, to))
     for (const Operation* each : accepted_)
       if (each->number < number && each->type == Type::write && each->node == from &&
-          each->peer == to && !each->may_be_refused)
+          each->peer == to && !each->may_be_refused && !each->is_cancelled)
         CHECK(client::has_pattern(each->remote, each->size, each->number));
 
   auto& receives = posted_[to];
@@ -95,6 +97,33 @@ void Model::arrived(uint64_t from, uint64_t to, uint64_t number) {
   message.match = *found;
   message.match->match = &message;
   receives.erase(found);
+}
+
+void Model::withdrawn(uint64_t to, uint64_t number) {
+  CHECK(operations_.at(number).is_cancelled);
+  cancelled.withdrawn += unexpected_[to].remove(&operations_[number]);
+}
+
+void Model::cancelling(Operation& operation) {
+  operation.is_cancelled = true;
+  posted_[operation.node].remove(&operation);
+}
+
+std::vector<Operation*> Model::pending(uint64_t node) const {
+  std::vector<Operation*> found;
+  for (Operation* each : accepted_)
+    if (each->node == node && !each->is_over && each->type != Type::peek) found.push_back(each);
+  return found;
+}
+
+void Model::note_cancelled(Operation& operation, const Error& error) {
+  const auto says = [&](const char* text) { return error.text().find(text) != std::string::npos; };
+  cancelled.abandoned += says("may yet take effect") ? 1 : 0;
+  cancelled.by_ending_link += says("by ending the link") ? 1 : 0;
+  if (!says("before it was sent") || operation.type != Type::send) return;
+  CHECK(!operation.has_arrived);
+  operation.is_void = true;
+  ++cancelled.unsent;
 }
 
 void Model::check_receive(Operation& receive, const Event& event) {
@@ -111,6 +140,7 @@ void Model::check_receive(Operation& receive, const Event& event) {
   const Operation& message = *receive.match;
   CHECK(event.entry.data == message.number && event.entry.tag == message.tag);
   if (receive.type == Type::peek) return CHECK(code == 0 && event.entry.len == message.size);
+  if (code == FI_ECANCELED && (receive.is_cancelled || message.is_cancelled)) return;
   if (code != 0 && code != FI_ETRUNC) {
     // What was reported as sent outlives a sender that closes.
     return CHECK(is_broken(receive.node, message.node) ||
@@ -125,6 +155,10 @@ void Model::check_receive(Operation& receive, const Event& event) {
 }
 
 void Model::check_transmit(Operation& operation, const Event& event) {
+  // A send also learns that its receive was abandoned.
+  if (event.error.code() == FI_ECANCELED &&
+      (operation.is_cancelled || (operation.match != nullptr && operation.match->is_cancelled)))
+    return;
   if (event.error && (operation.may_be_refused || may_fail(operation.node, operation.peer))) return;
   CHECK_EQ(event.error.text(), "");
   CHECK(!operation.must_be_refused);
@@ -150,6 +184,7 @@ void Model::ended(const Event& event) {
   CHECK(!operation.is_over);
   operation.is_over = true;
   operation.has_succeeded = !event.error;
+  if (operation.is_cancelled && event.error) note_cancelled(operation, event.error);
   const bool receives = operation.type == Type::receive || operation.type == Type::peek;
   receives ? check_receive(operation, event) : check_transmit(operation, event);
   take_back(operation);
@@ -185,6 +220,11 @@ const Operation* Model::unfinished() const {
 void Model::check_buffers() const {
   for (const Operation& operation : operations_)
     CHECK(operation.is_over && is_scribbled(operation.buffer.data(), operation.size));
+  // Nor may a peer have read one.
+  for (const Operation* write : accepted_)
+    if (write->type == Type::write && write->is_cancelled && !write->may_be_refused &&
+        write->size >= 64)
+      CHECK(!is_scribbled(write->remote + write->size - 64, 64));
 }
 
 std::pair<uint64_t, uint64_t> Model::sum_of_atomics(uint64_t node) const {

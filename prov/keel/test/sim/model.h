@@ -32,9 +32,15 @@ struct Operation {
   Operation* match = nullptr;
   bool has_arrived = false;
   bool is_cancelled = false;
+  // It was cancelled, and must have no effect.
+  bool is_void = false;
   bool is_over = false;
   bool has_succeeded = false;
 
+  // 0 for a receive that is not matched.
+  uint64_t other_end() const {
+    return type != Type::receive ? peer : match != nullptr ? match->node : 0;
+  }
   bool is_silent() const { return (flags & FI_COMPLETION) == 0; }
 };
 
@@ -47,6 +53,9 @@ class Model {
   void called(Operation& operation, int result);
   // A message's first packet has been taken.
   void arrived(uint64_t from, uint64_t to, uint64_t number);
+  // Its sender's request to drop it has been taken.
+  void withdrawn(uint64_t to, uint64_t number);
+  void cancelling(Operation& operation);
   void ended(const Event& event);
   // Ends the node's operations without a completion.
   void closed(uint64_t node);
@@ -58,6 +67,8 @@ class Model {
 
   std::list<Operation*>& posted(uint64_t node) { return posted_[node]; }
   std::list<Operation*>& unexpected(uint64_t node) { return unexpected_[node]; }
+  // The node's operations that await their completion, other than peeks.
+  std::vector<Operation*> pending(uint64_t node) const;
   // The first operation that has yet to end, or message that has yet to arrive.
   const Operation* unfinished() const;
   // Checks that nothing has touched a buffer after its operation ended.
@@ -67,7 +78,16 @@ class Model {
   // The node's sends that its counter must have seen.
   size_t sends_of(uint64_t node) const;
 
+  // How operations came to end with FI_ECANCELED.
+  struct Cancelled {
+    size_t unsent = 0;
+    size_t withdrawn = 0;
+    size_t abandoned = 0;
+    size_t by_ending_link = 0;
+  } cancelled;
+
  private:
+  void note_cancelled(Operation& operation, const Error& error);
   bool is_broken(uint64_t one, uint64_t other) const;
   bool may_fail(uint64_t one, uint64_t other) const;
   void check_receive(Operation& receive, const Event& event);

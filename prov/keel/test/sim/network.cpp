@@ -93,6 +93,20 @@ class SimLink final : public Link {
     std::erase(keys_, rkey.buffer.key);
   }
   void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
+  LetGo let_go(const RemoteKey& rkey, const void* request) noexcept override {
+    const InTest test;
+    holds_a_buffer_ = rkey && !caps.direct_needs_cpu && !network_.has_substitutes;
+    if (!caps.direct_needs_cpu && (!network_.has_substitutes || request != nullptr))
+      return Link::let_go(request != nullptr && network_.has_substitutes ? RemoteKey() : rkey,
+                          request);
+    Network::Key& key = network_.keys_.at(rkey.buffer.key);
+    if (!caps.direct_needs_cpu) {
+      key.substitute.assign(key.data, key.data + key.size);
+    } else if (!was_written(rkey)) {
+      key.use = Network::Key::Use::recalled;
+    }
+    return LetGo::done;
+  }
   bool recall(const RemoteKey& rkey) noexcept override {
     if (!caps.direct_needs_cpu || was_written(rkey)) return false;
     network_.keys_.at(rkey.buffer.key).use = Network::Key::Use::recalled;
@@ -149,6 +163,11 @@ class SimLink final : public Link {
     return true;
   }
   void abort(Error cause) noexcept override {
+    if (cause.code() == FI_ECONNABORTED) {
+      const InTest test;
+      network_.expect(std::exchange(holds_a_buffer_, false), "a link was ended needlessly");
+      network_.on_ended_for_buffer(self_, remote.id);
+    }
     is_aborted = true;
     close(std::move(cause), Fate::failed);
     for (const uint64_t key : keys_) network_.keys_.at(key).use = Network::Key::Use::recalled;
@@ -200,6 +219,7 @@ class SimLink final : public Link {
   Network& network_;
   const uint64_t self_;
   bool is_reserved_ = false;
+  bool holds_a_buffer_ = false;
   uint64_t returned_key_ = 0;
   std::vector<uint64_t> keys_;
   std::byte room_[kSmallestPacketLimit];
@@ -432,7 +452,8 @@ std::byte* Network::resolve(RemoteBuffer buffer, size_t size, Access access) {
   expect(is_covered, "a direct copy leaves what its key covers");
   if (access == Access::write) key.use = Key::Use::written;
   ++direct_copies;
-  return is_covered ? memory : nullptr;
+  if (!is_covered) return nullptr;
+  return key.substitute.empty() ? memory : &key.substitute[memory - key.data];
 }
 
 void Network::carry(Pipe& pipe) {

@@ -55,6 +55,8 @@ class Network {
   // The odds of a passing refusal: of a connection, and of a key or a direct copy.
   size_t connect_refusal_odds = 0;
   size_t direct_refusal_odds = 0;
+  // A device's link can part from a buffer, as one that is carried by a stream can.
+  bool has_substitutes = false;
   // While set, no device reports a read or write.
   bool holds_completions = false;
   // While set, every connection fails with it.
@@ -63,6 +65,8 @@ class Network {
   std::map<uint64_t, bool> is_being_written;
   // Called just after a packet has been taken.
   std::function<void(uint64_t from, uint64_t to, const Packet&)> on_delivery;
+  // Called when a cancellation ends a link.
+  std::function<void(uint64_t one, uint64_t other)> on_ended_for_buffer;
 
   // If set before the links are made, a device serves puts and gets. It gives the target's memory,
   // or null to refuse.
@@ -88,6 +92,7 @@ class Network {
     Access access;
     enum class Use { open, recalled, written } use = Use::open;
     bool is_returned = false;
+    std::vector<std::byte> substitute{};
   };
 
   // Null unless the key is open for that.

@@ -34,6 +34,7 @@ struct Coverage {
   size_t parked_payloads = 0;
   size_t resumes = 0;
   size_t closings = 0;
+  Model::Cancelled cancelled;
 };
 
 struct Player {
@@ -78,6 +79,8 @@ class Schedule {
       players_.emplace_back(network_, id, options);
     network_.connect_refusal_odds = one_in(3) ? 2 : 0;
     network_.direct_refusal_odds = one_in(2) ? 4 : 0;
+    network_.has_substitutes = one_in(2);
+    network_.on_ended_for_buffer = [this](uint64_t one, uint64_t other) { model_.cut(one, other); };
     network_.on_delivery = [this](uint64_t from, uint64_t to, const Packet& packet) {
       const proto::Kind kind = proto::kind_of(packet.header);
       coverage_.parked_payloads += kind == proto::Kind::parked_payload ? 1 : 0;
@@ -85,6 +88,9 @@ class Schedule {
       coverage_.resumes += kind == proto::Kind::resume ? 1 : 0;
       if (kind == proto::Kind::message || kind == proto::Kind::rts)
         arrivals_.push_back({from, to, packet.header.data});
+      if (kind == proto::Kind::rts) announced_[{from, source_of(packet)}] = packet.header.data;
+      if (kind == proto::Kind::cancel)
+        arrivals_.push_back({from, to, announced_[{from, packet.header.tag}], true});
     };
   }
 
@@ -95,6 +101,8 @@ class Schedule {
                                                  {&Schedule::receive, below(40)},
                                                  {&Schedule::peek, below(6)},
                                                  {&Schedule::cancel, below(3)},
+                                                 {&Schedule::cancel_any, one_in(2) ? below(12) : 0},
+                                                 {&Schedule::stop, one_in(3) ? 6 : 0},
                                                  {&Schedule::access, below(20)},
                                                  {&Schedule::poll, 20 + below(80)},
                                                  {&Schedule::carry, 20 + below(80)},
@@ -128,7 +136,14 @@ class Schedule {
     uint64_t from;
     uint64_t to;
     uint64_t number;
+    bool is_withdrawn = false;
   };
+
+  static uint64_t source_of(const Packet& packet) {
+    proto::Rts rts{};
+    proto::PayloadReader(packet).take(rts);
+    return static_cast<uint64_t>(rts.source);
+  }
 
   static NetworkShape shape_for(uint64_t seed) {
     constexpr uint32_t kEagerLimits[] = {0, 100, kSmallestPacketLimit, 10000};
@@ -156,7 +171,8 @@ class Schedule {
     // Refusals end in time to be a passing shortage.
     if (network_.time >= kShortagePatience) network_.connect_refusal_odds = 0;
     for (const Arrival& arrival : std::exchange(arrivals_, {}))
-      model_.arrived(arrival.from, arrival.to, arrival.number);
+      arrival.is_withdrawn ? model_.withdrawn(arrival.to, arrival.number)
+                           : model_.arrived(arrival.from, arrival.to, arrival.number);
     CHECK_EQ(network_.fault, "");
   }
 
@@ -236,11 +252,38 @@ class Schedule {
 
   void cancel(Player& player) {
     auto& posted = model_.posted(player.node.id);
-    if (posted.empty()) return;
-    Operation& receive = **std::next(posted.begin(), static_cast<long>(below(posted.size())));
-    posted.remove(&receive);
-    receive.is_cancelled = true;
-    player.node.call([&] { return player.node.worker->protocols().rx.cancel(&receive) ? 0 : 1; });
+    if (!posted.empty())
+      cancel(player, **std::next(posted.begin(), static_cast<long>(below(posted.size()))));
+  }
+
+  void cancel_any(Player& player) {
+    const std::vector<Operation*> pending = model_.pending(player.node.id);
+    if (!pending.empty()) cancel(player, *pending[below(pending.size())]);
+  }
+
+  void cancel(Player& player, Operation& operation) {
+    model_.cancelling(operation);
+    const auto call = [&] { return player.node.worker->cancel(&operation), 0; };
+    while (player.node.call(call) != 0) heap.failing = 0;
+  }
+
+  // The others go on for longer than a cancellation waits for a silent peer. What they have
+  // cancelled must end meanwhile.
+  void stop(Player& stopped) {
+    if (!one_in(4) || network_.time > 3 * kSecond) return;
+    heap.failing = 0;
+    for (Player& player : players_)
+      for (size_t count = below(6); count != 0 && &player != &stopped && !player.is_closing;
+           --count)
+        cancel_any(player);
+    // Only the end of its link takes a key from a device.
+    const bool ends_links =
+        network_.shape.direct == DirectAccess::by_device && !network_.has_substitutes;
+    for (int turns = 0; turns < (ends_links ? 90 : 50); ++turns) turn(50 * kMillisecond, &stopped);
+    for (Player& player : players_)
+      if (&player != &stopped && !player.is_closing)
+        for (const Operation* operation : model_.pending(player.node.id))
+          CHECK(!operation->is_cancelled || operation->other_end() != stopped.node.id);
   }
 
   void access(Player& player) {
@@ -263,6 +306,7 @@ class Schedule {
                           : type == Type::read ? kReadable
                                                : 0;
     rma.remote = &target.memory[key % 2][offset];
+    if (type == Type::write && key == kLasting) std::memset(rma.remote, 0, size);
     rma.may_be_refused = key != kLasting;
     rma.must_be_refused =
         key == kUnknownKey || (key == kClosable && target.closable != Player::Region::open);
@@ -341,10 +385,11 @@ class Schedule {
   }
 
   // Everything moves once.
-  void turn(Nanos time) {
+  void turn(Nanos time, const Player* stopped = nullptr) {
     network_.time += time;
     network_.carry_all();
     for (Player& player : players_) {
+      if (&player == stopped) continue;
       poll(player);
       read_events(player);
     }
@@ -410,6 +455,10 @@ class Schedule {
     coverage_.full_links += network_.full_links;
     coverage_.direct_copies += network_.direct_copies;
     coverage_.served_alone += network_.served_alone;
+    coverage_.cancelled.unsent += model_.cancelled.unsent;
+    coverage_.cancelled.withdrawn += model_.cancelled.withdrawn;
+    coverage_.cancelled.abandoned += model_.cancelled.abandoned;
+    coverage_.cancelled.by_ending_link += model_.cancelled.by_ending_link;
     coverage_.flushed += network_.flushed;
   }
 
@@ -417,6 +466,8 @@ class Schedule {
   Coverage& coverage_;
   Model model_;
   std::vector<Arrival> arrivals_;
+  // The number of each large message, by its sender and its id there.
+  std::map<std::pair<uint64_t, uint64_t>, uint64_t> announced_;
   std::map<uint64_t, size_t> closed_bytes_;
   std::deque<Player> players_;
 };
@@ -454,11 +505,25 @@ TEST(seeded_schedules_agree_with_the_model) {
   }
   seed_line[0] = '\0';
   if (last - first < 999) return;
-  for (const size_t count :
-       {heap.failures, coverage.redeliveries, coverage.full_links, coverage.direct_copies,
-        coverage.served_alone, coverage.flushed, coverage.stats.nudges_sent,
-        coverage.parked_payloads, coverage.resumes, coverage.closings, coverage.stats.credit_waits,
-        coverage.stats.credit_overdrafts, coverage.stats.links_released, coverage.stats.peers_lost,
-        coverage.stats.shortage_retries, coverage.stats.links_suspended})
+  for (const size_t count : {heap.failures,
+                             coverage.redeliveries,
+                             coverage.full_links,
+                             coverage.direct_copies,
+                             coverage.served_alone,
+                             coverage.flushed,
+                             coverage.stats.nudges_sent,
+                             coverage.parked_payloads,
+                             coverage.resumes,
+                             coverage.closings,
+                             coverage.stats.credit_waits,
+                             coverage.stats.credit_overdrafts,
+                             coverage.stats.links_released,
+                             coverage.stats.peers_lost,
+                             coverage.stats.shortage_retries,
+                             coverage.stats.links_suspended,
+                             coverage.cancelled.unsent,
+                             coverage.cancelled.withdrawn,
+                             coverage.cancelled.abandoned,
+                             coverage.cancelled.by_ending_link})
     CHECK_THAT(count, >=, 10);
 }

@@ -3,8 +3,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "base/shortage.h"
+#include "base/unix_socket.h"
 #include "transport/shm/memfd.h"
 #include "transport/shm/transport.h"
 
@@ -12,11 +15,11 @@ namespace keel::shm {
 namespace {
 
 constexpr size_t kMostSilentCalls = 96;
-constexpr uid_t kUnmappedUser = 65534;
 
 // In a user namespace, all unmapped users look alike, but only its owner may change a file.
 bool is_same_user(const Call& call, const UniqueFd& peer_file) {
-  return call.uid == geteuid() && (call.uid != kUnmappedUser || fchmod(peer_file.get(), 0600) == 0);
+  return is_surely_own_user(call.uid) ||
+         (call.uid == geteuid() && fchmod(peer_file.get(), 0600) == 0);
 }
 
 }  // namespace
@@ -49,8 +52,13 @@ bool Transport::take_call(Call& call) {
       Greeting greeting;
       const Receipt receipt = peek_hello(call.socket.get(), greeting);
       if (receipt != Receipt::arrived) return receipt == Receipt::hung_up;
-      if (!admit(call, greeting)) return false;
-      call.verdict = 0;
+      if (greeting.challenge) {
+        if (answer_challenge(call, *greeting.challenge)) return false;
+        call.verdict = FI_EAGAIN;
+      } else {
+        if (!admit(call, greeting)) return false;
+        call.verdict = 0;
+      }
     }
   } catch (const Error& error) {
     if (is_shortage(error)) throw;
@@ -58,6 +66,22 @@ bool Transport::take_call(Call& call) {
     call.verdict = error.code();
   }
   send_answer(call.socket.get(), {context_.self.without_secret(), *call.verdict});
+  return true;
+}
+
+// The hello follows in the same call. Returns false if keeping that would leave none the room for
+// it.
+bool Transport::answer_challenge(Call& call, const Challenge& challenge) const {
+  const Address& self = context_.self;
+  if (!context_.auth_key.present()) throw Error(FI_EKEYREJECTED, "the auth_key differs");
+  if (challenge.to == 0 ? !self.has(Address::kNamed) : challenge.to != self.id)
+    throw Error(FI_ECONNABORTED, "it called another endpoint");
+  if (std::ranges::any_of(calls_, &Call::has_proof) &&
+      !has_spare_descriptors(call.socket.get(), kDescriptorsToAnswer - 1))
+    return false;
+  send_answer(call.socket.get(),
+              {self.without_secret(), 0, 0, challenge.proof(context_.auth_key, self, call.route)});
+  call.has_proof = true;
   return true;
 }
 
@@ -97,10 +121,21 @@ bool Transport::admit(const Call& call, const Greeting& greeting) {
 Link* Transport::link_for(const Call& call, const Hello& hello) {
   if (keel::Link* known = context_.owner.link_to(hello.from)) {
     auto* link = dynamic_cast<Link*>(known);
-    if (link != nullptr && !link->is_receiving) return link;
+    // We have called a service, which may have restarted before or since this hello was sent.
+    if (link != nullptr && link->remote.id == 0 &&
+        (link->has_called() || link->state == Link::State::closing)) {
+      await_answer(*link);
+      const bool is_unanswered = link->remote.id == 0;
+      if (is_unanswered ? link->state == Link::State::closing ||
+                              bootstrap_->presence(hello.from.id, call.route) != Presence::listening
+                        : link->remote.id != hello.from.id)
+        return nullptr;
+    }
+    if (link != nullptr && !link->is_receiving && !link->is_retiring) return link;
     if (link != nullptr && link->hello_sent_ && link->attention() == RingSegment::kReaderGone)
       link->peer_left();
-    if (known->state == Link::State::closing) return nullptr;
+    if (known->state == Link::State::closing || (known != link && known->is_retiring))
+      return nullptr;
     throw Error(FI_EISCONN, "it is connected already");
   }
   Link& link = new_link(hello.from);

@@ -5,7 +5,6 @@
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -17,6 +16,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/shortage.h"
+#include "base/unix_socket.h"
 #include "transport/shm/identity.h"
 
 namespace keel::shm {
@@ -27,41 +27,12 @@ constexpr size_t kIdDigits = 16;
 // In seconds. While other endpoints live, a dead one's file stays this long to tell them its fate.
 constexpr time_t kEvidenceLifetime = 60;
 
-// Names that start with '@' are abstract.
-struct SocketName {
-  explicit SocketName(const std::string& name) {
-    if (name.size() >= sizeof address.sun_path)
-      throw Error(FI_EINVAL, format("the socket path %s is longer than %zu bytes", name.c_str(),
-                                    sizeof address.sun_path - 1));
-    std::memcpy(address.sun_path, name.data(), name.size());
-    if (name[0] == '@') address.sun_path[0] = '\0';
-    size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
-  }
-
-  // Both return 0 or an errno value.
-  int connect(const UniqueFd& socket) const { return apply(::connect, socket); }
-  int bind(const UniqueFd& socket) const { return apply(::bind, socket); }
-
-  int apply(int (*call)(int, const sockaddr*, socklen_t), const UniqueFd& socket) const {
-    // A socket that could not be made has left its cause in errno.
-    if (!socket) return errno;
-    return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0 ? 0 : errno;
-  }
-
-  sockaddr_un address{AF_UNIX, {}};
-  socklen_t size;
-};
-
-UniqueFd open_socket(int type = SOCK_SEQPACKET) {
-  return UniqueFd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-}
+UniqueFd open_socket(int type = SOCK_SEQPACKET) { return open_unix_socket(type); }
 
 std::string service_name(uint16_t port) { return format("@%sservice-%u", kPrefix.data(), port); }
 
 Call identify(UniqueFd socket, Route route) {
-  ucred other{0, static_cast<uid_t>(-1), 0};
-  socklen_t size = sizeof other;
-  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &other, &size);
+  const ucred other = credentials_of(socket);
   return {std::move(socket), route, other.pid, other.uid};
 }
 
@@ -123,6 +94,13 @@ void Bootstrap::listen_as_service(uint16_t port) {
   listen(service_name(port), Route::network_namespace);
 }
 
+UniqueFd Bootstrap::claim_service(uint16_t port) {
+  UniqueFd socket = open_socket();
+  if (SocketName(service_name(port)).bind(socket) == EADDRINUSE)
+    throw Error(FI_EADDRINUSE, format("another endpoint on this node has service %u", port));
+  return socket;
+}
+
 void Bootstrap::remove_stale_files() const {
   // A process that opens many endpoints need not look for each of them.
   static std::atomic<uint64_t> last_sweep{0};
@@ -163,16 +141,10 @@ void Bootstrap::remove_stale_files() const {
 
 bool Bootstrap::accept(Call& call) {
   for (const Listener& listener : listeners_) {
-    UniqueFd socket(accept4(listener.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (socket) {
+    if (UniqueFd socket = accept_or_throw_shortage(listener.socket, "accept a call")) {
       call = identify(std::move(socket), listener.route);
       return true;
     }
-    // The kernel finds a descriptor before it looks for a caller.
-    const int failure = errno;
-    pollfd waiting{listener.socket.get(), POLLIN, 0};
-    if (failure != EAGAIN && is_shortage(Error(failure)) && ::poll(&waiting, 1, 0) != 0)
-      throw system_error("accept a call", failure);
   }
   return false;
 }

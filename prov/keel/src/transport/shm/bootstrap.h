@@ -23,6 +23,8 @@ struct Call {
   // As our namespaces see the other end. The PID is 0 if it has none here.
   pid_t pid = 0;
   uid_t uid = 0;
+  // Its challenge has been answered, so its hello is due.
+  bool has_proof = false;
   // Once its hello has been dealt with: 0, or the code of the refusal.
   std::optional<int> verdict{};
 };
@@ -37,6 +39,9 @@ class Bootstrap {
 
   // Also answers calls to a service number. Throws FI_EADDRINUSE if it is taken.
   void listen_as_service(uint16_t port);
+  // For an endpoint that takes no calls here. On its node a service is known by its number alone,
+  // so no other may have that. Throws FI_EADDRINUSE.
+  static UniqueFd claim_service(uint16_t port);
   // Returns false if nobody is calling. Throws if a shortage keeps a call waiting.
   bool accept(Call& call);
 

@@ -1,9 +1,9 @@
 // Calling a peer. Each side makes the ring that it writes and sends it in a hello, so two peers
 // that call each other at the same moment have nothing to settle.
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "base/shortage.h"
+#include "base/unix_socket.h"
 #include "transport/shm/memfd.h"
 #include "transport/shm/transport.h"
 
@@ -85,45 +85,64 @@ Link& Transport::connect_to_self() {
   return link;
 }
 
-// Whatever can fail comes before the hello goes, so that an attempt leaves nothing behind.
-void Transport::send_own_hello(Link& link) {
-  // With only a service number, or with a key that may be wrong, a packet in the ring would be
-  // reported as sent and then dropped. Otherwise the link is ready at once.
-  const bool needs_answer = link.remote.id == 0 || context_.auth_key.present();
-  if (needs_answer && awaited_answers_ == kMostAwaitedAnswers) throw Error(EAGAIN);
+// With only a service number, or with a key that may be wrong, a packet in the ring would be
+// reported as sent and then dropped. Otherwise the link is ready at once.
+bool Transport::needs_answer(const Link& link) const {
+  return link.remote.id == 0 || context_.auth_key.present();
+}
+
+void Transport::call(Link& link) {
+  if (needs_answer(link) && awaited_answers_ == kMostAwaitedAnswers) throw Error(EAGAIN);
   if (hello_shortage_.code() == ETOOMANYREFS) require_room_in_flight(segment_file_.get());
 
   // Before the call, since the file is the first thing that a closing peer removes.
   link.has_file_ = !link.is_receiving && bootstrap_->has_file(link.remote.id);
   Call call = bootstrap_->call(link.remote);
-  if (call.uid != geteuid() && !context_.auth_key.present()) throw Error(FI_EACCES, kOtherUser);
+  const bool is_keyed = context_.auth_key.present();
+  if (!is_keyed && call.uid != geteuid()) throw Error(FI_EACCES, kOtherUser);
+  link.route_ = call.route;
+  if (is_keyed && !is_surely_own_user(call.uid))
+    return send_own_challenge(link, std::move(call.socket));
+  send_own_hello(link, std::move(call.socket));
+}
+
+void Transport::send_own_challenge(Link& link, UniqueFd socket) {
+  const Challenge challenge{context_.self.without_secret(), link.remote.id, random_id()};
+  prepare_to_wait(socket, kDescriptorsToAnswer);
+  send_challenge(socket.get(), challenge);
+  link.awaited_proof_ = challenge.proof(context_.auth_key, link.remote, link.route_);
+  link.call_ = std::move(socket);
+  ++awaited_answers_;
+}
+
+// Whatever can fail comes before the hello goes, so that an attempt leaves nothing behind.
+void Transport::send_own_hello(Link& link, UniqueFd socket) {
   const UniqueFd ring = create_memory("keel-ring", sizeof(RingSegment));
   Mapping memory = Mapping::shared(ring.get(), sizeof(RingSegment));
   RingSegment& segment = *memory.as<RingSegment>();
   segment.knows_doorbell.store(link.peer_doorbell_ != nullptr ? 1 : 0);
   segment.can_single_copy.store(link.memory_.allowed() ? 1 : 0);
-  if (needs_answer) {
-    // Answering a call takes three descriptors. If every process kept its last ones while it
-    // waited, none could answer. The ring's will be the third.
-    const UniqueFd spare(
-        checked(fcntl(ring.get(), F_DUPFD_CLOEXEC, 0), "keep descriptors for answering"));
-    const UniqueFd another(
-        checked(fcntl(ring.get(), F_DUPFD_CLOEXEC, 0), "keep descriptors for answering"));
-    // If the hello fails, closing the socket takes it out of the set.
-    context_.events.add(call.socket.get());
-  }
-  send_hello(call.socket.get(), own_hello(link.remote.id), ring.get(), segment_file_.get());
+  if (needs_answer(link)) prepare_to_wait(socket, kDescriptorsToAnswer - 1);
+  send_hello(socket.get(), own_hello(link.remote.id), ring.get(), segment_file_.get());
 
   link.out_ = RingWriter(&segment);
   link.out_memory_ = std::move(memory);
-  link.route_ = call.route;
   link.hello_sent_ = true;
-  if (needs_answer) {
-    link.call_ = std::move(call.socket);
+  if (needs_answer(link)) {
+    link.call_ = std::move(socket);
     ++awaited_answers_;
   } else {
     make_ready(link);
   }
+}
+
+// If every process kept its last descriptors while it waited, none could answer. So `spares` more
+// must be free, beside those that are about to be closed.
+void Transport::prepare_to_wait(const UniqueFd& socket, size_t spares) const {
+  if (!has_spare_descriptors(socket.get(), spares))
+    throw system_error("keep descriptors for answering");
+  // If the message then fails, closing the socket takes it out of the set.
+  context_.events.add(socket.get());
 }
 
 void Transport::make_ready(Link& link) const noexcept {
@@ -132,12 +151,13 @@ void Transport::make_ready(Link& link) const noexcept {
   context_.owner.link_ready(link);
 }
 
-// Throws only for a cause that will not pass.
-void Transport::try_hello(Link& link) {
-  if (link.hello_sent_ || skips_hellos_) return;
+// Throws only for a cause that will not pass. `proven` is a call whose challenge has been met.
+void Transport::try_hello(Link& link, UniqueFd proven) {
+  if (link.has_called() || (skips_hellos_ && !proven)) return;
   try {
-    send_own_hello(link);
-    hello_shortage_ = {};
+    proven ? send_own_hello(link, std::move(proven)) : call(link);
+    // A challenge takes less than a hello, and so does not show that a shortage is over.
+    if (link.hello_sent_) hello_shortage_ = {};
   } catch (...) {
     const Error error = current_error();
     if (is_peer_busy(error)) {
@@ -152,9 +172,9 @@ void Transport::try_hello(Link& link) {
   }
 }
 
-void Transport::retry_hello(Link& link) noexcept {
+void Transport::retry_hello(Link& link, UniqueFd proven) noexcept {
   try {
-    try_hello(link);
+    try_hello(link, std::move(proven));
   } catch (...) {
     const Error error = current_error();
     const bool has_left =
@@ -180,8 +200,12 @@ void Transport::await_answer(Link& link) noexcept {
     if (receipt == Receipt::not_yet) return;
     if (receipt == Receipt::hung_up) {
       link.peer_left();
+    } else if (answer.refusal == FI_EAGAIN && !link.hello_sent_) {
+      // The next tick calls again.
     } else if (answer.refusal != 0) {
       close(link, refusal_by_peer(answer.refusal));
+    } else if (!link.hello_sent_) {
+      return take_proof(link, answer.proof);
     } else {
       link.remote = answer.from;
       context_.owner.identified(link);
@@ -193,11 +217,21 @@ void Transport::await_answer(Link& link) noexcept {
   hang_up(link);
 }
 
-void Transport::hang_up(Link& link) noexcept {
-  if (!link.call_) return;
+void Transport::take_proof(Link& link, const Digest& proof) noexcept {
+  UniqueFd socket = hang_up(link);
+  if (link.state == Link::State::closing) return;
+  if (!is_same_digest(proof, link.awaited_proof_))
+    return close(link,
+                 {FI_EKEYREJECTED, "the auth_key differs: another user's process lacks ours"});
+  retry_hello(link, std::move(socket));
+}
+
+// The call goes on only if its socket is kept.
+UniqueFd Transport::hang_up(Link& link) noexcept {
+  if (!link.call_) return {};
   context_.events.remove(link.call_.get());
-  link.call_.reset();
   --awaited_answers_;
+  return std::move(link.call_);
 }
 
 void Transport::service() noexcept {

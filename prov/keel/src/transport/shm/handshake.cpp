@@ -1,5 +1,6 @@
 #include "transport/shm/handshake.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 
 #include <cstring>
@@ -49,12 +50,26 @@ Receipt absence(ssize_t result) {
 
 }  // namespace
 
+Digest Challenge::proof(const AuthKey& key, const Address& callee, Route route) const {
+  const uint64_t words[] = {nonce, to != 0 ? callee.id : 0, to != 0 ? 0U : callee.port,
+                            static_cast<uint64_t>(route)};
+  return digest_of(std::as_bytes(std::span(words)), std::as_bytes(std::span(key.words)));
+}
+
 Hello parse_hello(std::span<const std::byte> bytes) {
   return parse<Hello>(bytes, "the peer's hello");
 }
 
+Challenge parse_challenge(std::span<const std::byte> bytes) {
+  return parse<Challenge>(bytes, "the peer's challenge");
+}
+
 Answer parse_answer(std::span<const std::byte> bytes) {
   return parse<Answer>(bytes, "the peer's answer");
+}
+
+void send_challenge(int socket, const Challenge& challenge) {
+  checked(send(socket, &challenge, sizeof challenge, MSG_NOSIGNAL), "send a challenge");
 }
 
 void send_hello(int socket, const Hello& hello, int ring, int shared) {
@@ -74,6 +89,15 @@ void require_room_in_flight(int descriptor) {
   checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "create a Unix socket");
   const UniqueFd owners[] = {UniqueFd(ends[0]), UniqueFd(ends[1])};
   send_hello(owners[0].get(), {}, descriptor, descriptor);
+}
+
+bool has_spare_descriptors(int descriptor, size_t count) {
+  UniqueFd copies[kDescriptorsToAnswer];
+  for (UniqueFd& copy : std::span(copies).first(count)) {
+    copy = UniqueFd(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+    if (!copy) return false;
+  }
+  return true;
 }
 
 Receipt peek_hello(int socket, Greeting& greeting) {
@@ -99,6 +123,10 @@ Receipt peek_hello(int socket, Greeting& greeting) {
   if ((envelope.header.msg_flags & MSG_CTRUNC) != 0 && count < kDescriptorCount)
     throw system_error("take the descriptors in a hello", EMFILE);
 
+  if (size == sizeof(Challenge) && count == 0) {
+    greeting.challenge = parse_challenge({bytes, sizeof(Challenge)});
+    return Receipt::arrived;
+  }
   greeting.hello = parse_hello({bytes, static_cast<size_t>(size)});
   if (count != kDescriptorCount) throw Error(FI_EINVAL, "the peer's hello brought no ring");
   return Receipt::arrived;

@@ -8,7 +8,8 @@ namespace {
 
 // An empty ring holds a message of this size whole, so its sender is free to compute.
 constexpr size_t kDefaultEagerLimit = 32 << 10;
-// The key of a buffer to be read says only whether it seems unchanged since it was last sent.
+// The key of a buffer to be read says whether it seems unchanged since it was last sent. Above that
+// it has the ring's `read_epoch`.
 constexpr uint64_t kRepeatKey = 1;
 constexpr Nanos kProbeInterval = 500 * kMillisecond;
 // A probe takes three system calls, so only this many idle peers get one in each interval.
@@ -54,7 +55,7 @@ uint64_t Link::activity() const noexcept {
 // A caller that awaits its answer nudges too, since the peer may have taken the call before the
 // hello.
 bool Link::nudge() noexcept {
-  if (state == State::closing || !hello_sent_ || is_to_self()) return false;
+  if (state == State::closing || !has_called() || is_to_self()) return false;
   return (peer_doorbell_ == nullptr ||
           peer_doorbell_->is_copying.load(std::memory_order_relaxed) == 0) &&
          transport_.bootstrap_->wake(remote, route_);
@@ -65,10 +66,12 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
   if (attention() == RingSegment::kReaderGone) return peer_left();
   if (is_receiving && watch_ == Attention::parked && in_.has_packet())
     transport_.start_polling(*this);
-  const size_t intervals =
-      awaited || blocked_ ? 1 : 1 + transport_.link_count_ / kIdleProbesPerInterval;
+  size_t intervals = awaited || blocked_ ? 1 : 1 + transport_.link_count_ / kIdleProbesPerInterval;
+  // A server's clients may die faster than that would find them, so young ones get more.
+  if (remote.has(Address::kNamed)) intervals = std::min(intervals, size_t{1} << probes_);
   if (time - last_probe_ < kProbeInterval * static_cast<Nanos>(intervals)) return;
   last_probe_ = time;
+  probes_ = std::min<uint8_t>(probes_ + 1, 32);
   presence_ = transport_.bootstrap_->presence(remote.id, route_);
   if (presence_ != Presence::listening) peer_left();
 }
@@ -103,7 +106,7 @@ void Link::explain_departure() noexcept {
 Error Link::shortage() const noexcept {
   if (state != State::connecting) return {};
   // The peer may be unable to answer until we do.
-  return hello_sent_ ? transport_.accept_shortage_ : transport_.hello_shortage();
+  return has_called() ? transport_.accept_shortage_ : transport_.hello_shortage();
 }
 
 bool Link::say_goodbye() noexcept {
@@ -114,6 +117,14 @@ bool Link::say_goodbye() noexcept {
 void Link::abort(Error cause) noexcept {
   aborted_ = true;
   transport_.close(*this, std::move(cause));
+}
+
+bool Link::give_way() noexcept {
+  if (state != State::closing &&
+      transport_.bootstrap_->presence(remote.id, route_) == Presence::listening)
+    return false;
+  peer_left();
+  return true;
 }
 
 // A thread that is stopped is not inside a system call, and will find its guard revoked.
@@ -164,7 +175,7 @@ CopyPlan Link::plan_copy(size_t size, Transfer transfer, RemoteBuffer source) no
   if (transport_.context_.settings.single_copy == SingleCopy::on)
     return {CopyMethod::direct, transfer, false, {}, {}};
   const bool can_split = !is_read && can_be_written();
-  return transport_.chooser_.plan(size, transfer, source.key == kRepeatKey,
+  return transport_.chooser_.plan(size, transfer, (source.key & kRepeatKey) != 0,
                                   can_split ? kCopyMethods : kCopyMethods - 1);
 }
 
@@ -177,9 +188,24 @@ void Link::copy_finished(const CopyPlan& plan, size_t size) noexcept {
 RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   const auto address = reinterpret_cast<uintptr_t>(buffer.data);
   if (access == Access::read)
-    return {{address, transport_.repeats_.is_repeat(buffer.data, buffer.size) ? kRepeatKey : 0}};
+    return {
+        {address, uint64_t{out_.segment()->read_epoch.load(std::memory_order_relaxed)} << 1 |
+                      (transport_.repeats_.is_repeat(buffer.data, buffer.size) ? kRepeatKey : 0)}};
   const uint64_t ticket = can_be_written() ? guards_.open(*out_.segment()) : 0;
   return ticket != 0 ? RemoteKey{{address, ticket}, &guards_} : RemoteKey{};
+}
+
+// We change the epoch and then look at the reader's flag, and it does the reverse, so one sees the
+// other. The peer's other transfers then go through the ring.
+LetGo Link::let_go(const RemoteKey& rkey, const void* /*request*/) noexcept {
+  if (!rkey) return LetGo::done;
+  RingSegment& segment = *out_.segment();
+  if (rkey.handle != nullptr) {
+    guards_.revoke(segment, rkey.buffer.key);
+    return is_halted() ? LetGo::done : LetGo::later;
+  }
+  if (rkey.buffer.key >> 1 == segment.read_epoch.load()) ++segment.read_epoch;
+  return segment.is_reading.load() == 0 ? LetGo::done : LetGo::never;
 }
 
 bool Link::recall(const RemoteKey& rkey) noexcept {
@@ -204,9 +230,16 @@ bool Link::while_copying(Copy copy) const noexcept {
 
 Direct Link::read(LocalBuffer to, RemoteBuffer from, void* /*request*/) noexcept {
   if (!memory_.allowed()) return Direct::refused;
+  RingSegment& segment = *in_.segment();
+  const auto is_current = [&] { return segment.read_epoch.load() == from.key >> 1; };
+  segment.is_reading.store(1);
+  const bool has_read =
+      is_current() && while_copying([&] { return memory_.read(to.data, from.address, to.size); });
+  // Release, so that the peer's next write to the buffer follows our read.
+  segment.is_reading.store(0, std::memory_order_release);
   // A peer that has dropped the link has given its buffers back to its application.
   const bool copied =
-      while_copying([&] { return memory_.read(to.data, from.address, to.size); }) &&
+      has_read && is_current() &&
       (out_.segment() == nullptr || out_.segment()->attention.load() != RingSegment::kReaderGone);
   return account(copied, to.size);
 }

@@ -61,6 +61,7 @@ class Link final : public keel::Link {
 
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
+  LetGo let_go(const RemoteKey& rkey, const void* request) noexcept override;
   bool recall(const RemoteKey& rkey) noexcept override;
   bool was_written(const RemoteKey& rkey) const noexcept override;
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
@@ -70,12 +71,14 @@ class Link final : public keel::Link {
 
   uint64_t activity() const noexcept override;
   bool has_read_all() const noexcept override { return hello_sent_ && out_.is_all_read(); }
+  bool has_unread() const noexcept override { return hello_sent_ && !out_.is_all_read(); }
   bool nudge() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   Error shortage() const noexcept override;
   bool say_goodbye() noexcept override;
   void abort(Error cause) noexcept override;
+  bool give_way() noexcept override;
   bool is_halted() noexcept override;
   PathReport describe() const override;
 
@@ -94,6 +97,8 @@ class Link final : public keel::Link {
       ring_doorbell(request);
   }
   bool is_to_self() const;
+  // Our hello has gone, or the challenge before it awaits its answer.
+  bool has_called() const { return hello_sent_ || call_; }
   // Whether the peer may read and write our memory; and whether a guard is free for it, too.
   bool is_reached_directly() const;
   bool can_be_written() const;
@@ -150,8 +155,10 @@ class Link final : public keel::Link {
   Mapping out_memory_;
   Mapping in_memory_;
   Mapping segment_memory_;
-  // Open while we wait for the answer to our hello.
+  // Open while we wait for the answer to our challenge or hello.
   UniqueFd call_;
+  Digest awaited_proof_{};
+  uint8_t probes_ = 0;
   Nanos last_probe_;
   ListHook by_bit_;
   // In the list of links that are still connecting, or in that of closing links.

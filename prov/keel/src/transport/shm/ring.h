@@ -132,6 +132,8 @@ struct RingSegment {
   alignas(2 * kLine) std::atomic<uint64_t> consumed;
   // It only throttles the writer: what frees a part of the bounce buffer is its slot.
   std::atomic<uint32_t> bounce_consumed;
+  // Set while the reader copies straight from the writer's memory.
+  std::atomic<uint32_t> is_reading;
   // 0 while the reader polls this ring, else 1 + the doorbell bit to ring, or kReaderGone.
   alignas(2 * kLine) std::atomic<uint32_t> attention;
   std::atomic<uint32_t> advice;
@@ -139,6 +141,8 @@ struct RingSegment {
   alignas(2 * kLine) std::atomic<uint32_t> wants_space;
   std::atomic<uint32_t> knows_doorbell;
   std::atomic<uint32_t> can_single_copy;
+  // A change ends every key for such a copy.
+  std::atomic<uint32_t> read_epoch;
   alignas(2 * kLine) WriteGuard guards[kGuardCount];
   alignas(1024) Slot slots[kSlotCount];
 };

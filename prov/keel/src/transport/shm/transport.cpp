@@ -23,7 +23,10 @@ Transport::Transport(const TransportContext& context)
       facts_(ProcessFacts::of_self(context.settings.single_copy != SingleCopy::off)),
       token_(random_id()) {
   doorbell_ = &segment_memory_.as<SharedSegment>()->doorbell;
-  if (!context.settings.use_shm) return;
+  if (!context.settings.use_shm) {
+    if (context.self.has(Address::kNamed)) service_ = Bootstrap::claim_service(context.self.port);
+    return;
+  }
   bootstrap_.emplace(context.self.id, context.settings.shm_dir, context.auth_key.present(),
                      context.bells);
   if (context.self.has(Address::kNamed)) bootstrap_->listen_as_service(context.self.port);

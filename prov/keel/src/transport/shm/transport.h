@@ -131,16 +131,22 @@ class Transport final : public keel::Transport {
 
   Hello own_hello(uint64_t to) const;
   Link& connect_to_self();
-  void send_own_hello(Link& link);
+  bool needs_answer(const Link& link) const;
+  void call(Link& link);
+  void send_own_challenge(Link& link, UniqueFd socket);
+  void send_own_hello(Link& link, UniqueFd socket);
+  void prepare_to_wait(const UniqueFd& socket, size_t spares) const;
   void make_ready(Link& link) const noexcept;
-  void try_hello(Link& link);
-  void retry_hello(Link& link) noexcept;
+  void try_hello(Link& link, UniqueFd proven = {});
+  void retry_hello(Link& link, UniqueFd proven = {}) noexcept;
   Error hello_shortage() const noexcept;
   void await_answer(Link& link) noexcept;
-  void hang_up(Link& link) noexcept;
+  void take_proof(Link& link, const Digest& proof) noexcept;
+  UniqueFd hang_up(Link& link) noexcept;
 
   void answer_calls() noexcept;
   bool take_call(Call& call);
+  bool answer_challenge(Call& call, const Challenge& challenge) const;
   bool admit(const Call& call, const Greeting& greeting);
   Link* link_for(const Call& call, const Hello& hello);
   void attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept;
@@ -166,6 +172,7 @@ class Transport final : public keel::Transport {
   Repeats repeats_;
 
   std::optional<Bootstrap> bootstrap_;
+  UniqueFd service_;
   // Accepted, but their hello has not been taken.
   std::list<Call> calls_;
   // What keeps a call waiting, if anything.

@@ -30,13 +30,12 @@ class WriteGuards {
   static bool was_written(RingSegment& segment, uint64_t ticket);
   void release(RingSegment& segment, uint64_t ticket);
 
-  // Admits no further write. One that is under way may go on while `has_writer` holds.
+  // Both admit no further write. One that is under way may go on while `has_writer` holds.
+  void revoke(RingSegment& segment, uint64_t ticket);
   void revoke_all(RingSegment& segment);
   bool has_writer(const RingSegment& segment) const;
 
  private:
-  void revoke(RingSegment& segment, uint64_t ticket);
-
   uint64_t tickets_issued_ = 0;
   uint64_t tickets_[kGuardCount] = {};
   // Kept here, so that a peer cannot make us wait by changing a guard that was never opened.

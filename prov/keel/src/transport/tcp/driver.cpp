@@ -7,6 +7,17 @@
 namespace keel::tcp {
 namespace {
 
+// Names the settings that may have brought the failure about, so that the user hears of them.
+Error with_settings(const Error& error, const Settings& settings) {
+  if (is_shortage(error)) return error;
+  std::string text = error.text();
+  if (!settings.use_shm && !settings.use_verbs)
+    text = "FI_KEEL_TRANSPORTS allows only tcp, and " + text;
+  if (settings.port_range && text.find("FI_KEEL_PORT_RANGE") == std::string::npos)
+    text += "; check FI_KEEL_PORT_RANGE";
+  return {error.code(), text};
+}
+
 class TcpDriver final : public Driver {
  public:
   TcpDriver(const DriverContext& context, bool must_introduce)
@@ -20,7 +31,8 @@ class TcpDriver final : public Driver {
       absence_ = "this endpoint cannot listen for TCP";
     } catch (const Error& error) {
       if (error.code() == FI_EINVAL) log::tell_user(error.what());
-      if (error.code() == FI_EINVAL || is_essential(error)) throw;
+      if (error.code() == FI_EINVAL) throw;
+      if (is_essential(error)) throw with_settings(error, context.settings);
       log::info(absence_ = "no TCP: " + error.text());
     }
   }
@@ -34,8 +46,12 @@ class TcpDriver final : public Driver {
     try {
       return routes_ ? std::make_unique<Transport>(context, *routes_) : nullptr;
     } catch (const Error& error) {
-      if (is_essential(error) || (error.code() == FI_EADDRINUSE && !context.is_port_fixed)) throw;
-      log::tell_user(error.text() + "; going on without TCP");
+      // Whoever has a socket address of ours would reach another program there, or nothing.
+      const bool is_named = context.family != AF_UNSPEC;
+      if (is_essential(error) || (is_named && error.code() == FI_EADDRNOTAVAIL) ||
+          (error.code() == FI_EADDRINUSE && (is_named || !context.is_port_fixed)))
+        throw with_settings(error, context.settings);
+      log::tell_user(with_settings(error, context.settings).text() + "; going on without TCP");
       return {};
     }
   }

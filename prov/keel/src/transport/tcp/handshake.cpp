@@ -49,7 +49,9 @@ void Handshake::advance(const Greeting& greeting) {
 Greeting Handshake::speak() {
   Greeting greeting;
   greeting.step = step_;
-  greeting.knows_secret = secret_ == Address::Secret() ? 0 : peer_.has_ticket() ? 2 : 1;
+  greeting.credential = secret_ == Address::Secret() ? Credential::none
+                        : peer_.has_ticket()         ? Credential::ticket
+                                                     : Credential::secret;
   greeting.to = peer_.id;
   greeting.from = self_.without_secret().to_bytes();
   fill_randomly(greeting.nonce);
@@ -64,9 +66,9 @@ Refusal Handshake::hear(const Greeting& greeting) {
   if (greeting.step != step_) throw Error(FI_EINVAL, "the peer's handshake is out of order");
   if (step_ == Step::hello) {
     if (greeting.to != 0 && greeting.to != self_.id) return Refusal::wrong_endpoint;
-    if (greeting.knows_secret == 2) {
+    if (greeting.credential == Credential::ticket) {
       secret_ = self_.ticket_for(Address::from_bytes(greeting.from.data()).id);
-    } else if (greeting.knows_secret != 0) {
+    } else if (greeting.credential != Credential::none) {
       secret_ = self_.secret;
     } else if (!self_.has(Address::kNamed)) {
       return Refusal::no_secret;

@@ -26,14 +26,16 @@ enum class Refusal : uint8_t {
   unwelcome,
 };
 
+// What the caller's proof is keyed with.
+enum class Credential : uint8_t { none, secret, ticket };
+
 // A refusal has no field but the first four, and so tells a stranger nothing.
 struct Greeting {
   uint16_t magic = Address::kMagic;
   uint8_t version = kProtocolVersion;
   Refusal refusal = Refusal::none;
   Step step = Step::hello;
-  // 1 for the secret itself, and 2 for a ticket.
-  uint8_t knows_secret = 0;
+  Credential credential = Credential::none;
   uint16_t reserved = 0;
   // 0 if the caller knows only a service.
   uint64_t to = 0;

@@ -94,6 +94,47 @@ void Link::release_rkey(const RemoteKey& rkey) noexcept {
   delete grant;
 }
 
+// `chunk` is the part of `whole` that is moving now, if any. Returns false if there is no memory.
+bool Link::substitute(Bulk& bulk, std::span<std::byte>& whole, std::span<std::byte>* chunk,
+                      Access access) noexcept {
+  if (bulk.substitute) return true;
+  bulk.substitute.reset(new (std::nothrow) std::byte[whole.size()]);
+  if (!bulk.substitute) return false;
+  if (access == Access::read) std::ranges::copy(whole, bulk.substitute.get());
+  const std::byte* old = whole.data();
+  for (std::span<std::byte>* part : {&bulk.left, chunk, &whole})
+    if (part != nullptr && !part->empty())
+      *part = {&bulk.substitute[part->data() - old], part->size()};
+  return true;
+}
+
+// The stream must go on as it was announced, so it gets other memory to do that with.
+LetGo Link::let_go(const RemoteKey& rkey, const void* request) noexcept {
+  const auto chunk_of = [&](const Bulk& bulk) {
+    return is_mid_chunk_ && &sends_.front() == &bulk                               ? &chunk_
+           : sink_grant_ == nullptr && !reads_.empty() && &reads_.front() == &bulk ? &sink_
+                                                                                   : nullptr;
+  };
+  if (auto* grant = static_cast<Grant*>(rkey.handle)) {
+    // The kernel has the pages themselves.
+    if (grant->answer.is_lent && grant->answer.hook.is_linked()) return LetGo::never;
+    if (!substitute(grant->answer, grant->bytes,
+                    grant == sink_grant_ ? &sink_ : chunk_of(grant->answer), grant->access))
+      return LetGo::never;
+  }
+  for (List<Bulk>* own : {&sends_, &unasked_reads_, &reads_}) {
+    for (Bulk& bulk : *own) {
+      if (request == nullptr || bulk.request != request) continue;
+      std::span<std::byte>* chunk = chunk_of(bulk);
+      const size_t moving = chunk != nullptr ? chunk->size() : 0;
+      std::span rest(bulk.left.data() - moving, moving + bulk.left.size());
+      if (!substitute(bulk, rest, chunk, own == &sends_ ? Access::read : Access::write))
+        return LetGo::never;
+    }
+  }
+  return LetGo::done;
+}
+
 void Link::finish(Bulk& bulk) noexcept {
   void* request = bulk.request;
   if (request == nullptr) return bulk.hook.unlink();
@@ -147,9 +188,16 @@ void Link::broke(int error) noexcept {
   if (error == EPIPE || error == ECONNRESET)
     return abort({FI_ECONNRESET, "the peer's process has ended, or it has dropped the connection"});
   if (error == EFAULT) return abort({FI_EFAULT, "a buffer of a TCP transfer is not mapped"});
+  if (error == ENOMEM || error == ENOBUFS)
+    return abort(system_error("use a TCP connection", error));
   abort(Error::formatted(FI_EHOSTUNREACH,
                          "the peer's host has been silent for %d s: it or the network is down",
                          static_cast<int>(kSilenceLimit / kSecond)));
+}
+
+bool Link::give_way() noexcept {
+  state == State::ready ? socket_->stop_receiving() : abort(superseded());
+  return true;
 }
 
 void Link::abort(Error cause) noexcept {

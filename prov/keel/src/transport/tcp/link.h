@@ -32,16 +32,19 @@ class Link final : public keel::Link, public Socket::Handler {
   void allow_lending(const RemoteKey& rkey) noexcept override {
     static_cast<Grant*>(rkey.handle)->answer.may_be_lent = true;
   }
+  LetGo let_go(const RemoteKey& rkey, const void* request) noexcept override;
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
   Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
 
   uint64_t activity() const noexcept override { return received_ + (is_receiving ? 1 : 0); }
+  uint64_t progress() const noexcept override { return activity() + bulk_pushed_; }
   bool nudge() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
   // It touches no buffer of the application's afterwards.
   void abort(Error cause) noexcept override;
+  bool give_way() noexcept override;
   PathReport describe() const override;
 
   // Ends the handshake, whichever side called.
@@ -66,6 +69,8 @@ class Link final : public keel::Link, public Socket::Handler {
     ListHook hook;
     bool may_be_lent = false;
     bool is_lent = false;
+    // Has taken the place of the application's buffer.
+    std::unique_ptr<std::byte[]> substitute{};
   };
 
   // What stands behind a RemoteKey.
@@ -77,6 +82,9 @@ class Link final : public keel::Link, public Socket::Handler {
     Bulk answer;
     ListHook hook;
   };
+
+  bool substitute(Bulk& bulk, std::span<std::byte>& whole, std::span<std::byte>* chunk,
+                  Access access) noexcept;
 
   bool has_kernel_room(size_t size) noexcept;
   void stage(Frame frame, Urgency urgency = Urgency::normal) noexcept;
@@ -114,6 +122,8 @@ class Link final : public keel::Link, public Socket::Handler {
   uint64_t pushed_ = 0;
   uint64_t arrived_ = 0;
   uint64_t awaited_ = 0;
+  // The part of `pushed_` that was in chunks.
+  uint64_t bulk_pushed_ = 0;
   // What the kernel is known to have room for.
   size_t allowance_ = 0;
   // The stream goes on with the buffer, and then with the chunk, which is of the first of `sends_`.

@@ -97,6 +97,7 @@ bool Link::note_sent(Moved moved, size_t from_buffer) noexcept {
   out_->begin += from_buffer;
   chunk_ = chunk_.subspan(moved.bytes - from_buffer);
   pushed_ += moved.bytes;
+  if (is_mid_chunk_) bulk_pushed_ += moved.bytes - from_buffer;
   transport_.stats().tcp_sent_bytes += moved.bytes;
   if (moved.error != 0) stop_sending(moved.error);
   return moved.error == 0;

@@ -63,12 +63,13 @@ bool Routes::has_ipv6() const {
   return std::ranges::any_of(interfaces_, [](const Interface& each) { return !each.ip.is_v4(); });
 }
 
-void Routes::advertise(Address& self) const {
+// An IPv4 address also fits a sockaddr_in6, as the last resort.
+void Routes::advertise(Address& self, int family) const {
   if (!only_.is_unspecified()) return self.add_ip(only_);
   for (const Interface& each : interfaces_)
-    // A service's address may have to fit a sockaddr_in.
-    if (problem_of(each).empty() && (each.ip.is_v4() || !self.has(Address::kNamed)))
-      self.add_ip(each.ip);
+    if (family == AF_INET6 && problem_of(each).empty() && !each.ip.is_v4()) self.add_ip(each.ip);
+  for (const Interface& each : interfaces_)
+    if (problem_of(each).empty() && (each.ip.is_v4() || family != AF_INET)) self.add_ip(each.ip);
 }
 
 bool Routes::is_own(const Ip& ip) const {

@@ -19,8 +19,8 @@ class Routes {
   // Unspecified for all addresses.
   const Ip& listening_ip() const { return only_; }
   bool has_ipv6() const;
-  // Adds the best addresses that have room.
-  void advertise(Address& self) const;
+  // Adds the best addresses that have room. The family is as in TransportContext.
+  void advertise(Address& self, int family = AF_UNSPEC) const;
   // The peer's addresses that may lead to it, the likeliest first.
   std::vector<Ip> towards(const Address& peer) const;
 

@@ -106,13 +106,7 @@ UniqueFd Socket::dial(const Ip& ip, uint16_t port, Nanos patience) {
 }
 
 UniqueFd Socket::accept() const {
-  UniqueFd stream(accept4(descriptor_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  // The kernel finds a descriptor before it looks for a caller.
-  const int failure = errno;
-  pollfd waiting{descriptor_.get(), POLLIN, 0};
-  if (!stream && failure != EAGAIN && is_shortage(Error(failure)) && poll(&waiting, 1, 0) != 0)
-    throw system_error("accept a TCP connection", failure);
-  return stream;
+  return accept_or_throw_shortage(descriptor_, "accept a TCP connection");
 }
 
 // An empty send waits for the connection as any other does, and reports its failure.
@@ -158,6 +152,8 @@ void Socket::acknowledge_now() const noexcept {
 }
 
 void Socket::keep_alive() const noexcept { set_option(descriptor_, SOL_SOCKET, SO_KEEPALIVE, 1); }
+
+void Socket::stop_receiving() const noexcept { shutdown(descriptor_.get(), SHUT_RD); }
 
 void Socket::reset_on_close() const noexcept {
   const linger none{1, 0};

@@ -18,11 +18,16 @@ Transport::Transport(const TransportContext& own_context, const Routes& routes)
     : context(own_context),
       routes_(routes),
       listener_(*this,
-                Socket::listen(routes.listening_ip(), context.self.port, routes.has_ipv6())) {
+                Socket::listen(context.only_ip != Ip() ? context.only_ip : routes.listening_ip(),
+                               context.self.port, routes.has_ipv6())) {
   context.events.add(sockets.fd());
   context.self.flags |= Address::kTcp;
   context.self.port = listener_.port();
-  routes.advertise(context.self);
+  if (context.only_ip != Ip()) {
+    context.self.add_ip(context.only_ip);
+  } else {
+    routes.advertise(context.self, context.family);
+  }
 }
 
 Transport::~Transport() {

@@ -35,7 +35,9 @@ void Transport::listen() {
   context_.bells.add(channel_->fd);
   context_.self.flags |= Address::kVerbs;
   context_.self.port = ntohs(rdma_get_src_port(listener_.get()));
-  context_.self.ip = ip;
+  // Callers take a loopback address for that port's.
+  context_.self.ip =
+      context_.only_ip != Ip() && context_.only_ip.is_relative() ? context_.only_ip : ip;
 }
 
 void Transport::on_request(const CmEvent& event) {

@@ -205,20 +205,20 @@ void Transport::request(Link& link) {
 }
 
 void Transport::postpone(Link& link, Nanos delay) {
+  // Nothing has been sent on the queue pair, but the peer may remember its number.
+  const bool was_named = link.phase_ >= Link::Phase::requested && !link.knocks_;
   link.id_.reset();
   link.phase_ = Link::Phase::postponed;
   link.deadline_ = coarse_now() + delay;
   move_to(timed_, link);
+  if (was_named) link.replace_queue_pair();
 }
 
 // The ranks of a job fail together, and must not all come back together.
 void Transport::back_off(Link& link) {
   const Nanos longest = std::min(kFirstPause << std::min(link.pauses_++, 16U), kLongestPause);
-  // Nothing has been sent on the queue pair, but the peer may remember its number.
-  const bool was_named = link.phase_ >= Link::Phase::requested && !link.knocks_;
   postpone(link,
            longest / 2 + static_cast<Nanos>(random_id() % static_cast<uint64_t>(longest / 2)));
-  if (was_named) link.replace_queue_pair();
 }
 
 // The peer's host has answered, so the peer is only busy.

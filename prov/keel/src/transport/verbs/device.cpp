@@ -8,15 +8,8 @@
 namespace keel::verbs {
 namespace {
 
-struct Mailboxes {
-  // It is taken before a mailbox's own.
-  std::mutex mutex;
-  std::vector<EventMailbox*> all;
-};
-
 Handle<ibv_context> open_device(const std::string& name) {
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(ibv_get_device_list(nullptr),
-                                                                     ibv_free_device_list);
+  const Handle<ibv_device*> devices(ibv_get_device_list(nullptr));
   for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device)
     if (name == ibv_get_device_name(*device))
       return own(ibv_open_device(*device), ("open " + name).c_str());
@@ -43,23 +36,15 @@ void forward(const ibv_async_event& event) {
 
 }  // namespace
 
-EventMailbox::EventMailbox() {
-  auto& mailboxes = per_process<Mailboxes>();
-  const std::lock_guard guard(mailboxes.mutex);
-  mailboxes.all.push_back(this);
-}
+EventMailbox::EventMailbox() { Instances<EventMailbox>::add(*this); }
 
-EventMailbox::~EventMailbox() {
-  auto& mailboxes = per_process<Mailboxes>();
-  const std::lock_guard guard(mailboxes.mutex);
-  std::erase(mailboxes.all, this);
-}
+EventMailbox::~EventMailbox() { Instances<EventMailbox>::remove(*this); }
 
 void EventMailbox::ask_others_for_room(const EventMailbox& own) noexcept {
-  auto& mailboxes = per_process<Mailboxes>();
-  const std::lock_guard guard(mailboxes.mutex);
-  for (EventMailbox* other : mailboxes.all)
-    if (other != &own) other->post({kRoomWanted, {}});
+  Instances<EventMailbox>::with_all([&](const auto& all) {
+    for (EventMailbox* other : all)
+      if (other != &own) other->post({kRoomWanted, {}});
+  });
 }
 
 void EventMailbox::post(const Event& event) noexcept {
@@ -109,14 +94,14 @@ void Device::dispatch_events() noexcept {
 }
 
 Lease Device::lease(LocalBuffer buffer, unsigned rights, bool may_cache) noexcept {
-  if (PinnedRegions::Pin* pinned = regions_.acquire(buffer.desc, buffer.range(), rights))
-    return {nullptr, pinned};
-  return {may_cache ? cache_.acquire(buffer.range(), rights) : nullptr, nullptr};
+  const PinnedRegions::Hold pinned = regions_.acquire(buffer.desc, buffer.range(), rights);
+  if (pinned.pin != nullptr) return {nullptr, pinned};
+  return {may_cache ? cache_.acquire(buffer.range(), rights) : nullptr, {}};
 }
 
 void Device::end_lease(const Lease& lease) noexcept {
   if (lease.cached != nullptr) cache_.release(*lease.cached);
-  if (lease.pinned != nullptr) regions_.release(*lease.pinned);
+  if (lease.pinned.pin != nullptr) regions_.release(*lease.pinned.pin);
 }
 
 ibv_mr* Device::register_relaxed(Range range, unsigned access) const {

@@ -36,6 +36,7 @@ class EventMailbox {
   int fd() const { return signal_.fd(); }
 
  private:
+  // Any endpoint's thread may post here. No other lock is taken under it.
   std::mutex mutex_;
   std::vector<Event> events_;
   Signal signal_;
@@ -43,16 +44,16 @@ class EventMailbox {
 
 // A registration, for as long as one transfer needs it.
 struct Lease {
-  explicit operator bool() const { return cached != nullptr || pinned != nullptr; }
+  explicit operator bool() const { return cached != nullptr || pinned.pin != nullptr; }
   ibv_mr& region() const {
-    return cached != nullptr ? *static_cast<ibv_mr*>(cached->handle()) : *pinned->local;
+    return cached != nullptr ? *static_cast<ibv_mr*>(cached->handle()) : *pinned.registration;
   }
   bool is_writable() const {
-    return ((cached != nullptr ? cached->rights() : pinned->rights) & memory::kLocalWrite) != 0;
+    return ((cached != nullptr ? cached->rights() : pinned.pin->rights) & memory::kLocalWrite) != 0;
   }
 
   memory::Registration* cached = nullptr;
-  PinnedRegions::Pin* pinned = nullptr;
+  PinnedRegions::Hold pinned;
 };
 
 class Device final : public memory::Registrar {

@@ -16,8 +16,9 @@ namespace {
 
 // A server's clients know only its host, so it takes the port that every process would agree on.
 Port port_for(const DriverContext& context, const std::vector<Port>& ports) {
+  const bool is_server = context.source.port != 0 || !context.source.ip.is_unspecified();
   return choose_port(ports, context.settings.iface, context.source.ip,
-                     context.source.port != 0 ? Placement() : Placement::of_this_thread());
+                     is_server ? Placement() : Placement::of_this_thread());
 }
 
 class WithoutDevice : public Driver {
@@ -40,7 +41,7 @@ class WithoutDevice : public Driver {
 class WithDevice final : public WithoutDevice {
  public:
   WithDevice(const DriverContext& context, const std::vector<Port>& ports)
-      : WithoutDevice({}, true),
+      : WithoutDevice("the endpoint's source address is not its domain's RDMA port's", true),
         shares_node_(context.settings.use_shm),
         device_(port_for(context, ports), context.settings) {
     device_.servers_ip = choose_port(ports, context.settings.iface, context.source.ip, {}).ip;
@@ -48,6 +49,11 @@ class WithDevice final : public WithoutDevice {
   }
 
   std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
+    const Ip& only = context.only_ip;
+    const bool has_other_way =
+        context.settings.use_tcp || (context.settings.use_shm && only.is_relative());
+    if (only != Ip() && device_.port().has_ip() && only != device_.port().ip && has_other_way)
+      return {};
     return std::make_unique<Transport>(context, device_);
   }
   bool needs_introductions() const override { return !device_.port().has_ip(); }
@@ -56,8 +62,8 @@ class WithDevice final : public WithoutDevice {
     device_.regions().pin(region, wants_key && device_.serves_alone,
                           !shares_node_ || device_.cache().has_started());
   }
-  bool unpin(const memory::Region& region) noexcept override {
-    return device_.regions().unpin(region.desc);
+  bool unpin(const memory::Region& region, memory::Unpin what) noexcept override {
+    return device_.regions().unpin(region.desc, what);
   }
   void stop_serving_alone() noexcept override { device_.serves_alone = false; }
 
@@ -121,10 +127,14 @@ std::unique_ptr<Driver> open_driver(const DriverContext& context) {
       return std::make_unique<WithoutDevice>(error.text(),
                                              std::ranges::any_of(ports, &Port::is_active));
     }
-    log::tell_user(settings.use_shm || settings.use_tcp
-                       ? error.text()
-                       : "FI_KEEL_TRANSPORTS allows only verbs, and " + error.text());
-    throw;
+    std::string text = error.text();
+    if (!settings.use_shm && !settings.use_tcp) {
+      text = "FI_KEEL_TRANSPORTS allows only verbs, and " + text;
+    } else if (text.find("FI_KEEL_IFACE") == std::string::npos) {
+      text = "FI_KEEL_IFACE asks for an RDMA device, and " + text;
+    }
+    log::tell_user(text);
+    throw Error(error.code(), text);
   }
 }
 

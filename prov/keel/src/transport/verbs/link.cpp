@@ -207,7 +207,7 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
 
 bool Link::holds(memory::Desc desc) const noexcept {
   return std::ranges::any_of(grants_, [&](const KeyGrant& grant) {
-    return grant.lease.pinned != nullptr && grant.lease.pinned->desc == desc;
+    return grant.lease.pinned.pin != nullptr && grant.lease.pinned.pin->desc == desc;
   });
 }
 
@@ -312,6 +312,11 @@ bool Link::say_goodbye() noexcept {
 void Link::abort(Error cause) noexcept {
   aborted_ = true;
   transport_.close(*this, std::move(cause));
+}
+
+bool Link::give_way() noexcept {
+  transport_.close(*this, superseded());
+  return true;
 }
 
 void Link::on_device_event(ibv_event_type event) noexcept {

@@ -52,6 +52,7 @@ class Link final : public keel::Link {
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
   void abort(Error cause) noexcept override;
+  bool give_way() noexcept override;
   PathReport describe() const override {
     return {FI_KEEL_PATH_VERBS, FI_KEEL_STAGING_RING, reason()};
   }

@@ -20,9 +20,7 @@ std::vector<const Port*> best_of(const std::vector<const Port*>& ports, const au
   std::vector<const Port*> best;
   for (const Port* port : ports) {
     if (!best.empty() && merit(*port) > merit(*best.front())) best.clear();
-    const auto is_same = [&](const Port* other) {
-      return other->device == port->device && other->number == port->number;
-    };
+    const auto is_same = [&](const Port* other) { return other->is_same_port(*port); };
     if (best.empty() ||
         (merit(*port) == merit(*best.front()) && std::ranges::none_of(best, is_same)))
       best.push_back(port);

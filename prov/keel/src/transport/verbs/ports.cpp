@@ -112,8 +112,7 @@ std::vector<Port> addressed_ports(const std::vector<Port>& ports) {
 
 std::vector<Port> find_ports() {
   std::vector<Port> ports;
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(ibv_get_device_list(nullptr),
-                                                                     ibv_free_device_list);
+  const Handle<ibv_device*> devices(ibv_get_device_list(nullptr));
   for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device)
     add_ports_of(*device, ports);
   if (ports.empty()) return ports;
@@ -127,9 +126,7 @@ std::vector<Port> find_ports() {
     failure = error.text();
   }
   for (Port& port : ports) {
-    const auto same = [&](const Port& other) {
-      return other.device == port.device && other.number == port.number;
-    };
+    const auto same = [&](const Port& other) { return other.is_same_port(port); };
     if (std::any_of(found.begin(), found.end(), same)) continue;
     // Separate fabrics often have the default prefix, and their managers the same LID.
     if (port.gid.starts_with("fe80::")) port.network = port.text();

@@ -24,6 +24,10 @@ struct Port : Nic {
   std::vector<std::pair<const char*, uint64_t>> limits;
 
   bool has_ip() const { return !interface.empty(); }
+  // A port with several addresses is listed once for each.
+  bool is_same_port(const Port& other) const {
+    return device == other.device && number == other.number;
+  }
   bool is_infiniband() const { return link_layer == "InfiniBand"; }
   std::string text() const;
 };

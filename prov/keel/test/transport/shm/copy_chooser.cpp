@@ -5,8 +5,7 @@
 
 #include "fabtests/harness/runner.h"
 
-using namespace keel;
-using namespace keel::shm;
+namespace keel::shm {
 
 namespace {
 
@@ -259,3 +258,5 @@ TEST(the_times_that_are_reported_are_those_that_were_measured) {
   // The choice still allows for the rewrite.
   CHECK(simulation.chooser.best(kSize) == CopyMethod::pipelined);
 }
+
+}  // namespace keel::shm

@@ -2,8 +2,7 @@
 
 #include "fabtests/harness/runner.h"
 
-using namespace keel;
-using namespace keel::shm;
+namespace keel::shm {
 
 namespace {
 
@@ -57,3 +56,5 @@ TEST(a_buffer_is_a_repeat_until_it_is_written) {
   CHECK(!repeats.is_repeat(bytes, sizeof bytes) && repeats.is_repeat(bytes, sizeof bytes));
   CHECK(!repeats.is_repeat(bytes + 8, sizeof bytes - 8));
 }
+
+}  // namespace keel::shm

@@ -10,8 +10,7 @@
 #include "fabtests/harness/sandbox.h"
 #include "transport/shm/driver.h"
 
-using namespace keel;
-using namespace keel::shm;
+namespace keel::shm {
 
 namespace {
 
@@ -98,3 +97,5 @@ TEST(a_revoked_writer_is_waited_for_unless_it_is_stopped) {
     rank.reach(1);
   });
 }
+
+}  // namespace keel::shm

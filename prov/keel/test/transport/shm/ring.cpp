@@ -7,8 +7,7 @@
 #include "fabtests/harness/runner.h"
 #include "transport/shm/bulk.h"
 
-using namespace keel;
-using namespace keel::shm;
+namespace keel::shm {
 
 namespace {
 
@@ -137,3 +136,5 @@ TEST(only_a_marked_packet_in_the_ring_is_an_offer) {
   CHECK_EQ(address_in(Staging::ring, 0), 0);
   CHECK_EQ(address_in(Staging::bounce, kOfferMark), 0);
 }
+
+}  // namespace keel::shm

@@ -4,8 +4,7 @@
 
 #include "fabtests/harness/runner.h"
 
-using namespace keel;
-using namespace keel::tcp;
+namespace keel::tcp {
 
 namespace {
 
@@ -88,3 +87,5 @@ TEST(a_tcp_refusal_says_what_the_caller_lacks) {
   old.version = 1;
   CHECK_HAS(test::thrown_by([&] { Conversation().answering.hear(old); }), "has version 1");
 }
+
+}  // namespace keel::tcp

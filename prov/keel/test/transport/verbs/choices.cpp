@@ -6,8 +6,8 @@
 #include "transport/verbs/handshake.h"
 #include "transport/verbs/ports.h"
 
-using namespace keel;
-using namespace keel::verbs;
+namespace keel::verbs {
+
 using keel::test::thrown_by;
 
 namespace {
@@ -146,5 +146,7 @@ TEST(a_verbs_hello_of_another_version_is_refused_by_name) {
   CHECK_HAS(thrown_by([&] { Hello::parse(&hello, 20); }), "malformed");
   ++hello.version;
   CHECK_HAS(thrown_by([&] { Hello::parse(&hello, 3); }),
-            "the peer has version 4 and this keel has version 3");
+            "the peer has version 5 and this keel has version 4");
 }
+
+}  // namespace keel::verbs

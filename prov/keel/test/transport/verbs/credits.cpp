@@ -6,7 +6,7 @@
 
 #include "fabtests/harness/runner.h"
 
-using namespace keel::verbs;
+namespace keel::verbs {
 
 // Packets and notices are in order in each direction, and take any time.
 TEST(a_sender_never_has_more_credit_than_buffers_and_is_never_left_without) {
@@ -52,3 +52,5 @@ TEST(a_sender_that_oversteps_its_credit_is_caught) {
   CHECK(!window.surrendered(2) && window.charge() && window.charge() && window.charge() &&
         !window.charge());
 }
+
+}  // namespace keel::verbs

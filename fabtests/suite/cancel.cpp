@@ -1,0 +1,304 @@
+// fi_cancel: whatever the peer does, an operation ends once, and its buffer is then left alone.
+#include <algorithm>
+#include <deque>
+
+#include "fabtests/suite/suite.h"
+
+using namespace keel::test;
+
+namespace {
+
+constexpr size_t kBulk = 600 * kKiB;
+// What the application writes to a buffer that is its own again.
+constexpr uint64_t kReused = 0xbad;
+
+void cancel(Endpoint& endpoint, Request& request) {
+  check(fi_cancel(&endpoint.get()->fid, &request), "fi_cancel");
+}
+
+void expect_cancelled(Endpoint& endpoint, Request& request, const char* how) {
+  CHECK_EQ(endpoint.outcome(request), FI_ECANCELED);
+  CHECK_HAS(request.error_text, how);
+  request.done = false;
+}
+
+bool has_any_of(const Bytes& bytes, uint64_t seed) {
+  const Bytes other(bytes.size(), seed);
+  for (size_t at = 0; at + 8 <= bytes.size(); at += 8)
+    if (std::memcmp(&bytes[at], &other[at], 8) == 0) return true;
+  return false;
+}
+
+}  // namespace
+
+TEST_IN(kAll, a_cancelled_send_that_awaits_its_receive_is_never_delivered) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Bytes bytes(kBulk, rank.index);
+    Request requests[2];
+    if (rank.index == 0) {
+      for (const uint64_t tag : {1, 2})
+        endpoint.send(1, bytes.data(), kBulk, tag, requests[tag - 1]);
+      rank.barrier();
+      // The receiver computes, and is woken for this.
+      for (Request& request : requests) cancel(endpoint, request), cancel(endpoint, request);
+      for (Request& request : requests) expect_cancelled(endpoint, request, "one of its two ends");
+      rank.reach(1);
+      fill_pattern(bytes.data(), kBulk, 7);
+      endpoint.send_now(1, bytes.data(), kBulk, 1);
+      return CHECK(!requests[0].done && !requests[1].done);
+    }
+    probe(endpoint, 0, 2, requests[0], FI_CLAIM);
+    rank.barrier();
+    while_computing(rank, [&] { rank.await(0, 1); });
+    const iovec part{bytes.data(), kBulk};
+    const fi_msg_tagged claim{&part, nullptr, 1, 0, 2, 0, &requests[0], 0};
+    endpoint.start("fi_trecvmsg", requests[0],
+                   [&] { return fi_trecvmsg(endpoint.get(), &claim, FI_CLAIM); });
+    expect_cancelled(endpoint, requests[0], "one of its two ends");
+    endpoint.receive_now(0, bytes.data(), kBulk, 1);
+    CHECK(bytes.has(7));
+  });
+}
+
+TEST_IN(kAll, a_cancelled_transfer_that_is_under_way_with_a_live_peer_ends_truly) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Bytes bytes(kBulk, rank.index);
+    Request request;
+    if (rank.index == 1) endpoint.receive(0, bytes.data(), kBulk, 0, request);
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 0) {
+      endpoint.send(1, bytes.data(), kBulk, 0, request);
+      cancel(endpoint, request);
+    }
+    endpoint.wait(request);
+    CHECK(bytes.has(0));
+  });
+}
+
+TEST_IN(kAll, queued_operations_are_cancelled_at_once_and_the_rest_keep_their_order) {
+  constexpr uint64_t kCount = 1000;
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    greet(endpoint, 1 - rank.index);
+    const size_t size = large(16 * kKiB, 64);
+    if (rank.index == 1) {
+      rank.await(0, 1);
+      for (uint64_t number = 0; number < kCount; number += number < kCount - 10 ? 1 : 2) {
+        Bytes bytes(size, kReused);
+        endpoint.receive_now(0, bytes.data(), size);
+        CHECK(bytes.has(number));
+      }
+      return;
+    }
+    std::deque<Bytes> buffers;
+    std::deque<Request> requests(kCount);
+    while_stopped(rank, 1, [&] {
+      for (uint64_t number = 0; number < kCount; ++number)
+        // The fence waits for the first message's answer, and holds up all behind it.
+        send_with(endpoint, 1, buffers.emplace_back(size, number).data(), size, 0, requests[number],
+                  number == 0   ? FI_DELIVERY_COMPLETE
+                  : number == 1 ? FI_FENCE
+                                : 0);
+      for (uint64_t number = kCount - 9; number < kCount; number += 2) {
+        cancel(endpoint, requests[number]);
+        expect_cancelled(endpoint, requests[number], "before it was sent");
+      }
+    });
+    rank.reach(1);
+    for (uint64_t number = 0; number < kCount; number += number < kCount - 10 ? 1 : 2)
+      endpoint.wait(requests[number]);
+  });
+}
+
+// Over verbs the large ones would end the link, as the next test shows.
+TEST_IN(kAll, what_a_stopped_peer_holds_up_is_cancelled_and_leaves_its_buffer_alone) {
+  for (const char* single_copy : {"on", "off"}) {
+    const Setting copying("FI_KEEL_SINGLE_COPY", single_copy);
+    run(2, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
+      const size_t size = large(kBulk, 2 * kKiB);
+      const Shared source(rank, endpoint, size, 1);
+      const Shared target(rank, endpoint, size, 2);
+      greet(endpoint, 1 - rank.index);
+      enum { kSend, kWrite, kRead, kFetch, kKinds };
+      std::vector<Bytes> buffers(kKinds, Bytes(size, 3));
+      Request requests[kKinds];
+      if (rank.index == 1) endpoint.receive(0, buffers[kSend].data(), size, 0, requests[kSend]);
+      rank.barrier();
+      if (rank.index == 0) {
+        while_stopped(rank, 1, [&] {
+          send_with(endpoint, 1, buffers[kSend].data(), size, 0, requests[kSend],
+                    FI_DELIVERY_COMPLETE);
+          endpoint.write(1, buffers[kWrite].data(), size, target.at(1), requests[kWrite]);
+          endpoint.read(1, buffers[kRead].data(), size, source.at(1), requests[kRead]);
+          endpoint.fetch_add(1, 0, *reinterpret_cast<uint64_t*>(buffers[kFetch].data()),
+                             source.at(1), requests[kFetch]);
+          for (Request& request : requests) cancel(endpoint, request);
+          for (Request& request : requests)
+            expect_cancelled(endpoint, request, "may yet take effect");
+          for (Bytes& bytes : buffers) fill_pattern(bytes.data(), size, kReused);
+        });
+      } else {
+        // It gets the message as it was, or hears that it does not.
+        const int outcome = endpoint.outcome(requests[kSend]);
+        CHECK(outcome == FI_ECANCELED || (outcome == 0 && buffers[kSend].has(3)));
+      }
+      // The fence shows that nothing is left of them.
+      rank.index == 0 ? send_with(endpoint, 1, nullptr, 0, 1, requests[kSend], FI_FENCE)
+                      : endpoint.receive(0, nullptr, 0, 1, requests[kSend]);
+      endpoint.wait(requests[kSend]);
+      exercise(endpoint, 1 - rank.index, 100 * kKiB);
+      CHECK(!has_any_of(target.bytes, kReused));
+      for (size_t kind = 0; kind < kKinds; ++kind)
+        CHECK(rank.index == 0
+                  ? buffers[kind].has(kReused) && (kind == kSend || !requests[kind].done)
+                  : !has_any_of(buffers[kind], kReused));
+    });
+    if (!on_shm()) return;
+  }
+}
+
+TEST_IN(kVerbs, only_the_end_of_its_link_takes_a_buffer_from_a_stopped_peers_device) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    greet(endpoint, 1 - rank.index);
+    Bytes bytes(kBulk, 1);
+    Request request;
+    if (rank.index == 1) endpoint.receive(0, bytes.data(), kBulk, 0, request);
+    rank.barrier();
+    if (rank.index == 0) {
+      while_stopped(rank, 1, [&] {
+        endpoint.send(1, bytes.data(), kBulk, 0, request);
+        cancel(endpoint, request);
+        expect_cancelled(endpoint, request, "by ending the link");
+        fill_pattern(bytes.data(), kBulk, kReused);
+      });
+    } else {
+      CHECK(endpoint.outcome(request) != 0 && !has_any_of(bytes, kReused));
+    }
+    rank.barrier();
+  });
+}
+
+// The first size goes by rendezvous. The second is eager, and stops in the middle of its fragments.
+TEST_IN(kShm | kTcp, a_matched_receive_whose_sender_has_stopped_is_cancelled) {
+  const Setting copying("FI_KEEL_SINGLE_COPY", "off");
+  const Setting silent = no_async_progress();
+  const Setting limit("FI_KEEL_EAGER_LIMIT", "512k");
+  for (const size_t size : {kBulk, 400 * kKiB}) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      greet(endpoint, 1 - rank.index);
+      Bytes bytes(size, rank.index);
+      Request request;
+      while_computing(rank, [&] {
+        rank.barrier();
+        if (rank.index == 0) endpoint.send(1, bytes.data(), size, 0, request);
+        rank.barrier();
+        if (rank.index == 0) return rank.await(1, 1);
+        probe(endpoint, 0, 0, request);
+        endpoint.receive(0, bytes.data(), size, 0, request);
+        cancel(endpoint, request);
+        expect_cancelled(endpoint, request, "may yet take effect");
+        fill_pattern(bytes.data(), size, kReused);
+        rank.reach(1);
+      });
+      if (rank.index == 0) CHECK_EQ(endpoint.outcome(request), size == kBulk ? FI_ECANCELED : 0);
+      exercise(endpoint, 1 - rank.index, 100 * kKiB);
+      if (rank.index == 1) CHECK(bytes.has(kReused) && !request.done);
+    });
+    // A socket takes all of the second.
+    if (on_tcp()) return;
+  }
+}
+
+// The stream is then in the middle of the buffer.
+TEST_IN(kTcp, a_transfer_that_has_stalled_half_way_is_cancelled) {
+  constexpr size_t kSize = 64 * kMiB;
+  const Setting silent = no_async_progress();
+  for (const bool writes : {true, false}) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      const Shared region(rank, endpoint, rank.index == 1 ? kSize : 8, 1);
+      greet(endpoint, 1 - rank.index);
+      Bytes bytes(rank.index == 0 ? kSize : 0, 2);
+      Request request;
+      while_computing(rank, [&] {
+        rank.barrier();
+        if (rank.index == 1) {
+          for (Patience patience("the RMA"); endpoint.counter("tcp_direct_bytes") == 0;
+               patience.spend())
+            endpoint.poll();
+          rank.reach(1);
+          return rank.await(0, 1);
+        }
+        writes ? endpoint.write(1, bytes.data(), kSize, region.at(1), request)
+               : endpoint.read(1, bytes.data(), kSize, region.at(1), request);
+        rank.await(1, 1);
+        cancel(endpoint, request);
+        expect_cancelled(endpoint, request, "may yet take effect");
+        CHECK_THAT(endpoint.counter(writes ? "tcp_sent_bytes" : "tcp_received_bytes"), >,
+                   16 * kKiB);
+        fill_pattern(bytes.data(), kSize, kReused);
+        rank.reach(1);
+      });
+      rank.index == 0 ? send_with(endpoint, 1, nullptr, 0, 1, request, FI_FENCE)
+                      : endpoint.receive(0, nullptr, 0, 1, request);
+      endpoint.wait(request);
+      CHECK(rank.index == 0 ? bytes.has(kReused) : region.bytes.has(writes ? 2 : 1));
+    });
+  }
+}
+
+TEST_IN(kShm, an_endpoint_does_not_wait_at_its_close_for_what_was_cancelled) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 1) return rank.await(0, 1);
+    while_stopped(rank, 1, [&] {
+      Request request;
+      {
+        const HugeBuffer bytes(kBulk);
+        endpoint.send(1, bytes.data, kBulk, 0, request);
+        cancel(endpoint, request);
+        expect_cancelled(endpoint, request, "may yet take effect");
+      }
+      const CapturedErrors said;
+      endpoint.close();
+      CHECK_EQ(said.text(), "");
+    });
+    rank.reach(1);
+  });
+}
+
+TEST_IN(kShm, a_peer_that_sends_and_never_reads_does_not_put_off_a_cancellation) {
+  const Setting silent = no_async_progress();
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    greet(endpoint, 1 - rank.index);
+    while_computing(rank, [&] {
+      rank.barrier();
+      // So few that the ring never fills, which would make their sender poll.
+      for (int beats = 0; rank.index == 1 && rank.step_of(0) == 0; ++beats) {
+        CHECK_THAT(beats, <, 100);
+        endpoint.inject(0, nullptr, 0, 1);
+        std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      }
+      if (rank.index == 1) return;
+      Request request;
+      send_with(endpoint, 1, nullptr, 0, 0, request, FI_DELIVERY_COMPLETE);
+      cancel(endpoint, request);
+      expect_cancelled(endpoint, request, "may yet take effect");
+      rank.reach(1);
+    });
+  });
+}
+
+TEST_IN(kShm, a_null_context_cancels_nothing) {
+  run(1, {}, [](Rank&, Endpoint& endpoint) {
+    char letter = 0;
+    check(fi_trecv(endpoint.get(), &letter, 1, nullptr, 0, 0, 0, nullptr), "fi_trecv");
+    check(fi_cancel(&endpoint.get()->fid, nullptr), "fi_cancel");
+    endpoint.send_now(0, "k", 1);
+    for (Patience patience("the receive"); endpoint.unclaimed.empty(); patience.spend())
+      endpoint.poll();
+    CHECK(endpoint.unclaimed[0].error == 0 && letter == 'k');
+  });
+}

@@ -1,0 +1,281 @@
+#include "ofi/snapshot.h"
+
+#include <cinttypes>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/path_name.h"
+#include "memory/cache.h"
+
+namespace keel::ofi {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using State = proto::RequestState;
+
+constexpr size_t kMostShown = 16;
+constexpr size_t kMostPeersShown = 32;
+// The oldest so many of each queue are compared with each other.
+constexpr size_t kMostCompared = 512;
+// Ages are in whole seconds, so this is more than one.
+constexpr uint32_t kSuspectSilence = 2;
+
+std::string in_hex(uint64_t value) { return format("0x%" PRIx64, value); }
+
+// A queue in brief: its totals, the peers with most in it, and its first entries.
+class Summary {
+ public:
+  template <class Describe>
+  void add(const void* peer, size_t size, Describe describe) {
+    if (count_++ < kMostShown) entries_.push_back(describe());
+    bytes_ += size;
+    ++by_peer_[peer];
+  }
+
+  template <class Name>
+  Json finish(Name name) const {
+    std::vector<std::pair<const void*, size_t>> most(std::min<size_t>(by_peer_.size(), 8));
+    std::partial_sort_copy(
+        by_peer_.begin(), by_peer_.end(), most.begin(), most.end(),
+        [](const auto& one, const auto& other) { return one.second > other.second; });
+    Json peers = Json::array();
+    for (const auto& [peer, count] : most)
+      peers.push_back({{"peer", name(peer)}, {"count", count}});
+    return {{"count", count_}, {"bytes", bytes_}, {"by_peer", peers}, {"entries", entries_}};
+  }
+
+ private:
+  size_t count_ = 0;
+  size_t bytes_ = 0;
+  std::map<const void*, size_t> by_peer_;
+  Json entries_ = Json::array();
+};
+
+const char* operation_of(const proto::Request& request) {
+  const uint64_t flags = request.entry.flags;
+  if (request.is_abandoned()) return "cancelled";
+  if ((flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0) return "peer's RMA";
+  if ((flags & FI_ATOMIC) != 0) return "atomic";
+  if ((flags & FI_RMA) != 0) return (flags & FI_READ) != 0 ? "read" : "write";
+  if (flags == 0) return (request.flags & FI_INJECT) != 0 ? "inject" : "completed";
+  return (flags & FI_SEND) != 0 ? "send" : "receive";
+}
+
+const char* awaited_by(const proto::Request& request) {
+  if (!request.peer->is_ready() && request.state != State::awaiting_cts) return "a connection";
+  switch (request.state) {
+    case State::queued:
+      return (request.flags & FI_FENCE) != 0 ? "earlier operations, by its fence"
+                                             : "earlier operations, or room in the link";
+    case State::awaiting_credit:
+      return "credit";
+    case State::awaiting_cts:
+      return request.kind() == proto::Kind::message ? "a matching receive" : "the peer's answer";
+    case State::awaiting_confirmation:
+    case State::awaiting_reply:
+    case State::awaiting_fin:
+      return "the peer's answer";
+    case State::assembling:
+    case State::awaiting_data:
+      return "the peer's data";
+    case State::awaiting_device:
+      return "a direct transfer";
+    default:
+      return "room in the link";
+  }
+}
+
+class Snapshot {
+ public:
+  explicit Snapshot(core::Worker& worker)
+      : worker_(worker), second_(proto::Rx::second_of(worker.protocols().clock.coarse_now())) {}
+
+  void add_to(Json& json) {
+    Summary posted;
+    Summary unexpected;
+    Summary pending;
+    for (const bool is_tagged : {true, false}) add_queues(is_tagged, posted, unexpected);
+    for (core::PeerEntry& peer : worker_.peers().all())
+      peer.each_request([&](const proto::Request& request) {
+        pending.add(&static_cast<proto::Peer&>(peer), request.entry.len,
+                    [&] { return describe_pending(request); });
+      });
+    const auto name = [this](const void* peer) { return name_of(peer); };
+    json["posted"] = posted.finish(name);
+    json["unexpected"] = unexpected.finish(name);
+    json["pending"] = pending.finish(name);
+    json["peers"] = describe_peers();
+    json["causes"] = causes_;
+  }
+
+ private:
+  std::string name_of(const void* peer) const {
+    return peer != nullptr
+               ? worker_.peers().describe(*static_cast<proto::Peer*>(const_cast<void*>(peer)))
+               : "any";
+  }
+
+  void suspect(const std::string& cause) {
+    if (causes_.size() < kMostShown && std::ranges::count(causes_, cause) == 0)
+      causes_.push_back(cause);
+  }
+
+  void add_queues(bool is_tagged, Summary& posted, Summary& unexpected) {
+    proto::Rx::Queues& queues = worker_.protocols().rx.queues(is_tagged);
+    const auto tag = [&](uint64_t value) { return is_tagged ? Json(in_hex(value)) : Json(); };
+    std::vector<match::Pattern> patterns;
+    for (const match::Posted& each : queues.posted.all()) {
+      const auto& receive = static_cast<const proto::Request&>(each);
+      const uint32_t since = receive.seen_at != 0
+                                 ? receive.seen_at
+                                 : proto::Rx::second_of(worker_.last_seen_at_work());
+      if (patterns.size() < kMostCompared) patterns.push_back(each.pattern);
+      posted.add(each.pattern.source, receive.data.size(), [&] {
+        return Json{{"source", name_of(each.pattern.source)},
+                    {"size", receive.data.size()},
+                    {"age_s", second_ - since},
+                    {"tag", tag(each.pattern.tag)},
+                    {"ignore", tag(each.pattern.ignore)}};
+      });
+    }
+    size_t compared = 0;
+    queues.unexpected.each([&](const match::Unexpected& each) {
+      const auto& message = static_cast<const proto::UnexpectedMessage&>(each);
+      if (compared++ < kMostCompared) find_near_miss(message, patterns);
+      unexpected.add(message.source, message.size, [&] {
+        return Json{
+            {"source", name_of(message.source)},
+            {"size", message.size},
+            {"age_s", (second_ - message.seen_at) % (1U << proto::UnexpectedMessage::kSeenAtBits)},
+            {"tag", tag(message.tag)}};
+      });
+    });
+  }
+
+  // The receive that it misses by the least: by its source alone, or by the fewest bits of its tag.
+  void find_near_miss(const match::Unexpected& message,
+                      const std::vector<match::Pattern>& patterns) {
+    constexpr int kFar = 65;
+    const auto wrong_bits = [&](const match::Pattern& each) {
+      return (each.tag ^ message.tag) & ~each.ignore;
+    };
+    const auto distance = [&](const match::Pattern& each) {
+      const int bits = std::popcount(wrong_bits(each));
+      return each.source == nullptr || each.source == message.source || bits == 0 ? bits : kFar;
+    };
+    const auto nearest = std::ranges::min_element(patterns, {}, distance);
+    if (nearest == patterns.end() || distance(*nearest) == kFar || causes_.size() == kMostShown / 2)
+      return;
+    const std::string start =
+        "a message from " + name_of(message.source) + " with tag " + in_hex(message.tag);
+    suspect(wrong_bits(*nearest) == 0
+                ? start + " misses a receive only by its source: that wants " +
+                      name_of(nearest->source)
+                : start + " misses a receive only by its tag: that wants " + in_hex(nearest->tag) +
+                      " and ignores " + in_hex(nearest->ignore));
+  }
+
+  Json describe_pending(const proto::Request& request) const {
+    // A small send that awaits its acknowledgement has not kept its tag.
+    const bool has_tag = (request.flags & FI_TAGGED) != 0 && request.state != State::awaiting_reply;
+    const bool receives =
+        (request.entry.flags & FI_RECV) != 0 || request.state == State::assembling ||
+        (request.has_rendezvous() && request.entry.flags == 0 && (request.flags & FI_INJECT) == 0);
+    return {
+        {"operation", operation_of(request)},
+        {"peer", name_of(request.peer)},
+        {"size", request.entry.len},
+        {"tag", has_tag ? Json(in_hex(receives ? request.entry.tag : request.header.tag)) : Json()},
+        {"waits_for", awaited_by(request)}};
+  }
+
+  // Null for a peer that is well.
+  const char* trouble_of(core::PeerEntry& peer) {
+    const auto say = [&](const char* state, const std::string& cause) {
+      suspect(worker_.peers().describe(peer) + cause);
+      return state;
+    };
+    if (peer.failure && peer.fate == Fate::closed)
+      return peer.rx.is_named() ? say("closed", " has closed, and a receive still names it")
+                                : nullptr;
+    if (peer.failure || peer.is_unreachable)
+      return say("failed", " has failed: " + path_of(peer, worker_.address()).reason);
+    if (peer.flow.is_waiting())
+      return say("no credit",
+                 " gives no credit: it holds too many of our messages that no receive has taken");
+    if (peer.flow.is_starved())
+      return say("out of credit", " is out of credit: no receive here takes its messages");
+    const uint32_t silence = second_ - peer.heard_at;
+    if (peer.link == nullptr || !peer.holds_us_up() || silence < kSuspectSilence ||
+        peer.link->progress() != peer.progress)
+      return nullptr;
+    return peer.is_ready()
+               ? say("not reading",
+                     format(" has stopped reading: nothing has moved for %u s", silence))
+               : say("not answering", format(" has not answered our call for %u s", silence));
+  }
+
+  Json describe_peer(core::PeerEntry& peer, const char* trouble) const {
+    const PathReport report = path_of(peer, worker_.address());
+    const char* state = peer.failure           ? "closed"
+                        : peer.is_ready()      ? "ready"
+                        : peer.link != nullptr ? "connecting"
+                        : peer.is_paused()     ? "suspended"
+                                               : "not connected";
+    return {{"peer", worker_.peers().describe(peer)},
+            {"state", trouble != nullptr ? trouble : state},
+            {"path", path_name(report.path)},
+            {"reason", report.reason.substr(0, FI_KEEL_TEXT_MAX)}};
+  }
+
+  // Those in trouble come first.
+  Json describe_peers() {
+    Json entries = Json::array();
+    std::vector<core::PeerEntry*> well;
+    for (core::PeerEntry& peer : worker_.peers().all()) {
+      const char* trouble = trouble_of(peer);
+      if (trouble != nullptr && entries.size() < kMostPeersShown)
+        entries.push_back(describe_peer(peer, trouble));
+      if (trouble == nullptr) well.push_back(&peer);
+    }
+    std::ranges::sort(well, {}, [&](core::PeerEntry* peer) {
+      return std::pair(!peer->is_awaited(), worker_.peers().index_of(*peer));
+    });
+    for (core::PeerEntry* peer : well)
+      if (entries.size() < kMostPeersShown) entries.push_back(describe_peer(*peer, nullptr));
+    return {{"count", worker_.peers().size()}, {"entries", entries}};
+  }
+
+  core::Worker& worker_;
+  const uint32_t second_;
+  std::vector<std::string> causes_;
+};
+
+}  // namespace
+
+PathReport path_of(const core::PeerEntry& peer, const Address& self) {
+  const auto plain = [](fi_keel_path path, std::string reason) {
+    return PathReport{path, FI_KEEL_STAGING_RING, std::move(reason)};
+  };
+  if (peer.failure) return plain(FI_KEEL_PATH_FAILED, peer.failure.text());
+  if (peer.is_unreachable) return plain(FI_KEEL_PATH_FAILED, peer.last_obstacle.text());
+  if (peer.address.id == self.id) return plain(FI_KEEL_PATH_SELF, "the endpoint itself");
+  if (peer.is_ready()) return peer.link->describe();
+  return plain(FI_KEEL_PATH_PENDING, peer.last_obstacle
+                                         ? "connecting; the last try: " + peer.last_obstacle.text()
+                                         : "connecting");
+}
+
+std::string snapshot_of(core::Worker& worker, const core::Resources& resources, const Whoami& who) {
+  Json json{{"host", who.host},
+            {"rank", who.rank ? Json(*who.rank) : Json()},
+            {"version", KEEL_VERSION},
+            {"address", worker.address().text()}};
+  Snapshot(worker).add_to(json);
+  Stats stats = worker.stats();
+  if (memory::Cache* cache = resources.cache()) stats += cache->counters();
+  for (const StatField& field : kStatFields) json["counters"][field.name] = stats.*field.value;
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace keel::ofi

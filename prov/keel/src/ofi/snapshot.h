@@ -1,0 +1,14 @@
+// What an endpoint holds and waits for. keel-info(1) describes the fields.
+#pragma once
+
+#include "base/whoami.h"
+#include "core/worker.h"
+
+namespace keel::ofi {
+
+// Both need the worker's lock.
+PathReport path_of(const core::PeerEntry& peer, const Address& self);
+// As JSON of a bounded size. It has no payload, CQ data, key, memory address or secret.
+std::string snapshot_of(core::Worker& worker, const core::Resources& resources, const Whoami& who);
+
+}  // namespace keel::ofi
