@@ -9,7 +9,7 @@ noinst_LTLIBRARIES =
 check_PROGRAMS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE README.md autogen.sh docs
+EXTRA_DIST = LICENSE NEWS README.md autogen.sh docs
 
 rdmaincludedir = $(includedir)/rdma
 rdmainclude_HEADERS = include/rdma/fi_ext_keel.h
@@ -42,6 +42,7 @@ clean-local:
 
 include prov/keel/Makefile.include
 include util/Makefile.include
+include util/packages/Makefile.include
 if HAVE_CMOCKA
 include prov/keel/test/Makefile.include
 include fabtests/Makefile.include

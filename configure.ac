@@ -1,5 +1,5 @@
 m4_define([keel_major], [0])
-m4_define([keel_minor], [1])
+m4_define([keel_minor], [2])
 AC_PREREQ([2.69])
 AC_INIT([keel], [keel_major.keel_minor.0])
 AC_CONFIG_AUX_DIR([.build-aux])
@@ -76,5 +76,5 @@ AC_SUBST([KEEL_DEFINES],
 AM_CONDITIONAL([HAVE_VERBS], [test "$with_verbs" != no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
-AC_CONFIG_FILES([Makefile])
+AC_CONFIG_FILES([Makefile util/packages/keel.pc])
 AC_OUTPUT
