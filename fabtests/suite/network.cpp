@@ -14,6 +14,33 @@ void with_network(const std::string& change, const std::string& undo,
   CHECK_EQ(problem, "");
 }
 
+uint64_t device_counter(const std::string& name) {
+  uint64_t sum = 0;
+  for (const std::string device : {"rxe0", "rxe1"})
+    sum +=
+        std::stoull(read_file("/sys/class/infiniband/" + device + "/ports/1/hw_counters/" + name));
+  return sum;
+}
+
+// The last packet of the second has only a part of a word.
+constexpr size_t kCutSizes[] = {64 * kKiB, 64 * kKiB + 4};
+
+// Rank 1's interface has no room for the last packet of a read's response, which has opcode 15, so
+// its device sends a NAK instead. Returns whether the reader's kernel understood that.
+bool read_through_congestion(Rank& rank, const std::function<void()>& start,
+                             const std::function<bool()>& has_ended) {
+  const uint64_t before = device_counter("rcvd_rnr_err");
+  const auto understood = [&] { return device_counter("rcvd_rnr_err") != before; };
+  with_network(
+      "tc qdisc add dev veth1 clsact && tc filter add dev veth1 egress protocol ip u32 "
+      "match ip dport 4791 0xffff match u8 15 0xff at 28 action drop",
+      "tc qdisc del dev veth1 clsact", [&] {
+        start();
+        rank.wait_until("the refusal", [&] { return has_ended() || understood(); });
+      });
+  return understood();
+}
+
 }  // namespace
 
 TEST_IN(kDisposable, packet_loss_loses_nothing) {
@@ -31,11 +58,7 @@ TEST_IN(kDisposable, packet_loss_loses_nothing) {
 
 // A delay above the acknowledgement timeout makes the device send every request twice.
 TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
-  const auto retransmissions = [] {
-    return std::stoull(
-        read_file("/sys/class/infiniband/rxe0/ports/1/hw_counters/completer_retry_err"));
-  };
-  const uint64_t before = retransmissions();
+  const uint64_t before = device_counter("completer_retry_err");
   with_network("tc qdisc add dev veth0 root netem delay 1200ms", "tc qdisc del dev veth0 root", [] {
     run_pair([](Rank& rank, Endpoint& endpoint) {
       const fi_addr_t peer = 1 - rank.index;
@@ -53,7 +76,111 @@ TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
       CHECK_EQ(endpoint.counter("verbs_window_binds"), 1);
     });
   });
-  CHECK_THAT(retransmissions(), >, before);
+  CHECK_THAT(device_counter("completer_retry_err"), >, before);
+}
+
+TEST_IN(kDisposable, large_reads_do_not_overflow_the_hosts_queue) {
+  const uint64_t before = device_counter("send_err");
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    exercise(endpoint, 1 - rank.index, 6 * kMiB);
+    CHECK_THAT(endpoint.counter("verbs_rdma_read_bytes"), >=, 2 * 6 * kMiB);
+  });
+  CHECK_EQ(device_counter("send_err"), before);
+}
+
+TEST_IN(kDisposable, a_get_that_the_device_cuts_short_is_made_again) {
+  for (const size_t size : kCutSizes) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      greet(endpoint, 1 - rank.index);
+      const Shared shared(rank, endpoint, size, 1);
+      if (rank.index == 1) return rank.barrier();
+      Bytes in(size, 0);
+      Request request;
+      const auto start = [&] { endpoint.read(1, in.data(), size, shared.at(1), request); };
+      const auto redone = [&] { return endpoint.counter("verbs_rma_redone"); };
+      const bool understood =
+          read_through_congestion(rank, start, [&] { return request.done || redone() != 0; });
+      endpoint.wait(request);
+      CHECK(in.has(1));
+      CHECK_EQ(redone(), understood ? 0 : 1);
+      // The stopped queue pair is replaced.
+      rank.wait_until("a get that the device serves", [&] {
+        const uint64_t redone_before = redone();
+        const uint64_t requests = endpoint.counter("verbs_rma_requests");
+        start();
+        endpoint.wait(request);
+        return endpoint.counter("verbs_rma_requests") > requests && redone() == redone_before;
+      });
+      rank.barrier();
+    });
+  }
+}
+
+TEST_IN(kDisposable, a_message_that_the_device_cuts_short_is_not_received) {
+  for (const size_t size : kCutSizes) {
+    run_pair([&](Rank& rank, Endpoint& endpoint) {
+      greet(endpoint, 1 - rank.index);
+      Bytes bytes(size, rank.index);
+      Request request;
+      if (rank.index == 1) {
+        endpoint.send(0, bytes.data(), size, 0, request);
+        endpoint.outcome(request);
+        return;
+      }
+      probe(endpoint, 1, 0, request);
+      const bool understood = read_through_congestion(
+          rank, [&] { endpoint.receive(1, bytes.data(), size, 0, request); },
+          [&] { return request.done; });
+      CHECK(endpoint.outcome(request) != 0 || bytes.has(1));
+      CHECK_EQ(request.error, understood ? 0 : FI_EIO);
+      if (!understood) CHECK_HAS(request.error_text, "congestion can cause that");
+    });
+  }
+}
+
+// Benchmarks do this. What a reader has left in its buffer then travels as payload.
+TEST_IN(kDisposable, a_buffer_that_is_sent_and_received_at_once_is_not_taken_for_cut_short) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    constexpr size_t kRounds = 20;
+    Bytes bytes(256 * kKiB, 1);
+    for (size_t round = 0; round < kRounds; ++round) {
+      Request sent;
+      Request received;
+      endpoint.send(1 - rank.index, bytes.data(), bytes.size(), 0, sent);
+      probe(endpoint, 1 - rank.index, 0, received);
+      rank.barrier();
+      endpoint.receive(1 - rank.index, bytes.data(), bytes.size(), 0, received);
+      endpoint.wait(received);
+      endpoint.wait(sent);
+    }
+    CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), kRounds * bytes.size());
+  });
+}
+
+// Without a key from the device, the target reads the bytes itself.
+TEST_IN(kDisposable, a_put_that_the_device_cuts_short_is_not_counted) {
+  Options options = with_mr_mode(0);
+  options.caps |= FI_RMA_EVENT;
+  run(2, options, [](Rank& rank, Endpoint& endpoint) {
+    const auto writes = open_counter(endpoint);
+    const Shared shared(rank, endpoint, 64 * kKiB, rank.index);
+    check(fi_mr_bind(shared.region.get(), &writes->fid, FI_REMOTE_WRITE), "fi_mr_bind");
+    greet(endpoint, 1 - rank.index);
+    bool understood = false;
+    if (rank.index == 1) {
+      Request request;
+      understood = read_through_congestion(
+          rank, [&] { endpoint.write(0, shared.bytes.data(), 64 * kKiB, shared.at(0), request); },
+          [&] { return request.done; });
+      CHECK_EQ(endpoint.outcome(request) == 0, understood);
+    }
+    understood = rank.gather(understood ? 1 : 0)[1] != 0;
+    if (rank.index == 1) return;
+    CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), 64 * kKiB);
+    CHECK_EQ(fi_cntr_read(writes.get()), understood ? 1 : 0);
+    const size_t landed = understood ? 64 * kKiB : 4 * kKiB;
+    CHECK(has_pattern(shared.bytes.data(), landed, 1));
+  });
 }
 
 // Both devices are active, but nothing passes between them. TCP takes the loopback interface.

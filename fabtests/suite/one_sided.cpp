@@ -35,16 +35,18 @@ std::byte* map_as(size_t size, int flags, int fd = -1) {
 }  // namespace
 
 TEST_IN(kVerbs, a_put_and_a_get_are_one_work_request_each_at_a_stopped_target) {
+  // Outside the VM, soft RoCE may have the usual MTU, and then reads less at once.
+  const size_t most = std::getenv("KEEL_TEST_DISPOSABLE") != nullptr ? kMiB : 256 * kKiB;
   for (const int mode : {kByOffset, kByOffset | FI_MR_VIRT_ADDR}) {
     run(2, with_mr_mode(mode), [&](Rank& rank, Endpoint& endpoint) {
       CHECK_EQ(endpoint.info().domain_attr->mr_mode, mode);
       greet(endpoint, 1 - rank.index);
-      const Shared shared(rank, endpoint, kMiB + 3, 0);
+      const Shared shared(rank, endpoint, most + 3, 0);
       if (rank.index == 0) {
         while_stopped(rank, 1, [&] {
           // Inline, through a buffer of keel's, and from the cache.
           uint64_t expected = 0;
-          for (const size_t size : {size_t{8}, 10 * kKiB, kMiB}) {
+          for (const size_t size : {size_t{8}, 10 * kKiB, most}) {
             const uint64_t packets = endpoint.counter("verbs_sends");
             put_and_get(endpoint, 1, shared.at(1, 3), size, size);
             CHECK_EQ(endpoint.counter("verbs_rma_requests"), expected += 2);
@@ -54,7 +56,7 @@ TEST_IN(kVerbs, a_put_and_a_get_are_one_work_request_each_at_a_stopped_target) {
       }
       rank.barrier();
       if (rank.index == 1)
-        CHECK(has_pattern(&shared.bytes[3], kMiB, kMiB) && has_pattern(shared.bytes.data(), 3, 0));
+        CHECK(has_pattern(&shared.bytes[3], most, most) && has_pattern(shared.bytes.data(), 3, 0));
     });
   }
 }

@@ -156,9 +156,11 @@ Direct Rendezvous::read(End& sink, Range range) noexcept {
   if (!sink.remote) return Direct::refused;
   Request& request = sink.request;
   const Peer& peer = *request.peer;
-  const Direct outcome =
-      peer.is_paused() ? Direct::refused
-                       : peer.link->read(request.part(range), sink.remote + range.start, &request);
+  LocalBuffer into = request.part(range);
+  into.is_exposed = sink.purpose == End::Purpose::peer_rma;
+  const Direct outcome = peer.is_paused()
+                             ? Direct::refused
+                             : peer.link->read(into, sink.remote + range.start, &request);
   if (outcome == Direct::refused) sink.forget_remote();
   return outcome;
 }

@@ -79,6 +79,8 @@ struct LocalBuffer {
   std::byte* data = nullptr;
   size_t size = 0;
   memory::Desc desc = memory::Desc::none;
+  // The target of a peer's put, which the application may watch or unmap at any time.
+  bool is_exposed = false;
 
   Range range() const { return Range::of(data, size); }
 };

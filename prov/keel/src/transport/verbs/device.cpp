@@ -8,6 +8,11 @@
 namespace keel::verbs {
 namespace {
 
+// Soft RoCE sends the whole response to a read at once. An interface queues 1,000 packets, and
+// each overflow costs an acknowledgement timeout, or the connection. One link stays below that.
+constexpr size_t kSoftRocePacketsPerRead = 256;
+constexpr int kSoftRoceReads = 2;
+
 Handle<ibv_context> open_device(const std::string& name) {
   const Handle<ibv_device*> devices(ibv_get_device_list(nullptr));
   for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device)
@@ -73,7 +78,13 @@ Device::Device(Port port, const Settings& settings)
   require_success(ibv_query_device(context(), &limits_), "query the device");
   require_success(ibv_query_port(context(), static_cast<uint8_t>(port_.number), &port_limits),
                   "query the port");
-  largest_transfer_ = std::min<size_t>(port_limits.max_msg_sz, size_t{1} << 30);
+  largest_read_ = largest_write_ = std::min<size_t>(port_limits.max_msg_sz, size_t{1} << 30);
+  most_reads_ = limits_.max_qp_init_rd_atom;
+  if (is_soft_roce()) {
+    const size_t mtu = size_t{128} << port_limits.active_mtu;
+    largest_read_ = std::min(largest_read_, kSoftRocePacketsPerRead * mtu);
+    most_reads_ = std::min(most_reads_, kSoftRoceReads);
+  }
   set_nonblocking(context_->async_fd);
 
   // Some drivers report windows that user space cannot have.

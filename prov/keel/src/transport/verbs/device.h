@@ -8,6 +8,7 @@
 #include "transport/verbs/handles.h"
 #include "transport/verbs/pinned_regions.h"
 #include "transport/verbs/ports.h"
+#include "transport/verbs/read_mark.h"
 
 namespace keel::verbs {
 
@@ -64,10 +65,23 @@ class Device final : public memory::Registrar {
   ibv_context* context() const { return context_.get(); }
   ibv_pd* protection_domain() const { return domain_.get(); }
   const ibv_device_attr& limits() const { return limits_; }
-  // The most that one work request moves.
-  size_t largest_transfer() const { return largest_transfer_; }
+  // How much the next work request moves of a transfer that has so many bytes left.
+  size_t next_piece(Access access, size_t left) const {
+    if (access == Access::write) return std::min(left, largest_write_);
+    const bool parts_mark = may_cut_reads_short() && ReadMark::is_split(left);
+    return std::min(parts_mark ? left - ReadMark::kSize : left, largest_read_);
+  }
+  size_t count_pieces(Access access, size_t size) const {
+    size_t count = 0;
+    for (; size != 0; ++count) size -= next_piece(access, size);
+    return count;
+  }
+  // How many reads a queue pair may have in flight.
+  int most_reads() const { return most_reads_; }
   // When soft RoCE retransmits a request, it runs the binds behind it again, and they fail.
-  bool repeats_binds() const { return limits_.vendor_id == kSoftRoceVendor; }
+  bool repeats_binds() const { return is_soft_roce(); }
+  // See ReadMark.
+  bool may_cut_reads_short() const { return is_soft_roce(); }
   // mlx5 cannot bind a window longer than 2 GiB, and no query says so.
   size_t largest_rkey() const { return has_windows_ ? size_t{1} << 31 : SIZE_MAX; }
   memory::Cache& cache() { return cache_; }
@@ -102,12 +116,16 @@ class Device final : public memory::Registrar {
  private:
   static constexpr uint32_t kSoftRoceVendor = 0xffffff;
 
+  bool is_soft_roce() const { return limits_.vendor_id == kSoftRoceVendor; }
+
   const Port port_;
   // Our own context: librdmacm's is shared with other libraries, which read its events.
   Handle<ibv_context> context_;
   Handle<ibv_pd> domain_;
   ibv_device_attr limits_{};
-  size_t largest_transfer_ = 0;
+  size_t largest_read_ = 0;
+  size_t largest_write_ = 0;
+  int most_reads_ = 0;
   bool has_windows_ = false;
   const bool fork_moves_pages_ = ibv_is_fork_initialized() == IBV_FORK_DISABLED;
   std::atomic<bool> failed_{false};

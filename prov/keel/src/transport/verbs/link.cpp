@@ -131,13 +131,19 @@ void Link::submit(const WorkRequest& request, bool signalled) {
 }
 
 // An empty write needs no key, no receive buffer and no help from the peer's process, and its
-// completion covers everything before it. One slot of the queue is kept for it.
-void Link::post_marker() {
-  if (posted_ - completed_ == depth_) return;
+// completion covers everything before it.
+Link::WorkRequest Link::marker(const Aftermath& aftermath) {
   WorkRequest request;
   request.work.opcode = IBV_WR_RDMA_WRITE;
   request.work.send_flags = IBV_SEND_SIGNALED;
-  post(request);
+  request.aftermath = aftermath;
+  return request;
+}
+
+// One slot of the queue is kept for this.
+void Link::post_marker() {
+  if (posted_ - completed_ == depth_) return;
+  post(marker({}));
   transport_.flush_batch();
 }
 
@@ -155,10 +161,7 @@ void Link::retire_through(uint64_t id, bool succeeded) {
       --buffers_held_;
     }
     if (aftermath.lease) transport_.device_.end_lease(aftermath.lease);
-    if (aftermath.finished != nullptr && succeeded && !aborted_) {
-      ++activity_;
-      transport_.context_.owner.direct_finished(aftermath.finished);
-    }
+    if (aftermath.finished != nullptr && succeeded && !aborted_) finish_transfer(aftermath);
   }
   for (; state == State::ready && !waiting_.empty() && may_post(waiting_.front());
        waiting_.pop_front())
@@ -237,35 +240,54 @@ void Link::end_grant(KeyGrant& grant) {
 }
 
 Direct Link::read(LocalBuffer to, RemoteBuffer from, void* request) noexcept {
-  return start_transfer(IBV_WR_RDMA_READ, to, from, request);
+  return start_transfer(Access::read, to, from, request);
 }
 
 Direct Link::write(LocalBuffer from, RemoteBuffer to, void* request) noexcept {
-  return start_transfer(IBV_WR_RDMA_WRITE, from, to, request);
+  return start_transfer(Access::write, from, to, request);
 }
 
-Direct Link::start_transfer(ibv_wr_opcode opcode, LocalBuffer local, RemoteBuffer remote_buffer,
+Direct Link::start_transfer(Access access, LocalBuffer local, RemoteBuffer remote_buffer,
                             void* finished) {
-  const bool reads = opcode == IBV_WR_RDMA_READ;
+  const bool reads = access == Access::read;
   Device& device = transport_.device_;
-  if (state != State::ready || !make_waiting_room(local.size / device.largest_transfer() + 1))
+  if (state != State::ready || !make_waiting_room(device.count_pieces(access, local.size) + 1))
     return Direct::refused;
   const Lease lease = device.lease(local, reads ? memory::kLocalWrite : memory::kLocalRead);
   if (!lease) return Direct::refused;
+  Aftermath aftermath{{}, lease, finished, {}};
+  // Exposed memory cannot take a mark. A marker behind the read succeeds only if the read did.
+  const bool needs_marker = reads && device.may_cut_reads_short() && local.is_exposed;
+  if (reads && device.may_cut_reads_short() && !needs_marker)
+    aftermath.mark = {{local.data, local.size}, finished};
   for (size_t done = 0; done < local.size;) {
-    const size_t size = std::min(local.size - done, device.largest_transfer());
+    const size_t size = device.next_piece(access, local.size - done);
     WorkRequest request;
-    request.work.opcode = opcode;
+    request.work.opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
     request.work.wr.rdma = {remote_buffer.address + done, static_cast<uint32_t>(remote_buffer.key)};
     request.piece = {local.range().start + done, static_cast<uint32_t>(size), lease.region().lkey};
     done += size;
-    if (done == local.size) request.aftermath = {{}, lease, finished};
+    if (done == local.size && !needs_marker) request.aftermath = aftermath;
     submit(request, true);
   }
+  if (needs_marker) submit(marker(aftermath), true);
   ++traffic_;
   Stats& stats = transport_.context_.stats;
   (reads ? stats.verbs_rdma_read_bytes : stats.verbs_rdma_write_bytes) += local.size;
   return Direct::started;
+}
+
+// Once the endpoint is closing, the application may have freed the memory that has the mark.
+void Link::finish_transfer(const Aftermath& aftermath) {
+  LinkOwner& owner = transport_.context_.owner;
+  if (!aftermath.mark || owner.is_closing() || !aftermath.mark.take_back(aftermath.finished)) {
+    ++activity_;
+    owner.direct_finished(aftermath.finished);
+  } else if (state == State::ready && make_waiting_room(1)) {
+    submit(marker({{}, {}, aftermath.finished, {}}), true);
+  } else {
+    transport_.close(*this, {FI_EIO, "soft RoCE may have ended a read early"});
+  }
 }
 
 RmaChannel* Link::rma_channel() noexcept {

@@ -10,6 +10,7 @@
 #include "transport/verbs/notice.h"
 #include "transport/verbs/queue_pairs.h"
 #include "transport/verbs/queues.h"
+#include "transport/verbs/read_mark.h"
 #include "transport/verbs/rma_channel.h"
 
 namespace keel::verbs {
@@ -79,6 +80,7 @@ class Link final : public keel::Link {
     Lease lease;
     // For LinkOwner::direct_finished.
     void* finished = nullptr;
+    ReadMark mark;
   };
 
   struct WorkRequest {
@@ -105,6 +107,7 @@ class Link final : public keel::Link {
   bool may_post(const WorkRequest& request) const;
   void submit(const WorkRequest& request, bool signalled);
   void post(const WorkRequest& request);
+  static WorkRequest marker(const Aftermath& aftermath);
   void post_marker();
   bool send_notice(Notice notice, bool is_solicited) noexcept;
   void post_notice(Notice notice, bool is_solicited) noexcept;
@@ -115,8 +118,9 @@ class Link final : public keel::Link {
   // Posts its spent buffers again, and returns their credit. False if it must be called again.
   bool replenish() noexcept;
   void recall_credit() noexcept;
-  Direct start_transfer(ibv_wr_opcode opcode, LocalBuffer local, RemoteBuffer remote_buffer,
+  Direct start_transfer(Access access, LocalBuffer local, RemoteBuffer remote_buffer,
                         void* finished);
+  void finish_transfer(const Aftermath& aftermath);
   void retire_through(uint64_t id, bool succeeded);
   void note_shut(uint32_t key) noexcept;
   void end_grant(KeyGrant& grant);

@@ -77,7 +77,7 @@ void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& a
     wanted.max_dest_rd_atomic =
         static_cast<uint8_t>(std::min<int>(wanted.max_dest_rd_atomic, limits.max_qp_rd_atom));
     wanted.max_rd_atomic =
-        static_cast<uint8_t>(std::min<int>(wanted.max_rd_atomic, limits.max_qp_init_rd_atom));
+        static_cast<uint8_t>(std::min<int>(wanted.max_rd_atomic, transport_.device_.most_reads()));
     adjust(wanted);
     require_success(ibv_modify_qp(&queue_pair, &wanted, mask), "enable a queue pair");
     if (next == IBV_QPS_INIT && &queue_pair == queue_pair_.get()) inbox_->attach(queue_pair);

@@ -113,8 +113,8 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   Device& device = transport_.device_;
   Queues& queues = *transport_.queues_;
   const std::optional<RegionKey> key = RegionKey::parse(region.key);
-  const size_t requests = (local.size - 1) / device.largest_transfer() + 1;
-  if (!key || requests > depth()) return OneSided::refused;
+  const size_t requests = device.count_pieces(access, local.size);
+  if (!key || requests == 0 || requests > depth()) return OneSided::refused;
   if (state_ == State::closed && !is_paused()) open();
   if (state_ == State::closed) return OneSided::refused;
   if (state_ != State::open || posted_ - completed_ + requests > depth()) return OneSided::later;
@@ -122,7 +122,7 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   const bool writes = access == Access::write;
   const bool is_inline = writes && local.size <= inline_limit_;
   const bool fits_buffer = local.size <= queues.packet_limit();
-  Operation operation{request, {}, {}, {}};
+  Operation operation{request, {}, {}, {}, {}};
   Buffer source{local.data, 0};
   if (!is_inline) {
     operation.lease =
@@ -142,10 +142,13 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
     }
   }
 
+  if (!writes && device.may_cut_reads_short())
+    operation.mark = {{source.data, local.size}, request};
+
   // The application may have held sends back for this, its last operation.
   transport_.flush_batch();
   for (size_t done = 0; done < local.size;) {
-    const size_t size = std::min(local.size - done, device.largest_transfer());
+    const size_t size = device.next_piece(access, local.size - done);
     ibv_send_wr work{};
     work.opcode = writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
     work.send_flags = IBV_SEND_SIGNALED | (is_inline ? IBV_SEND_INLINE : 0);
@@ -192,16 +195,20 @@ void RmaChannel::retire(const Operation& operation) noexcept {
 void RmaChannel::digest(const ibv_wc& completion) noexcept {
   if (is_idle()) return;
   const Operation operation = operations_[++completed_ % operations_.size()];
+  // Once the endpoint is closing, the application may have freed its buffer.
+  const bool may_touch = !link_.aborted_ && !transport_.context_.owner.is_closing();
+  const bool is_unread = operation.mark && may_touch && operation.mark.take_back(operation.request);
   if (completion.status != IBV_WC_SUCCESS && state_ == State::open) {
     state_ = State::flushing;
     pause_after_flush_ = completion.status == IBV_WC_RETRY_EXC_ERR ? kLongPause : 0;
     halt(initiator_.get());
   }
-  const bool succeeded = state_ == State::open;
+  // A doubtful read is made again. The queue pair is left alone, since later puts may have landed.
+  const bool succeeded = state_ == State::open && !is_unread;
   // What fails on a link that is closing is failed with the link.
   const bool reports = operation.request != nullptr && !link_.aborted_ &&
                        (succeeded || link_.state == Link::State::ready);
-  if (succeeded && reports && !operation.copy_to.empty() && !transport_.context_.owner.is_closing())
+  if (succeeded && may_touch && !operation.copy_to.empty())
     std::memcpy(operation.copy_to.data(), operation.bounce.data, operation.copy_to.size());
   retire(operation);
   // The peer's device has answered, which says nothing of its process.

@@ -12,6 +12,7 @@
 #include "transport/verbs/notice.h"
 #include "transport/verbs/queue_pairs.h"
 #include "transport/verbs/queues.h"
+#include "transport/verbs/read_mark.h"
 
 namespace keel::verbs {
 
@@ -52,6 +53,7 @@ class RmaChannel {
     // In place of a lease. A read is copied from there when it ends.
     Buffer bounce;
     std::span<std::byte> copy_to;
+    ReadMark mark;
   };
 
   QueuePair create_queue_pair(ibv_cq* completions, uint32_t depth, uint32_t& inline_limit) const;

@@ -18,10 +18,12 @@ constexpr Nanos kSharingInterval = 100 * kMillisecond;
 // reliable connection reports those.
 constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
 
-Error completion_error(ibv_wc_status status) {
+Error completion_error(ibv_wc_status status, const Device& device) {
   if (status == IBV_WC_RETRY_EXC_ERR)
     return {FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down"};
-  return Error::formatted(FI_EIO, "the connection failed: %s", ibv_wc_status_str(status));
+  const bool may_be_cut = status == IBV_WC_WR_FLUSH_ERR && device.may_cut_reads_short();
+  return Error::formatted(FI_EIO, "the connection failed: %s%s", ibv_wc_status_str(status),
+                          may_be_cut ? "; on soft RoCE, congestion can cause that" : "");
 }
 
 }  // namespace
@@ -147,7 +149,7 @@ void Transport::digest(const ibv_wc& completion) {
   if (is_receive) return receive(link, completion);
   if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
   if (completion.status != IBV_WC_SUCCESS) {
-    close(link, completion_error(completion.status));
+    close(link, completion_error(completion.status, device_));
     return link.retire_through(completion.wr_id, false);
   }
   link.heard_from_ = true;
@@ -165,7 +167,7 @@ void Transport::receive(Link& link, const ibv_wc& completion) {
     inbox.recycle(*record, false);
     // A flush has a cause, which a send will report.
     if (completion.status == IBV_WC_WR_FLUSH_ERR && link.posted_ != link.completed_) return;
-    return close(link, completion_error(completion.status));
+    return close(link, completion_error(completion.status, device_));
   }
   // A packet can overtake the last message of the handshake.
   if (link.state == Link::State::connecting) {
