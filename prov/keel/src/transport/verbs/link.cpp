@@ -78,7 +78,7 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   request.work.send_flags = (is_inline ? IBV_SEND_INLINE : 0) | (signalled ? IBV_SEND_SIGNALED : 0);
   request.piece = {reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key};
   if (!is_inline) {
-    request.aftermath.buffer = transport_.queues_->take_send_buffer();
+    request.buffer = transport_.queues_->take_send_buffer();
     ++buffers_held_;
   }
   post(request);
@@ -92,7 +92,9 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
 
 void Link::post(const WorkRequest& request) {
   transport_.stage_for(*this);
-  aftermaths_[++posted_ % std::size(aftermaths_)] = request.aftermath;
+  const size_t slot = ++posted_ % kSlots;
+  buffers_[slot] = request.buffer;
+  if (aftermaths_) aftermaths_[slot] = request.aftermath;
   ibv_send_wr& work = transport_.add_to_batch(request.work, request.piece);
   work.wr_id = posted_;
   if (posted_ - last_signalled_ >= signal_interval_) work.send_flags |= IBV_SEND_SIGNALED;
@@ -155,11 +157,13 @@ bool Link::settle() noexcept {
 
 void Link::retire_through(uint64_t id, bool succeeded) {
   while (completed_ < std::min(id, posted_)) {
-    const Aftermath aftermath = aftermaths_[++completed_ % std::size(aftermaths_)];
-    if (aftermath.buffer.data != nullptr) {
-      transport_.queues_->give_back(aftermath.buffer);
+    const size_t slot = ++completed_ % kSlots;
+    if (buffers_[slot].data != nullptr) {
+      transport_.queues_->give_back(buffers_[slot]);
       --buffers_held_;
     }
+    if (!aftermaths_) continue;
+    const Aftermath aftermath = aftermaths_[slot];
     if (aftermath.lease) transport_.device_.end_lease(aftermath.lease);
     if (aftermath.finished != nullptr && succeeded && !aborted_) finish_transfer(aftermath);
   }
@@ -253,9 +257,11 @@ Direct Link::start_transfer(Access access, LocalBuffer local, RemoteBuffer remot
   Device& device = transport_.device_;
   if (state != State::ready || !make_waiting_room(device.count_pieces(access, local.size) + 1))
     return Direct::refused;
+  if (!aftermaths_) aftermaths_.reset(new (std::nothrow) Aftermath[kSlots]);
+  if (!aftermaths_) return Direct::refused;
   const Lease lease = device.lease(local, reads ? memory::kLocalWrite : memory::kLocalRead);
   if (!lease) return Direct::refused;
-  Aftermath aftermath{{}, lease, finished, {}};
+  Aftermath aftermath{lease, finished, {}};
   // Exposed memory cannot take a mark. A marker behind the read succeeds only if the read did.
   const bool needs_marker = reads && device.may_cut_reads_short() && local.is_exposed;
   if (reads && device.may_cut_reads_short() && !needs_marker)
@@ -284,7 +290,7 @@ void Link::finish_transfer(const Aftermath& aftermath) {
     ++activity_;
     owner.direct_finished(aftermath.finished);
   } else if (state == State::ready && make_waiting_room(1)) {
-    submit(marker({{}, {}, aftermath.finished, {}}), true);
+    submit(marker({{}, aftermath.finished, {}}), true);
   } else {
     transport_.close(*this, {FI_EIO, "soft RoCE may have ended a read early"});
   }

@@ -74,9 +74,8 @@ class Link final : public keel::Link {
     ListHook hook;
   };
 
-  // What ends with a work request.
+  // What ends with the last work request of a read or write.
   struct Aftermath {
-    Buffer buffer;
     Lease lease;
     // For LinkOwner::direct_finished.
     void* finished = nullptr;
@@ -86,8 +85,11 @@ class Link final : public keel::Link {
   struct WorkRequest {
     ibv_send_wr work{};
     ibv_sge piece{};
+    Buffer buffer;
     Aftermath aftermath;
   };
+
+  static constexpr size_t kSlots = kDeepestSendQueue + 1;
 
   std::string reason() const;
   void on_device_event(ibv_event_type event) noexcept;
@@ -142,7 +144,9 @@ class Link final : public keel::Link {
   Buffer reserved_;
   // Requests that could not be posted yet. Packets wait until it is empty, which keeps order.
   boost::circular_buffer<WorkRequest> waiting_;
-  Aftermath aftermaths_[kDeepestSendQueue + 1];
+  // Both are by the request's number. Most links never read or write, and do without the second.
+  Buffer buffers_[kSlots];
+  std::unique_ptr<Aftermath[]> aftermaths_;
   List<KeyGrant> grants_;
   // What the next packet gives back to the peer.
   uint64_t returned_key_ = 0;
