@@ -152,16 +152,16 @@ TEST_IN(kShm, a_process_with_no_thread_is_inspected_only_while_it_polls) {
 
 TEST_IN(kContainers, only_the_same_user_and_root_may_inspect) {
   run(2, [](Rank& rank) {
-    if (rank.index == 1) become_user(12345);
+    if (rank.index == 1) become_user(kSomeUser);
     std::optional<Endpoint> endpoint;
     if (rank.index == 1) endpoint.emplace();
     rank.barrier();
     if (rank.index == 0) {
-      for (const uid_t user : {0, 12345})
+      for (const uid_t user : {0U, kSomeUser})
         CHECK_HAS(inspection_of(rank, 1, nullptr, user), "posted receives: 0");
-      CHECK_HAS(inspection_of(rank, 1, nullptr, 12346),
+      CHECK_HAS(inspection_of(rank, 1, nullptr, kSomeUser + 1),
                 "it answers only its own user, and root\nstatus 1");
-      CHECK_HAS(keel_info("all", nullptr, 12346), "no process of this user");
+      CHECK_HAS(keel_info("all", nullptr, kSomeUser + 1), "no process of this user");
     }
     rank.barrier();
   });
@@ -181,7 +181,7 @@ TEST_IN(kContainers, the_user_nobody_may_inspect_where_it_can_be_told_from_other
       const bool maps_all = read_file("/proc/self/uid_map").find("4294967295") != std::string::npos;
       CHECK_HAS(inspection_of(rank, 1, nullptr, kNobody),
                 maps_all ? "posted receives: 0" : "it answers only its own user");
-      CHECK_HAS(inspection_of(rank, 2, nullptr, 12346), "it answers only its own user");
+      CHECK_HAS(inspection_of(rank, 2, nullptr, kSomeUser + 1), "it answers only its own user");
     }
     rank.barrier();
   });
@@ -192,7 +192,7 @@ TEST_IN(kContainers, inspection_reaches_into_containers) {
   run(3, [](Rank& rank) {
     std::optional<Endpoint> endpoint;
     if (rank.index == 2) CHECK(unshare(CLONE_NEWNET) == 0);
-    if (rank.index != 0) become_user(12345);
+    if (rank.index != 0) become_user(kSomeUser);
     if (rank.index == 1) enter_namespaces(CLONE_NEWNET);
     if (rank.index != 0) endpoint.emplace();
     rank.barrier();
@@ -202,10 +202,10 @@ TEST_IN(kContainers, inspection_reaches_into_containers) {
         CHECK_HAS(inspection_of(rank, other), "posted receives: 0");
         CHECK_HAS(keel_info("all"), pid(other) + " endpoint ");
       }
-      const std::string as_user = keel_info("all", nullptr, 12345);
+      const std::string as_user = keel_info("all", nullptr, kSomeUser);
       CHECK_HAS(as_user, pid(1) + " endpoint ");
       CHECK_HAS(as_user, pid(2) + ": only root may enter its network namespace");
-      CHECK_HAS(keel_info("all", nullptr, 12346), "no process of this user");
+      CHECK_HAS(keel_info("all", nullptr, kSomeUser + 1), "no process of this user");
     }
     rank.barrier();
   });

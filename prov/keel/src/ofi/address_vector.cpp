@@ -57,8 +57,13 @@ int insert_range(fid_av* handle, const char* node, size_t nodes, const char* ser
     AddressVector& vector = AddressVector::of(handle);
     require(services <= UINT16_MAX && nodes <= INT_MAX / std::max<size_t>(services, 1), FI_EINVAL,
             "fi_av_insertsym: the range is absurd");
+    // A host's name is looked up once, however many services it has.
+    std::optional<std::pair<size_t, Address>> host;
     const auto address = [&](size_t i) {
-      Address next = nth_node(vector.domain().address_format, node, service, i / services);
+      const size_t n = i / services;
+      if (!host || host->first != n)
+        host.emplace(n, nth_node(vector.domain().address_format, node, service, n));
+      Address next = host->second;
       require(next.port + i % services <= UINT16_MAX, FI_EADDRNOTAVAIL,
               "fi_av_insertsym: the services run past 65535");
       next.port += static_cast<uint16_t>(i % services);

@@ -193,8 +193,7 @@ int Endpoint::bind(struct fid* other, uint64_t flags) {
   const auto visiting = domain_->visit();
   const std::lock_guard lock(domain_->mutex);
   // Sandia OpenSHMEM binds its counters late. A peer's RMA may be with the device by then.
-  require(!enabled_ || (Counter::cast(other) != nullptr &&
-                        (flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) == 0),
+  require(!enabled_ || (Counter::cast(other) != nullptr && (flags & kRemoteAccess) == 0),
           FI_EOPBADSTATE, "fi_ep_bind: the endpoint is enabled already");
   const auto of_our_domain = [&](auto& object) -> auto& {
     require(&object.domain() == &*domain_, FI_EDOMAIN,

@@ -6,6 +6,7 @@
 
 #include "base/path_name.h"
 #include "memory/cache.h"
+#include "ofi/attributes.h"
 
 namespace keel::ofi {
 namespace {
@@ -54,7 +55,7 @@ class Summary {
 const char* operation_of(const proto::Request& request) {
   const uint64_t flags = request.entry.flags;
   if (request.is_abandoned()) return "cancelled";
-  if ((flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0) return "peer's RMA";
+  if ((flags & kRemoteAccess) != 0) return "peer's RMA";
   if ((flags & FI_ATOMIC) != 0) return "atomic";
   if ((flags & FI_RMA) != 0) return (flags & FI_READ) != 0 ? "read" : "write";
   if (flags == 0) return (request.flags & FI_INJECT) != 0 ? "inject" : "completed";
