@@ -114,6 +114,26 @@ TEST_IN(kAll, messages_arrive_while_their_sender_computes) {
   }
 }
 
+// As when a halo exchange ends with a neighbour on the same node.
+TEST_IN(kVerbs, a_chain_with_fi_more_that_ends_on_another_path_goes_while_its_sender_computes) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    for (const fi_addr_t peer : {1 - rank.index, rank.index}) greet(endpoint, peer);
+    uint64_t value = rank.index;
+    Request requests[2];
+    beside_computing(
+        rank,
+        [&] {
+          send_with(endpoint, 0, &value, 8, 0, requests[0], FI_MORE);
+          send_with(endpoint, 1, &value, 8, 0, requests[1], 0);
+        },
+        [&] { endpoint.receive_now(1, &value, 8); });
+    CHECK_EQ(value, 1);
+    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_VERBS);
+    if (rank.index == 0) return;
+    for (Request& request : requests) endpoint.wait(request);
+  });
+}
+
 TEST_IN(kAll, a_put_lands_while_both_sides_compute) {
   run(2, by_software(), [](Rank& rank, Endpoint& endpoint) {
     const Shared shared(rank, endpoint, large(kMiB, 256 * kKiB), rank.index);

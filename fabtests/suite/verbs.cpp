@@ -28,6 +28,44 @@ void expect_cache(Endpoint& endpoint, uint64_t misses, uint64_t hits) {
   CHECK_EQ(endpoint.counter("mr_hits"), hits);
 }
 
+// Rank 0 makes no call after its chain until the first of it has arrived.
+void try_chain(size_t length, bool fits) {
+  // The thread would post what is held back, whenever it stepped in.
+  const Setting counted = no_async_progress();
+  run_pair([&](Rank& rank, Endpoint& endpoint) {
+    uint64_t value = 0;
+    // A new link has little credit, and gets more as it uses that up.
+    constexpr int kWarmUp = 320;
+    if (rank.index == 1) {
+      for (int i = 0; i <= kWarmUp; ++i) endpoint.receive_now(0, &value, 8);
+      endpoint.send_now(0, &value, 8);
+      for (size_t i = 0; i < length; ++i) {
+        endpoint.receive_now(0, &value, 8);
+        CHECK_EQ(value, i);
+        rank.reach(1);
+      }
+      return;
+    }
+    for (int i = 0; i < kWarmUp; ++i) endpoint.inject(1, &value, 8, 0);
+    // This completion frees the whole send queue, and the answer brings back all credit.
+    Request last;
+    send_with(endpoint, 1, &value, 8, 0, last, FI_TRANSMIT_COMPLETE);
+    endpoint.wait(last);
+    endpoint.receive_now(1, &value, 8);
+
+    std::vector<Request> requests(length);
+    std::vector<uint64_t> values(length);
+    const uint64_t posts = endpoint.counter("verbs_post_calls");
+    const uint64_t sends = endpoint.counter("verbs_sends");
+    for (size_t i = 0; i < length; ++i)
+      send_with(endpoint, 1, &(values[i] = i), 8, 0, requests[i], i + 1 < length ? FI_MORE : 0);
+    CHECK_EQ(endpoint.counter("verbs_sends") - sends == length, fits);
+    CHECK_EQ(endpoint.counter("verbs_post_calls"), posts + 1);
+    while_computing(rank, [&] { rank.await(1, 1); });
+    for (Request& request : requests) endpoint.wait(request);
+  });
+}
+
 }  // namespace
 
 TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
@@ -36,8 +74,6 @@ TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
     uint64_t value = 0;
     if (rank.index == 1) {
       for (int i = 1; i < 320; ++i) endpoint.receive_now(0, &value, 8);
-      greet(endpoint, 0);
-      for (int i = 0; i < 8; ++i) endpoint.receive_now(0, &value, 8);
       return;
     }
     for (int i = 1; i < 320; ++i) endpoint.inject(1, &value, 8, 0);
@@ -45,16 +81,14 @@ TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
     CHECK_EQ(endpoint.counter("verbs_sends"), 320);
     CHECK_EQ(endpoint.counter("verbs_inline_sends"), has_inline ? 320 : 0);
     if (has_inline) CHECK_THAT(endpoint.counter("verbs_signalled_sends"), <=, 320 / 16);
-
-    Request requests[8];
-    // The answer brings back all credit.
-    greet(endpoint, 1);
-    const uint64_t posts = endpoint.counter("verbs_post_calls");
-    for (size_t i = 0; i < 8; ++i)
-      send_with(endpoint, 1, &value, 8, 0, requests[i], i < 7 ? FI_MORE : 0);
-    CHECK_EQ(endpoint.counter("verbs_post_calls"), posts + 1);
-    for (Request& request : requests) endpoint.wait(request);
   });
+}
+
+TEST_IN(kVerbs, a_chain_of_sends_with_fi_more_is_one_post) { try_chain(8, true); }
+
+TEST_IN(kVerbs, a_chain_that_outgrows_the_send_queue_is_posted_as_far_as_it_fits) {
+  const Setting device("KEEL_TEST_NIC", "tiny");
+  try_chain(12, false);
 }
 
 TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {

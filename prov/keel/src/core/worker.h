@@ -190,6 +190,9 @@ class Worker final : public LinkOwner {
   uint32_t receive_small(shm::Link& link, Packets packets) noexcept {
     return protocols_.receive_at_once(*static_cast<PeerEntry*>(link.owner), link, packets);
   }
+  void holds_back(Link& link) noexcept override {
+    protocols_.await(*static_cast<PeerEntry*>(link.owner));
+  }
   void direct_finished(void* request) noexcept override {
     protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));
   }

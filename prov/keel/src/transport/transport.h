@@ -339,6 +339,8 @@ class LinkOwner {
   // Returns false if there is no memory for the packet. The link must offer it again later, and
   // before any that follows it.
   virtual bool deliver(Link& link, const Packet& packet) noexcept = 0;
+  // A packet waits for more, or else for the next poll. The application may make neither call.
+  virtual void holds_back(Link& link) noexcept = 0;
   virtual void direct_finished(void* request) noexcept = 0;
   // They end in the order in which they began. After one that fails, those that were started behind
   // it fail too, and have had no effect.

@@ -35,17 +35,22 @@ Link::~Link() {
 }
 
 std::byte* Link::reserve(size_t size) noexcept {
-  if (state != State::ready || !has_room() || !waiting_.empty()) return nullptr;
+  // Packets that were held back for this one take up the very room that it waits for.
+  const auto refuse = [this] {
+    transport_.flush_batch();
+    return nullptr;
+  };
+  if (state != State::ready || !has_room() || !waiting_.empty()) return refuse();
   if (credits_ == 0) [[unlikely]] {
     transport_.context_.stats.verbs_credit_waits += std::exchange(lacks_credit_, true) ? 0 : 1;
-    return nullptr;
+    return refuse();
   }
   std::byte* staging = transport_.stage_for(*this);
   if (sizeof(PacketHeader) + size <= inline_limit_) {
     reserved_ = {staging, 0};
   } else {
     reserved_ = transport_.queues_->next_send_buffer(buffers_held_);
-    if (reserved_.data == nullptr) return nullptr;
+    if (reserved_.data == nullptr) return refuse();
   }
   return reserved_.data + sizeof(PacketHeader);
 }
@@ -82,7 +87,11 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
     ++buffers_held_;
   }
   post(request);
-  if (urgency != Urgency::more) transport_.flush_batch();
+  if (urgency == Urgency::more) {
+    transport_.context_.owner.holds_back(*this);
+  } else {
+    transport_.flush_batch();
+  }
 
   Stats& stats = transport_.context_.stats;
   ++stats.verbs_sends;
