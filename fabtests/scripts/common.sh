@@ -15,6 +15,14 @@ export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy
 # The PSM libraries that Debian's libfabric loads would write crash reports to this directory.
 export IPATH_NO_BACKTRACE=1 HFI_NO_BACKTRACE=1
 
+# Leaves out what the cmocka tests that passed have written, which would bury one that did not.
+without_passes() {
+  awk '/^ *\[ RUN  / { printf "%s", held; held = "" }
+    { held = held $0 "\n" }
+    /^ *\[ +OK \]/ { held = "" }
+    END { printf "%s", held }' "$1"
+}
+
 # check NAME COMMAND...: the command runs with `set -e`, and its output is shown if it fails.
 check() {
   local name=$1 start=$SECONDS status
@@ -28,7 +36,7 @@ check() {
   else
     failed=$((failed + 1))
     echo "FAILED  $name (status $status)"
-    tail -n 60 "$work/output" | cut -c 1-600 | sed 's/^/        /'
+    without_passes "$work/output" | tail -n 60 | cut -c 1-600 | sed 's/^/        /'
   fi
 }
 
