@@ -114,6 +114,36 @@ TEST_IN(kContainers, a_server_of_another_user_is_reached_with_its_key_while_it_c
   });
 }
 
+// The server calls back with a challenge of its own, and no operation waits for that.
+TEST_IN(kContainers, a_server_that_computes_after_taking_a_call_finishes_its_own) {
+  const std::string service = free_service();
+  run(2, [&](Rank& rank) {
+    become_user(kSomeUser + rank.index);
+    if (rank.index == 0) {
+      Endpoint server(keyed_service("right", service));
+      rank.reach(1);
+      for (Patience patience("a call"); server.counter("peers_connected") == 0; patience.spend())
+        server.poll();
+      rank.await(1, 1);
+      return server.receive_now(FI_ADDR_UNSPEC, nullptr, 0);
+    }
+    rank.await(0, 1);
+    // A nudge would wake the server's thread, and hide that the answer did not.
+    const Setting silent = no_async_progress();
+    Endpoint client(with_auth_key("right"));
+    const fi_addr_t server = insert_text(client, "127.0.0.1", service.c_str());
+    Request request;
+    client.send(server, nullptr, 0, 0, request);
+    for (Patience patience("the send"); !request.done; patience.check_clock()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      client.poll();
+    }
+    CHECK_EQ(request.error, 0);
+    CHECK_EQ(client.path(server).path, FI_KEEL_PATH_SHARED_MEMORY);
+    rank.reach(1);
+  });
+}
+
 // The impostor has the name of a server that is down, and asks one that is up for its answers.
 TEST_IN(kContainers, another_user_who_takes_a_servers_name_gets_no_key_and_no_memory) {
   const std::string down = free_service();

@@ -384,7 +384,7 @@ struct TransportContext {
   Stats& stats;
   // For the descriptors that call for `service`.
   EventSet& events;
-  // The same, for those that a peer's nudge or first call makes readable, and ordinary traffic does
+  // The same, for those that a peer's nudge or handshake makes readable, and ordinary traffic does
   // not. They also wake the thread of asynchronous progress.
   EventSet& bells;
   LinkOwner& owner;

@@ -141,8 +141,9 @@ void Transport::send_own_hello(Link& link, UniqueFd socket) {
 void Transport::prepare_to_wait(const UniqueFd& socket, size_t spares) const {
   if (!has_spare_descriptors(socket.get(), spares))
     throw system_error("keep descriptors for answering");
-  // If the message then fails, closing the socket takes it out of the set.
-  context_.events.add(socket.get());
+  // It is a bell because no operation need be waiting, as when we only call back. If the message
+  // then fails, closing the socket takes it out of the set.
+  context_.bells.add(socket.get());
 }
 
 void Transport::make_ready(Link& link) const noexcept {
@@ -229,7 +230,7 @@ void Transport::take_proof(Link& link, const Digest& proof) noexcept {
 // The call goes on only if its socket is kept.
 UniqueFd Transport::hang_up(Link& link) noexcept {
   if (!link.call_) return {};
-  context_.events.remove(link.call_.get());
+  context_.bells.remove(link.call_.get());
   --awaited_answers_;
   return std::move(link.call_);
 }
