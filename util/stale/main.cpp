@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <deque>
 #include <future>
+#include <thread>
 
 #include "base/words.h"
 #include "client/installation.h"
@@ -32,6 +33,8 @@ The exit status is 1 if wrong bytes arrived, and 2 on any other failure. See kee
 )";
 constexpr size_t kThreads = 8;
 constexpr size_t kThreadRoundsPerRound = 8;
+// For 250 ms after keel has refused to cache a buffer, it copies whatever is at that address.
+constexpr std::chrono::milliseconds kRefusalsExpire{300};
 
 struct Plan {
   Options options;
@@ -157,6 +160,8 @@ class Examiner {
 
   void report(const char* name, bool cacheable, const std::function<bool()>& attempt) {
     constexpr const char* kCounters[] = {"mr_hits", "mr_misses", "mr_refusals"};
+    // This case may get the addresses of the last, and would then not try the cache at all.
+    if (cacheable) std::this_thread::sleep_until(refusals_end_);
     uint64_t before[3] = {};
     for (size_t i = 0; is_keel_ && i < 3; ++i) before[i] = endpoints_[0].counter(kCounters[i]);
     wrong_ = transfers_ = 0;
@@ -167,6 +172,8 @@ class Examiner {
       std::printf("%8zu", static_cast<size_t>(endpoints_[0].counter(kCounters[i]) - before[i]));
     std::printf("%s\n", !is_keel_ ? "" : cacheable ? "  cached" : "  copied");
     std::fflush(stdout);
+    if (is_keel_ && endpoints_[0].counter("mr_refusals") != before[2])
+      refusals_end_ = Clock::now() + kRefusalsExpire;
   }
 
   const Plan& plan_;
@@ -176,6 +183,7 @@ class Examiner {
   std::atomic<size_t> wrong_{0};
   std::atomic<size_t> transfers_{0};
   size_t all_wrong_ = 0;
+  Clock::time_point refusals_end_;
 };
 
 // The monitor stays for the life of the process, as an MPI's monitor does.
