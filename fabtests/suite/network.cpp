@@ -79,6 +79,38 @@ TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
   CHECK_THAT(device_counter("completer_retry_err"), >, before);
 }
 
+// A read request is held up, so the device repeats it. The first then comes after the FIN has shut
+// the window, and soft RoCE stops the sender's queue pair.
+TEST_IN(kDisposable, a_read_request_that_outlives_its_window_ends_the_link_and_says_why) {
+  with_network("tc qdisc add dev veth0 root netem", "tc qdisc del dev veth0 root", [] {
+    run_pair([](Rank& rank, Endpoint& endpoint) {
+      greet(endpoint, 1 - rank.index);
+      Bytes bytes(64 * kKiB, rank.index);
+      Request request;
+      if (rank.index == 1) {
+        endpoint.send_now(0, bytes.data(), bytes.size());
+        return rank.barrier();
+      }
+      probe(endpoint, 1, 0, request);
+      shell("tc qdisc change dev veth0 root netem delay 3s");
+      endpoint.receive(1, bytes.data(), bytes.size(), 0, request);
+      shell("tc qdisc change dev veth0 root netem delay 0s");
+      endpoint.wait(request);
+      CHECK(bytes.has(1));
+      CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), bytes.size());
+
+      shell("timeout 20 sh -c 'until tc -s qdisc show dev veth0 | grep -q backlog.0b; do :; done'");
+      send_with(endpoint, 1, bytes.data(), 8, 0, request, FI_TRANSMIT_COMPLETE);
+      // On Linux 6.12 the sender hears of it and hangs up. On 6.1 it only falls silent.
+      if (endpoint.outcome(request) != FI_ECONNRESET) {
+        CHECK_EQ(request.error, FI_EHOSTUNREACH);
+        CHECK_HAS(request.error_text, "congestion can cause that");
+      }
+      rank.barrier();
+    });
+  });
+}
+
 TEST_IN(kDisposable, large_reads_do_not_overflow_the_hosts_queue) {
   const uint64_t before = device_counter("send_err");
   run_pair([](Rank& rank, Endpoint& endpoint) {

@@ -82,6 +82,8 @@ class Device final : public memory::Registrar {
   bool repeats_binds() const { return is_soft_roce(); }
   // See ReadMark.
   bool may_cut_reads_short() const { return is_soft_roce(); }
+  // It stops a queue pair after such a read, or when a late read request finds its window shut.
+  bool stops_under_congestion() const { return is_soft_roce(); }
   // mlx5 cannot bind a window longer than 2 GiB, and no query says so.
   size_t largest_rkey() const { return has_windows_ ? size_t{1} << 31 : SIZE_MAX; }
   memory::Cache& cache() { return cache_; }

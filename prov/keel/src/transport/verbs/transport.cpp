@@ -19,11 +19,13 @@ constexpr Nanos kSharingInterval = 100 * kMillisecond;
 constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
 
 Error completion_error(ibv_wc_status status, const Device& device) {
+  const char* hint =
+      device.stops_under_congestion() ? "; on soft RoCE, congestion can cause that" : "";
   if (status == IBV_WC_RETRY_EXC_ERR)
-    return {FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down"};
-  const bool may_be_cut = status == IBV_WC_WR_FLUSH_ERR && device.may_cut_reads_short();
+    return Error::formatted(
+        FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down%s", hint);
   return Error::formatted(FI_EIO, "the connection failed: %s%s", ibv_wc_status_str(status),
-                          may_be_cut ? "; on soft RoCE, congestion can cause that" : "");
+                          status == IBV_WC_WR_FLUSH_ERR ? hint : "");
 }
 
 }  // namespace
