@@ -345,6 +345,7 @@ void Connections::link_down(Link& link) noexcept {
   if (peer.handover != nullptr && handovers_.link_down(peer, link)) return;
   KEEL_ASSERT(peer.link == &link);
   LinkBudget::forget(peer);
+  peers_.note_maybe_unused(peer);
   if (peer.suspension.is_agreed()) {
     // A peer that has closed since is found out by the next call.
     peer.next_watch = 0;
@@ -438,6 +439,7 @@ size_t Connections::checks_per_turn() const noexcept {
 }
 
 void Connections::check_some(Nanos time) noexcept {
+  peers_.destroy_newly_unused();
   auto& peers = peers_.all();
   for (size_t left = checks_per_turn(); left != 0 && !peers.empty(); --left) {
     PeerEntry& peer = peers.front();

@@ -75,6 +75,7 @@ void PeerTable::forget(fi_addr_t index, const Address& address) noexcept {
   for (PeerEntry* peer : {holder, find(address)}) {
     if (peer == nullptr) continue;
     peer->was_removed = true;
+    note_maybe_unused(*peer);
     if (peer->index == index) peer->index = FI_ADDR_NOTAVAIL;
   }
 }
@@ -94,6 +95,14 @@ void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
   if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_paused()) return;
   --count_;
   delete &peer;
+}
+
+void PeerTable::destroy_newly_unused() noexcept {
+  while (!maybe_unused_.empty()) {
+    PeerEntry& peer = maybe_unused_.front();
+    maybe_unused_.pop_front();
+    destroy_if_unused(peer);
+  }
 }
 
 }  // namespace keel::core

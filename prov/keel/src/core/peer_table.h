@@ -66,6 +66,7 @@ struct PeerEntry : proto::Peer {
   Handover* handover = nullptr;
 
   ListHook in_table;
+  ListHook in_maybe_unused;
   SetHook by_id;
   SetHook by_service;
   uint64_t service_key = 0;
@@ -107,6 +108,11 @@ class PeerTable final : public proto::PeerNames {
   std::string describe(proto::Peer& peer) const override;
 
   void destroy_if_unused(PeerEntry& peer) noexcept;
+  // For a peer that has just lost its link or its address, whose caller may still point to it.
+  void note_maybe_unused(PeerEntry& peer) noexcept { move_to(maybe_unused_, peer); }
+  // Left to their turn in a round of checks, these would take memory in proportion to the rate at
+  // which peers come and go.
+  void destroy_newly_unused() noexcept;
   // The worker turns this list as it checks on them.
   List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }
   size_t size() const { return count_; }
@@ -136,6 +142,7 @@ class PeerTable final : public proto::PeerNames {
   // Owns every peer.
   List<PeerEntry, &PeerEntry::in_table> peers_;
   size_t count_ = 0;
+  List<PeerEntry, &PeerEntry::in_maybe_unused> maybe_unused_;
   Set<IdOf, &PeerEntry::by_id> by_id_;
   Set<ServiceOf, &PeerEntry::by_service> by_service_;
 };

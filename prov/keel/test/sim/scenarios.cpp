@@ -292,3 +292,42 @@ TEST(a_removed_peer_costs_nothing_and_can_still_send) {
   duo.post(1);
   CHECK(!duo.await(duo.b).error && duo.a.stats().peers_lost + duo.b.stats().peers_lost == 0);
 }
+
+// Or a server's memory would grow with the rate at which clients come and go.
+TEST(peers_that_have_gone_cost_nothing_from_the_next_tick_on) {
+  enum class Removal { never_inserted, before_the_end, after_the_end };
+  constexpr uint64_t kClients = 100;
+  for (const Removal removal :
+       {Removal::never_inserted, Removal::before_the_end, Removal::after_the_end}) {
+    Duo duo;
+    Node& server = duo.b;
+    std::deque<Node> clients;
+    const auto tick = [&] {
+      duo.turn(4 * kMillisecond);
+      for (Node& client : clients) client.progress();
+    };
+    const auto remove_all = [&] {
+      for (uint64_t id = 3; id < 3 + kClients; ++id) server.remove_address(id);
+    };
+    for (uint64_t id = 3; id < 3 + kClients; ++id) {
+      duo.post(1, removal == Removal::never_inserted ? 0 : id);
+      Node& client = clients.emplace_back(duo.network, id);
+      CHECK_EQ(client.send(2, {{duo.bytes, 8}, 1, 0, nullptr, FI_TAGGED | FI_INJECT}), 0);
+      CHECK(!duo.await(server, 0).error);
+    }
+    tick();
+    if (removal == Removal::before_the_end) remove_all();
+    tick();
+    CHECK_EQ(server.worker->peers().size(), kClients);
+    clients.clear();
+    for (int ticks = 0; server.stats().peers_lost != kClients; ++ticks, tick())
+      CHECK_THAT(ticks, <, 1000);
+    tick();
+    if (removal == Removal::after_the_end) {
+      CHECK_EQ(server.worker->peers().size(), kClients);
+      remove_all();
+      tick();
+    }
+    CHECK_EQ(server.worker->peers().size(), 0);
+  }
+}
