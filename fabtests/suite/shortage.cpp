@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -80,13 +81,28 @@ void limit_descriptors_as_user(rlim_t count, unsigned uid) {
   become_user(uid);
 }
 
-size_t sockets_named_like(const Endpoint& endpoint, const Name& name) {
+unsigned long id_in(const Endpoint& endpoint, const Name& name) {
   char text[128];
   size_t size = sizeof text;
   const std::string address = fi_av_straddr(endpoint.vector(), name.bytes, text, &size);
   unsigned long id = 0;
   CHECK_EQ(std::sscanf(address.c_str(), "fi_keel://%*u/%*x/%*x/%lx", &id), 1);
-  std::snprintf(text, sizeof text, "@keel-%016lx", id);
+  return id;
+}
+
+// What keel-info leaves behind when it gives up.
+void leave_inspection_unanswered(const Endpoint& endpoint) {
+  sockaddr_un name{AF_UNIX, {}};
+  const int size = std::snprintf(name.sun_path + 1, 60, "keel-inspect-%d-%016lx", getpid(),
+                                 id_in(endpoint, endpoint.name()));
+  const int call = socket(AF_UNIX, SOCK_STREAM, 0);
+  CHECK(connect(call, reinterpret_cast<sockaddr*>(&name), 3 + size) == 0);
+  close(call);
+}
+
+size_t sockets_named_like(const Endpoint& endpoint, const Name& name) {
+  char text[32];
+  std::snprintf(text, sizeof text, "@keel-%016lx", id_in(endpoint, name));
   const std::string table = read_file("/proc/net/unix");
   size_t count = 0;
   for (size_t at = table.find(text); at != std::string::npos; at = table.find(text, at + 1))
@@ -203,6 +219,7 @@ TEST_IN(kContainers, descriptors_in_flight_are_waited_for_if_a_computing_peer_ho
     Endpoint attentive(endpoint, {});
     Endpoint computing(endpoint, {});
     if (is_held_by_peer) endpoint.inject(endpoint.insert(computing.name()), nullptr, 0, 0);
+    leave_inspection_unanswered(computing);
     const std::array<int, 2> holder = hold_descriptors_in_flight();
     const fi_addr_t peer = endpoint.insert(attentive.name());
     Request request;

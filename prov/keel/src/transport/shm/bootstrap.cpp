@@ -224,11 +224,13 @@ bool Bootstrap::has_unanswered_calls() noexcept {
   bool any = false;
   try {
     std::ifstream table("/proc/net/unix");
-    // A call has its listener's name, and no inode until it is accepted.
+    // A call has its listener's name, and no inode until it is accepted. An inspection holds no
+    // descriptors.
     for (std::string line; !any && std::getline(table, line);) {
       unsigned long inode = 1;
       any = std::sscanf(line.c_str(), "%*s %*s %*s %*s %*s %*s %lu", &inode) == 1 && inode == 0 &&
-            line.find(kPrefix) != std::string::npos;
+            line.find(kPrefix) != std::string::npos &&
+            line.find(kInspectionPrefix) == std::string::npos;
     }
   } catch (const std::bad_alloc&) {
     return found.load();
