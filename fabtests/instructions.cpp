@@ -1,8 +1,10 @@
 // Takes 8-byte messages through each step of the fast path, for scripts/instructions to count.
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
+#include <atomic>
 #include <cstdio>
 #include <ctime>
 
@@ -20,6 +22,8 @@ constexpr uint64_t kTag = 1;
 
 // Once set, it is all that the coarse clock says.
 timespec stopped_clock{};
+std::atomic<int> held_threads{0};
+std::atomic<bool> has_counted{false};
 uint64_t sent = 0;
 uint64_t received = 0;
 fi_context2 context;
@@ -61,6 +65,14 @@ inline void expect(bool holds, const char* what) {
   }
 }
 
+// Closing an endpoint waits for its progress thread.
+struct ReleasesThreads {
+  ~ReleasesThreads() {
+    has_counted = true;
+    has_counted.notify_all();
+  }
+};
+
 }  // namespace
 
 // keel does its chores at each tick of the coarse clock, so they would count for more on a slower
@@ -73,9 +85,21 @@ extern "C" [[gnu::visibility("default")]] int clock_gettime(clockid_t clock,
   return 0;
 }
 
+// A progress thread sleeps here. If it could wake, it would take over whenever the host keeps the
+// main thread waiting, and the sends that follow would pay for waking it.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved
+extern "C" [[gnu::visibility("default")]] int ppoll(pollfd* set, nfds_t count,
+                                                    const timespec* timeout,
+                                                    const sigset_t* /*signals*/) {
+  ++held_threads;
+  has_counted.wait(false);
+  return poll(set, count, timeout != nullptr ? 0 : -1);
+}
+
 int main() try {
   Endpoint sender;
   Endpoint receiver;
+  const ReleasesThreads at_the_end;
   const fi_addr_t to = sender.insert(receiver.name());
   const fi_addr_t from = receiver.insert(sender.name());
   keel::client::Request arrival;
@@ -87,6 +111,9 @@ int main() try {
     sender.poll();
     receiver.poll();
   }
+
+  for (keel::client::Patience patience("the progress threads"); held_threads != 2; patience.spend())
+    usleep(100);
 
   clock_gettime(CLOCK_MONOTONIC_COARSE, &stopped_clock);
   for (int round = -kWarmUpRounds; round < kRounds; ++round) {
