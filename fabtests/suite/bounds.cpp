@@ -237,8 +237,7 @@ TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
       rank.wait_until("the peers to be noticed gone", [&] {
         return endpoint.counter("peers_lost") + endpoint.counter("links_released") >= life;
       });
-      // In this order, since counting brings in code and a buffer.
-      if (life == 1500) descriptors = count_entries("/proc/self/fd"), memory = resident_bytes();
+      if (life == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
     }
     if (rank.index != 0) return;
     CHECK_THAT(resident_bytes(), <, memory + 512 * kKiB);

@@ -301,8 +301,7 @@ TEST_IN(kLong | kTcp, a_server_levels_off_over_5000_clients_of_which_half_are_ki
       rank.wait_until("the clients to be noticed gone", [&] {
         return server->counter("peers_lost") + server->counter("links_released") >= count;
       });
-      // In this order, since counting brings in code and a buffer.
-      if (count == 1500) descriptors = count_entries("/proc/self/fd"), memory = resident_bytes();
+      if (count == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
     }
     CHECK_THAT(resident_bytes(), <, memory + 512 * kKiB);
     // Either count may have caught a call.
