@@ -9,6 +9,7 @@
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -135,6 +136,16 @@ bool is_watched(const void* address) {
     if (inside && line.starts_with("VmFlags:")) return line.find(" uw") != std::string::npos;
   }
   return false;
+}
+
+int abstract_socket(const std::string& name, int type,
+                    int (*apply)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{AF_UNIX, {}};
+  name.copy(address.sun_path + 1, name.size());
+  const int result = socket(AF_UNIX, type, 0);
+  CHECK(apply(result, reinterpret_cast<sockaddr*>(&address),
+              offsetof(sockaddr_un, sun_path) + 1 + name.size()) == 0);
+  return result;
 }
 
 TemporaryDirectory::TemporaryDirectory() : path("/tmp/keel-test-XXXXXX") {

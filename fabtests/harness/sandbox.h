@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <cerrno>
 #include <initializer_list>
@@ -29,6 +30,9 @@ size_t count_entries(const std::string& directory);
 size_t resident_bytes();
 // Whether a userfaultfd watches the area that holds this address.
 bool is_watched(const void* address);
+// A Unix socket with an abstract name. `apply` is bind or connect, and must succeed.
+int abstract_socket(const std::string& name, int type,
+                    int (*apply)(int, const sockaddr*, socklen_t));
 
 // Leaves the process this many more descriptors or bytes of address space, until it is destroyed.
 class Shortage {

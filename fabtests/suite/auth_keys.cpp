@@ -1,7 +1,6 @@
 // Who may connect to an endpoint that has an auth_key, and what others can learn of it.
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "fabtests/suite/suite.h"
@@ -15,17 +14,6 @@ Options keyed_service(const char* key, const std::string& service) {
   options.service = service.c_str();
   options.info_flags = FI_SOURCE;
   return with_auth_key(key, options);
-}
-
-// `apply` is bind or connect.
-int service_socket(const std::string& service, int (*apply)(int, const sockaddr*, socklen_t)) {
-  const std::string name = "keel-service-" + service;
-  sockaddr_un address{AF_UNIX, {}};
-  name.copy(address.sun_path + 1, name.size());
-  const int result = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-  CHECK(apply(result, reinterpret_cast<sockaddr*>(&address),
-              offsetof(sockaddr_un, sun_path) + 1 + name.size()) == 0);
-  return result;
 }
 
 void await_input(Rank& rank, int descriptor) {
@@ -159,12 +147,12 @@ TEST_IN(kContainers, another_user_who_takes_a_servers_name_gets_no_key_and_no_me
       CHECK_EQ(server.counter("peers_connected") + client.counter("peers_connected"), 0);
       return rank.barrier();
     }
-    const int listener = service_socket(down, bind);
+    const int listener = abstract_socket("keel-service-" + down, SOCK_SEQPACKET, bind);
     CHECK(listen(listener, 10) == 0);
     rank.barrier();
     await_input(rank, listener);
     const int client = accept(listener, nullptr, nullptr);
-    const int server = service_socket(up, connect);
+    const int server = abstract_socket("keel-service-" + up, SOCK_SEQPACKET, connect);
     pass_on(rank, client, server);
     pass_on(rank, server, client);
     CHECK_EQ(next_message(rank, client), "");

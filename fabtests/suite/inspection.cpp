@@ -1,7 +1,6 @@
 // keel-info --inspect, on processes that hang in known ways.
 #include <fcntl.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -40,11 +39,9 @@ std::string inspection_of(const Rank& rank, size_t other, const char* option = n
 
 // A socket with the name of an endpoint of that process.
 int listen_as(pid_t pid) {
-  const int listener = socket(AF_UNIX, SOCK_STREAM, 0);
-  sockaddr_un name{AF_UNIX, {}};
-  const int size = std::snprintf(name.sun_path + 1, 60, "keel-inspect-%d-0", pid);
-  CHECK(bind(listener, reinterpret_cast<sockaddr*>(&name), 3 + size) == 0 &&
-        listen(listener, 1) == 0);
+  const int listener =
+      abstract_socket("keel-inspect-" + std::to_string(pid) + "-0", SOCK_STREAM, bind);
+  CHECK(listen(listener, 1) == 0);
   return listener;
 }
 

@@ -2,7 +2,6 @@
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -92,12 +91,10 @@ unsigned long id_in(const Endpoint& endpoint, const Name& name) {
 
 // What keel-info leaves behind when it gives up.
 void leave_inspection_unanswered(const Endpoint& endpoint) {
-  sockaddr_un name{AF_UNIX, {}};
-  const int size = std::snprintf(name.sun_path + 1, 60, "keel-inspect-%d-%016lx", getpid(),
-                                 id_in(endpoint, endpoint.name()));
-  const int call = socket(AF_UNIX, SOCK_STREAM, 0);
-  CHECK(connect(call, reinterpret_cast<sockaddr*>(&name), 3 + size) == 0);
-  close(call);
+  char name[64];
+  std::snprintf(name, sizeof name, "keel-inspect-%d-%016lx", getpid(),
+                id_in(endpoint, endpoint.name()));
+  close(abstract_socket(name, SOCK_STREAM, connect));
 }
 
 size_t sockets_named_like(const Endpoint& endpoint, const Name& name) {
