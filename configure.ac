@@ -51,6 +51,8 @@ AC_CHECK_HEADER([boost/intrusive/list.hpp], [],
   [KEEL_MISSING([Boost's headers], [libboost-dev], [boost-devel])], [/**/])
 AC_CHECK_HEADER([nlohmann/json_fwd.hpp], [],
   [KEEL_MISSING([nlohmann-json], [nlohmann-json3-dev], [json-devel])], [/**/])
+AC_CHECK_HEADER([valgrind/memcheck.h], [],
+  [KEEL_MISSING([Valgrind's headers], [valgrind], [valgrind-devel])], [/**/])
 KEEL_REPORT_MISSING
 
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],

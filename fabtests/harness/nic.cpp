@@ -301,6 +301,9 @@ int rdma_set_option(rdma_cm_id* id, int level, int optname, void* optval, size_t
 int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
   if (nic.before_request) std::exchange(nic.before_request, nullptr)();
   nic.requested_with = conn_param->qp_num;
+  if (nic.on_request)
+    nic.on_request({static_cast<std::byte*>(const_cast<void*>(conn_param->private_data)),
+                    conn_param->private_data_len});
   return CM(rdma_connect)(id, conn_param);
 }
 
@@ -319,7 +322,9 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
     CM(rdma_destroy_id)(id);
     return errno = EAGAIN, -1;
   }
-  if (news.event == RDMA_CM_EVENT_REJECTED && nic.blames_kernel) news.status = kNoResources;
+  const auto* data = static_cast<const char*>(news.param.conn.private_data);
+  if (news.event == RDMA_CM_EVENT_REJECTED && nic.blames_kernel && (data == nullptr || *data == 0))
+    news.status = kNoResources;
   const bool loses_address =
       news.event == RDMA_CM_EVENT_ADDR_RESOLVED && happens(nic.address_errors);
   if (loses_address || (news.event == RDMA_CM_EVENT_ROUTE_RESOLVED && happens(nic.route_errors))) {

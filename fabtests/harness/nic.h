@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <functional>
+#include <span>
 
 namespace keel::test {
 
@@ -17,7 +18,10 @@ struct NicControls {
   std::atomic<int> full_backlogs{0};
   // Called once, just before the next request is sent.
   std::function<void()> before_request;
-  // The rejections that reach this process seem to come from the peer's kernel.
+  // Gets the private data of each request, and may change it.
+  std::function<void(std::span<std::byte>)> on_request;
+  // The rejections that reach this process with no private data seem to come from the peer's
+  // kernel.
   bool blames_kernel = false;
 
   // For a device on InfiniBand.

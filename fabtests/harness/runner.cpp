@@ -1,5 +1,9 @@
 #include "fabtests/harness/runner.h"
 
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <chrono>
 #include <csetjmp>
 #include <cstdarg>
@@ -15,13 +19,19 @@ extern "C" {
 }
 #undef fail
 
+#include "fabtests/harness/sandbox.h"
+
 namespace keel::test {
 namespace {
 
 struct Case {
   const char* name;
+  const char* file;
   unsigned groups;
   void (*body)();
+  // For a test that has been started beside others: its process, and all that it writes.
+  pid_t process = 0;
+  int output = -1;
 };
 
 std::vector<Case>& cases() {
@@ -29,11 +39,44 @@ std::vector<Case>& cases() {
   return all;
 }
 
+void start_aside(Case& test) {
+  test.output = memfd_create(test.name, MFD_CLOEXEC);
+  test.process = fork();
+  CHECK(test.output >= 0 && test.process >= 0);
+  if (test.process != 0) return;
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) dup2(test.output, stream);
+  const std::string problem = thrown_by(test.body);
+  if (!problem.empty()) std::printf("%s\n", problem.c_str());
+  std::fflush(nullptr);
+  _exit(problem.empty() ? 0 : 1);
+}
+
+// The jobs that the test runs have their own deadlines.
+void await_end(const Case& test) {
+  int status = 0;
+  CHECK(waitpid(test.process, &status, 0) == test.process);
+  std::fputs(read_file("/proc/self/fd/" + std::to_string(test.output)).c_str(), stdout);
+  close(test.output);
+  CHECK_EQ(status, 0);
+}
+
+// The last pattern that fits decides, and one that begins with a minus leaves tests out.
+bool is_named(const Case& test, std::span<char*> patterns) {
+  bool named = patterns.empty() || patterns[0][0] == '-';
+  for (const char* pattern : patterns) {
+    const bool excludes = pattern[0] == '-';
+    if (std::strstr(test.name, pattern + (excludes ? 1 : 0)) != nullptr) named = !excludes;
+  }
+  return named;
+}
+
 // cmocka leaves by longjmp, so nothing with a destructor is alive when it is told.
 void run_case(void** state) {
   static char problem[4096];
   const auto start = std::chrono::steady_clock::now();
-  std::snprintf(problem, sizeof problem, "%s", thrown_by(static_cast<Case*>(*state)->body).c_str());
+  const Case& test = *static_cast<Case*>(*state);
+  std::snprintf(problem, sizeof problem, "%s",
+                thrown_by([&] { test.process != 0 ? await_end(test) : test.body(); }).c_str());
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (seconds > 2) print_message("[          ] %.0f s\n", seconds);
@@ -44,8 +87,9 @@ void run_case(void** state) {
 
 }  // namespace
 
-Declaration::Declaration(const char* name, unsigned groups, void (*body)()) noexcept {
-  cases().push_back({name, groups, body});
+Declaration::Declaration(const char* name, const char* file, unsigned groups,
+                         void (*body)()) noexcept {
+  cases().push_back({name, file, groups, body});
 }
 
 size_t at_scale(size_t usual, size_t full) {
@@ -58,17 +102,19 @@ void fail(const char* file, int line, const std::string& what) {
                            ": " + what);
 }
 
-int run_selected(const char* title, unsigned groups, int pattern_count, char** patterns) {
+int run_selected(const char* title, const Selection& selection) {
   std::vector<CMUnitTest> chosen;
+  size_t number = 0;
+  ptrdiff_t aside = 0;
   for (Case& each : cases()) {
-    // The last pattern that fits decides, and one that begins with a minus leaves tests out.
-    bool named = pattern_count == 0 || patterns[0][0] == '-';
-    for (int i = 0; i < pattern_count; ++i) {
-      const bool excludes = patterns[i][0] == '-';
-      if (std::strstr(each.name, patterns[i] + (excludes ? 1 : 0)) != nullptr) named = !excludes;
-    }
-    if (named && (each.groups & groups) != 0)
-      chosen.push_back({each.name, run_case, nullptr, nullptr, &each});
+    if ((each.groups & selection.groups) == 0 ||
+        (selection.is_ours != nullptr && !selection.is_ours(each.file, number++)) ||
+        !is_named(each, selection.patterns))
+      continue;
+    const bool sleeps = (each.groups & kSleeps) != 0;
+    if (sleeps) start_aside(each);
+    chosen.insert(sleeps ? chosen.begin() + aside++ : chosen.end(),
+                  {each.name, run_case, nullptr, nullptr, &each});
   }
   if (chosen.empty()) {
     std::fputs("no test was selected\n", stderr);

@@ -2,18 +2,31 @@
 // processes and unwind through destructors.
 #pragma once
 
+#include <span>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
 namespace keel::test {
 
+// Among a test's groups: it mostly waits for time to pass, and shares nothing with other tests.
+// Such tests run side by side, before the rest.
+constexpr unsigned kSleeps = 1U << 31;
+
 struct Declaration {
-  Declaration(const char* name, unsigned groups, void (*body)()) noexcept;
+  Declaration(const char* name, const char* file, unsigned groups, void (*body)()) noexcept;
+};
+
+struct Selection {
+  unsigned groups;
+  std::span<char*> patterns;
+  // If set, it may leave a test to another run. It gets the test's file and its number among all.
+  bool (*is_ours)(std::string_view file, size_t number) = nullptr;
 };
 
 // Runs the tests that are in one of `groups` and, if there are patterns, contain one in their
 // name. Returns an exit status; selecting nothing is a failure.
-int run_selected(const char* title, unsigned groups, int pattern_count, char** patterns);
+int run_selected(const char* title, const Selection& selection);
 
 // For a test whose length is a matter of repetition. KEEL_TEST_ALL=1 asks for the full one.
 size_t at_scale(size_t usual, size_t full);
@@ -46,9 +59,9 @@ void compare(const Actual& actual, const Expected& expected, Holds holds, const 
 
 }  // namespace keel::test
 
-#define TEST_IN(groups, name)                                             \
-  static void name();                                                     \
-  static const keel::test::Declaration name##_entry(#name, groups, name); \
+#define TEST_IN(groups, name)                                                       \
+  static void name();                                                               \
+  static const keel::test::Declaration name##_entry(#name, __FILE__, groups, name); \
   static void name()
 #define TEST(name) TEST_IN(1, name)
 

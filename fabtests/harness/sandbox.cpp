@@ -16,6 +16,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <sstream>
 #include <vector>
 
@@ -138,14 +139,34 @@ bool is_watched(const void* address) {
   return false;
 }
 
-int abstract_socket(const std::string& name, int type,
-                    int (*apply)(int, const sockaddr*, socklen_t)) {
+namespace {
+
+bool apply_name(int socket, const std::string& name,
+                int (*apply)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address{AF_UNIX, {}};
   name.copy(address.sun_path + 1, name.size());
+  return apply(socket, reinterpret_cast<sockaddr*>(&address),
+               offsetof(sockaddr_un, sun_path) + 1 + name.size()) == 0;
+}
+
+}  // namespace
+
+int abstract_socket(const std::string& name, int type,
+                    int (*apply)(int, const sockaddr*, socklen_t)) {
   const int result = socket(AF_UNIX, type, 0);
-  CHECK(apply(result, reinterpret_cast<sockaddr*>(&address),
-              offsetof(sockaddr_un, sun_path) + 1 + name.size()) == 0);
+  CHECK(apply_name(result, name, apply));
   return result;
+}
+
+// It starts at random, since runs in other network namespaces may share the host's users.
+unsigned claim_number(const std::string& purpose, unsigned count) {
+  const int claim = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  const unsigned first = std::random_device()() % count;
+  for (unsigned tries = 0; tries < count; ++tries) {
+    const unsigned number = (first + tries) % count;
+    if (apply_name(claim, "test-" + purpose + "-" + std::to_string(number), bind)) return number;
+  }
+  fail(__FILE__, __LINE__, "every " + purpose + " is taken");
 }
 
 TemporaryDirectory::TemporaryDirectory() : path("/tmp/keel-test-XXXXXX") {

@@ -34,6 +34,10 @@ bool is_watched(const void* address);
 int abstract_socket(const std::string& name, int type,
                     int (*apply)(int, const sockaddr*, socklen_t));
 
+// A number below `count` that no other process of this network namespace has claimed for this
+// purpose. It is the caller's, and its children's, until they have ended.
+unsigned claim_number(const std::string& purpose, unsigned count);
+
 // Leaves the process this many more descriptors or bytes of address space, until it is destroyed.
 class Shortage {
  public:

@@ -27,7 +27,7 @@ without_passes() {
 check() {
   local name=$1 start=$SECONDS status
   shift
-  [[ $name == *${KEEL_TEST_ONLY:-}* ]] || return 0
+  [[ $name == *${KEEL_TEST_ONLY:-}* && ${KEEL_TEST_PART:-$part} == "$part" ]] || return 0
   (set -e; "$@") >"$work/output" 2>&1
   status=$?
   if ((status == 0)); then
@@ -38,6 +38,17 @@ check() {
     echo "FAILED  $name (status $status)"
     without_passes "$work/output" | tail -n 60 | cut -c 1-600 | sed 's/^/        /'
   fi
+}
+
+# scripts/all runs each script's parts at different times, by KEEL_TEST_PART.
+part=main
+# For a check that has no deadline, and so can take the time that others leave.
+untimed() {
+  part=untimed "$@"
+}
+# For a check that mostly waits, and so can run beside others.
+waiting() {
+  part=waiting "$@"
 }
 
 # skip NAME REASON: a failure in CI.
@@ -100,7 +111,7 @@ in_vm() {
 }
 
 # as_on DEVICE SHARE: the verbs tests on an imitated device. Two of them set their own device, and so
-# run in the first share alone.
+# run in the first share alone. fabtests/suite/suite.h says what else the shares divide.
 as_on() {
   local share=$2 tests=()
   ((share == 0)) || tests=(-below_the_minimum -an_idle_connection)

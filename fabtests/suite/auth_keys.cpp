@@ -43,7 +43,7 @@ void pass_on(Rank& rank, int from, int to) {
 void call_with_few_descriptors(bool as_many_users) {
   const Setting silent = no_async_progress();
   run(7, [&](Rank& rank) {
-    if (as_many_users) become_user(kSomeUser + rank.index);
+    if (as_many_users) become_user(some_user() + rank.index);
     Endpoint endpoint(with_auth_key("key"));
     join(rank, endpoint);
     const auto polling = std::exchange(rank.while_waiting, nullptr);
@@ -82,7 +82,7 @@ TEST_IN(kAll, endpoints_talk_only_if_their_auth_keys_agree) {
 TEST_IN(kContainers, a_server_of_another_user_is_reached_with_its_key_while_it_computes) {
   const std::string service = free_service();
   run(2, [&](Rank& rank) {
-    become_user(kSomeUser + rank.index);
+    become_user(some_user() + rank.index);
     if (rank.index == 0) {
       Endpoint server(keyed_service("right", service));
       rank.reach(1);
@@ -106,7 +106,7 @@ TEST_IN(kContainers, a_server_of_another_user_is_reached_with_its_key_while_it_c
 TEST_IN(kContainers, a_server_that_computes_after_taking_a_call_finishes_its_own) {
   const std::string service = free_service();
   run(2, [&](Rank& rank) {
-    become_user(kSomeUser + rank.index);
+    become_user(some_user() + rank.index);
     if (rank.index == 0) {
       Endpoint server(keyed_service("right", service));
       rank.reach(1);
@@ -135,9 +135,9 @@ TEST_IN(kContainers, a_server_that_computes_after_taking_a_call_finishes_its_own
 // The impostor has the name of a server that is down, and asks one that is up for its answers.
 TEST_IN(kContainers, another_user_who_takes_a_servers_name_gets_no_key_and_no_memory) {
   const std::string down = free_service();
-  const std::string up = std::to_string(std::stoi(down) + 1);
+  const std::string up = free_service();
   run(2, [&](Rank& rank) {
-    become_user(kSomeUser + rank.index);
+    become_user(some_user() + rank.index);
     if (rank.index == 0) {
       Endpoint server(keyed_service("right", up));
       Endpoint client(with_auth_key("right"));

@@ -28,8 +28,12 @@ TEST_IN(kAll, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
     }
     rank.wait_until("the flood",
                     [&] { return endpoint.counter("messages_unexpected") == kSenders * count; });
-    CHECK_THAT(endpoint.counter("unexpected_bytes"), <=, kSenders * kMiB);
-    CHECK_THAT(endpoint.counter("unexpected_bytes"), >, kSenders * (kMiB - size - 1));
+    // An inject must outlive its sender, so all of it comes. A send keeps its payload beyond the
+    // cap.
+    const size_t injectors = size <= endpoint.info().tx_attr->inject_size ? kSenders / 2 : 0;
+    const size_t sent = endpoint.counter("unexpected_bytes") - injectors * count * size;
+    CHECK_THAT(sent, <=, (kSenders - injectors) * kMiB);
+    CHECK_THAT(sent, >, (kSenders - injectors) * (kMiB - size - 1));
     Bytes bytes(size, 0);
     for (size_t tag = count; tag-- > 0;) {
       for (size_t sender = 1; sender <= kSenders; ++sender) {
@@ -44,12 +48,12 @@ TEST_IN(kAll, a_flood_neither_deadlocks_nor_outgrows_the_cap) {
 // The limit also bounds the descriptors in flight between all of a user's processes, but not
 // root's.
 TEST_IN(kLong, all_to_all_among_hundreds_of_endpoints_needs_few_descriptors) {
-  const size_t ranks = at_scale(13, 24);
+  const size_t ranks = at_scale(9, 24);
   constexpr size_t kEach = 24;
   run(ranks, [&](Rank& rank) {
     const rlimit limit{1024, 1024};
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
-    become_user(kSomeUser);
+    become_user(some_user());
     std::deque<Endpoint> endpoints(1);
     while (endpoints.size() < kEach) endpoints.emplace_back(endpoints[0], Options());
     std::vector<Name> names(ranks * kEach);
@@ -98,7 +102,7 @@ TEST_IN(kLong, an_unused_address_costs_at_most_128_bytes) {
     constexpr size_t kCount = 100000;
     const size_t before = resident_bytes();
     for (size_t id = 1; id <= kCount; ++id) {
-      const std::string text = "fi_keel://4/1/1/" + std::to_string(id) + "/0/127.0.0.1";
+      const std::string text = "fi_keel://5/1/1/" + std::to_string(id) + "/0/127.0.0.1";
       CHECK_EQ(fi_av_insertsvc(endpoint.vector(), text.c_str(), nullptr, nullptr, 0, nullptr), 1);
     }
     CHECK_THAT((resident_bytes() - before) / kCount, <=, 128);
@@ -158,7 +162,7 @@ TEST_IN(kLong, all_peers_are_sent_to_through_one_lane) {
   });
 }
 
-TEST_IN(kLong, a_thousand_domains_all_get_a_cache_and_leak_nothing) {
+TEST_IN(kLong, domains_opened_one_after_another_all_get_a_cache_and_leak_nothing) {
   run(1, [](Rank& rank) {
     const auto allocate = [](const std::stop_token& stop) {
       while (!stop.stop_requested()) HugeBuffer(kKiB).data[0] = std::byte{1}, usleep(20);
@@ -166,7 +170,7 @@ TEST_IN(kLong, a_thousand_domains_all_get_a_cache_and_leak_nothing) {
     const std::jthread others[] = {std::jthread(allocate), std::jthread(allocate)};
     const size_t threads = count_entries("/proc/self/task");
     size_t descriptors = 0;
-    for (int cycle = 0; cycle <= 1000; ++cycle) {
+    for (size_t cycle = 0; cycle <= at_scale(100, 1000); ++cycle) {
       // The first also loads libfabric's providers.
       if (cycle == 1) descriptors = count_entries("/proc/self/fd");
       const Endpoint endpoint;

@@ -1,4 +1,5 @@
-// fi_cancel: whatever the peer does, an operation ends once, and its buffer is then left alone.
+// fi_cancel: an operation that ends as cancelled has had no effect. A server gets its buffer back
+// whatever the peer does.
 #include <algorithm>
 #include <deque>
 
@@ -16,10 +17,14 @@ void cancel(Endpoint& endpoint, Request& request) {
   check(fi_cancel(&endpoint.get()->fid, &request), "fi_cancel");
 }
 
-void expect_cancelled(Endpoint& endpoint, Request& request, const char* how) {
-  CHECK_EQ(endpoint.outcome(request), FI_ECANCELED);
+void expect_end(Endpoint& endpoint, Request& request, int error, const char* how) {
+  CHECK_EQ(endpoint.outcome(request), error);
   CHECK_HAS(request.error_text, how);
   request.done = false;
+}
+
+void expect_given_up(Endpoint& endpoint, Request& request) {
+  expect_end(endpoint, request, FI_ETIMEDOUT, "may yet take effect");
 }
 
 bool has_any_of(const Bytes& bytes, uint64_t seed) {
@@ -34,29 +39,68 @@ bool has_any_of(const Bytes& bytes, uint64_t seed) {
 TEST_IN(kAll, a_cancelled_send_that_awaits_its_receive_is_never_delivered) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Bytes bytes(kBulk, rank.index);
-    Request requests[2];
+    Request request;
     if (rank.index == 0) {
-      for (const uint64_t tag : {1, 2})
-        endpoint.send(1, bytes.data(), kBulk, tag, requests[tag - 1]);
+      endpoint.send(1, bytes.data(), kBulk, 1, request);
       rank.barrier();
       // The receiver computes, and is woken for this.
-      for (Request& request : requests) cancel(endpoint, request), cancel(endpoint, request);
-      for (Request& request : requests) expect_cancelled(endpoint, request, "one of its two ends");
+      cancel(endpoint, request), cancel(endpoint, request);
+      expect_end(endpoint, request, FI_ECANCELED, "before any receive had it");
       rank.reach(1);
       fill_pattern(bytes.data(), kBulk, 7);
       endpoint.send_now(1, bytes.data(), kBulk, 1);
-      return CHECK(!requests[0].done && !requests[1].done);
+      return CHECK(!request.done);
     }
-    probe(endpoint, 0, 2, requests[0], FI_CLAIM);
+    probe(endpoint, 0, 1, request);
     rank.barrier();
     while_computing(rank, [&] { rank.await(0, 1); });
-    const iovec part{bytes.data(), kBulk};
-    const fi_msg_tagged claim{&part, nullptr, 1, 0, 2, 0, &requests[0], 0};
-    endpoint.start("fi_trecvmsg", requests[0],
-                   [&] { return fi_trecvmsg(endpoint.get(), &claim, FI_CLAIM); });
-    expect_cancelled(endpoint, requests[0], "one of its two ends");
     endpoint.receive_now(0, bytes.data(), kBulk, 1);
     CHECK(bytes.has(7));
+  });
+}
+
+TEST_IN(kAll, a_cancelled_send_that_has_been_claimed_is_delivered) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Bytes bytes(kBulk, rank.index);
+    Request request;
+    rank.index == 0 ? endpoint.send(1, bytes.data(), kBulk, 0, request)
+                    : probe(endpoint, 0, 0, request, FI_CLAIM);
+    rank.barrier();
+    if (rank.index == 0) cancel(endpoint, request);
+    // The greeting follows the request to drop it.
+    greet(endpoint, 1 - rank.index);
+    const iovec part{bytes.data(), kBulk};
+    const fi_msg_tagged claim{&part, nullptr, 1, 0, 0, 0, &request, 0};
+    if (rank.index == 1)
+      endpoint.start("fi_trecvmsg", request,
+                     [&] { return fi_trecvmsg(endpoint.get(), &claim, FI_CLAIM); });
+    endpoint.wait(request);
+    CHECK(bytes.has(0));
+  });
+}
+
+// A server would have given up after a second.
+TEST_IN(kAll | kSleeps,
+        a_cancelled_receive_that_has_its_message_ends_truly_however_slow_the_sender) {
+  const Setting copying("FI_KEEL_SINGLE_COPY", "off");
+  const Setting uncached("FI_MR_CACHE_MAX_COUNT", "0");
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    greet(endpoint, 1 - rank.index);
+    Bytes bytes(kBulk, rank.index);
+    Request request;
+    if (rank.index == 0) {
+      endpoint.send(1, bytes.data(), kBulk, 0, request);
+    } else {
+      probe(endpoint, 0, 0, request);
+      while_stopped(rank, 0, [&] {
+        endpoint.receive(0, bytes.data(), kBulk, 0, request);
+        cancel(endpoint, request);
+        poll_for(endpoint, std::chrono::milliseconds(1500));
+        CHECK(!request.done);
+      });
+    }
+    endpoint.wait(request);
+    CHECK(bytes.has(0));
   });
 }
 
@@ -100,7 +144,7 @@ TEST_IN(kAll, queued_operations_are_cancelled_at_once_and_the_rest_keep_their_or
                                 : 0);
       for (uint64_t number = kCount - 9; number < kCount; number += 2) {
         cancel(endpoint, requests[number]);
-        expect_cancelled(endpoint, requests[number], "before it was sent");
+        expect_end(endpoint, requests[number], FI_ECANCELED, "before it was sent");
       }
     });
     rank.reach(1);
@@ -110,10 +154,11 @@ TEST_IN(kAll, queued_operations_are_cancelled_at_once_and_the_rest_keep_their_or
 }
 
 // Over verbs the large ones would end the link, as the next test shows.
-TEST_IN(kAll, what_a_stopped_peer_holds_up_is_cancelled_and_leaves_its_buffer_alone) {
+TEST_IN(kAll | kSleeps,
+        a_server_gives_up_what_a_stopped_peer_holds_up_and_that_leaves_its_buffer_alone) {
   for (const char* single_copy : {"on", "off"}) {
     const Setting copying("FI_KEEL_SINGLE_COPY", single_copy);
-    run(2, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
+    run(2, serving(with_mr_mode(0)), [](Rank& rank, Endpoint& endpoint) {
       const size_t size = large(kBulk, 2 * kKiB);
       const Shared source(rank, endpoint, size, 1);
       const Shared target(rank, endpoint, size, 2);
@@ -132,14 +177,13 @@ TEST_IN(kAll, what_a_stopped_peer_holds_up_is_cancelled_and_leaves_its_buffer_al
           endpoint.fetch_add(1, 0, *reinterpret_cast<uint64_t*>(buffers[kFetch].data()),
                              source.at(1), requests[kFetch]);
           for (Request& request : requests) cancel(endpoint, request);
-          for (Request& request : requests)
-            expect_cancelled(endpoint, request, "may yet take effect");
+          for (Request& request : requests) expect_given_up(endpoint, request);
           for (Bytes& bytes : buffers) fill_pattern(bytes.data(), size, kReused);
         });
       } else {
         // It gets the message as it was, or hears that it does not.
         const int outcome = endpoint.outcome(requests[kSend]);
-        CHECK(outcome == FI_ECANCELED || (outcome == 0 && buffers[kSend].has(3)));
+        CHECK(outcome == FI_EREMOTEIO || (outcome == 0 && buffers[kSend].has(3)));
       }
       // The fence shows that nothing is left of them.
       rank.index == 0 ? send_with(endpoint, 1, nullptr, 0, 1, requests[kSend], FI_FENCE)
@@ -158,7 +202,7 @@ TEST_IN(kAll, what_a_stopped_peer_holds_up_is_cancelled_and_leaves_its_buffer_al
 
 TEST_IN(kVerbs, only_the_end_of_its_link_takes_a_buffer_from_a_stopped_peers_device) {
   run(2, [](Rank& rank) {
-    Endpoint endpoint;
+    Endpoint endpoint(serving());
     join(rank, endpoint);
     greet(endpoint, 1 - rank.index);
     Bytes bytes(kBulk, 1);
@@ -169,7 +213,7 @@ TEST_IN(kVerbs, only_the_end_of_its_link_takes_a_buffer_from_a_stopped_peers_dev
       while_stopped(rank, 1, [&] {
         endpoint.send(1, bytes.data(), kBulk, 0, request);
         cancel(endpoint, request);
-        expect_cancelled(endpoint, request, "by ending the link");
+        expect_end(endpoint, request, FI_ETIMEDOUT, "by ending the link");
         fill_pattern(bytes.data(), kBulk, kReused);
       });
     } else {
@@ -180,12 +224,12 @@ TEST_IN(kVerbs, only_the_end_of_its_link_takes_a_buffer_from_a_stopped_peers_dev
 }
 
 // The first size goes by rendezvous. The second is eager, and stops in the middle of its fragments.
-TEST_IN(kShm | kTcp, a_matched_receive_whose_sender_has_stopped_is_cancelled) {
+TEST_IN(kShm | kTcp | kSleeps, a_server_gives_up_a_matched_receive_whose_sender_has_stopped) {
   const Setting copying("FI_KEEL_SINGLE_COPY", "off");
   const Setting silent = no_async_progress();
   const Setting limit("FI_KEEL_EAGER_LIMIT", "512k");
   for (const size_t size : {kBulk, 400 * kKiB}) {
-    run_pair([&](Rank& rank, Endpoint& endpoint) {
+    run(2, serving(), [&](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
       Bytes bytes(size, rank.index);
       Request request;
@@ -197,11 +241,11 @@ TEST_IN(kShm | kTcp, a_matched_receive_whose_sender_has_stopped_is_cancelled) {
         probe(endpoint, 0, 0, request);
         endpoint.receive(0, bytes.data(), size, 0, request);
         cancel(endpoint, request);
-        expect_cancelled(endpoint, request, "may yet take effect");
+        expect_given_up(endpoint, request);
         fill_pattern(bytes.data(), size, kReused);
         rank.reach(1);
       });
-      if (rank.index == 0) CHECK_EQ(endpoint.outcome(request), size == kBulk ? FI_ECANCELED : 0);
+      if (rank.index == 0) CHECK_EQ(endpoint.outcome(request), size == kBulk ? FI_EREMOTEIO : 0);
       exercise(endpoint, 1 - rank.index, 100 * kKiB);
       if (rank.index == 1) CHECK(bytes.has(kReused) && !request.done);
     });
@@ -211,11 +255,11 @@ TEST_IN(kShm | kTcp, a_matched_receive_whose_sender_has_stopped_is_cancelled) {
 }
 
 // The stream is then in the middle of the buffer.
-TEST_IN(kTcp, a_transfer_that_has_stalled_half_way_is_cancelled) {
+TEST_IN(kTcp | kSleeps, a_server_gives_up_a_transfer_that_has_stalled_half_way) {
   constexpr size_t kSize = 64 * kMiB;
   const Setting silent = no_async_progress();
   for (const bool writes : {true, false}) {
-    run_pair([&](Rank& rank, Endpoint& endpoint) {
+    run(2, serving(), [&](Rank& rank, Endpoint& endpoint) {
       const Shared region(rank, endpoint, rank.index == 1 ? kSize : 8, 1);
       greet(endpoint, 1 - rank.index);
       Bytes bytes(rank.index == 0 ? kSize : 0, 2);
@@ -233,7 +277,7 @@ TEST_IN(kTcp, a_transfer_that_has_stalled_half_way_is_cancelled) {
                : endpoint.read(1, bytes.data(), kSize, region.at(1), request);
         rank.await(1, 1);
         cancel(endpoint, request);
-        expect_cancelled(endpoint, request, "may yet take effect");
+        expect_given_up(endpoint, request);
         CHECK_THAT(endpoint.counter(writes ? "tcp_sent_bytes" : "tcp_received_bytes"), >,
                    16 * kKiB);
         fill_pattern(bytes.data(), kSize, kReused);
@@ -247,9 +291,9 @@ TEST_IN(kTcp, a_transfer_that_has_stalled_half_way_is_cancelled) {
   }
 }
 
-TEST_IN(kShm, an_endpoint_does_not_wait_at_its_close_for_what_was_cancelled) {
+TEST_IN(kShm | kSleeps, a_server_does_not_wait_at_its_close_for_what_it_has_given_up) {
   run(2, [](Rank& rank) {
-    Endpoint endpoint;
+    Endpoint endpoint(serving());
     join(rank, endpoint);
     greet(endpoint, 1 - rank.index);
     if (rank.index == 1) return rank.await(0, 1);
@@ -259,7 +303,7 @@ TEST_IN(kShm, an_endpoint_does_not_wait_at_its_close_for_what_was_cancelled) {
         const HugeBuffer bytes(kBulk);
         endpoint.send(1, bytes.data, kBulk, 0, request);
         cancel(endpoint, request);
-        expect_cancelled(endpoint, request, "may yet take effect");
+        expect_given_up(endpoint, request);
       }
       const CapturedErrors said;
       endpoint.close();
@@ -269,9 +313,9 @@ TEST_IN(kShm, an_endpoint_does_not_wait_at_its_close_for_what_was_cancelled) {
   });
 }
 
-TEST_IN(kShm, a_peer_that_sends_and_never_reads_does_not_put_off_a_cancellation) {
+TEST_IN(kShm | kSleeps, a_peer_that_sends_and_never_reads_does_not_put_off_a_servers_cancellation) {
   const Setting silent = no_async_progress();
-  run_pair([](Rank& rank, Endpoint& endpoint) {
+  run(2, serving(), [](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
     while_computing(rank, [&] {
       rank.barrier();
@@ -285,7 +329,7 @@ TEST_IN(kShm, a_peer_that_sends_and_never_reads_does_not_put_off_a_cancellation)
       Request request;
       send_with(endpoint, 1, nullptr, 0, 0, request, FI_DELIVERY_COMPLETE);
       cancel(endpoint, request);
-      expect_cancelled(endpoint, request, "may yet take effect");
+      expect_given_up(endpoint, request);
       rank.reach(1);
     });
   });

@@ -14,7 +14,7 @@ using std::chrono::milliseconds;
 
 namespace {
 
-// More than the receiver's credit, so that some stay with their sender.
+// More than the receiver's credit.
 constexpr size_t kInjects = 400;
 
 void inject_beyond_credit(Endpoint& endpoint, fi_addr_t to) {
@@ -168,7 +168,7 @@ TEST_IN(kAll, a_send_whose_buffer_is_unmapped_ends_with_the_close) {
   });
 }
 
-TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
+TEST_IN(kShm | kSleeps, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
   const Setting silent = no_async_progress();
   const TemporaryDirectory directory;
   Options options;
@@ -182,7 +182,9 @@ TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
       rank.reach(1);
       rank.await(0, 2);
       rank.while_waiting = polling;
-      return receive_injects(endpoint, closer);
+      Bytes bytes(kMiB, 0);
+      endpoint.receive_now(closer, bytes.data(), bytes.size());
+      return CHECK(bytes.has(1));
     }
     const std::string log = directory.path + "/stderr";
     CHECK(std::freopen(log.c_str(), "w", stderr) != nullptr &&
@@ -192,7 +194,9 @@ TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
     size_t size = sizeof(Name);
     Name stalled{};
     check(fi_av_lookup(endpoint.vector(), 1, &stalled, &size), "fi_av_lookup");
-    inject_beyond_credit(closer, closer.insert(stalled));
+    const Bytes bytes(kMiB, 1);
+    Request request;
+    closer.send(closer.insert(stalled), bytes.data(), bytes.size(), 0, request);
     rank.reach(1);
     rank.await(1, 1);
 
@@ -210,7 +214,7 @@ TEST_IN(kShm, a_close_that_waits_says_for_whom_and_holds_up_no_other_endpoint) {
 
 // The target of a read writes into the initiator. Here its own memory makes it stall in the kernel,
 // which has pinned the initiator's pages by then.
-TEST_IN(kContainers, closing_waits_for_a_peer_that_is_stalled_inside_a_write) {
+TEST_IN(kContainers | kSleeps, closing_waits_for_a_peer_that_is_stalled_inside_a_write) {
   run(2, [](Rank& rank) {
     setenv("FI_KEEL_SINGLE_COPY", "on", 1);
     Endpoint endpoint;
@@ -274,7 +278,7 @@ TEST_IN(kAll, removing_an_address_releases_its_link_and_either_side_can_open_ano
   });
 }
 
-TEST_IN(kShm, messages_on_a_reopened_link_outlive_a_sender_that_closes) {
+TEST_IN(kShm | kSleeps, messages_on_a_reopened_link_outlive_a_sender_that_closes) {
   const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {
     Endpoint endpoint;

@@ -89,7 +89,7 @@ TEST_IN(kImitated, a_later_send_tries_afresh_however_the_fall_back_to_tcp_failed
         deny_calls({SYS_connect}, ECONNREFUSED);
       } else {
         // On another node, this host's own IP addresses would be of no use to TCP.
-        char& node = text[text.find('/', std::strlen("fi_keel://4/")) + 1];
+        char& node = text[text.find('/', std::strlen("fi_keel://5/")) + 1];
         node = node == '1' ? '2' : '1';
       }
       const fi_addr_t peer = insert_text(endpoint, text);

@@ -66,7 +66,7 @@ void hide_rdma_devices() { mount_tmpfs("/sys/class"); }
 }  // namespace
 
 TEST_IN(kContainers, plain_processes_use_single_copy) {
-  expect_pair([](size_t) { become_user(kSomeUser); }, kSingleCopy);
+  expect_pair([](size_t) { become_user(some_user()); }, kSingleCopy);
 }
 
 TEST_IN(kContainers, sibling_user_namespaces_copy_through_shared_memory) {
@@ -131,10 +131,26 @@ TEST_IN(kContainers, with_nothing_shared_the_error_says_what_to_share) {
     hide_rdma_devices();
     Endpoint endpoint;
     join(rank, endpoint);
+    const CapturedErrors said;
     expect_failure(
         endpoint, 1 - rank.index, FI_EHOSTUNREACH,
         "shares neither a network namespace nor the directory /dev/shm (FI_KEEL_SHM_DIR) with this "
         "process, and no RDMA device was found, and TCP does not reach the peer at 127.0.0.1");
+    CHECK_HAS(said.text(), "cannot reach peer");
+    rank.barrier();
+  });
+}
+
+// From outside, it looks just like one that has closed.
+TEST_IN(kContainers, an_inject_to_a_live_peer_that_shares_nothing_is_not_dropped) {
+  run(2, [](Rank& rank) {
+    share_nothing(CLONE_NEWNET);
+    Endpoint endpoint;
+    join(rank, endpoint);
+    const CapturedErrors said;
+    CHECK_HAS(thrown_by([&] { endpoint.inject(1 - rank.index, nullptr, 0, 0); }), "fi_tinject");
+    CHECK_EQ(endpoint.counter("injects_dropped"), 0);
+    CHECK_HAS(said.text(), "shares neither a network namespace nor the directory");
     rank.barrier();
   });
 }
@@ -146,7 +162,7 @@ TEST_IN(kDisposable, peers_that_cannot_share_memory_use_verbs) {
       [](size_t rank) {
         CHECK(unshare(CLONE_NEWNS | CLONE_NEWIPC) == 0);
         mount_tmpfs("/dev/shm");
-        become_user(kSomeUser + static_cast<unsigned>(rank));
+        become_user(some_user() + static_cast<unsigned>(rank));
       },
       {FI_KEEL_PATH_VERBS, "another user; give both the same auth_key; through rxe"});
 }
@@ -159,7 +175,7 @@ TEST_IN(kContainers, a_seccomp_filter_stops_single_copy_in_its_own_direction) {
 TEST_IN(kContainers, a_process_that_is_not_dumpable_is_not_read) {
   expect_pair(
       [](size_t rank) {
-        become_user(kSomeUser);
+        become_user(some_user());
         if (rank == 1) prctl(PR_SET_DUMPABLE, 0);
       },
       {FI_KEEL_PATH_SHARED_MEMORY, "the peer is not dumpable"}, kSingleCopy);
@@ -171,7 +187,7 @@ TEST_IN(kDisposable, yama_scopes_above_0_copy_through_shared_memory) {
     write_file(kYama, scope);
     const std::string reason = std::string("Yama ptrace_scope is ") + scope;
     expect_pair(
-        [](size_t) { become_user(kSomeUser); },
+        [](size_t) { become_user(some_user()); },
         scope[0] == '0' ? kSingleCopy : Expected{FI_KEEL_PATH_SHARED_MEMORY, reason.c_str()});
   }
 }
@@ -267,7 +283,7 @@ TEST_IN(kContainers, two_jobs_with_equal_pids_and_host_names_stay_apart) {
 TEST_IN(kContainers, another_user_needs_the_same_auth_key) {
   CHECK_EQ(geteuid(), 0);
   run(2, [](Rank& rank) {
-    become_user(kSomeUser + rank.index);
+    become_user(some_user() + rank.index);
     Endpoint plain;
     join(rank, plain);
     expect_failure(plain, 1 - rank.index, FI_EACCES, "another user; give both the same auth_key");
@@ -283,7 +299,7 @@ TEST_IN(kContainers, an_endpoint_refuses_a_caller_of_another_user) {
   run(2, [](Rank& rank) {
     Endpoint endpoint;
     join(rank, endpoint);
-    if (rank.index == 1) become_user(kSomeUser);
+    if (rank.index == 1) become_user(some_user());
     rank.barrier();
     Request request;
     if (rank.index == 0) {

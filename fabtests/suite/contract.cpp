@@ -341,16 +341,14 @@ TEST_IN(kShm, reading_a_counters_errors_does_not_hide_a_success_from_fi_trywait)
   });
 }
 
-TEST_IN(kShm, a_fenced_delivery_waits_for_an_inject_that_its_sender_still_holds) {
+TEST_IN(kShm, a_fenced_delivery_finds_every_earlier_inject_at_its_receiver) {
   run(1, {}, [](Rank&, Endpoint& endpoint) {
     Bytes bytes(4 * kKiB, 1);
     const size_t count = kMiB / bytes.size() + 1;
     for (size_t i = 0; i < count; ++i) endpoint.inject(0, bytes.data(), bytes.size(), 1);
     Request fenced;
     send_with(endpoint, 0, nullptr, 0, 2, fenced, FI_FENCE | FI_DELIVERY_COMPLETE);
-    poll_for(endpoint, std::chrono::milliseconds(20));
-    CHECK(!fenced.done);
-    for (size_t i = 0; i < count; ++i) endpoint.receive_now(0, bytes.data(), bytes.size(), 1);
     endpoint.wait(fenced);
+    CHECK_EQ(endpoint.counter("unexpected_bytes"), count * bytes.size());
   });
 }

@@ -1,4 +1,6 @@
 // The ways in which large payloads cross shared memory, and the choice among them.
+#include <valgrind/memcheck.h>
+
 #include <random>
 
 #include "fabtests/suite/suite.h"
@@ -207,5 +209,27 @@ TEST_IN(kLong, a_rank_among_many_maps_no_bounce_buffer) {
     }
     CHECK(in.has(1));
     CHECK_EQ(endpoint.counter("shm_lane_bytes"), 0);
+  });
+}
+
+// Another process writes some of these bytes, which memcheck cannot see.
+TEST_IN(kMemcheck, received_bytes_are_defined) {
+  CHECK(RUNNING_ON_VALGRIND != 0);
+  run_pair_with("FI_KEEL_SINGLE_COPY", "on", [](Rank& rank, Endpoint& endpoint) {
+    Shared shared(rank, endpoint, kMiB, 1);
+    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_SINGLE_COPY);
+    for (int round = 0; round < 12; ++round) {
+      const bool gets = round % 3 == 0;
+      if (rank.index == 0 && !gets) endpoint.send_now(1, shared.bytes.data(), kMiB);
+      if (rank.index == 0) continue;
+      const auto fresh = std::make_unique_for_overwrite<std::byte[]>(kMiB);
+      Request request;
+      gets ? endpoint.read(0, fresh.get(), kMiB, shared.at(0), request)
+           : endpoint.receive(0, fresh.get(), kMiB, 0, request);
+      endpoint.wait(request);
+      CHECK_EQ(VALGRIND_CHECK_MEM_IS_DEFINED(fresh.get(), kMiB), 0);
+    }
+    rank.barrier();
+    if (rank.index == 0) CHECK_THAT(endpoint.counter("shm_single_copy_bytes"), >, 0);
   });
 }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <random>
 
+#include "fabtests/harness/nic.h"
 #include "fabtests/suite/suite.h"
 
 using namespace keel::test;
@@ -134,11 +135,23 @@ uint64_t restarts_with_one_away(size_t away) {
     };
     Request request;
     uint64_t value = rank.index == 0 ? 42 : 0;
-    if (rank.index == 0) {
+    size_t requests = 0;
+    nic.on_request = [&](std::span<std::byte>) { ++requests; };
+    const auto await_request = [&](size_t number) {
+      for (Patience patience("a request"); rank.index == 0 && requests < number;
+           patience.check_clock())
+        attend(10);
+      rank.barrier();
+    };
+    if (rank.index == 0)
       send_with(endpoint, 1, &value, sizeof value, 0, request, FI_MATCH_COMPLETE);
-      attend(2000);
+    await_request(1);
+    // The first only earns a challenge, so the callee would have no acceptance to withdraw.
+    if (away == 0) {
+      if (rank.index == 1) attend(1000);
+      rank.barrier();
+      await_request(2);
     }
-    rank.barrier();
     rank.index == away ? std::this_thread::sleep_for(milliseconds(8000)) : attend(7500);
     if (rank.index == 1) rank.await(0, 1), endpoint.receive(0, &value, sizeof value, 0, request);
     rank.reach(1);
@@ -153,7 +166,7 @@ uint64_t restarts_with_one_away(size_t away) {
 }  // namespace
 
 TEST_IN(kShm, a_killed_peer_fails_its_operations_exactly_once) { kill_at_many(4, 2); }
-TEST_IN(kLong | kTcp, peers_killed_at_200_moments) { kill_at_many(8, 25); }
+TEST_IN(kLong | kTcp, peers_killed_at_many_moments) { kill_at_many(8, at_scale(5, 25)); }
 TEST_IN(kVerbs, verbs_peers_killed_at_48_moments) {
   kill_at_many(4, share() ? 12 / kShares : 12, share().value_or(0) * 48 / kShares);
 }
@@ -177,7 +190,7 @@ TEST_IN(kAll, a_forked_child_does_not_keep_its_dead_parent_alive) {
   });
 }
 
-TEST_IN(kAll, a_stopped_peer_is_not_declared_dead) {
+TEST_IN(kAll | kSleeps, a_stopped_peer_is_not_declared_dead) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
     // More than the peer's ring, receive queue or socket holds.
@@ -205,7 +218,7 @@ TEST_IN(kAll, a_stopped_peer_is_not_declared_dead) {
 
 // Either the caller or the one it calls is away. Which has the higher id is chance, so there are
 // two jobs of each kind.
-TEST_IN(kVerbs, a_peer_that_computes_during_the_handshake_is_waited_for) {
+TEST_IN(kVerbs | kSleeps, a_peer_that_computes_during_the_handshake_is_waited_for) {
   const Setting silent = no_async_progress();
   run_job(4, [](Rank& job) {
     // On a slow machine the caller may leave before its request does, which shows nothing.
@@ -260,7 +273,7 @@ TEST_IN(kAll, injects_beyond_the_credit_outlive_their_sender) {
       endpoint.receive_now(0, bytes.data(), bytes.size(), i);
       CHECK(bytes.has(i));
     }
-    CHECK_EQ(path_counter(endpoint, "eager_bytes"), kMiB);
+    CHECK_EQ(path_counter(endpoint, "eager_bytes"), kCount * bytes.size());
   });
 }
 
@@ -269,7 +282,7 @@ TEST_IN(kAll, injects_beyond_the_credit_outlive_their_sender) {
 TEST_IN(kLong, a_first_message_is_never_lost_to_a_quick_close) {
   run(2, [](Rank& rank) {
     pin_to_core(rank.index);
-    for (int life = 0; life < 3000; ++life) {
+    for (size_t life = 0; life < at_scale(600, 3000); ++life) {
       Endpoint endpoint;
       join(rank, endpoint);
       greet(endpoint, 1 - rank.index);

@@ -97,8 +97,7 @@ TEST_IN(kAll, a_fenced_send_does_not_wait_for_injects_to_be_received) {
     }
     endpoint.receive_now(0, nullptr, 0, 2);
     for (size_t i = 0; i < kCount; ++i) endpoint.receive_now(0, bytes.data(), bytes.size(), 1);
-    // Those beyond the credit were parked with their sender.
-    CHECK(bytes.has(0) &&
-          path_counter(endpoint, "pipelined_bytes") == kCount * bytes.size() - kMiB);
+    CHECK(bytes.has(0) && path_counter(endpoint, "eager_bytes") == kCount * bytes.size());
+    CHECK_THAT(endpoint.counter("credit_overdrafts"), >, 0);
   });
 }

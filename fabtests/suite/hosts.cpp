@@ -328,3 +328,43 @@ TEST_IN(kHosts, a_vanished_host_is_told_from_other_long_waits) {
     });
   });
 }
+
+// Both hosts have the client's IP address, on an interface that leads nowhere.
+TEST_IN(kHosts, a_servers_client_cannot_take_the_place_of_another) {
+  for (const bool is_connected : {true, false}) {
+    run_hosts([&](Host& host) {
+      Rank& rank = host.rank;
+      host.add_network("lan", "198.51.100.N/24");
+      host.add_dead_end("own", "203.0.113.9/24");
+      const auto bound = [](const char* ip, const char* port) {
+        Options options = serving();
+        options.node = ip;
+        options.service = port;
+        options.info_flags = FI_SOURCE;
+        return options;
+      };
+      Endpoint client(bound("203.0.113.9", "7001"));
+      const fi_addr_t server_at = insert_text(client, "198.51.100.1", "7000");
+      if (rank.index == 1) {
+        rank.barrier();
+        const CapturedErrors said;
+        expect_failure(client, server_at, FI_EADDRINUSE, "an address that is not its own");
+        return rank.barrier();
+      }
+      Endpoint server(bound("198.51.100.1", "7000"));
+      const fi_addr_t client_at = server.insert(client.name());
+      const auto exchange = [&] {
+        client.send_now(server_at, nullptr, 0);
+        server.receive_now(client_at, nullptr, 0);
+        server.send_now(client_at, nullptr, 0);
+        client.receive_now(server_at, nullptr, 0);
+      };
+      if (is_connected) exchange();
+      rank.while_waiting = [&] { server.poll(), client.poll(); };
+      rank.barrier();
+      rank.barrier();
+      exchange();
+      CHECK(server.counter("peers_connected") == 1 && server.counter("peers_lost") == 0);
+    });
+  }
+}

@@ -94,7 +94,8 @@ TEST_IN(kShm | kTcp, inspection_finds_the_near_misses_of_a_process_that_makes_no
   });
 }
 
-TEST_IN(kShm | kTcp, inspection_names_a_stopped_process_and_its_peer_sees_it_not_reading) {
+TEST_IN(kShm | kTcp | kSleeps,
+        inspection_names_a_stopped_process_and_its_peer_sees_it_not_reading) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     greet(endpoint, 1 - rank.index);
     if (rank.index == 1) return endpoint.receive_now(0, nullptr, 0);
@@ -133,7 +134,7 @@ TEST_IN(kShm, inspection_shows_a_lack_of_credit_at_both_ends) {
   });
 }
 
-TEST_IN(kShm, a_process_with_no_thread_is_inspected_only_while_it_polls) {
+TEST_IN(kShm | kSleeps, a_process_with_no_thread_is_inspected_only_while_it_polls) {
   const Setting silent = no_async_progress();
   run_pair([](Rank& rank, Endpoint& /*endpoint*/) {
     if (rank.index == 1)
@@ -149,16 +150,16 @@ TEST_IN(kShm, a_process_with_no_thread_is_inspected_only_while_it_polls) {
 
 TEST_IN(kContainers, only_the_same_user_and_root_may_inspect) {
   run(2, [](Rank& rank) {
-    if (rank.index == 1) become_user(kSomeUser);
+    if (rank.index == 1) become_user(some_user());
     std::optional<Endpoint> endpoint;
     if (rank.index == 1) endpoint.emplace();
     rank.barrier();
     if (rank.index == 0) {
-      for (const uid_t user : {0U, kSomeUser})
+      for (const uid_t user : {0U, some_user()})
         CHECK_HAS(inspection_of(rank, 1, nullptr, user), "posted receives: 0");
-      CHECK_HAS(inspection_of(rank, 1, nullptr, kSomeUser + 1),
+      CHECK_HAS(inspection_of(rank, 1, nullptr, some_user() + 1),
                 "it answers only its own user, and root\nstatus 1");
-      CHECK_HAS(keel_info("all", nullptr, kSomeUser + 1), "no process of this user");
+      CHECK_HAS(keel_info("all", nullptr, some_user() + 1), "no process of this user");
     }
     rank.barrier();
   });
@@ -178,7 +179,7 @@ TEST_IN(kContainers, the_user_nobody_may_inspect_where_it_can_be_told_from_other
       const bool maps_all = read_file("/proc/self/uid_map").find("4294967295") != std::string::npos;
       CHECK_HAS(inspection_of(rank, 1, nullptr, kNobody),
                 maps_all ? "posted receives: 0" : "it answers only its own user");
-      CHECK_HAS(inspection_of(rank, 2, nullptr, kSomeUser + 1), "it answers only its own user");
+      CHECK_HAS(inspection_of(rank, 2, nullptr, some_user() + 1), "it answers only its own user");
     }
     rank.barrier();
   });
@@ -189,7 +190,7 @@ TEST_IN(kContainers, inspection_reaches_into_containers) {
   run(3, [](Rank& rank) {
     std::optional<Endpoint> endpoint;
     if (rank.index == 2) CHECK(unshare(CLONE_NEWNET) == 0);
-    if (rank.index != 0) become_user(kSomeUser);
+    if (rank.index != 0) become_user(some_user());
     if (rank.index == 1) enter_namespaces(CLONE_NEWNET);
     if (rank.index != 0) endpoint.emplace();
     rank.barrier();
@@ -199,10 +200,10 @@ TEST_IN(kContainers, inspection_reaches_into_containers) {
         CHECK_HAS(inspection_of(rank, other), "posted receives: 0");
         CHECK_HAS(keel_info("all"), pid(other) + " endpoint ");
       }
-      const std::string as_user = keel_info("all", nullptr, kSomeUser);
+      const std::string as_user = keel_info("all", nullptr, some_user());
       CHECK_HAS(as_user, pid(1) + " endpoint ");
       CHECK_HAS(as_user, pid(2) + ": only root may enter its network namespace");
-      CHECK_HAS(keel_info("all", nullptr, kSomeUser + 1), "no process of this user");
+      CHECK_HAS(keel_info("all", nullptr, some_user() + 1), "no process of this user");
     }
     rank.barrier();
   });
@@ -219,7 +220,7 @@ TEST_IN(kLong, inspection_needs_no_free_descriptor) {
   });
 }
 
-TEST_IN(kShm, inspection_tells_an_unread_rendezvous_from_an_unmatched_one) {
+TEST_IN(kShm | kSleeps, inspection_tells_an_unread_rendezvous_from_an_unmatched_one) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Bytes bytes(600 * kKiB, 1);
     greet(endpoint, 1 - rank.index);

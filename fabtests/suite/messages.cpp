@@ -1,4 +1,7 @@
 // Messages: sizes, order and the calls that carry them.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <deque>
@@ -310,19 +313,54 @@ TEST_IN(kAll, threads_share_an_endpoint) {
   });
 }
 
+namespace {
+
+// Only the pieces around each multiple of 2 GiB have pages and a pattern of their own. The source's
+// others stay untouched, and the sink's are one piece many times. KEEL_TEST_ALL=1 makes all real.
+class Beyond4Gib : public HugeBuffer {
+ public:
+  explicit Beyond4Gib(bool is_sink) : HugeBuffer((size_t{4} << 30) + 1) {
+    const int file = memfd_create("piece", 0);
+    CHECK(ftruncate(file, kPiece) == 0);
+    for (size_t at = 0; at < size && is_sink; at += kPiece)
+      if (!is_real(at))
+        CHECK(mmap(data + at, kPiece, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE,
+                   file, 0) != MAP_FAILED);
+    close(file);
+  }
+
+  void fill(uint64_t seed) const {
+    for (size_t at = 0; at < size; at += kPiece)
+      if (is_real(at)) fill_pattern(data + at, std::min(kPiece, size - at), seed + at);
+  }
+  void expect(uint64_t seed) const {
+    for (size_t at = 0; at < size; at += kPiece)
+      CHECK(is_real(at) ? has_pattern(data + at, std::min(kPiece, size - at), seed + at)
+                        : data[at] == std::byte{0});
+  }
+
+ private:
+  static constexpr size_t kPiece = 4 * kMiB;
+  static bool is_real(size_t at) {
+    return (at + kPiece) % (size_t{2} << 30) < at_scale(2 * kPiece, SIZE_MAX);
+  }
+};
+
+}  // namespace
+
 TEST_IN(kLong | kTcp, a_message_and_an_rma_beyond_4_gib_are_exact) {
   for (const char* single_copy : {"on", "off"}) {
     if (on_tcp() && single_copy == std::string("off")) return;
     run_pair_with("FI_KEEL_SINGLE_COPY", single_copy, [&](Rank& rank, Endpoint& endpoint) {
       constexpr size_t kSize = (size_t{4} << 30) + 1;
-      const HugeBuffer buffer(kSize);
+      const Beyond4Gib buffer(rank.index == 1);
       Window own{};
       const auto region =
           endpoint.open_region(buffer.data, kSize, FI_REMOTE_READ | FI_REMOTE_WRITE, own);
       const Window theirs = rank.gather(own)[1 - rank.index];
       for (uint64_t round = 1; round <= 3; ++round) {
         Request request;
-        if (rank.index == 0) fill_pattern(buffer.data, kSize, round);
+        if (rank.index == 0) buffer.fill(round);
         rank.barrier();
         if (round == 1)
           rank.index == 0 ? endpoint.send(1, buffer.data, kSize, 0, request)
@@ -332,7 +370,7 @@ TEST_IN(kLong | kTcp, a_message_and_an_rma_beyond_4_gib_are_exact) {
         if (round == 1 || round == rank.index + 2)
           CHECK(endpoint.outcome(request) == 0 && request.entry.len == kSize);
         rank.barrier();
-        if (rank.index == 1) CHECK(has_pattern(buffer.data, kSize, round));
+        if (rank.index == 1) buffer.expect(round);
       }
       const bool direct = endpoint.path(1 - rank.index).path == FI_KEEL_PATH_SINGLE_COPY;
       // Over TCP, the side that starts a copy counts it.

@@ -56,6 +56,36 @@ TEST_IN(kDisposable, packet_loss_loses_nothing) {
                });
 }
 
+// The target's interface drops acknowledgements, which have opcode 17.
+TEST_IN(kDisposable, a_put_whose_acknowledgement_is_lost_does_not_land_twice) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    Shared shared(rank, endpoint, 8, 0);
+    const Bytes bytes(8, 1);
+    Request request;
+    const auto put = [&](const Bytes& what) {
+      endpoint.write(1, what.data(), 8, shared.at(1), request);
+    };
+    const Bytes first(8, 2);
+    if (rank.index == 0) put(first), endpoint.wait(request);
+    rank.barrier();
+    if (rank.index == 0) {
+      with_network(
+          "tc qdisc add dev veth1 clsact && tc filter add dev veth1 egress protocol ip u32 "
+          "match ip dport 4791 0xffff match u8 17 0xff at 28 action drop",
+          "tc qdisc del dev veth1 clsact", [&] {
+            put(bytes);
+            endpoint.outcome(request);
+          });
+      CHECK(request.error != 0 && endpoint.counter("verbs_rma_requests") == 2);
+    } else {
+      rank.wait_until("the put", [&] { return shared.bytes.has(1); });
+      fill_pattern(shared.bytes.data(), 8, 3);
+    }
+    rank.barrier();
+    CHECK(rank.index == 0 || shared.bytes.has(3));
+  });
+}
+
 // A delay above the acknowledgement timeout makes the device send every request twice.
 TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
   const uint64_t before = device_counter("completer_retry_err");

@@ -140,7 +140,7 @@ TEST_IN(kShm, an_address_vector_checks_reuses_and_prints_its_entries) {
     CHECK_EQ(fi_av_lookup(endpoint.vector(), 0, found.bytes, &size), -FI_EINVAL);
     char text[200];
     size_t text_size = sizeof text;
-    CHECK_HAS(fi_av_straddr(endpoint.vector(), own.bytes, text, &text_size), "fi_keel://4/");
+    CHECK_HAS(fi_av_straddr(endpoint.vector(), own.bytes, text, &text_size), "fi_keel://5/");
     CHECK(fi_av_insertsvc(endpoint.vector(), text, nullptr, &first, 0, nullptr) == 1 && first == 0);
     CHECK(fi_av_lookup(endpoint.vector(), 0, found.bytes, &size) == 0 &&
           std::memcmp(found.bytes, own.bytes, size) == 0);

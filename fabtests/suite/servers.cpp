@@ -110,7 +110,7 @@ TEST_IN(kTcp, a_server_listens_at_its_own_address_alone_or_not_at_all) {
 }
 
 // Whichever side speaks first, and whether or not the client has seen the old server go.
-TEST_IN(kAll, a_server_that_restarts_is_reached_by_the_same_fi_addr) {
+TEST_IN(kAll | kSleeps, a_server_that_restarts_is_reached_by_the_same_fi_addr) {
   enum class First { client, client_after_noticing, server };
   const std::string service = free_service();
   for (const First first : {First::client, First::client_after_noticing, First::server}) {
@@ -263,10 +263,10 @@ TEST_IN(kShm | kTcp, a_server_asks_a_client_for_its_auth_key) {
 }
 
 // The clients live in batches, each a process. Half close their endpoints, and half are killed.
-TEST_IN(kLong | kTcp, a_server_levels_off_over_5000_clients_of_which_half_are_killed) {
-  constexpr size_t kClients = 5000;
+TEST_IN(kLong | kTcp, a_server_levels_off_over_thousands_of_clients_of_which_half_are_killed) {
+  const size_t total = at_scale(2000, 5000);
   constexpr size_t kBatch = 20;
-  run(2, [](Rank& rank) {
+  run(2, [&](Rank& rank) {
     std::optional<Endpoint> server;
     if (rank.index == 0) server.emplace(at(FI_SOCKADDR_IN, "127.0.0.1", "0"));
     const Name name = rank.gather(server ? server->name() : Name())[0];
@@ -281,7 +281,7 @@ TEST_IN(kLong | kTcp, a_server_levels_off_over_5000_clients_of_which_half_are_ki
       }
       raise(SIGKILL);
     };
-    for (size_t done = 0; rank.index == 1 && done < kClients; done += kBatch) {
+    for (size_t done = 0; rank.index == 1 && done < total; done += kBatch) {
       const pid_t child = fork();
       if (child == 0) std::fputs(thrown_by(live).c_str(), stderr), _exit(1);
       int status = 0;
@@ -292,7 +292,7 @@ TEST_IN(kLong | kTcp, a_server_levels_off_over_5000_clients_of_which_half_are_ki
     rank.while_waiting = [&] { server->poll(); };
     size_t memory = 0;
     size_t descriptors = 0;
-    for (size_t count = 1; count <= kClients; ++count) {
+    for (size_t count = 1; count <= total; ++count) {
       fi_addr_t peer = admit(*server);
       server->send_now(peer, nullptr, 0);
       check(fi_av_remove(server->vector(), &peer, 1, 0), "fi_av_remove");
@@ -301,7 +301,8 @@ TEST_IN(kLong | kTcp, a_server_levels_off_over_5000_clients_of_which_half_are_ki
       rank.wait_until("the clients to be noticed gone", [&] {
         return server->counter("peers_lost") + server->counter("links_released") >= count;
       });
-      if (count == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
+      if (count == at_scale(500, 1500))
+        memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
     }
     CHECK_THAT(resident_bytes(), <, memory + 512 * kKiB);
     // Either count may have caught a call.

@@ -120,7 +120,7 @@ TEST_IN(kLong | kVerbs | kTcp, a_passing_lack_of_address_space_loses_nothing) {
       : at_every_step(RLIMIT_AS, {0, 64 * kKiB, 128 * kKiB, 192 * kKiB, 2200 * kKiB, 2300 * kKiB});
 }
 
-TEST_IN(kLong, a_message_outlives_its_sender_while_its_receiver_is_short) {
+TEST_IN(kLong | kSleeps, a_message_outlives_its_sender_while_its_receiver_is_short) {
   const Setting silent = no_async_progress();
   for (const bool has_called_too : {false, true}) {
     run(2, [&](Rank& rank) {
@@ -182,7 +182,8 @@ TEST_IN(kLong, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
 }
 
 // Rank 0 cannot call, rank 1 cannot answer, and rank 2 is the peer of both.
-TEST_IN(kLong | kTcp, a_lack_of_descriptors_that_lasts_is_named_and_the_pair_works_afterwards) {
+TEST_IN(kLong | kTcp | kSleeps,
+        a_lack_of_descriptors_that_lasts_is_named_and_the_pair_works_afterwards) {
   run(3, {}, [](Rank& rank, Endpoint& endpoint) {
     uint64_t value = 42;
     if (rank.index == 2) {
@@ -205,13 +206,14 @@ TEST_IN(kLong | kTcp, a_lack_of_descriptors_that_lasts_is_named_and_the_pair_wor
 }
 
 // The two cases run side by side, each as its own user in its own network namespace.
-TEST_IN(kContainers, descriptors_in_flight_are_waited_for_if_a_computing_peer_holds_them) {
+TEST_IN(kContainers | kSleeps,
+        descriptors_in_flight_are_waited_for_if_a_computing_peer_holds_them) {
   const Setting silent = no_async_progress();
   CHECK_EQ(geteuid(), 0);
   run(2, [](Rank& rank) {
     const bool is_held_by_peer = rank.index == 0;
     CHECK(unshare(CLONE_NEWNET) == 0);
-    limit_descriptors_as_user(64, 12346 + static_cast<unsigned>(rank.index));
+    limit_descriptors_as_user(64, some_user() + kUsers - 2 + static_cast<unsigned>(rank.index));
     Endpoint endpoint;
     Endpoint attentive(endpoint, {});
     Endpoint computing(endpoint, {});

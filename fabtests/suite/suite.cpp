@@ -16,6 +16,13 @@ namespace keel::test {
 namespace {
 
 std::string tested_transport;
+unsigned first_user = 0;
+
+bool is_of_this_share(std::string_view file, size_t number) {
+  const size_t own = share().value_or(0);
+  return own == 0 || number % (kShares - 1) == own - 1 || file.ends_with("/verbs.cpp") ||
+         file.ends_with("/one_sided.cpp") || file.ends_with("/new_pages.cpp");
+}
 
 }  // namespace
 
@@ -77,6 +84,14 @@ Options with_mr_mode(int mode) {
   return options;
 }
 
+Options serving(Options options) {
+  options.adjust_hints = [adjust = options.adjust_hints](fi_info& hints) {
+    if (adjust) adjust(hints);
+    hints.addr_format = FI_SOCKADDR_IN;
+  };
+  return options;
+}
+
 void while_computing(Rank& rank, const std::function<void()>& body) {
   const auto polling = std::exchange(rank.while_waiting, nullptr);
   body();
@@ -131,7 +146,10 @@ Options with_auth_key(const char* key, Options options) {
   return options;
 }
 
-std::string free_service() { return std::to_string(20000 + getpid() % 10000); }
+unsigned some_user() { return first_user; }
+
+// Below the ports that the kernel hands out.
+std::string free_service() { return std::to_string(20000 + claim_number("port", 10000)); }
 
 void expect_failure(Endpoint& endpoint, fi_addr_t peer, int error, const char* text) {
   Request request;
@@ -160,13 +178,13 @@ fi_addr_t insert_text(const Endpoint& endpoint, const std::string& node, const c
 }
 
 fi_addr_t insert_other_node(const Endpoint& endpoint) {
-  return insert_text(endpoint, "fi_keel://4/3/1234/5678/9/127.0.0.1");
+  return insert_text(endpoint, "fi_keel://5/3/1234/5678/9/127.0.0.1");
 }
 
 void limit_memlock(size_t bytes) {
   const rlimit limit{bytes, bytes};
   CHECK(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
-  become_user(kSomeUser);
+  become_user(some_user());
 }
 
 void poll_for(Endpoint& endpoint, std::chrono::milliseconds time) {
@@ -251,13 +269,13 @@ void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size) {
 
 }  // namespace keel::test
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   using namespace keel::test;
   const std::string wanted = argc > 1 ? argv[1] : "shm";
   unsigned groups = 0;
   unsigned group = 1;
-  for (const char* name :
-       {"shm", "long", "containers", "verbs", "disposable", "tcp", "hosts", "imitated"}) {
+  for (const char* name : {"shm", "long", "containers", "verbs", "disposable", "tcp", "hosts",
+                           "imitated", "memcheck"}) {
     if (wanted.find(name) != std::string::npos) groups |= group;
     group <<= 1;
   }
@@ -273,5 +291,10 @@ int main(int argc, char** argv) {
     return 1;
   }
   fi_freeinfo(info);
-  return run_selected(wanted.c_str(), groups, std::max(argc - 2, 0), argv + 2);
+  first_user = 12000 + kUsers * claim_number("user", 3000);
+  return run_selected(wanted.c_str(),
+                      {groups, std::span(argv, argc).subspan(std::min(argc, 2)), is_of_this_share});
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "%s\n", failure.what());
+  return 1;
 }

@@ -32,12 +32,16 @@ enum Groups : unsigned {
   kHosts = 64,
   // Verbs on soft RoCE, made to act like other devices and to fail as they do.
   kImitated = 128,
+  // Shared memory, under valgrind.
+  kMemcheck = 256,
   kAll = kShm | kVerbs | kTcp,
 };
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
-constexpr unsigned kSomeUser = 12345;
+// The first of kUsers user ids that no other run uses.
+constexpr unsigned kUsers = 16;
+unsigned some_user();
 
 bool on_verbs();
 bool on_tcp();
@@ -50,8 +54,9 @@ inline bool is_remote_path(fi_keel_path path) {
 inline size_t large(size_t for_shm, size_t for_verbs) { return on_verbs() ? for_verbs : for_shm; }
 // A count that a sanitizer's slow polls would make take a minute.
 size_t unless_sanitized(size_t usual, size_t sanitized);
-// The verbs tests run once for each of four devices, and the runs share out what a test repeats.
-// This is the run's number, from KEEL_TEST_SHARE; without that, it does all.
+// The verbs tests run once for each of four devices. The runs share out what a test repeats, and
+// all but the first share out the tests that have little to do with the device. This is the run's
+// number, from KEEL_TEST_SHARE; without that, it does all.
 constexpr size_t kShares = 4;
 std::optional<size_t> share();
 
@@ -81,9 +86,11 @@ class Setting {
 inline Setting no_async_progress() { return {"FI_KEEL_ASYNC_PROGRESS", "off"}; }
 
 Options with_mr_mode(int mode);
+// Of a server: an endpoint with a socket address.
+Options serving(Options options = {});
 // Null means none.
 Options with_auth_key(const char* key, Options options = {});
-// A port that no other test uses.
+// A port that no other test uses, of this run or another.
 std::string free_service();
 // Runs `body` while the rank's waits do not poll.
 void while_computing(Rank& rank, const std::function<void()>& body);

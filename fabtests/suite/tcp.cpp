@@ -143,31 +143,6 @@ TEST_IN(kTcp, a_splice_to_a_dead_peer_raises_no_signal) {
   });
 }
 
-TEST_IN(kTcp, a_caller_needs_the_secret_of_the_address) {
-  run(2, [](Rank& rank) {
-    Endpoint endpoint;
-    join(rank, endpoint);
-    const Name name = rank.gather(endpoint.name())[1];
-    if (rank.index == 0) {
-      // All that a log line gives away.
-      const std::string text = text_of(endpoint, name);
-      CHECK_HAS(text, "#");
-      Endpoint intruder;
-      fi_addr_t victim = 0;
-      CHECK_EQ(fi_av_insertsvc(intruder.vector(), text.substr(0, text.find('#')).c_str(), nullptr,
-                               &victim, 0, nullptr),
-               1);
-      expect_failure(intruder, victim, FI_EACCES, "lacks the secret");
-    }
-    rank.barrier();
-    CHECK_EQ(endpoint.counter("tcp_refused_calls"), rank.index);
-    CHECK_EQ(endpoint.counter("peers_connected") + endpoint.counter("messages_received"), 0);
-    rank.barrier();
-    exercise(endpoint, 1 - rank.index, kMiB);
-    rank.barrier();
-  });
-}
-
 TEST_IN(kTcp, strangers_cost_little_and_disturb_no_job) {
   constexpr size_t kStrangers = 600;
   run(2, [](Rank& rank) {

@@ -1,5 +1,9 @@
 // Threads within one domain. ThreadSanitizer runs these too.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <filesystem>
 #include <future>
 
 #include "fabtests/suite/suite.h"
@@ -187,4 +191,42 @@ TEST_IN(kAll, control_calls_are_thread_safe_beside_each_other_and_beside_data_ca
       for (auto& thread : threads) thread.get();
     });
   }
+}
+
+TEST_IN(kShm | kTcp, automatic_progress_survives_a_fork_and_stops_at_exit) {
+  run(2, [](Rank& rank) {
+    Endpoint endpoint(thread_safe(FI_PROGRESS_AUTO));
+    join(rank, endpoint);
+    greet(endpoint, 1 - rank.index);
+    if (rank.index == 1) {
+      // It keeps the other's thread busy to the end.
+      while (endpoint.counter("peers_lost") == 0 && rank.step_of(0) < 2) {
+        fi_tinject(endpoint.get(), nullptr, 0, 0, 1);
+        endpoint.poll();
+      }
+      return;
+    }
+    for (size_t forks = 0; forks < unless_sanitized(50, 3); ++forks) {
+      const pid_t child = fork();
+      // A child that found a lock taken would wait for ever.
+      if (child == 0) alarm(60), std::exit(0);
+      int status = 0;
+      CHECK(waitpid(child, &status, 0) == child);
+      CHECK_EQ(status, 0);
+    }
+    // This is flushed after every destructor has run.
+    const cookie_io_functions_t at_the_very_end{
+        nullptr,
+        [](void*, const char*, size_t size) {
+          for (Patience patience("the thread's end");; patience.check_clock())
+            if (std::ranges::none_of(
+                    std::filesystem::directory_iterator("/proc/self/task"), [](const auto& task) {
+                      return read_file(task.path() / "comm").starts_with("keel-progress");
+                    }))
+              return static_cast<ssize_t>(size);
+        },
+        nullptr, nullptr};
+    std::fputc(0, fopencookie(nullptr, "w", at_the_very_end));
+    std::exit(0);
+  });
 }

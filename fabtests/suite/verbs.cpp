@@ -302,7 +302,7 @@ TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
   });
 }
 
-TEST_IN(kVerbs, a_memlock_limit_below_the_minimum_is_named) {
+TEST_IN(kVerbs | kSleeps, a_memlock_limit_below_the_minimum_is_named) {
   // The figure is for a device with a shared receive queue.
   const Setting device("KEEL_TEST_NIC", "");
   // Each direction waits out a shortage, so the two run side by side.
@@ -351,4 +351,71 @@ TEST_IN(kVerbs, a_device_that_goes_unused_gets_one_line) {
     }
     rank.barrier();
   });
+}
+
+TEST_IN(kVerbs, a_domains_gauges_forget_an_endpoint_that_has_closed) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const uint64_t pairs = endpoint.counter("verbs_queue_pairs");
+    const uint64_t bytes = endpoint.counter("verbs_receive_bytes");
+    {
+      Endpoint brief(endpoint, {});
+      const fi_addr_t peer = brief.insert(rank.gather(brief.name())[1 - rank.index]);
+      greet(brief, peer);
+      CHECK(endpoint.counter("verbs_queue_pairs") > pairs &&
+            endpoint.counter("verbs_receive_bytes") > bytes);
+      rank.barrier();
+    }
+    CHECK_EQ(endpoint.counter("verbs_queue_pairs"), pairs);
+    CHECK_EQ(endpoint.counter("verbs_receive_bytes"), bytes);
+  });
+}
+
+// Rank 0 polls only when rank 1 has just sent it something.
+TEST_IN(kVerbs, a_dead_peer_is_noticed_though_no_poll_is_empty) {
+  const Setting silent = no_async_progress();
+  run(3, [](Rank& rank) {
+    Endpoint endpoint;
+    join(rank, endpoint);
+    for (const size_t peer : {1, 2})
+      if (rank.index == 0 || rank.index == peer) greet(endpoint, rank.index == 0 ? peer : 0);
+    Request request;
+    if (rank.index == 0) endpoint.receive(2, nullptr, 0, 0, request);
+    rank.barrier();
+    if (rank.index == 0) rank.while_waiting = nullptr;
+    rank.barrier();
+    if (rank.index == 2) rank.kill(2);
+    for (uint64_t turn = 1; rank.index == 1 && rank.step_of(0) != UINT64_MAX; ++turn) {
+      send_with(endpoint, 0, nullptr, 0, 1, request, FI_TRANSMIT_COMPLETE);
+      rank.wait_until("the arrival", [&] { return request.done || rank.step_of(0) == UINT64_MAX; });
+      rank.reach(turn);
+      rank.await(0, turn);
+    }
+    if (rank.index == 1) return;
+    Patience patience("the failure");
+    for (uint64_t turn = 1; !request.done; ++turn, patience.check_clock()) {
+      rank.await(1, turn);
+      endpoint.poll();
+      rank.reach(turn);
+    }
+    rank.reach(UINT64_MAX);
+    CHECK_EQ(request.error, FI_ECONNRESET);
+  });
+}
+
+TEST_IN(kDisposable, soft_roce_is_not_used_unless_it_is_asked_for) {
+  for (const char* iface : {"", "rxe0"}) {
+    run(2, [&](Rank& rank) {
+      unsetenv("FI_KEEL_TRANSPORTS");
+      setenv("FI_KEEL_IFACE", iface, 1);
+      // That keeps them from shared memory.
+      become_user(some_user() + rank.index);
+      Endpoint endpoint;
+      join(rank, endpoint);
+      greet(endpoint, 1 - rank.index);
+      CHECK_EQ(endpoint.path(1 - rank.index).path,
+               *iface != 0 ? FI_KEEL_PATH_VERBS : FI_KEEL_PATH_TCP);
+      if (*iface == 0) CHECK_HAS(endpoint.path(1 - rank.index).reason, "only if asked for");
+      rank.barrier();
+    });
+  }
 }

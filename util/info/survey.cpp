@@ -215,7 +215,7 @@ class Survey {
     std::string chosen;
     try {
       ports = verbs::find_ports();
-      chosen = verbs::choose_port(ports, settings_.iface, {}).text();
+      chosen = verbs::choose_port(ports, settings_, {}).text();
       has_device_ = true;
     } catch (const Error& error) {
       problems_.push_back(
@@ -279,7 +279,7 @@ class Survey {
 
   void describe_verbs_pair() {
     try {
-      try_transport("verbs", [&] { verbs::choose_port(verbs::find_ports(), settings_.iface, {}); });
+      try_transport("verbs", [&] { verbs::choose_port(verbs::find_ports(), settings_, {}); });
     } catch (const std::exception& failure) {
       does_verbs_connect_ = false;
       note("verbs cannot connect, so " + without_verbs(), failure.what(),

@@ -9,7 +9,7 @@ ExclusiveArch:  x86_64 aarch64
 BuildRequires:  make pkgconfig boost-devel
 BuildRequires:  pkgconfig(libfabric) >= 1.17
 BuildRequires:  pkgconfig(libibverbs) >= 1.14
-BuildRequires:  pkgconfig(librdmacm) pkgconfig(libsodium) pkgconfig(nlohmann_json)
+BuildRequires:  pkgconfig(librdmacm) pkgconfig(libsodium) pkgconfig(nlohmann_json) valgrind-devel
 %if 0%{?rhel} == 8
 BuildRequires:  gcc-toolset-12-gcc-c++
 %else

@@ -20,5 +20,5 @@ int main(int argc, char** argv) {
     groups &= kPlain;
   }
   const int skipped = is_long ? 2 : 1;
-  return run_selected("unit", groups, argc - skipped, argv + skipped);
+  return run_selected("unit", {groups, {argv + skipped, argv + argc}});
 }

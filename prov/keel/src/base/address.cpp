@@ -47,11 +47,13 @@ uint8_t sum_of(const Address::Bytes& bytes) {
   return static_cast<uint8_t>(std::accumulate(bytes.begin(), bytes.end(), 0U));
 }
 
-uint64_t id_of(const Address::Secret& secret) {
-  uint64_t id = 0;
-  std::memcpy(&id, digest_of(std::as_bytes(std::span(secret))).data(), sizeof id);
-  return id | 1;
+uint64_t short_digest_of(const auto& value) {
+  uint64_t word = 0;
+  std::memcpy(&word, digest_of(std::as_bytes(std::span(&value, 1))).data(), sizeof word);
+  return word;
 }
+
+uint64_t id_of(const Address::Secret& secret) { return Address::id_for(short_digest_of(secret)); }
 
 Ip ip_of(in_addr_t v4) {
   const sockaddr_in socket_address{AF_INET, 0, {v4}, {}};
@@ -208,6 +210,9 @@ Address Address::of_new_endpoint() {
   address.id = id_of(address.secret);
   return address;
 }
+
+uint64_t Address::claim() const { return short_digest_of(secret); }
+uint64_t Address::id_for(uint64_t claim) { return short_digest_of(claim) | 1; }
 
 Address::Secret Address::ticket_for(uint64_t peer_id) const {
   Digest key{};

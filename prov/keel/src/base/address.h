@@ -19,7 +19,7 @@ namespace keel {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 // Covers addresses, handshakes, ring layout and packets.
-constexpr uint8_t kProtocolVersion = 4;
+constexpr uint8_t kProtocolVersion = 5;
 
 // An IPv6 address, or an IPv4 address mapped into one. All zeros means none.
 struct Ip {
@@ -70,8 +70,8 @@ struct Address {
   // Verbs and TCP listen at the same number.
   uint16_t port = 0;
   uint16_t reserved = 0;
-  // A digest of the secret, so a restarted process is a new peer. 0 in an address made from a host
-  // and a service.
+  // A digest of its `claim`, and so of the secret: a restarted process is a new peer. 0 in an
+  // address made from a host and a service.
   uint64_t id = 0;
   // 0 if it is not known. With an id, that may yet be this node.
   uint64_t node = 0;
@@ -90,6 +90,10 @@ struct Address {
 
   bool has(Flags flag) const { return (flags & flag) != 0; }
   bool has_secret() const { return secret != Secret(); }
+  // Anyone may know an id. A caller shows that it is its own with this digest of its secret, which
+  // lets nobody call it.
+  uint64_t claim() const;
+  static uint64_t id_for(uint64_t claim);
   // What an endpoint gives one peer in place of its secret, so that the peer can call it back; and
   // whether `secret` is such a ticket.
   Secret ticket_for(uint64_t peer_id) const;

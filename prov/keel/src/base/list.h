@@ -2,6 +2,7 @@
 #pragma once
 
 #include <boost/intrusive/list.hpp>
+#include <boost/intrusive/set.hpp>
 
 namespace keel {
 
@@ -20,6 +21,19 @@ using BaseHook =
 template <class T>
 using Queue = boost::intrusive::list<T, boost::intrusive::base_hook<BaseHook>,
                                      boost::intrusive::constant_time_size<false>>;
+
+// The same for elements that are kept in the order of a key, which several may share.
+using SetHook =
+    boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+template <class T, class Key, Key T::*Member>
+struct KeyIn {
+  using type = Key;
+  const Key& operator()(const T& element) const { return element.*Member; }
+};
+template <class T, SetHook T::*Hook, class KeyOf>
+using Index = boost::intrusive::multiset<T, boost::intrusive::member_hook<T, SetHook, Hook>,
+                                         boost::intrusive::key_of_value<KeyOf>,
+                                         boost::intrusive::constant_time_size<false>>;
 
 // Takes the element out of any list that it is in, and appends it to this one.
 template <class AnyList>

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <thread>
 #include <utility>
 
 #include "base/clock.h"
@@ -17,7 +18,6 @@ namespace {
 constexpr std::chrono::milliseconds kStoreLatency{10};
 
 constexpr Nanos kWaiterPatience = 100 * kMillisecond;
-constexpr Nanos kOwnCallPatience = 3 * kSecond;
 
 long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
 
@@ -35,7 +35,7 @@ void OptionalLock::lock_shared() noexcept {
       mode_.load(std::memory_order_relaxed) == seen &&
       mode_.compare_exchange_strong(seen, Mode::off, std::memory_order_acquire) &&
       try_enter_alone())
-    return user_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+    return;
   if (take()) return;
   waiters_.fetch_add(1, std::memory_order_relaxed);
   Backoff backoff;
@@ -95,7 +95,8 @@ void LockBias::switch_on() {
 template <class GivesUp>
 bool LockBias::await_leaving(GivesUp gives_up) {
   for (const Member& member : members_)
-    for (Backoff backoff; member.lock_.is_inside_.load(std::memory_order_acquire); backoff.pause())
+    for (Backoff backoff; member.lock_.inside_.load(std::memory_order_acquire) != nullptr;
+         backoff.pause())
       if (gives_up(member.lock_)) return false;
   return true;
 }
@@ -105,10 +106,8 @@ LockBias::Visit::Visit(LockBias& bias) noexcept : bias_(bias) {
   if (bias.visits_++ != 0) return;
   bias.switch_on();
   // A signal handler that exits may close objects from within this thread's own data call.
-  const Nanos deadline = coarse_now() + kOwnCallPatience;
-  bias.await_leaving([&](OptionalLock& lock) {
-    if (lock.user_.load(std::memory_order_relaxed) == std::this_thread::get_id() &&
-        coarse_now() > deadline)
+  bias.await_leaving([](OptionalLock& lock) {
+    if (lock.inside_.load(std::memory_order_relaxed) == OptionalLock::this_thread())
       lock.leave_alone();
     return false;
   });

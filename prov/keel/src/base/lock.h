@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <thread>
 
 #include "base/list.h"
 #include "base/threads.h"
@@ -24,7 +23,7 @@ class OptionalLock {
       lock_shared();
   }
   // Acquire, to see what a thread wrote while it was inside alone.
-  bool try_lock() { return !is_inside_.load(std::memory_order_acquire) && take(); }
+  bool try_lock() { return inside_.load(std::memory_order_acquire) == nullptr && take(); }
   // While a thread is inside alone, no other takes the lock, so it may clear both. The second store
   // follows the release, so taking a lock does not make it safe to destroy it.
   void unlock() {
@@ -40,12 +39,13 @@ class OptionalLock {
     leave_alone();
     return false;
   }
-  void leave_alone() { is_inside_.store(false, std::memory_order_release); }
+  void leave_alone() { inside_.store(nullptr, std::memory_order_release); }
   bool try_enter_shared() { return mode_.load(std::memory_order_relaxed) == Mode::on && take(); }
 
   // Hints, for a thread that gives way to others.
   bool looks_held() const {
-    return is_inside_.load(std::memory_order_relaxed) || is_held_.load(std::memory_order_relaxed);
+    return inside_.load(std::memory_order_relaxed) != nullptr ||
+           is_held_.load(std::memory_order_relaxed);
   }
   bool looks_wanted() const { return waiters_.load(std::memory_order_relaxed) != 0; }
   // Whether the next `lock` will switch it off.
@@ -60,9 +60,11 @@ class OptionalLock {
   // thread cannot: its last `lock` may have erased the mark of an application that is entering.
   enum class Mode : uint8_t { off, on, borrowed, returned };
 
+  // It takes one instruction.
+  static const void* this_thread() { return __builtin_thread_pointer(); }
   // Returns whether the lock is switched off.
   bool mark_inside() {
-    is_inside_.store(true, std::memory_order_relaxed);
+    inside_.store(this_thread(), std::memory_order_relaxed);
     // This orders only the compiler. Whoever switches the lock on pays for the processor's fence.
     std::atomic_signal_fence(std::memory_order_seq_cst);
     return !enabled();
@@ -71,11 +73,10 @@ class OptionalLock {
   void lock_shared() noexcept;
 
   std::atomic<Mode> mode_;
-  std::atomic<bool> is_inside_{false};
   std::atomic<bool> is_held_{false};
   std::atomic<unsigned> waiters_{0};
-  // The thread that last switched it off. It is only a hint.
-  std::atomic<std::thread::id> user_{};
+  // The thread that is inside alone, if any.
+  std::atomic<const void*> inside_{nullptr};
 };
 
 // The locks of a domain that are switched off. Its one background thread revokes their bias before

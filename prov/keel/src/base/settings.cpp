@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/words.h"
 
 namespace keel {
@@ -23,7 +24,7 @@ bool parse_transports(std::string_view text, Settings& settings) {
     if (word == "shm") {
       settings.use_shm = true;
     } else if (word == "verbs") {
-      settings.use_verbs = true;
+      settings.use_verbs = settings.names_verbs = true;
     } else if (word == "tcp") {
       settings.use_tcp = true;
     } else if (!word.empty()) {
@@ -69,6 +70,24 @@ bool parse_iface(std::string_view text, Settings& settings) {
 bool parse_shm_dir(std::string_view text, Settings& settings) {
   settings.shm_dir = text;
   return text.starts_with('/');
+}
+
+// What an editor or `echo` adds around the key is no part of it.
+bool parse_auth_key_file(std::string_view text, Settings& settings) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (lowered(text) == "none") return true;
+  const std::string path(text);
+  errno = 0;
+  const std::string content = read_small_file(path);
+  const int failure = errno;
+  std::string_view key = content;
+  if (key.starts_with(kByteOrderMark)) key.remove_prefix(kByteOrderMark.size());
+  key = trimmed(key);
+  if (key.empty())
+    throw Error(FI_EINVAL, format("FI_KEEL_AUTH_KEY_FILE=\"%.200s\" gives no key: %s", path.c_str(),
+                                  failure != 0 ? errno_text(failure).c_str() : "it is empty"));
+  settings.auth_key = AuthKey::of(reinterpret_cast<const uint8_t*>(key.data()), key.size());
+  return true;
 }
 
 bool parse_monitor(std::string_view text, Settings& settings) {
@@ -146,6 +165,8 @@ constexpr SettingSpec kSpecs[] = {
      }},
     {"FI_KEEL_SHM_DIR", "shm_dir", "/dev/shm", "an absolute path",
      "Directory where processes in different network namespaces meet", parse_shm_dir},
+    {"FI_KEEL_AUTH_KEY_FILE", "auth_key_file", "none", "the path of a file that holds a key",
+     "The auth_key of endpoints whose program gives none", parse_auth_key_file},
     {"FI_KEEL_STATS", "stats", "off", "on or off",
      "Print each domain's counters to stderr when it closes",
      [](std::string_view text, Settings& settings) {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/address.h"
 #include "base/clock.h"
 
 namespace keel {
@@ -29,6 +30,8 @@ struct Settings {
   bool use_shm = true;
   bool use_verbs = true;
   bool use_tcp = true;
+  // The user has listed it.
+  bool names_verbs = false;
   std::string iface;
   std::optional<PortRange> port_range;
   std::optional<size_t> max_queue_pairs;
@@ -36,6 +39,8 @@ struct Settings {
   std::optional<uint8_t> traffic_class;
   std::optional<uint8_t> service_level;
   std::string shm_dir = "/dev/shm";
+  // For an endpoint that is given none.
+  AuthKey auth_key;
   SingleCopy single_copy = SingleCopy::automatic;
   std::optional<size_t> eager_limit;
   bool async_progress = true;

@@ -5,7 +5,7 @@
 
 namespace keel {
 
-// Each worker and the cache has its own, written under its lock and never read to decide anything.
+// Each worker and the cache has its own, written under its lock.
 // A byte counts once at its sender and once at its receiver, except that direct access counts at
 // the side that starts it, and the bounce buffer at its writer.
 struct Stats {
@@ -66,6 +66,9 @@ struct Stats {
   uint64_t verbs_receive_bytes = 0;
   uint64_t verbs_credit_waits = 0;
   uint64_t verbs_connect_retries = 0;
+  uint64_t injects_dropped = 0;
+  uint64_t transfers_redone = 0;
+  uint64_t mr_stale_regions = 0;
 };
 
 struct StatField {
@@ -133,9 +136,18 @@ inline constexpr StatField kStatFields[] = {
     KEEL_STAT(verbs_receive_bytes),
     KEEL_STAT(verbs_credit_waits),
     KEEL_STAT(verbs_connect_retries),
+    KEEL_STAT(injects_dropped),
+    KEEL_STAT(transfers_redone),
+    KEEL_STAT(mr_stale_regions),
 #undef KEEL_STAT
 };
 static_assert(sizeof kStatFields / sizeof(StatField) == sizeof(Stats) / sizeof(uint64_t));
+
+// For a worker that has gone: these say what there is now, and not what has happened.
+inline Stats without_gauges(Stats stats) {
+  stats.unexpected_bytes = stats.verbs_queue_pairs = stats.verbs_receive_bytes = 0;
+  return stats;
+}
 
 inline Stats& operator+=(Stats& sum, const Stats& part) {
   for (const StatField& field : kStatFields) sum.*field.value += part.*field.value;

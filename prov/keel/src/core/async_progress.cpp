@@ -1,5 +1,7 @@
 #include "core/async_progress.h"
 
+#include <sched.h>
+
 #include "base/fork.h"
 #include "memory/cache.h"
 
@@ -18,8 +20,11 @@ constexpr Nanos kSpinBeforeDoze = 15 * kMicrosecond;
 // While it serves, every packet wakes it, which slows both the sender and the application.
 constexpr Nanos kLinger = 3 * kMillisecond;
 constexpr Nanos kStopPatience = kSecond;
+// A fork waits for the end of a turn.
+constexpr unsigned kPollsPerTurn = 32;
 
 constexpr uint64_t kReminderTag = 0;
+constexpr uint64_t kDrivenTag = 1;
 // Each ward has its even number for its bells, and this bit added for all its descriptors.
 constexpr uint64_t kEventBit = 1;
 
@@ -30,11 +35,13 @@ void give_way(const OptionalLock& lock, const std::atomic<bool>& stop) {
 
 }  // namespace
 
-AsyncProgress::AsyncProgress(Resources& resources)
+AsyncProgress::AsyncProgress(Resources& resources, bool is_automatic)
     : resources_(resources), reminder_(kShortestReminder) {
   events_.add_edge_triggered(reminder_.fd(), kReminderTag);
+  if (is_automatic)
+    events_.add(driven_.emplace(alarm_, true, Poller::automatic_progress).wait_fd(), kDrivenTag);
   const bool has_fence = LockBias::is_supported();
-  thread_ = start_thread("keel-async", [this] { run(); });
+  thread_ = start_thread(is_automatic ? "keel-progress" : "keel-async", [this] { run(); });
   if (!has_fence) resources.bias.give_up();
   if (memory::Cache* cache = resources.cache()) cache->remind_with(&reminder_);
 }
@@ -55,6 +62,7 @@ void AsyncProgress::stop() noexcept {
 
 // Neither holds both locks, since getting the worker's may need a turn of the thread.
 void AsyncProgress::attach(Worker& worker) {
+  if (driven_) return driven_->attach(worker);
   {
     const std::lock_guard guard(lock_);
     if (std::ranges::any_of(wards_, [&](const Ward& ward) { return &ward.worker == &worker; }))
@@ -68,6 +76,7 @@ void AsyncProgress::attach(Worker& worker) {
 }
 
 void AsyncProgress::detach(Worker& worker) noexcept {
+  if (driven_) return driven_->detach(worker);
   {
     const std::lock_guard guard(lock_);
     wards_.remove_if([&](const Ward& ward) { return &ward.worker == &worker; });
@@ -79,8 +88,9 @@ void AsyncProgress::detach(Worker& worker) noexcept {
 }
 
 void AsyncProgress::run() noexcept {
-  if (become_background_thread()) {
-    ask_for_prompt_wakeups();
+  // An application that asks for automatic progress expects its monitor and logger to be called.
+  if (driven_ || become_background_thread()) {
+    if (!driven_) ask_for_prompt_wakeups();
     if (!resources_.threaded) LockBias::prepare();
     for (std::optional<Nanos> due; !is_stopping_; due = take_turn()) {
       if (due != 0) events_.wait_precisely(due ? std::optional(*due - now()) : std::nullopt);
@@ -104,6 +114,7 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
     if (memory::Cache* cache = resources_.cache()) cache->collect();
   }
 
+  if (driven_) return drive_all();
   std::optional<Nanos> next;
   for (Ward& ward : wards_) {
     const bool is_due = ward.due ? time >= *ward.due : was_reminded;
@@ -115,6 +126,15 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
   if (next == 0 && resources_.bias.is_wanted()) next = now() + kGrace;
   if (next != 0) resources_.bias.restore();
   return next;
+}
+
+std::optional<Nanos> AsyncProgress::drive_all() noexcept {
+  for (unsigned polls = 0; polls < kPollsPerTurn && !is_stopping_; ++polls) {
+    if (!driven_->progress() && driven_->prepare_to_sleep()) return {};
+    // This lets the application's threads take the workers' locks.
+    sched_yield();
+  }
+  return 0;
 }
 
 // Returns whether the reminder was among them.

@@ -1,25 +1,29 @@
-// A thread that stands in for an application which has stopped polling, under FI_PROGRESS_MANUAL.
+// A domain's one thread. Under FI_PROGRESS_AUTO it drives every worker, and all traffic wakes it.
+// Otherwise it stands in for an application that has stopped polling.
 //
-// It sleeps without a timeout. A peer that has waited wakes it by one of a worker's bells, and an
-// unfinished operation of our own by the reminder. If the application turns out to be polling, the
-// thread takes no lock of the worker's. Otherwise it serves that worker, and sleeps on all its
-// descriptors, until the application is back or nothing has happened for a while.
+// In that mode it sleeps without a timeout. A peer that has waited wakes it by one of a worker's
+// bells, and an unfinished operation of our own by the reminder. If the application turns out to be
+// polling, the thread takes no lock of the worker's. Otherwise it serves that worker, and sleeps on
+// all its descriptors, until the application is back or nothing has happened for a while.
 #pragma once
 
 #include <list>
 #include <thread>
 
 #include "core/worker.h"
+#include "core/worker_set.h"
 
 namespace keel::core {
 
 class AsyncProgress {
  public:
   // Throws if the thread cannot be started. The domain must have no other object yet.
-  explicit AsyncProgress(Resources& resources);
+  AsyncProgress(Resources& resources, bool is_automatic);
   AsyncProgress(const AsyncProgress&) = delete;
   AsyncProgress& operator=(const AsyncProgress&) = delete;
   ~AsyncProgress();
+
+  bool is_automatic() const { return driven_.has_value(); }
 
   // The caller of these must hold no worker's lock.
   void attach(Worker& worker);
@@ -48,6 +52,7 @@ class AsyncProgress {
 
   void run() noexcept;
   std::optional<Nanos> take_turn() noexcept;
+  std::optional<Nanos> drive_all() noexcept;
   bool read_events(Nanos time) noexcept;
   void examine(Ward& ward, Nanos time) noexcept;
   void serve(Ward& ward) noexcept;
@@ -57,6 +62,9 @@ class AsyncProgress {
   Resources& resources_;
   Reminder reminder_;
   EventSet events_;
+  // These serve FI_PROGRESS_AUTO, which has no wards.
+  proto::Alarm alarm_{true};
+  std::optional<WorkerSet> driven_;
   // Guards the list and its members. It is taken after the domain's mutex and before a worker's
   // lock.
   OptionalLock lock_{true};

@@ -109,11 +109,12 @@ bool Connections::revive_if_due(PeerEntry& peer) noexcept {
   return true;
 }
 
-// A successor's call waits until the old link has delivered all that it holds.
+// A successor's call waits until the old link has ended, and delivered all that it holds.
 Link* Connections::link_to(const Address& remote) {
   if (PeerEntry* old = protocols_.is_closing() ? nullptr : peers_.predecessor_of(remote)) {
     if (old->link == nullptr) {
-      if (old->is_paused()) give_up(*old, Link::superseded(), Fate::failed);
+      if (old->is_paused())
+        give_up(*old, {FI_ECONNRESET, "another endpoint has the peer's address now"}, Fate::failed);
       PeerTable::forget_id(*old);
     } else if (old->link->give_way()) {
       old->link->is_retiring = true;
@@ -240,7 +241,7 @@ void Connections::handover_failed(PeerEntry& peer, const Error& cause) noexcept 
 // A device that goes unused makes a job many times slower, so the user hears of it, once.
 void Connections::use_link(PeerEntry& peer) noexcept {
   protocols_.link_ready(peer);
-  peer.has_refused = false;
+  peer.has_refused = peer.was_reported = false;
   peer.last_fate.reset();
   // A service that has been there once is not waited for again.
   peer.service_deadline = 0;
@@ -284,7 +285,7 @@ void Connections::drop_attempt(PeerEntry& peer) noexcept {
 void Connections::fail_for_now(PeerEntry& peer, const Error& cause) noexcept {
   ++protocols_.stats.peers_lost;
   log::warn([&] { return peers_.describe(peer) + ": " + cause.what(); });
-  log::tell_if_set(cause.what());
+  report_what_is_lost(peer, cause);
   drop_attempt(peer);
   start_afresh(peer);
   peer.last_obstacle = cause;
@@ -371,6 +372,21 @@ void Connections::link_down(Link& link) noexcept {
   if (!pass_over(peer, cause)) connect_failed(peer, cause, fate);
 }
 
+// An endpoint that closes has no completion to say it with. A link may seem to hold packets for a
+// moment after they have arrived, and a peer that just exits is no news.
+void Connections::report_what_is_lost(PeerEntry& peer, const Error& cause) const noexcept {
+  constexpr Nanos kUsualFlush = 250 * kMillisecond;
+  if (!closing_since) return;
+  const size_t sends =
+      peer.linger.is_lingering() ? peer.tx.unsent_count() + peer.rendezvous.send_count() : 0;
+  const bool has_packets = peer.link != nullptr && peer.link->arrived() < peer.link->sent() &&
+                           protocols_.clock.coarse_now() - *closing_since > kUsualFlush;
+  // The unfinished operations that the close has dropped are no news either.
+  if (sends == 0 && !has_packets) return void(peer.was_reported = true);
+  peer.was_reported = false;
+  peers_.report_loss(peer, cause, sends, has_packets);
+}
+
 void Connections::give_up(PeerEntry& peer, const Error& cause, Fate fate) noexcept {
   ++protocols_.stats.peers_lost;
   // A peer that closes when nothing is sent to it is the normal end of a job.
@@ -378,7 +394,7 @@ void Connections::give_up(PeerEntry& peer, const Error& cause, Fate fate) noexce
                        (fate == Fate::failed && (peer.is_awaited() || peer.link == nullptr));
   log::write(matters ? log::Level::warn : log::Level::info,
              [&] { return peers_.describe(peer) + ": " + cause.what(); });
-  if (matters) log::tell_if_set(cause.what());
+  if (fate != Fate::closed) report_what_is_lost(peer, cause);
   LinkBudget::forget(peer);
   // An inject that is being retried must get this error, and not revive the peer.
   peer.last_obstacle = cause;

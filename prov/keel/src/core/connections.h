@@ -52,6 +52,12 @@ class Connections final : public proto::LinkSource, Handovers::Owner {
   void link_down(Link& link) noexcept;
   void link_needed(proto::Peer& peer) noexcept override { connect(entry_of(peer)); }
   void on_handover(proto::Peer& peer, const Packet& packet) override;
+  Address::Secret ticket_for(const proto::Peer& peer) const noexcept override {
+    return self_.ticket_for(peer.link->remote.id);
+  }
+
+  // Set when the endpoint begins to close.
+  std::optional<Nanos> closing_since;
   // The application has tried to send to a peer that was given up.
   void sent_in_vain(PeerEntry& peer) noexcept;
   // The error for an operation that cannot be queued, if a shortage has lasted.
@@ -85,6 +91,7 @@ class Connections final : public proto::LinkSource, Handovers::Owner {
   void connect_failed(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
   void note_shortage(PeerEntry& peer, const Error& cause) noexcept;
   void give_up(PeerEntry& peer, const Error& cause, Fate fate) noexcept;
+  void report_what_is_lost(PeerEntry& peer, const Error& cause) const noexcept;
   void check(PeerEntry& peer, Nanos time) noexcept;
 
   PeerTable& peers_;

@@ -6,12 +6,14 @@
 namespace keel::core {
 
 // The exit may come from a signal handler, in a thread that holds the lock. So it is not waited
-// for without limit, and the result may not own it.
+// for without limit, and the result may not own it. The limit is on tries, about a second's worth,
+// so that time for which the process is stopped does not count.
 template <class Lock>
 std::unique_lock<Lock> lock_at_exit(Lock& lock) {
+  constexpr unsigned kTries = 10000;
   std::unique_lock guard(lock, std::defer_lock);
-  const Nanos deadline = now() + kSecond;
-  for (Backoff backoff; !guard.try_lock() && now() < deadline;) backoff.pause();
+  Backoff backoff;
+  for (unsigned tries = 0; !guard.try_lock() && tries < kTries; ++tries) backoff.pause();
   if (!guard) log::warn("exiting while a call is under way; what it has yet to send is lost");
   return guard;
 }

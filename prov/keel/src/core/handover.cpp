@@ -66,11 +66,7 @@ bool Handovers::send_card(Handover& handover) {
     handover.successor->owner = &handover.peer;
     if (!handover.leads) handover.successor->meet(handover.peer_card);
   }
-  // The peer may have to open the next carrier, though it was never given our address.
-  std::vector<std::byte> card = handover.successor->card();
-  const Address::Secret ticket = self_.ticket_for(handover.peer.link->remote.id);
-  std::ranges::copy(std::as_bytes(std::span(ticket)), std::back_inserter(card));
-  if (say(handover, Step::card, card))
+  if (say(handover, Step::card, handover.successor->card()))
     handover.phase = handover.leads ? Phase::awaiting_card : Phase::awaiting_end;
   return true;
 }
@@ -102,11 +98,7 @@ Handovers::Waiting Handovers::advance() noexcept {
 }
 
 void Handovers::on_card(Handover& handover, const Packet& packet) {
-  Address& address = handover.peer.address;
-  if (packet.size < sizeof address.secret) return handover.peer.reject("a card that is too short");
-  const std::byte* ticket = packet.payload + packet.size - sizeof address.secret;
-  handover.peer_card.assign(packet.payload, ticket);
-  if (!address.has_secret()) std::memcpy(address.secret.data(), ticket, sizeof address.secret);
+  handover.peer_card.assign(packet.payload, packet.payload + packet.size);
   handover.phase = handover.leads ? Phase::testing_path : Phase::must_send_card;
   if (!handover.leads) return;
   try {

@@ -2,6 +2,8 @@
 
 #include <cinttypes>
 
+#include "core/loss_report.h"
+
 namespace keel::core {
 
 PeerTable::~PeerTable() { peers_.clear_and_dispose(std::default_delete<PeerEntry>()); }
@@ -29,6 +31,11 @@ PeerEntry* PeerTable::find(const Address& address) noexcept {
   const auto found = by_service_.find(address.service_key());
   if (found == by_service_.end()) return nullptr;
   return address.id == 0 || found->address.id == 0 ? &*found : nullptr;
+}
+
+bool PeerTable::has_met(const Address& address) const noexcept {
+  const auto found = by_id_.find(address.id);
+  return found != by_id_.end() && found->service_key == address.service_key();
 }
 
 PeerEntry& PeerTable::of(const Address& address) {
@@ -89,6 +96,27 @@ fi_addr_t PeerTable::index_of(proto::Peer& peer) const noexcept {
 std::string PeerTable::describe(proto::Peer& peer) const {
   const fi_addr_t index = index_of(peer);
   return index != FI_ADDR_NOTAVAIL ? format("peer %" PRIu64, index) : "peer " + peer.address.text();
+}
+
+// An operation may also fail for a cause of its own.
+void PeerTable::note_failure(proto::Peer& peer, const Error& cause) const noexcept {
+  PeerEntry& entry = entry_of(peer);
+  const bool is_lost = peer.failure
+                           ? peer.fate != Fate::closed && cause.code() == peer.failure.code()
+                           : entry.is_unreachable && cause.code() == entry.last_obstacle.code();
+  if (is_lost && cause.code() != FI_ECANCELED) report_loss(entry, cause);
+}
+
+void PeerTable::report_loss(PeerEntry& peer, const Error& cause, size_t lost_sends,
+                            bool has_lost_packets) const noexcept {
+  if (std::exchange(peer.was_reported, true)) return;
+  try {
+    std::string lost = lost_sends != 0 ? format("Messages lost with it: %zu. ", lost_sends) : "";
+    if (has_lost_packets) lost += "It had not confirmed the last that were reported as sent. ";
+    core::report_loss(describe(peer), peer.address, cause, lost);
+  } catch (const std::bad_alloc&) {
+    peer.was_reported = false;
+  }
 }
 
 void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {

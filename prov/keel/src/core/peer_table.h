@@ -15,9 +15,6 @@ struct Handover;
 
 // A peer, with what the worker keeps about finding and watching it.
 struct PeerEntry : proto::Peer {
-  using SetHook =
-      boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
-
   // Its link belongs to the transport that the worker inlines.
   bool is_inlined = false;
   // Places in the list of transports: its link's, and the first that has not failed to connect.
@@ -43,6 +40,8 @@ struct PeerEntry : proto::Peer {
   // same for the last obstacle: the next such operation gets that as its error.
   bool has_refused = false;
   bool owes_error = false;
+  // The user has been told that it is lost, since it last had a link.
+  bool was_reported = false;
   // A service that is not there yet is waited for until then.
   std::optional<Nanos> service_deadline;
   bool has_awaited_service = false;
@@ -95,6 +94,8 @@ class PeerTable final : public proto::PeerNames {
   // Throws std::bad_alloc.
   PeerEntry& of(const Address& address);
   PeerEntry* find(const Address& address) noexcept;
+  // Whether that very endpoint is known, by that very service.
+  bool has_met(const Address& address) const noexcept;
   // For a peer that was known only by its service.
   void identify(PeerEntry& peer, const Address& address) noexcept;
   // Undoes that.
@@ -106,6 +107,10 @@ class PeerTable final : public proto::PeerNames {
 
   fi_addr_t index_of(proto::Peer& peer) const noexcept override;
   std::string describe(proto::Peer& peer) const override;
+  void note_failure(proto::Peer& peer, const Error& cause) const noexcept override;
+  // Unless the user knows already.
+  void report_loss(PeerEntry& peer, const Error& cause, size_t lost_sends = 0,
+                   bool has_lost_packets = false) const noexcept;
 
   void destroy_if_unused(PeerEntry& peer) noexcept;
   // For a peer that has just lost its link or its address, whose caller may still point to it.
@@ -127,11 +132,10 @@ class PeerTable final : public proto::PeerNames {
     uint64_t operator()(const PeerEntry& peer) const { return peer.service_key; }
   };
   // Intrusive, so that a peer can be identified when there is no memory.
-  template <class Key, PeerEntry::SetHook PeerEntry::*Hook>
-  using Set =
-      boost::intrusive::set<PeerEntry, boost::intrusive::key_of_value<Key>,
-                            boost::intrusive::member_hook<PeerEntry, PeerEntry::SetHook, Hook>,
-                            boost::intrusive::constant_time_size<false>>;
+  template <class Key, SetHook PeerEntry::*Hook>
+  using Set = boost::intrusive::set<PeerEntry, boost::intrusive::key_of_value<Key>,
+                                    boost::intrusive::member_hook<PeerEntry, SetHook, Hook>,
+                                    boost::intrusive::constant_time_size<false>>;
 
   [[gnu::cold]] PeerEntry& resolve(fi_addr_t index);
 

@@ -55,6 +55,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   transports_.clear();
   connections_.survey_transports();
   listen(resources, options);
+  protocols_.is_server = self_.has(Address::kNamed);
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
       connections_.inlined_transport = shm_ = shm;
@@ -113,6 +114,7 @@ void Worker::listen(Resources& resources, const Options& options) {
 }
 
 [[gnu::flatten, gnu::noinline]] int Worker::send(fi_addr_t to, const proto::SendCall& call) {
+  memory::Monitor::catch_up();
   PeerEntry& peer = peers_.at(to);
   if (peer.detours != 0 || peer.link->caps.spares_copy(call.data.size(), call.desc) ||
       !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)
@@ -123,11 +125,12 @@ void Worker::listen(Resources& resources, const Options& options) {
 }
 
 [[gnu::noinline]] int Worker::submit(proto::Request& request) {
+  memory::Monitor::catch_up();
   PeerEntry& peer = entry_of(*request.peer);
   if (peer.link == nullptr) [[unlikely]] {
-    if (request.is_silent() && std::exchange(peer.owes_error, false)) {
+    if (request.is_silent() && std::exchange(peer.owes_error, false) && !peer.drops_injects()) {
       protocols_.completions.discard(request);
-      return -peer.last_obstacle.code();
+      return refuse(peer, peer.last_obstacle);
     }
     connections_.revive_if_due(peer);
     connections_.connect(peer);
@@ -146,6 +149,8 @@ void Worker::listen(Resources& resources, const Options& options) {
   if (result == -FI_EAGAIN) [[unlikely]] {
     peer.has_refused = !peer.is_ready();
     if (const Error error = connections_.take_lasting_shortage(peer)) result = -error.code();
+  } else if (result != 0) [[unlikely]] {
+    refuse(peer, peer.failure);
   }
   // Some callers retry without reading a completion queue. And sends that FI_MORE has held back
   // must not wait for a call that has failed.
@@ -155,15 +160,21 @@ void Worker::listen(Resources& resources, const Options& options) {
   return result;
 }
 
+// The caller may abort at once, and the thread may have had the line to say.
+int Worker::refuse(PeerEntry& peer, const Error& cause) noexcept {
+  peers_.note_failure(peer, cause);
+  log::write_deferred();
+  return -cause.code();
+}
+
 void Worker::call_again(PeerEntry& peer) noexcept {
   if (connections_.revive_if_due(peer)) connections_.connect(peer);
 }
 
 void Worker::cancel(void* context) {
-  proto::Cancellations& cancellations = protocols_.cancellations;
-  // An FI_MULTI_RECV buffer shares its context with the messages that are on their way into it.
-  bool has_found = protocols_.rx.cancel(context);
-  for (PeerEntry& peer : peers_.all()) cancellations.begin(peer, context, has_found);
+  protocols_.cancellations.cancel(context);
+  // The application may have left a tight loop, and a server's cancellation goes by the clock.
+  clock_mask_ = 0;
   rouse_if_needed();
 }
 
@@ -187,8 +198,6 @@ unsigned Worker::poll_others() noexcept {
 unsigned Worker::flush() noexcept {
   unsigned work = 0;
   if (!protocols_.flush(work, has_sleepers_)) lacked_memory();
-  // Only our own packets extend a close, or a peer that sends and never reads would keep us.
-  if (phase_ == Phase::flushing && work != 0) waiting_since_ = protocols_.clock.coarse_now();
   return work;
 }
 
@@ -287,13 +296,7 @@ void Worker::check_shortage(Nanos time) noexcept {
 
 bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
   protocols_.rma.forget(region);
-  bool is_clear = true;
-  for (PeerEntry& peer : peers_.all()) {
-    if (protocols_.rendezvous.revoke(peer, region)) continue;
-    is_clear = false;
-    if (insists && peer.link != nullptr)
-      peer.link->abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
-  }
+  const bool is_clear = protocols_.rendezvous.revoke(region, insists);
   rouse_if_needed();
   return is_clear;
 }

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "core/connections.h"
+#include "memory/monitor.h"
 #include "proto/fast_path.h"
 #include "transport/shm/transport.h"
 
@@ -68,8 +69,9 @@ class Worker final : public LinkOwner {
   // Returns false, having done nothing, if the message needs `send`. It must be in one piece.
   bool try_send(fi_addr_t to, const proto::SendCall& call) noexcept {
     PeerEntry* peer = peers_.known(to);
-    if (call.data.size() > shm::kSlotPayload || peer == nullptr || peer->detours != 0 ||
-        !peer->is_inlined || !protocols_.may_send_at_once(*peer, call))
+    if (call.data.size() > shm::kSlotPayload || peer == nullptr ||
+        (peer->detours | memory::Monitor::events_behind()) != 0 || !peer->is_inlined ||
+        !protocols_.may_send_at_once(*peer, call))
       return false;
     auto& link = static_cast<shm::Link&>(*peer->link);
     if (!link.put_small(proto::Eager::header_of(call), call.data.front(), call.data.size()))
@@ -165,9 +167,8 @@ class Worker final : public LinkOwner {
   bool has_errands() const noexcept;
   void count_background_run() noexcept { ++stats_.async_progress_runs; }
 
-  // Closing takes many steps, between which the lock is free. First what has been reported as sent
-  // gets a limited time to leave. Then the worker waits until no peer can write to our memory.
-  // Returns true when that is over.
+  // Closing takes many steps, between which the lock is free. First peers take what was sent to
+  // them. Then the worker waits until none can write to our memory. Returns true when that is over.
   bool close_step() noexcept;
   bool is_open() const { return phase_ == Phase::open; }
   // Whether something that has been reported as sent would be lost if the process ended now.
@@ -176,6 +177,9 @@ class Worker final : public LinkOwner {
   bool exit_step() noexcept;
 
   Link* link_to(const Address& remote) override { return connections_.link_to(remote); }
+  bool doubts_address(const Address& caller) noexcept override {
+    return protocols_.is_server && caller.has(Address::kNamed) && !peers_.has_met(caller);
+  }
   bool adopt(Transport& transport, Link& link) noexcept override {
     return connections_.adopt(transport, link);
   }
@@ -196,8 +200,8 @@ class Worker final : public LinkOwner {
   void direct_finished(void* request) noexcept override {
     protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));
   }
-  void one_sided_finished(void* request, bool succeeded) noexcept override {
-    protocols_.one_sided.finished(*static_cast<proto::Request*>(request), succeeded);
+  void one_sided_finished(void* request, OneSidedEnd end) noexcept override {
+    protocols_.one_sided.finished(*static_cast<proto::Request*>(request), end);
   }
   bool is_closing() const noexcept override { return !is_open(); }
   bool counts_remote_access() noexcept override {
@@ -212,6 +216,7 @@ class Worker final : public LinkOwner {
   enum class Phase : uint8_t { open, flushing, halting, closed };
 
   void listen(Resources& resources, const Options& options);
+  [[gnu::cold]] int refuse(PeerEntry& peer, const Error& cause) noexcept;
 
   [[gnu::noinline]] unsigned poll_others() noexcept;
   [[gnu::noinline]] unsigned flush() noexcept;
@@ -272,7 +277,7 @@ class Worker final : public LinkOwner {
   std::function<void()> answer_;
 
   Phase phase_ = Phase::open;
-  // When the phase began, or a peer last took something; and whether the user has been told.
+  // When the phase began, and whether the user has been told.
   Nanos waiting_since_ = 0;
   bool has_explained_wait_ = false;
 };

@@ -4,10 +4,6 @@
 namespace keel::core {
 namespace {
 
-// The peer may be computing, but it may also be waiting for us to finish closing.
-constexpr Nanos kLingerPatience = 60 * kSecond;
-// For sends that have not been reported as complete.
-constexpr Nanos kSendPatience = 10 * kSecond;
 constexpr Nanos kSilentWait = 3 * kSecond;
 
 bool is_up(const PeerEntry& peer) {
@@ -17,6 +13,17 @@ bool is_up(const PeerEntry& peer) {
 // It has no link that will last, but can have one. A service that is not there may never come.
 bool is_between_links(const PeerEntry& peer) {
   return peer.is_paused() || (!is_up(peer) && peer.tx.has_unsent() && peer.address.id != 0);
+}
+
+// It takes nothing more, though it may still wait for others. Those may be waiting for us.
+bool has_said_goodbye(const PeerEntry& peer) {
+  return peer.link != nullptr && peer.link->fate == Fate::closed;
+}
+
+// The user is told what was lost with a link only when that has ended.
+bool is_failing(const PeerEntry& peer) {
+  return peer.link != nullptr && !is_up(peer) && !has_said_goodbye(peer) &&
+         (peer.linger.is_lingering() || peer.link->arrived() < peer.link->sent());
 }
 
 bool is_unsettled(PeerEntry& peer) { return is_up(peer) && !peer.link->settle(); }
@@ -51,26 +58,28 @@ void Worker::explain_wait(PeerEntry& peer, const char* what) noexcept {
 
 bool Worker::has_unsent() noexcept {
   return std::ranges::any_of(peers_.all(), [](PeerEntry& peer) {
-    return ((is_up(peer) || is_between_links(peer)) &&
-            (peer.rendezvous.has_parked() || proto::Protocols::owes(peer))) ||
+    return ((is_up(peer) || is_between_links(peer)) && proto::Protocols::owes(peer)) ||
            is_unsettled(peer);
   });
 }
 
+// Only a peer ends this wait: by taking what it is owed, by closing or by dying.
 bool Worker::flush_step(bool says_goodbye) noexcept {
   if (phase_ == Phase::open) {
     enter(Phase::flushing);
+    connections_.closing_since = waiting_since_;
     alarms.clear();
     protocols_.begin_close();
     for (PeerEntry& peer : peers_.all()) protocols_.begin_close(peer, says_goodbye);
   }
-  // At exit, the buffers of unfinished sends may be gone.
-  const bool drops_sends =
-      !says_goodbye || protocols_.clock.coarse_now() - waiting_since_ > kSendPatience;
   PeerEntry* awaited = nullptr;
   for (PeerEntry& peer : peers_.all()) {
+    if (is_failing(peer)) awaited = &peer;
     if (!is_up(peer) && !is_between_links(peer)) continue;
-    if (protocols_.linger.step(peer, drops_sends) || proto::Protocols::owes(peer)) {
+    // At exit, the buffers of unfinished operations may be gone.
+    if (!says_goodbye && is_up(peer)) peer.link->drop_buffers();
+    if (protocols_.linger.step(peer, !says_goodbye || has_said_goodbye(peer)) ||
+        (proto::Protocols::owes(peer) && !has_said_goodbye(peer))) {
       connections_.connect(peer);
       awaited = &peer;
     } else if (is_up(peer) && ((says_goodbye && !peer.link->say_goodbye()) || is_unsettled(peer))) {
@@ -82,10 +91,6 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
   }
   if (awaited == nullptr) return true;
 
-  if (protocols_.clock.coarse_now() - waiting_since_ > kLingerPatience) {
-    log::tell_user("closing an endpoint, and dropping what a peer has not taken in 60 s");
-    return true;
-  }
   explain_wait(*awaited, "has not taken all that was sent to it");
   progress();
   return false;

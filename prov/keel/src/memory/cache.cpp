@@ -173,9 +173,13 @@ int Cache::close_imported(fid* monitor) {
 void Cache::notify(fid_mem_monitor* monitor, const void* data, size_t size) {
   auto* cache = static_cast<Cache*>(monitor->fid.context);
   if (cache == nullptr || size == 0) return;
-  const std::lock_guard lock(cache->mutex_);
-  cache->uncounted_invalidations_ += cache->retire_over(Range::of(data, size).whole_pages());
-  if (cache->reminder_ != nullptr && !cache->dead_.empty()) cache->reminder_->set();
+  cache->invalidate(Range::of(data, size));
+}
+
+void Cache::invalidate(Range range) noexcept {
+  const std::lock_guard lock(mutex_);
+  uncounted_invalidations_ += retire_over(range.whole_pages());
+  if (reminder_ != nullptr && !dead_.empty()) reminder_->set();
 }
 
 Registration* Cache::acquire(Range range, unsigned rights) noexcept {
@@ -405,10 +409,7 @@ bool Cache::set_aside(size_t size) noexcept {
   return true;
 }
 
-void Cache::give_back(size_t size) noexcept {
-  const std::lock_guard call(calls_);
-  set_aside_ -= size;
-}
+void Cache::give_back(size_t size) noexcept { set_aside_ -= size; }
 
 bool Cache::evict_idle() {
   const std::lock_guard call(calls_);

@@ -101,8 +101,10 @@ class Cache {
   // Null if the memory cannot be watched or pinned: the caller then copies it.
   Registration* acquire(Range range, unsigned rights) noexcept;
   void release(Registration& registration) noexcept;
+  // For a change that no monitor has reported.
+  void invalidate(Range range) noexcept;
   // Shares the budget with memory that is pinned apart from the cache. The first returns false if
-  // there is no room even without idle entries.
+  // there is no room even without idle entries. The second takes no lock.
   bool set_aside(size_t size) noexcept;
   void give_back(size_t size) noexcept;
   // Returns whether there was anything to evict.
@@ -170,7 +172,8 @@ class Cache {
   Stats stats_;
   size_t pinned_entries_ = 0;
   size_t pinned_bytes_ = 0;
-  size_t set_aside_ = 0;
+  // Atomic only for `give_back`, which can only leave more room.
+  std::atomic<size_t> set_aside_{0};
   State state_ = State::unstarted;
   std::string status_;
   Monitor own_monitor_{Monitor::Client::own_cache};

@@ -180,6 +180,15 @@ void MappingCheck::notify(fid_mem_monitor* hooks, const void* data, size_t size)
     if (check.watched_[i].overlaps(Range::of(data, size))) check.has_changed_[i] = true;
 }
 
+bool MappingCheck::sample(const std::byte* data, const Samples& samples,
+                          Samples::Words& words) noexcept {
+  iovec pieces[Samples::kCount];
+  for (size_t i = 0; i < Samples::kCount; ++i)
+    pieces[i] = {const_cast<std::byte*>(data) + samples.offset(i), sizeof words[i]};
+  const iovec ours{words.data(), sizeof words};
+  return process_vm_writev(getpid(), pieces, Samples::kCount, &ours, 1, 0) == sizeof words;
+}
+
 bool MappingCheck::copy_in(const IoList& memory, size_t offset, const std::byte* from,
                            size_t size) noexcept {
   return copy_by_kernel(process_vm_readv, memory, offset, const_cast<std::byte*>(from), size);

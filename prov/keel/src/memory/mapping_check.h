@@ -14,6 +14,7 @@
 #include "base/stats.h"
 #include "memory/monitor.h"
 #include "memory/regions.h"
+#include "memory/samples.h"
 
 namespace keel::memory {
 
@@ -45,6 +46,7 @@ class MappingCheck {
   static bool copy_in(const IoList& memory, size_t offset, const std::byte* from,
                       size_t size) noexcept;
   static bool copy_out(const IoList& memory, size_t offset, std::byte* to, size_t size) noexcept;
+  static bool sample(const std::byte* data, const Samples& samples, Samples::Words& words) noexcept;
 
  private:
   // The part of a region that lies in one area.

@@ -17,13 +17,14 @@ class MonitorService {
  public:
   static MonitorService& join(Monitor& monitor);
   void leave(Monitor& monitor);
+  static void deliver_pending();
 
   const Userfault& userfault() const { return userfault_; }
 
   Range watched_around(Range range) { return table_.watched_around(range); }
 
   int subscribe(Monitor& monitor, Range range) {
-    const int failure = table_.subscribe(&monitor, range);
+    const int failure = table_.subscribe(&monitor, range, monitor.kind_);
     settle(monitor);
     return -failure;
   }
@@ -34,7 +35,7 @@ class MonitorService {
   }
 
   bool valid(Monitor& monitor, Range range) {
-    if (!table_.intact(&monitor, range)) return false;
+    if (!table_.intact(&monitor, range, monitor.kind_)) return false;
     if (monitor.client_ == Monitor::Client::foreign_cache)
       return !userfault_.log_touches(range) && table_.is_subscribed(&monitor, range);
     if (userfault_.has_events()) deliver();
@@ -98,6 +99,15 @@ void MonitorService::leave(Monitor& monitor) {
   } else {
     settle(monitor);
   }
+}
+
+void MonitorService::deliver_pending() {
+  auto& shared = per_process<Registry>();
+  const std::lock_guard lock(shared.mutex);
+  // The count is of a service that has stopped, or of our parent's.
+  if (shared.service == nullptr) return pending_events.store(0);
+  shared.service->userfault_.await_reader();
+  shared.service->deliver();
 }
 
 void MonitorService::deliver() {
@@ -185,7 +195,14 @@ fi_ops_mem_monitor Monitor::hook_table = {
         },
 };
 
-Monitor::Monitor(Client client) : client_(client) {
+void Monitor::deliver_pending() noexcept {
+  without_throwing(0, [] {
+    MonitorService::deliver_pending();
+    return 0;
+  });
+}
+
+Monitor::Monitor(Client client, Watchable kind) : client_(client), kind_(kind) {
   handle_.hooks.fid.fclass = FI_CLASS_MEM_MONITOR;
   handle_.hooks.export_ops = &hook_table;
   handle_.monitor = this;

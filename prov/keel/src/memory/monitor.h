@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/range.h"
+#include "memory/userfault.h"
 
 namespace keel::memory {
 
@@ -23,7 +24,7 @@ class Monitor {
     foreign_cache,
   };
 
-  explicit Monitor(Client client);
+  explicit Monitor(Client client, Watchable kind = Watchable::anonymous);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor() { stop(); }
@@ -35,6 +36,15 @@ class Monitor {
   const std::atomic<uint64_t>& epoch() const;
   // The same. See WatchTable::watched_around.
   Range watched_around(Range range) const;
+  // A device serves a key with no call of ours, so a change must have ended the key before a peer
+  // hears from the thread that made it. Whatever sends calls the second, or asks the first.
+  // Relaxed: that thread's own system call has returned since the count rose.
+  static uint64_t events_behind() { return pending_events.load(std::memory_order_relaxed); }
+  static void catch_up() noexcept {
+    if (events_behind() != 0) [[unlikely]]
+      deliver_pending();
+  }
+
   // Why `start` failed.
   const Error& failure() const { return failure_; }
 
@@ -48,9 +58,11 @@ class Monitor {
 
   int start();
   void stop();
+  [[gnu::cold]] static void deliver_pending() noexcept;
 
   Handle handle_{};
   const Client client_;
+  const Watchable kind_;
   MonitorService* service_ = nullptr;
   Error failure_;
 };

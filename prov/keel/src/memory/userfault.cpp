@@ -6,6 +6,8 @@
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/threads.h"
@@ -23,6 +25,9 @@ struct ContinueRequest {
 };
 constexpr unsigned long kContinue = _IOWR(UFFDIO, 0x07, ContinueRequest);
 constexpr uint64_t kDontWake = 1;
+// UFFD_FEATURE_WP_ASYNC, from Linux 6.7, lets any mapping be watched. From 5.19, shared memory and
+// hugetlb can be without it.
+constexpr uint64_t kAnyMapping = 1 << 15;
 
 constexpr Nanos kQuietPatience = 20 * kMillisecond;
 constexpr const char* kKernelRemedy = "it needs Linux 5.13 on x86-64 or 6.10 on aarch64";
@@ -40,15 +45,23 @@ UniqueFd open_userfault() {
     throw Error(code,
                 format("userfaultfd is unavailable (%s); %s", errno_text(code).c_str(), remedy));
   }
-  uffdio_api api{
-      UFFD_API, UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP, 0};
-  checked(ioctl(fd.get(), UFFDIO_API, &api), "enable userfaultfd events");
+  const auto enable = [&](uint64_t more) {
+    uffdio_api api{
+        UFFD_API,
+        UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP | more, 0};
+    return ioctl(fd.get(), UFFDIO_API, &api);
+  };
+  if (enable(kAnyMapping) != 0) checked(enable(0), "enable userfaultfd events");
   return fd;
 }
 
 }  // namespace
 
+std::atomic<uint64_t> pending_events{0};
+
 Userfault::Userfault() : fd_(open_userfault()) {
+  // A forked child has inherited the count, and none of the events.
+  pending_events.store(0);
   check_probe();
   reader_ = start_thread("keel-uffd", [this] { read_events(); });
   // A thread may allocate as it starts. If that discarded watched pages, it would wait for itself.
@@ -87,19 +100,22 @@ int Userfault::unwatch(Range range) const {
 // UFFDIO_CONTINUE does nothing to anonymous memory, and its errors tell us the rest: EAGAIN
 // while an event is outstanding, ENOENT outside a watched area, EINVAL inside one. Asking about
 // the area catches shmat(SHM_REMAP), which replaces pages and sends no event.
-Userfault::Status Userfault::probe_once(Range pages) const {
+//
+// In shared memory that is watched it gets further, and at most maps pages as a read would.
+Userfault::Status Userfault::probe_once(Range pages, Watchable kind) const {
   ContinueRequest request{{pages.start, pages.size()}, kDontWake, 0};
-  if (ioctl(fd_.get(), kContinue, &request) == 0) return Status::unwatched;
-  if (errno == EAGAIN) return Status::changing;
-  return errno == EINVAL ? Status::watched : Status::unwatched;
+  const int failure = ioctl(fd_.get(), kContinue, &request) == 0 ? 0 : errno;
+  if (failure == EAGAIN && request.mapped <= 0) return Status::changing;
+  return failure == EINVAL || (failure != ENOENT && kind == Watchable::any) ? Status::watched
+                                                                            : Status::unwatched;
 }
 
-Userfault::Status Userfault::probe(Range pages) const {
-  Status status = probe_once(pages);
+Userfault::Status Userfault::probe(Range pages, Watchable kind) const {
+  Status status = probe_once(pages, kind);
   if (status == Status::changing) {
     const Nanos deadline = now() + kQuietPatience;
     for (Backoff backoff; status == Status::changing && now() < deadline;
-         status = probe_once(pages))
+         status = probe_once(pages, kind))
       backoff.pause();
   }
   await_reader();
@@ -134,6 +150,7 @@ std::optional<MemoryEvent> Userfault::oldest_event() {
 }
 
 void Userfault::drop_oldest_event() {
+  pending_events.fetch_sub(std::max<uint64_t>(overflows_in_hand_, 1));
   if (overflows_in_hand_ != 0) {
     overflowed_.fetch_sub(std::exchange(overflows_in_hand_, 0));
   } else {
@@ -142,6 +159,7 @@ void Userfault::drop_oldest_event() {
 }
 
 void Userfault::append(MemoryEvent::Kind kind, Range range) {
+  pending_events.fetch_add(1);
   const uint64_t head = head_.load();
   if (head - tail_.load() == kLogSize) {
     overflowed_.fetch_add(1);
@@ -160,6 +178,7 @@ void Userfault::read_events() {
   for (pollfd fds[] = {{fd_.get(), POLLIN, 0}, {stop_.fd(), POLLIN, 0}}; fds[1].revents == 0;) {
     if (poll(fds, 2, -1) <= 0) continue;
     uffd_msg messages[16];
+    pending_events.fetch_add(1);
     reads_.fetch_add(1);
     const ssize_t size = read(fd_.get(), messages, sizeof messages);
     for (ssize_t i = 0; i < size / static_cast<ssize_t>(sizeof(uffd_msg)); ++i) {
@@ -175,6 +194,7 @@ void Userfault::read_events() {
       }
     }
     reads_.fetch_add(1);
+    pending_events.fetch_sub(1);
     logged_.raise();
   }
   // Closing ends every watch and frees whoever waits. It must come before this thread exits,

@@ -23,6 +23,14 @@ struct MemoryEvent {
   Range range;
 };
 
+// The events that the process's reader has taken from the kernel, or is taking, and that have not
+// been acted on. It rises before any call that unmaps watched memory returns.
+[[gnu::visibility("hidden")]] extern std::atomic<uint64_t> pending_events;
+
+// What may be watched. Only private anonymous memory has its every change reported: a file can also
+// be truncated.
+enum class Watchable { anonymous, any };
+
 // A thread that unmaps watched memory sleeps until its event is read. It may hold any lock,
 // malloc's or (in a signal handler) ours, so the reader thread takes none and never allocates:
 // it only appends to a log.
@@ -43,7 +51,7 @@ class Userfault {
   // Whether the pages lie within one watched area. The kernel frees an address before it sends
   // the event, so this waits briefly for events in flight and says `changing` if they keep
   // coming. After any other answer, the log holds every change made before the call.
-  Status probe(Range pages) const;
+  Status probe(Range pages, Watchable kind = Watchable::anonymous) const;
 
   // Waits until the event that the reader has in hand, if any, is in the log.
   void await_reader() const;
@@ -66,7 +74,7 @@ class Userfault {
     std::atomic<uintptr_t> end;
   };
 
-  Status probe_once(Range pages) const;
+  Status probe_once(Range pages, Watchable kind = Watchable::anonymous) const;
   void check_probe() const;
   void read_events();
   void append(MemoryEvent::Kind kind, Range range);

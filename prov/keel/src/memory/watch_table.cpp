@@ -41,9 +41,9 @@ bool WatchTable::in_use(Range range) {
   return used;
 }
 
-int WatchTable::subscribe(const void* client, Range range) {
+int WatchTable::subscribe(const void* client, Range range, Watchable kind) {
   const std::lock_guard lock(mutex_);
-  if (const int failure = watch_pages(range.whole_pages())) {
+  if (const int failure = watch_pages(range.whole_pages(), kind)) {
     to_release_.push_back(range);
     return failure;
   }
@@ -71,9 +71,9 @@ uint64_t WatchTable::next_serial() {
   return serial_;
 }
 
-bool WatchTable::intact(const void* client, Range range) {
+bool WatchTable::intact(const void* client, Range range, Watchable kind) {
   const Range pages = range.whole_pages();
-  const Status status = userfault_.probe(pages);
+  const Status status = userfault_.probe(pages, kind);
   if (status == Status::changing) return false;
   // A subscription lapses before its area is watched again, so this load follows the probe.
   if (status == Status::watched && lapsed_count_.load() == 0) return true;
@@ -83,7 +83,7 @@ bool WatchTable::intact(const void* client, Range range) {
     // A probe covers one area, and a buffer may span several.
     uintptr_t proved = pages.start;
     for (const Range piece : pieces_over(pages))
-      if (piece.start <= proved && userfault_.probe(piece.clipped(pages)) == Status::watched)
+      if (piece.start <= proved && userfault_.probe(piece.clipped(pages), kind) == Status::watched)
         proved = piece.end;
     if (proved < pages.end) return false;
   }
@@ -99,8 +99,8 @@ bool WatchTable::is_subscribed(const void* client, Range range) {
 Range WatchTable::watched_around(Range range) {
   const std::lock_guard lock(mutex_);
   const auto above = pieces_.upper_bound(range.start);
-  if (above == pieces_.begin() || std::prev(above)->second < range.end) return range;
-  Range area{std::prev(above)->first, std::prev(above)->second};
+  if (above == pieces_.begin() || std::prev(above)->second.end < range.end) return range;
+  Range area{std::prev(above)->first, std::prev(above)->second.end};
   const auto next = discarded_.upper_bound(range.start);
   if (next != discarded_.end()) area.end = std::min(area.end, next->first);
   if (next != discarded_.begin()) area.start = std::max(area.start, std::prev(next)->second);
@@ -127,29 +127,39 @@ std::optional<Range> WatchTable::anonymous_area_at(uintptr_t address) {
   return areas[0].range;
 }
 
-int WatchTable::watch_pages(Range pages) {
+std::optional<Area> WatchTable::area_at(uintptr_t address, Watchable kind) {
+  if (const std::optional<Range> area = anonymous_area_at(address)) return Area{*area, true};
+  if (kind == Watchable::anonymous) return {};
+  const Areas areas = map_.areas_from({address, address});
+  if (areas.empty() || areas[0].range.start > address) return {};
+  return areas[0];
+}
+
+int WatchTable::watch_pages(Range pages, Watchable kind) {
   // The usual miss is a new buffer in an area that is already watched: spare it the search.
   const Ranges known = pieces_over(pages);
-  if (known.size() == 1 && known[0].contains(pages) && userfault_.probe(pages) == Status::watched &&
-      !userfault_.log_touches(pages))
+  if (known.size() == 1 && known[0].contains(pages) &&
+      (kind == Watchable::any || pieces_[known[0].start].is_anonymous) &&
+      userfault_.probe(pages, kind) == Status::watched && !userfault_.log_touches(pages))
     return 0;
 
-  Ranges areas(heap_.get());
+  Areas areas(heap_.get());
   do {
-    const std::optional<Range> area =
-        anonymous_area_at(areas.empty() ? pages.start : areas.back().end);
+    const std::optional<Area> area =
+        area_at(areas.empty() ? pages.start : areas.back().range.end, kind);
     if (!area) return FI_ENOSYS;
     areas.push_back(*area);
-  } while (areas.back().end < pages.end);
+  } while (areas.back().range.end < pages.end);
 
-  for (const Range area : areas)
-    if (const int failure = watch_area(area)) return failure;
-  rejoin_neighbours({areas.front().start, areas.back().end});
+  for (const Area& area : areas)
+    if (const int failure = watch_area(area.range, area.anonymous)) return failure;
+  rejoin_neighbours({areas.front().range.start, areas.back().range.end});
   return 0;
 }
 
-int WatchTable::watch_area(Range area) {
-  const Status status = userfault_.probe(area);
+int WatchTable::watch_area(Range area, bool is_anonymous) {
+  const Status status =
+      userfault_.probe(area, is_anonymous ? Watchable::anonymous : Watchable::any);
   if (status == Status::changing) return FI_EAGAIN;
   if (status == Status::unwatched) {
     visit_subscriptions(area, [&](Subscriptions::iterator subscription) {
@@ -158,8 +168,9 @@ int WatchTable::watch_area(Range area) {
     });
   }
   // Also for an area that seems watched: the watcher may be another userfaultfd.
-  if (const int failure = userfault_.watch(area)) return failure == EBUSY ? FI_EBUSY : FI_EAGAIN;
-  remember(area);
+  if (const int failure = userfault_.watch(area))
+    return failure == EBUSY ? FI_EBUSY : is_anonymous ? FI_EAGAIN : FI_ENOSYS;
+  remember(area, is_anonymous);
   return 0;
 }
 
@@ -169,7 +180,8 @@ void WatchTable::rejoin_neighbours(Range extent) {
   for (const uintptr_t address : {extent.start - 1, extent.end}) {
     if (!pieces_over({address, address + 1}).empty()) continue;
     const std::optional<Range> area = anonymous_area_at(address);
-    if (area && pieces_over(*area).empty() && watch_area(*area) == 0) to_release_.push_back(*area);
+    if (area && pieces_over(*area).empty() && watch_area(*area, true) == 0)
+      to_release_.push_back(*area);
   }
 }
 
@@ -182,7 +194,7 @@ void WatchTable::apply(const MemoryEvent& event) {
          each != discarded_.end() && each->second <= event.range.end;)
       each = discarded_.erase(each);
   }
-  if (event.kind == MemoryEvent::Kind::arrived) remember(event.range);
+  if (event.kind == MemoryEvent::Kind::arrived) remember(event.range, false);
   // One byte more on each side takes in what is left of an area that was cut.
   to_release_.push_back({std::max<uintptr_t>(event.range.start, 1) - 1,
                          std::min(event.range.end, UINTPTR_MAX - 1) + 1});
@@ -220,14 +232,16 @@ void WatchTable::release(Range piece, const Areas& areas) {
   // The piece may now be someone else's memory. Its event will bring us back here.
   userfault_.await_reader();
   if (userfault_.log_touches(piece)) return;
+  const auto known = pieces_.find(piece.start);
+  const bool was_anonymous = known == pieces_.end() || known->second.is_anonymous;
   forget(piece);
   const auto is_below = [&](const Area& area) { return area.range.end <= piece.start; };
   for (auto i = static_cast<size_t>(std::ranges::partition_point(areas, is_below) - areas.begin());
        i < areas.size() && areas[i].range.overlaps(piece); ++i) {
     const Range area = areas[i].range;
-    if (!areas[i].anonymous) continue;
+    if (!areas[i].anonymous && was_anonymous) continue;
     if (in_use(area)) {
-      remember(area);
+      remember(area, areas[i].anonymous);
       continue;
     }
     // Taking in the gap above keeps the area whole if mremap grows it at this moment.
@@ -242,21 +256,21 @@ WatchTable::Ranges WatchTable::pieces_over(Range range) {
   auto piece = pieces_.upper_bound(range.start);
   if (piece != pieces_.begin()) --piece;
   for (; piece != pieces_.end() && piece->first < range.end; ++piece)
-    if (piece->second > range.start) found.push_back({piece->first, piece->second});
+    if (piece->second.end > range.start) found.push_back({piece->first, piece->second.end});
   return found;
 }
 
 void WatchTable::forget(Range range) {
   for (const Range piece : pieces_over(range)) {
-    pieces_.erase(piece.start);
-    if (piece.start < range.start) pieces_[piece.start] = range.start;
-    if (piece.end > range.end) pieces_[range.end] = piece.end;
+    const bool is_anonymous = pieces_.extract(piece.start).mapped().is_anonymous;
+    if (piece.start < range.start) pieces_[piece.start] = {range.start, is_anonymous};
+    if (piece.end > range.end) pieces_[range.end] = {piece.end, is_anonymous};
   }
 }
 
-void WatchTable::remember(Range area) {
+void WatchTable::remember(Range area, bool is_anonymous) {
   forget(area);
-  pieces_[area.start] = area.end;
+  pieces_[area.start] = {area.end, is_anonymous};
 }
 
 }  // namespace keel::memory

@@ -25,7 +25,7 @@ class WatchTable {
 
   // Returns 0 or a positive error: FI_ENOSYS for memory that cannot be watched, FI_EBUSY if it
   // belongs to another userfaultfd, FI_EAGAIN if the address space would not hold still.
-  int subscribe(const void* client, Range range);
+  int subscribe(const void* client, Range range, Watchable kind);
   void unsubscribe(const void* client, Range range);
   // Drops the client's subscriptions that overlap `range` and were made before `serial`.
   void unsubscribe_overlapping(const void* client, Range range, uint64_t serial);
@@ -33,7 +33,7 @@ class WatchTable {
 
   // Whether the range has been watched without a gap since it was subscribed to. If so, the
   // log holds every change to it that has not been acted on.
-  bool intact(const void* client, Range range);
+  bool intact(const void* client, Range range, Watchable kind);
   bool is_subscribed(const void* client, Range range);
   // The watched bytes around the range that are safe to pin unasked; or else the range. A discard
   // is reported before it happens and never after, so pages that have had one may yet be about to
@@ -55,6 +55,11 @@ class WatchTable {
     // Its area went unwatched for a while, so changes may have been missed.
     bool lapsed;
   };
+  struct Piece {
+    uintptr_t end;
+    // False if that is not known.
+    bool is_anonymous;
+  };
   using Subscriptions = std::pmr::multimap<uintptr_t, Subscription>;
   using Ranges = std::pmr::vector<Range>;
 
@@ -65,14 +70,15 @@ class WatchTable {
   bool in_use(Range range);
 
   std::optional<Range> anonymous_area_at(uintptr_t address);
-  int watch_pages(Range pages);
-  int watch_area(Range area);
+  std::optional<Area> area_at(uintptr_t address, Watchable kind);
+  int watch_pages(Range pages, Watchable kind);
+  int watch_area(Range area, bool is_anonymous);
   void rejoin_neighbours(Range extent);
   void release(Range piece, const Areas& areas);
 
   Ranges pieces_over(Range range);
   void forget(Range range);
-  void remember(Range area);
+  void remember(Range area, bool is_anonymous);
   void note_discard(Range range);
 
   Userfault& userfault_;
@@ -88,9 +94,9 @@ class WatchTable {
   uint64_t serial_ = 0;
   // Read without the lock, to keep the table out of a hit.
   std::atomic<size_t> lapsed_count_{0};
-  // Start to end of each watched area, as last seen.
-  std::pmr::map<uintptr_t, uintptr_t> pieces_{heap_.get()};
-  // The same for what has been discarded, or more. None overlap.
+  // Each watched area by its start, as last seen.
+  std::pmr::map<uintptr_t, Piece> pieces_{heap_.get()};
+  // Start to end of what has been discarded, or more. None overlap.
   std::pmr::map<uintptr_t, uintptr_t> discarded_{heap_.get()};
   Ranges to_release_{heap_.get()};
   std::optional<Nanos> release_due_;

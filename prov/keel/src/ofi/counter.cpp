@@ -1,5 +1,7 @@
 #include "ofi/counter.h"
 
+#include "base/log.h"
+
 namespace keel::ofi {
 namespace {
 
@@ -58,6 +60,8 @@ uint64_t Counter::read(Field field) noexcept {
   const bool changed = std::exchange(seen(field), value) != value;
   if (field == kErrors) errors_seen_ = value;
   lock.unlock();
+  // The caller may abort at once, and the thread may have had the line that says why.
+  if (changed && field == kErrors) log::write_deferred();
   pace(worked || changed);
   return value;
 }

@@ -87,19 +87,14 @@ Domain::Domain(Fabric& fabric, const fi_info* info, void* context)
     if (!resources.settings.traffic_class && (wanted & FI_TC_DSCP) != 0)
       resources.settings.traffic_class = static_cast<uint8_t>(fi_tc_dscp_get(wanted) << 2);
   resources.drivers = open_drivers({resources.settings, source_address(address_format, *info)});
-  if (progresses_itself(info)) {
-    progress_thread_.emplace();
-    progress_status_ = "FI_PROGRESS_AUTO: a thread is woken by all traffic";
-  } else {
-    start_async_progress();
-  }
+  start_thread(progresses_itself(info));
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   registry.domains.push_back(this);
 }
 
-void Domain::start_async_progress() {
-  if (!resources.settings.async_progress) {
+void Domain::start_thread(bool is_automatic) {
+  if (!is_automatic && !resources.settings.async_progress) {
     progress_status_ = "FI_KEEL_ASYNC_PROGRESS is off";
     return;
   }
@@ -107,11 +102,13 @@ void Domain::start_async_progress() {
     // libfabric calls `at_exit` last, by when the stack of `main` is in other use, and static
     // objects have freed their buffers.
     [[maybe_unused]] static const int once = std::atexit(stop_threads);
-    async_progress_.emplace(resources);
-    progress_status_ = "a thread sleeps until a peer waits";
-    if (!LockBias::is_supported())
+    async_progress_.emplace(resources, is_automatic);
+    progress_status_ = is_automatic ? "FI_PROGRESS_AUTO: a thread is woken by all traffic"
+                                    : "a thread sleeps until a peer waits";
+    if (!is_automatic && !LockBias::is_supported())
       progress_status_ += "; membarrier is denied, so each call takes a lock";
   } catch (const Error& error) {
+    if (is_automatic) throw;
     progress_status_ = error.text();
     log::warn("peers will wait while this process computes: " + progress_status_);
   }
@@ -128,7 +125,6 @@ void Domain::stop_threads() noexcept {
 }
 
 Domain::~Domain() {
-  progress_thread_.reset();
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   std::erase(registry.domains, this);
@@ -152,7 +148,8 @@ bool Domain::gets_device_keys(const fi_info& info) {
 
 bool Domain::suits(const fi_info& info) const {
   return (resources.threaded || !needs_lock(&info)) &&
-         (progress_thread_ || !progresses_itself(&info)) && info.addr_format == address_format;
+         ((async_progress_ && async_progress_->is_automatic()) || !progresses_itself(&info)) &&
+         info.addr_format == address_format;
 }
 
 memory::Cache& Domain::cache() {
@@ -205,12 +202,10 @@ void Domain::add(Endpoint& endpoint) {
 }
 
 void Domain::enable(core::Worker& worker) {
-  if (progress_thread_) progress_thread_->workers().attach(worker);
   if (async_progress_) async_progress_->attach(worker);
 }
 
 void Domain::disable(core::Worker& worker) noexcept {
-  if (progress_thread_) progress_thread_->workers().detach(worker);
   if (async_progress_) async_progress_->detach(worker);
 }
 
@@ -226,12 +221,11 @@ void Domain::close(Endpoint& endpoint) noexcept {
   for (Backoff backoff;; backoff.pause()) {
     if (const std::lock_guard guard(worker.lock); worker.close_step()) break;
     drive_others(worker);
+    drive_other_domains(worker);
   }
   const std::lock_guard guard(mutex);
   std::erase(workers_, &worker);
-  closed_stats_ += worker.stats();
-  // This one says what is there now, and those messages go with the worker.
-  closed_stats_.unexpected_bytes = 0;
+  closed_stats_ += without_gauges(worker.stats());
 }
 
 // One that is locked is being driven already.
@@ -242,6 +236,15 @@ void Domain::drive_others(const core::Worker& closing) noexcept {
     const std::unique_lock worker_guard(worker->lock, std::try_to_lock);
     if (worker_guard && worker->is_open()) worker->progress();
   }
+}
+
+// Without a thread of its own, such a domain may be waiting for the very thread that closes.
+void Domain::drive_other_domains(const core::Worker& closing) noexcept {
+  visit_all([&](Domain& domain) {
+    if (&domain == this || domain.has_background_progress()) return;
+    const auto visiting = domain.visit();
+    domain.drive_others(closing);
+  });
 }
 
 void Domain::follow(core::WorkerSet& follower) {
@@ -334,6 +337,7 @@ Stats Domain::sum_stats(bool may_lock) {
   }
   if (memory::Cache* found = resources.cache(); found != nullptr && may_lock)
     sum += found->counters();
+  for (const auto& driver : resources.drivers) sum += driver->counters();
   return sum;
 }
 

@@ -7,7 +7,6 @@
 #include <mutex>
 
 #include "core/async_progress.h"
-#include "core/progress_thread.h"
 #include "ofi/event_queue.h"
 
 namespace keel::ofi {
@@ -39,7 +38,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   static void at_exit() noexcept;
 
   // Whether some thread drives the endpoints while the application does not, and which or why not.
-  bool has_background_progress() const { return progress_thread_ || async_progress_; }
+  bool has_background_progress() const { return async_progress_.has_value(); }
   const std::string& progress_status() const { return progress_status_; }
   // Both need a visit. From now on its peers are served whether or not the application polls.
   void enable(core::Worker& worker);
@@ -71,9 +70,10 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   const AuthKey auth_key;
 
  private:
-  void start_async_progress();
+  void start_thread(bool is_automatic);
   static void stop_threads() noexcept;
   void drive_others(const core::Worker& closing) noexcept;
+  void drive_other_domains(const core::Worker& closing) noexcept;
   Stats sum_stats(bool may_lock);
   void print_stats(bool may_lock);
 
@@ -85,7 +85,6 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   std::vector<core::WorkerSet*> followers_;
   // The counters of endpoints that have closed.
   Stats closed_stats_;
-  std::optional<core::ProgressThread> progress_thread_;
   std::optional<core::AsyncProgress> async_progress_;
   std::string progress_status_;
   bool printed_stats_ = false;

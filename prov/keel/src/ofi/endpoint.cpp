@@ -38,7 +38,9 @@ core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
   using Check = memory::MappingCheck::Method;
   return {
       Address::of_new_endpoint(),
-      own_key.present() ? own_key : domain.auth_key,
+      own_key.present()           ? own_key
+      : domain.auth_key.present() ? domain.auth_key
+                                  : settings.auth_key,
       place_of(domain.address_format, source_address(domain.address_format, info)),
       {.queue_limit = info.tx_attr->size != 0 ? info.tx_attr->size : kDefaultQueueSize,
        .orders_rma = (info.tx_attr->msg_order & ~kFreeOrders) != 0,

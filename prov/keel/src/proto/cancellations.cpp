@@ -26,34 +26,54 @@ uint64_t progress_of(const Peer& peer) { return peer.link != nullptr ? peer.link
 void abandon(Cancellation& cancellation) {
   cancellation.is_abandoned = true;
   cancellation.request.extras().failure =
-      Error(FI_ECANCELED, "cancelled while the peer was silent, so it may yet take effect there");
+      Error(FI_ETIMEDOUT, "given up while the peer was silent, so it may yet take effect there");
+}
+
+bool can_be_cancelled(Request& request) {
+  return request.state != RequestState::released && request.state != RequestState::unreported &&
+         request.entry.flags != 0 &&
+         (!request.is_silent() || (request.flags & Eager::kNeedsRequest) != 0);
 }
 
 }  // namespace
 
-Request* Cancellations::find(Peer& peer, void* context, bool only_parts) const {
-  Request* found = nullptr;
-  const auto consider = [&](Request& request) {
-    if (found != nullptr || request.entry.op_context != context || request.entry.flags == 0 ||
-        (request.is_silent() && (request.flags & Eager::kNeedsRequest) == 0) ||
-        request.is_cancelled())
-      return;
-    if (!only_parts || (request.has_extras() && request.extras().buffer != nullptr))
-      found = &request;
-  };
-  peer.each_request(consider);
-  protocols_.linger.each_request(peer, consider);
-  return found;
+// The posted receives that are not tracked yet are the newest.
+void Cancellations::update_index() noexcept {
+  for (const bool tagged : {false, true}) {
+    auto& posted = protocols_.rx.queues(tagged).posted.all();
+    auto each = posted.end();
+    while (each != posted.begin() && !static_cast<Request&>(*std::prev(each)).is_tracked()) --each;
+    for (; each != posted.end(); ++each)
+      index_.insert(static_cast<Request&>(*each).begin_tracking());
+  }
+  unindexed_.clear_and_dispose([this](Tracking* each) { index_.insert(*each); });
 }
 
-void Cancellations::begin(Peer& peer, void* context, bool& has_found) {
-  while (Request* request = find(peer, context, has_found)) {
-    auto& cancellation = request->extras().cancellation;
-    cancellation = std::make_unique<Cancellation>(
-        Cancellation{*request, progress_of(peer), protocols_.clock.coarse_now()});
+void Cancellations::cancel(void* context) {
+  update_index();
+  for (bool has_found = false;;) {
+    const auto tracking = index_.lower_bound(context);
+    if (tracking == index_.end() || tracking->context != context) return;
+    Request& request = tracking->request;
+    const bool is_part = request.has_extras() && request.extras().buffer != nullptr;
+    const bool is_last = !is_part && (request.flags & FI_MULTI_RECV) == 0;
+    if (has_found && !is_part) return;
+    if (request.state == RequestState::posted) {
+      index_.erase(tracking);
+      protocols_.rx.fail(request, {FI_ECANCELED, "the receive was cancelled"});
+    } else if (can_be_cancelled(request)) {
+      auto& cancellation = request.extras().cancellation;
+      cancellation = std::make_unique<Cancellation>(
+          Cancellation{request, progress_of(*request.peer), protocols_.clock.coarse_now()});
+      index_.erase(tracking);
+      all_.push_back(*cancellation);
+      step(*cancellation);
+    } else {
+      index_.erase(tracking);
+      continue;
+    }
+    if (is_last) return;
     has_found = true;
-    all_.push_back(*cancellation);
-    step(*cancellation);
   }
 }
 
@@ -91,7 +111,21 @@ void Cancellations::step(Cancellation& cancellation) noexcept {
       (request.has_rendezvous() && request.rendezvous().outcome))
     return cancellation.hook.unlink();
   if (protocols_.tx.withdraw(request)) return;
+  if (!cancellation.has_told &&
+      (!request.has_rendezvous() || protocols_.rendezvous.ask_to_drop(request.rendezvous()))) {
+    cancellation.has_told = true;
+    cancellation.silence = 0;
+  }
+  if (protocols_.is_server) abandon_if_overdue(cancellation);
+  if (cancellation.has_told && (!protocols_.is_server || request.entry.flags == 0))
+    cancellation.hook.unlink();
+  // Last, since a call that fails ends the request.
+  if (!cancellation.has_told && peer.link == nullptr) protocols_.links->link_needed(peer);
+}
 
+void Cancellations::abandon_if_overdue(Cancellation& cancellation) noexcept {
+  Request& request = cancellation.request;
+  Peer& peer = *request.peer;
   const Nanos time = protocols_.clock.coarse_now();
   const Nanos passed = std::min(time - std::exchange(cancellation.stepped_at, time), kLongestStep);
   cancellation.age += passed;
@@ -99,12 +133,6 @@ void Cancellations::step(Cancellation& cancellation) noexcept {
   if (const uint64_t progress = progress_of(peer);
       std::exchange(cancellation.progress, progress) != progress && peer.link != nullptr)
     cancellation.silence = 0;
-  if (!cancellation.has_told &&
-      (!request.has_rendezvous() || protocols_.rendezvous.ask_to_drop(request.rendezvous()))) {
-    cancellation.has_told = true;
-    cancellation.silence = 0;
-  }
-
   const bool is_overdue = cancellation.age >= longest_wait(request);
   if (!cancellation.is_abandoned && (cancellation.silence >= kSilencePatience || is_overdue)) {
     const LetGo outcome = let_go(request);
@@ -120,9 +148,6 @@ void Cancellations::step(Cancellation& cancellation) noexcept {
     }
   }
   if (cancellation.is_abandoned) protocols_.completions.report_early(request);
-  if (request.entry.flags == 0 && cancellation.has_told) cancellation.hook.unlink();
-  // Last, since a call that fails ends the request.
-  if (!cancellation.has_told && peer.link == nullptr) protocols_.links->link_needed(peer);
 }
 
 }  // namespace keel::proto

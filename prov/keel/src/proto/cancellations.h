@@ -1,9 +1,10 @@
-// fi_cancel, for all but a posted receive.
+// fi_cancel. FI_ECANCELED means that the operation has had no effect.
 //
-// What has not begun just ends. Anything else may be in its peer's hands, so it is given time to
-// end truly, and a peer that has no receive for a large message is asked to drop it. If the peer
-// is silent, the operation is abandoned: reported as cancelled and parted from its buffer, while
-// its request goes on for the peer's sake.
+// A posted receive, and what has not been sent, just end. A peer that has no receive for a large
+// message is asked to drop it. Anything else runs to its true end.
+//
+// Only a server cannot wait for that. If its peer is silent, the operation is abandoned: reported
+// with FI_ETIMEDOUT and parted from its buffer, while its request goes on for the peer's sake.
 #pragma once
 
 #include "proto/request.h"
@@ -16,21 +17,32 @@ class Cancellations {
  public:
   explicit Cancellations(Protocols& protocols) : protocols_(protocols) {}
 
-  // Cancels one operation that has the context, unless `has_found` is set, and then sets that.
-  // Parts of an FI_MULTI_RECV buffer are all cancelled. Throws std::bad_alloc.
-  void begin(Peer& peer, void* context, bool& has_found);
+  // For a request that waits, and may yet end without effect.
+  void track(Request& request) noexcept {
+    if (!request.is_tracked()) unindexed_.push_back(request.begin_tracking());
+  }
+  // For one that only a server can part from. Defined in fast_path.h.
+  inline void track_begun(Request& request) noexcept;
+
+  // Cancels one operation that has the context, if there is any. An FI_MULTI_RECV buffer shares
+  // its context with the messages on their way into it. Throws std::bad_alloc.
+  void cancel(void* context);
   void tick() noexcept;
   bool needs_ticks() const { return !all_.empty(); }
   // For an endpoint that closes.
   void forget_all() noexcept { all_.clear(); }
 
  private:
-  Request* find(Peer& peer, void* context, bool only_parts) const;
+  void update_index() noexcept;
   void step(Cancellation& cancellation) noexcept;
+  void abandon_if_overdue(Cancellation& cancellation) noexcept;
   static LetGo let_go(Request& request) noexcept;
 
   Protocols& protocols_;
   List<Cancellation> all_;
+  // Only a cancellation fills the index, so a program that makes none does not pay for it.
+  List<Tracking> unindexed_;
+  Index<Tracking, &Tracking::in_index, KeyIn<Tracking, void*, &Tracking::context>> index_;
 };
 
 }  // namespace keel::proto

@@ -48,8 +48,9 @@ bool Completions::report_with_extras(Request& request) noexcept {
   fi_cq_tagged_entry entry = request.entry;
   std::optional<Error>& failure = request.extras().failure;
   if (failure && request.is_cancelled() && failure->code() == FI_ECONNABORTED)
-    failure = Error(FI_ECANCELED, "cancelled by ending the link");
-  if (failure && failure->code() == FI_ECANCELED) entry.len = 0;
+    failure = Error(FI_ETIMEDOUT, "given up by ending the link, so it may have taken effect");
+  if (failure && (failure->code() == FI_ECANCELED || failure->code() == FI_ETIMEDOUT))
+    entry.len = 0;
   // The last message in a released FI_MULTI_RECV buffer gives it back to the application.
   Request* buffer = request.extras().buffer;
   const bool frees_buffer =
@@ -57,6 +58,7 @@ bool Completions::report_with_extras(Request& request) noexcept {
   if (frees_buffer) entry.flags |= FI_MULTI_RECV;
 
   if (failure) {
+    if (request.peer != nullptr) names_.note_failure(*request.peer, *failure);
     const size_t overflow = failure->code() == FI_ETRUNC ? request.overflow : 0;
     if (!push(entry, request.peer, &*failure, overflow)) return false;
   } else if ((request.flags & FI_COMPLETION) != 0 || frees_buffer) {
@@ -111,6 +113,7 @@ void Completions::report_access_with_data(const fi_cq_tagged_entry& entry, Peer&
 }
 
 void Completions::announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure) {
+  if (failure && peer != nullptr) names_.note_failure(*peer, failure);
   if (!push(entry, peer, failure ? &failure : nullptr, 0)) throw std::bad_alloc();
 }
 

@@ -18,6 +18,8 @@ class PeerNames {
   // Its place in the address vector, or FI_ADDR_NOTAVAIL.
   virtual fi_addr_t index_of(Peer& peer) const noexcept = 0;
   virtual std::string describe(Peer& peer) const = 0;
+  // An operation with the peer has failed.
+  virtual void note_failure(Peer& peer, const Error& cause) const noexcept = 0;
 
  protected:
   ~PeerNames() = default;

@@ -12,10 +12,12 @@ Attempt Eager::send(Request& request) {
     const bool is_large = (size > std::max<size_t>(link.caps.eager_limit, kFreePayload) ||
                            link.caps.spares_copy(size, request.desc)) &&
                           (request.flags & FI_INJECT) == 0;
-    if (is_large || !peer.flow.has_payload(cost) || (request.flags & FI_MATCH_COMPLETE) != 0)
+    // An inject's sender may end at once, so its payload cannot stay behind.
+    if (is_large || (!peer.flow.has_payload(cost) && !request.is_silent()) ||
+        (request.flags & FI_MATCH_COMPLETE) != 0)
       return protocols_.rendezvous.start_send(request);
-    if (!peer.flow.has_envelopes(cost)) {
-      protocols_.flow.ask(peer);
+    if (!peer.flow.has_envelopes(cost) || !peer.flow.has_payload(cost)) {
+      protocols_.flow.ask(peer, cost);
       return Attempt::no_credit;
     }
     if (wants_ack && !protocols_.replies.has_room(peer, 0)) return Attempt::no_room;
@@ -56,7 +58,10 @@ void Eager::on_message(Peer& peer, const Packet& packet, Request* found) {
   state.filled_ = 0;
   state.size_ = size;
   state.wants_ack_ = (packet.header.flags & kWantsAck) != 0;
-  if (state.receive_ != nullptr) state.receive_->enter(RequestState::assembling);
+  if (state.receive_ != nullptr) {
+    state.receive_->enter(RequestState::assembling);
+    protocols_.cancellations.track_begun(*state.receive_);
+  }
   peer.flow.charge(CreditCost::of_eager(size));
   ++protocols_.stats.messages_received;
   append(peer, packet);

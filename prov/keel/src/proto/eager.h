@@ -40,8 +40,8 @@ class Eager {
             static_cast<uint32_t>(call.data.size()), call.tag, call.cq_data};
   }
 
-  // Any message. One that is too large, or lacks payload credit, goes on to Rendezvous. Throws
-  // std::bad_alloc, having changed nothing.
+  // Any message. One that is too large goes on to Rendezvous, as does one that lacks payload credit
+  // and has a completion. Throws std::bad_alloc, having changed nothing.
   Attempt send(Request& request);
 
   // Takes any first packet; fast_path.h takes the usual ones. `found` is the first posted receive

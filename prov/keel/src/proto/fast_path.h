@@ -14,6 +14,10 @@ inline void FlowControl::repay(Peer& peer, CreditCost cost) noexcept {
     repay_batch(peer);
 }
 
+inline void Cancellations::track_begun(Request& request) noexcept {
+  if (protocols_.is_server) track(request);
+}
+
 inline void Replies::acknowledge(Peer& peer) noexcept {
   owe_ack(peer);
   protocols_.mark_busy(peer);
@@ -57,6 +61,7 @@ inline bool Replies::has_room(const Peer& peer, size_t reply_size) const noexcep
 inline void Replies::await(Request& request) noexcept {
   PeerState& state = request.peer->replies;
   enqueue(state.awaited_, request, RequestState::awaiting_reply);
+  protocols_.cancellations.track_begun(request);
   ++state.awaited_count_;
   state.awaited_bytes_ += request.reply_size();
   protocols_.await(*request.peer);

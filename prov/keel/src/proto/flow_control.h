@@ -1,9 +1,11 @@
 // Credit: slows a sender whose messages pile up unmatched, and never deadlocks it.
 //
-// There are two accounts. Eager payload has a hard window, and without that credit a message goes
-// by rendezvous. Envelopes cannot have one, because a receiver may want the last message first.
-// Without that credit a message waits, and its sender asks for more. The receiver grants more than
-// it has freed, an overdraft, only once it has polled for a while and taken nothing from that peer.
+// There are two accounts, for envelopes and for eager payload. Without payload credit a message
+// goes by rendezvous, unless it is an inject, which must have left when its call returns. Otherwise
+// a message that lacks credit waits, and its sender asks for more.
+//
+// Neither account can have a hard limit, because a receiver may want the last message first. So a
+// receiver grants more than it has freed, an overdraft, but only once it has stopped getting on.
 #pragma once
 
 #include "base/clock.h"
@@ -22,13 +24,18 @@ struct CreditCost {
   static CreditCost of_eager(size_t size) {
     return {1, size > kFreePayload ? static_cast<uint32_t>(size) : 0};
   }
-  // The copy of a parked inject is its sender's memory, which needs a bound too.
-  static CreditCost of_rts(size_t size, bool is_parked) {
-    return {1 + (is_parked ? static_cast<uint32_t>(size / kEnvelopeBytes) : 0), 0};
-  }
+  static CreditCost of_rts() { return {1, 0}; }
 };
 
 class FlowControl {
+  // Counts of the messages that receives have taken: one peer's, those from any peer's backlog, and
+  // all. Only a change means anything.
+  struct Taken {
+    uint32_t own;
+    uint32_t from_backlogs;
+    uint32_t all;
+  };
+
  public:
   class PeerState {
    public:
@@ -46,8 +53,6 @@ class FlowControl {
     }
     uint32_t envelopes_granted() const { return granted_.envelopes; }
     void charge(CreditCost cost) { subtract(granted_, cost); }
-    // Tells the messages that came before the latest overdraft from those that came after.
-    uint8_t epoch() const { return epoch_ % 8; }
     bool is_starved() const { return is_starved_; }
     bool is_busy() const { return must_ask_ || is_starved_ || owes_credit(); }
 
@@ -70,15 +75,21 @@ class FlowControl {
     bool must_ask_ = false;
     bool has_asked_ = false;
 
-    // The peer has asked for credit. We have polled for `stalled_for_` since `freed_` last grew.
+    bool asks_for_payload_ = false;
+
+    // The peer has asked for credit, and for which account.
     bool is_starved_ = false;
-    uint32_t freed_when_polled_ = 0;
+    bool is_starved_of_payload_ = false;
+    // The overdrafts that it has had while we took others' messages and none of its own.
+    uint8_t passes_ = 0;
+    // Its messages that wait for their receives.
+    uint32_t backlog_ = 0;
+    // While it is starved: the counts at the last poll, and when that was. Then how long we have
+    // polled without getting on, and without taking a message of its own.
+    Taken taken_{};
     Nanos last_poll_ = 0;
     Nanos stalled_for_ = 0;
-    // The patience is doubled this often, after overdrafts that proved needless.
-    uint8_t doublings_ = 0;
-    uint8_t epoch_ = 0;
-    bool is_overdraft_unjudged_ = false;
+    Nanos passed_over_for_ = 0;
   };
 
   FlowControl(Protocols& protocols, const Windows& windows)
@@ -88,12 +99,15 @@ class FlowControl {
   void reset(Peer& peer) noexcept;
   // For an endpoint that closes: the peer gets no more credit.
   void stop_granting(Peer& peer) noexcept;
-  // A message of ours lacks envelope credit.
-  void ask(Peer& peer) noexcept;
+  // A message of ours lacks that credit.
+  void ask(Peer& peer, CreditCost cost) noexcept;
+  // A message of the peer's waits for its receive. Returns the epoch, which tells the messages that
+  // came before an overdraft from those that came after.
+  uint8_t hold(Peer& peer) noexcept;
   // A message of the peer's has left our memory. Defined in fast_path.h.
   inline void repay(Peer& peer, CreditCost cost) noexcept;
-  // The same for one that was unexpected.
-  void repay_unexpected(Peer& peer, CreditCost cost, uint8_t epoch) noexcept;
+  // Undoes `hold`.
+  void release(Peer& peer, uint8_t epoch) noexcept;
 
   void on_credit(Peer& peer, const Packet& packet) noexcept;
   void on_request(Peer& peer, const Packet& packet) noexcept;
@@ -106,12 +120,22 @@ class FlowControl {
   [[gnu::noinline]] void repay_batch(Peer& peer) noexcept;
   void grant(Peer& peer, CreditCost amount) noexcept;
   void set_starved(PeerState& state, bool is_starved) noexcept;
-  bool has_stalled(Peer& peer, bool was_asleep) noexcept;
+  Taken count_taken(const Peer& peer) const noexcept;
+  bool needs_overdraft(Peer& peer, bool was_asleep) noexcept;
+  void grant_overdraft(Peer& peer) noexcept;
 
   // Credit goes back in these amounts.
   const CreditCost batch_;
   Protocols& protocols_;
   size_t starved_peers_ = 0;
+  // The messages of all peers that wait for their receives.
+  size_t backlog_ = 0;
+  uint32_t taken_from_backlogs_ = 0;
+  // The patience is doubled this often, after overdrafts that proved needless. That is a trait of
+  // the application, so it holds for all peers.
+  uint8_t doublings_ = 0;
+  uint8_t epoch_ = 0;
+  bool is_overdraft_unjudged_ = false;
 };
 
 }  // namespace keel::proto

@@ -1,14 +1,14 @@
 #include "proto/linger.h"
 
 #include "memory/mappings.h"
-#include "proto/protocols.h"
+#include "proto/fast_path.h"
 
 namespace keel::proto {
 namespace {
 
 using Form = UnexpectedMessage::Form;
 
-// What an endpoint keeps for peers that have closed is bounded, since it may never be received.
+// What a server keeps for clients that have closed is bounded, since it may never be received.
 constexpr size_t kMostFetchedBytes = size_t{256} << 20;
 
 bool has_sends(const Peer& peer) {
@@ -74,18 +74,15 @@ void Linger::on_packet_while_closing(Peer& peer, const Packet& packet) noexcept 
 
 void Linger::on_closing(Peer& peer) noexcept {
   if (std::exchange(peer.linger.is_peer_closing_, true)) return;
-  protocols_.rx.each_unexpected([&](UnexpectedMessage& message) {
-    if (&message.peer() == &peer) fetch(message);
-  });
+  protocols_.rx.each_rts(peer, [&](UnexpectedMessage& message) { fetch(message); });
 }
 
-// A parked inject's payload comes unasked.
 void Linger::fetch(UnexpectedMessage& message) noexcept {
   Rx& rx = protocols_.rx;
-  if (message.form != Form::rts || (message.flags & kParked) != 0 ||
+  if (protocols_.is_server &&
       message.size > kMostFetchedBytes - std::min(kMostFetchedBytes, rx.payload_bytes()))
     return;
-  const Rts rts = message.rts();
+  const CheckedRts rts = message.rts();
   const Rendezvous::Age age = Rendezvous::age_of(message);
   Request* request = nullptr;
   try {
@@ -107,13 +104,14 @@ void Linger::fetch(UnexpectedMessage& message) noexcept {
 
 void Linger::hand_over(UnexpectedMessage& message, Request& receive) noexcept {
   receive.enter(RequestState::assembling);
+  protocols_.cancellations.track_begun(receive);
   fetches_.find(&message)->second = &receive;
 }
 
 // A fetch fails only when its peer is lost. The message then stays incomplete.
 void Linger::fetched(Request& request) noexcept {
   auto& message = *static_cast<UnexpectedMessage*>(request.entry.op_context);
-  if (!request.has_extras() || !request.extras().failure) message.form = Form::unparked;
+  if (!request.has_extras() || !request.extras().failure) message.form = Form::fetched;
   protocols_.completions.discard(request);
   if (Request* receive = fetches_.extract(&message).mapped())
     protocols_.rx.deliver(message, *receive);

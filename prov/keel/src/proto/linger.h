@@ -19,6 +19,7 @@ class Linger {
   class PeerState {
    public:
     bool is_peer_closing() const { return is_peer_closing_; }
+    bool is_lingering() const { return is_lingering_; }
 
    private:
     friend class Linger;
@@ -43,10 +44,6 @@ class Linger {
   void fetch(UnexpectedMessage& message) noexcept;
   // The message has met its receive, and is delivered when it is whole.
   void hand_over(UnexpectedMessage& message, Request& receive) noexcept;
-  void each_request(const Peer& peer, auto visit) const {
-    for (const auto& [message, receive] : fetches_)
-      if (receive != nullptr && receive->peer == &peer) visit(*receive);
-  }
   // Takes the request, when its rendezvous has ended.
   void fetched(Request& request) noexcept;
 

@@ -1,6 +1,6 @@
 #include "proto/one_sided.h"
 
-#include "proto/protocols.h"
+#include "proto/fast_path.h"
 
 namespace keel::proto {
 namespace {
@@ -13,7 +13,9 @@ const IoList& buffer_of(Request& request) {
 
 // A device checks no key for an empty range, and cannot report CQ data.
 bool OneSidedRma::suits(Request& request) const {
-  return request.kind() != Kind::atomic && request.header.length == 1 &&
+  const auto& lapsed = request.peer->one_sided.lapsed_keys_;
+  return (!lapsed || !lapsed->contains(request.rma().ranges[0].key)) &&
+         request.kind() != Kind::atomic && request.header.length == 1 &&
          (request.header.flags & kHasData) == 0 && buffer_of(request).contiguous() &&
          buffer_of(request).size() != 0 && !request.is_redone() &&
          request.peer->link->can_access(request.rma().ranges[0].key);
@@ -59,6 +61,7 @@ OneSided OneSidedRma::start(Request& request) {
                                              {range.address, range.key}, &request);
   if (outcome != OneSided::started) return outcome;
   enqueue(state.in_flight_, request, RequestState::awaiting_device);
+  protocols_.cancellations.track_begun(request);
   state.reads_ += writes ? 0 : 1;
   if (is_ordered) peer.detours |= Peer::kOrderedRma;
   protocols_.await(peer);
@@ -72,11 +75,32 @@ void OneSidedRma::retire(Request& request) noexcept {
   peer.note_end_of_rma();
 }
 
-void OneSidedRma::finished(Request& request, bool succeeded) noexcept {
+// Each refusal costs a new queue pair, so a key is not tried twice.
+void OneSidedRma::note_lapse(Peer& peer, uint64_t key) noexcept {
+  constexpr size_t kMostLapsedKeys = 1024;
+  auto& lapsed = peer.one_sided.lapsed_keys_;
+  try {
+    if (!lapsed || lapsed->size() == kMostLapsedKeys)
+      lapsed = std::make_unique<std::unordered_set<uint64_t>>();
+    lapsed->insert(key);
+  } catch (const std::bad_alloc&) {
+    // The device refuses it again.
+  }
+}
+
+void OneSidedRma::note_refusal(Peer& peer) noexcept { peer.one_sided.lapsed_keys_.reset(); }
+
+void OneSidedRma::finished(Request& request, OneSidedEnd end) noexcept {
   retire(request);
   // An endpoint that closes owes only its injects, whose bytes are its own.
-  const bool is_over = succeeded || (protocols_.is_closing() && !request.is_silent());
-  is_over ? protocols_.completions.complete(request) : protocols_.tx.redo(request);
+  if (end == OneSidedEnd::done || (protocols_.is_closing() && !request.is_silent()))
+    return protocols_.completions.complete(request);
+  if (end == OneSidedEnd::doubtful && request.kind() == Kind::write)
+    return protocols_.completions.fail(
+        request, {FI_ETIMEDOUT,
+                  "the peer's device did not acknowledge the put, which may have taken effect"});
+  if (end == OneSidedEnd::refused) note_lapse(*request.peer, request.rma().ranges[0].key);
+  protocols_.tx.redo(request);
 }
 
 void OneSidedRma::fail_all(Peer& peer, const Error& cause) noexcept {

@@ -1,10 +1,13 @@
 // Puts and gets that the target's device serves, with no help from its process.
 //
-// A device cannot say why it refuses one, and drops those behind it too. So whatever fails here is
-// made again through Rma, whose target gives each its own answer.
+// A device cannot say why it refuses one, and drops those behind it too. So these are made again
+// through Rma, whose target gives each its own answer. A put that may have landed fails instead:
+// its target may have seen it, and written there since.
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <unordered_set>
 
 #include "proto/tx.h"
 
@@ -27,6 +30,8 @@ class OneSidedRma {
     uint64_t fenced_ = 0;
     uint64_t followed_ = 0;
     uint64_t taken_ = 0;
+    // Keys that the peer's device has refused, though its process takes them.
+    std::unique_ptr<std::unordered_set<uint64_t>> lapsed_keys_;
   };
 
   // `follows_messages` keeps each operation behind all earlier messages, as a fence does.
@@ -40,7 +45,9 @@ class OneSidedRma {
   // Returns nothing if the operation is to go through Rma now. Throws std::bad_alloc, having
   // started nothing.
   std::optional<Attempt> try_start(Request& request);
-  void finished(Request& request, bool succeeded) noexcept;
+  void finished(Request& request, OneSidedEnd end) noexcept;
+  // The peer's process has refused an operation, which may be why its device did.
+  static void note_refusal(Peer& peer) noexcept;
   // Needs a halted link.
   void fail_all(Peer& peer, const Error& cause) noexcept;
 
@@ -48,6 +55,7 @@ class OneSidedRma {
   bool suits(Request& request) const;
   OneSided start(Request& request);
   static void retire(Request& request) noexcept;
+  static void note_lapse(Peer& peer, uint64_t key) noexcept;
 
   Protocols& protocols_;
   const bool follows_messages_;

@@ -55,6 +55,9 @@ struct Peer {
   }
   // A peer that has closed will send nothing more, but a receive that names it is no mistake.
   bool fails_receives() const { return failure && fate == Fate::failed; }
+  bool drops_injects() const {
+    return failure && fate == Fate::closed && !address.has(Address::kNamed);
+  }
   // No exchange is under way.
   bool is_quiet() const {
     return !tx.has_unconfirmed() && !replies.awaits_any() && !replies.is_busy() &&

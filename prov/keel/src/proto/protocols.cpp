@@ -23,7 +23,7 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
   if (kind_of(packet.header) >= Kind::suspend) [[unlikely]] {
     // Even an endpoint that is closing takes part in these.
-    if (kind_of(packet.header) == Kind::suspend) return suspension.on_packet(peer);
+    if (kind_of(packet.header) == Kind::suspend) return suspension.on_packet(peer, packet);
     if (kind_of(packet.header) == Kind::handover) return links->on_handover(peer, packet);
   }
   if (is_closing_) return linger.on_packet_while_closing(peer, packet);
@@ -45,8 +45,6 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
       return rendezvous.on_written(peer, packet);
     case Kind::fin:
       return rendezvous.on_fin(peer, packet);
-    case Kind::parked_payload:
-      return rendezvous.on_parked_payload(peer, packet);
     case Kind::cancel:
       return rendezvous.on_cancel(peer, packet);
     case Kind::write:

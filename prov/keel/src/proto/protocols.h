@@ -29,6 +29,8 @@ class LinkSource {
   // A peer that is paused, and has none, has something to send.
   virtual void link_needed(Peer& peer) noexcept = 0;
   virtual void on_handover(Peer& peer, const Packet& packet) = 0;
+  // With this, the peer can call us back though it was never given our address.
+  virtual Address::Secret ticket_for(const Peer& peer) const noexcept = 0;
 
  protected:
   ~LinkSource() = default;
@@ -101,6 +103,8 @@ class Protocols {
   Poller poller = Poller::application;
   bool is_in_background() const { return poller != Poller::application; }
   LinkSource* links = nullptr;
+  // Anyone may be a server's peer, so what a peer can hold up or make it keep has a bound.
+  bool is_server = false;
   Stats& stats;
   const Windows windows;
   const Clock clock;

@@ -1,5 +1,5 @@
 // What both ends share: beginning, control packets and ending.
-#include "proto/protocols.h"
+#include "proto/fast_path.h"
 
 namespace keel::proto {
 
@@ -14,6 +14,10 @@ RendezvousEnd& Rendezvous::begin(Request& request, End::Role role, End::Purpose 
   end.id = ids_.add(end);
   peer.rendezvous.ends_.push_back(end);
   ++peer.rendezvous.counts_[static_cast<size_t>(purpose)];
+  if (purpose == End::Purpose::peer_rma) served_.push_back(end);
+  if (purpose == End::Purpose::send) protocols_.cancellations.track(request);
+  if (purpose == End::Purpose::own_rma || purpose == End::Purpose::receive)
+    protocols_.cancellations.track_begun(request);
   if (purpose == End::Purpose::own_rma && protocols_.tx.orders_rma())
     peer.detours |= Peer::kOrderedRma;
   protocols_.await(peer);
@@ -49,10 +53,13 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
   KEEL_ASSERT(!end.outcome && !end.is_in_flight);
   Request& request = end.request;
   end.outcome = status;
+  end.in_served.unlink();
+  end.in_checked.unlink();
   end.in_stealable.unlink();
   if (end.rkey) request.peer->link->release_rkey(std::exchange(end.rkey, {}));
   if (end.purpose != End::Purpose::peer_rma) {
     if (status != Status::ok) request.extras().failure = status_error(status);
+    if (status != Status::ok) OneSidedRma::note_refusal(*request.peer);
   } else if (status != Status::ok) {
     // A failed RMA is its initiator's news, not the target's.
     request.entry.flags = 0;
@@ -99,16 +106,14 @@ bool Rendezvous::send_last(End& end, Kind kind) noexcept {
   if (link.reserve(0) == nullptr) return false;
   link.return_rkey(std::exchange(end.partner_key, {}));
   const Status status =
-      end.outcome.value_or(end.request.is_abandoned() ? Status::cancelled : Status::ok);
-  link.commit(with_status(make_header(kind, *end.partner), status), 0, Urgency::normal);
+      end.outcome.value_or(end.request.is_abandoned() ? Status::abandoned : Status::ok);
+  link.commit(with_status(make_header(kind, *end.partner, end.digest), status), 0, Urgency::normal);
   return true;
 }
 
 // If the packet goes, the request leaves the pending queue, and may be gone.
 bool Rendezvous::send_control(End& end) noexcept {
-  Request& request = end.request;
-  Peer& peer = *request.peer;
-  switch (request.state) {
+  switch (end.request.state) {
     case State::must_send_rts:
       return send_rts(end);
     case State::must_send_cts:
@@ -117,17 +122,12 @@ bool Rendezvous::send_control(End& end) noexcept {
       if (!send_last(end, Kind::written)) return false;
       sent_everything(end);
       return true;
-    case State::must_send_fin:
-      if (!send_last(end, Kind::fin)) return false;
-      break;
     default:
-      KEEL_ASSERT(request.state == State::must_send_payload);
-      if (!peer.try_send(make_header(Kind::parked_payload, end.id), request.data,
-                         {0, request.data.size()}))
-        return false;
+      KEEL_ASSERT(end.request.state == State::must_send_fin);
+      if (!send_last(end, Kind::fin)) return false;
+      finish(end);
+      return true;
   }
-  finish(end);
-  return true;
 }
 
 unsigned Rendezvous::flush_pending(Peer& peer) noexcept {
@@ -142,9 +142,9 @@ bool Rendezvous::send_opening(End& end, Kind kind, const void* head, size_t size
   Link& link = *end.request.peer->link;
   PacketHeader header = end.request.header;
   header.kind = static_cast<uint8_t>(kind);
-  if (kind == Kind::rts) header.length = 0;
-  if (end.purpose == End::Purpose::parked_inject) header.flags |= kParked;
-  const size_t ranges = header.length * sizeof(TargetRange);
+  if (kind == Kind::rts) header.length = end.digest;
+  if (end.is_redone) header.flags |= kRedone;
+  const size_t ranges = kind == Kind::rts ? 0 : header.length * sizeof(TargetRange);
   std::byte* payload = link.reserve(size + ranges);
   if (payload == nullptr) return false;
   std::memcpy(payload, head, size);
@@ -188,15 +188,16 @@ void Rendezvous::direct_finished(Request& request) noexcept {
   }
 }
 
-bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
+bool Rendezvous::revoke(const memory::Region& region, bool insists) noexcept {
   bool is_clear = true;
-  auto& ends = peer.rendezvous.ends_;
-  for (auto each = ends.begin(); each != ends.end();) {
+  for (auto each = served_.begin(); each != served_.end();) {
     End& end = *each++;
+    Peer& peer = *end.request.peer;
     if (std::ranges::find(end.regions, &region) == end.regions.end()) continue;
     if (end.is_in_flight ||
         (end.rkey && !peer.link->recall(end.rkey) && !peer.link->was_written(end.rkey))) {
       is_clear = false;
+      if (insists) peer.link->abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
       continue;
     }
     end_early(end, Status::region_closed);
@@ -205,9 +206,7 @@ bool Rendezvous::revoke(Peer& peer, const memory::Region& region) noexcept {
 }
 
 void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
-  auto& ends = peer.rendezvous.ends_;
-  for (auto each = ends.begin(); each != ends.end();) {
-    End& end = *each++;
+  for (End& end : peer.rendezvous.ends_) {
     end.in_stealable.unlink();
     // Those that owe the peer nothing wait for `fail_all`, since the peer may hold their keys.
     if (end.outcome ||
@@ -215,9 +214,6 @@ void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
         (spares_sends && is_live_send(end)))
       continue;
     end.request.unlink();
-    if (end.purpose != End::Purpose::parked_inject) continue;
-    conclude(end, Status::ok);
-    send_soon(end, State::must_send_payload);
   }
 }
 

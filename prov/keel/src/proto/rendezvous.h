@@ -23,7 +23,6 @@ class Rendezvous {
     bool has_pending() const { return !pending_.empty(); }
     bool is_busy() const { return has_pending() || !streams_.empty(); }
     bool has_own_rma() const { return how_many(End::Purpose::own_rma) != 0; }
-    // A parked inject was complete when it was accepted, so a fence does not wait for it.
     bool delays_fence() const { return has_own_rma() || how_many(End::Purpose::send) != 0; }
     // These two leave out sends that have been abandoned.
     bool has_sends() const {
@@ -32,7 +31,7 @@ class Rendezvous {
     bool all_sends(bool (*holds)(const Request&)) const;
     // Every end is a message that the peer may have no receive for yet.
     bool awaits_only_matches() const;
-    bool has_parked() const { return how_many(End::Purpose::parked_inject) != 0; }
+    size_t send_count() const { return how_many(End::Purpose::send); }
     void each_request(auto visit) {
       for (End& end : ends_) visit(end.request);
     }
@@ -46,7 +45,7 @@ class Rendezvous {
     RequestQueue pending_;
     RequestQueue streams_;
     List<End, &End::in_peer> ends_;
-    std::array<uint32_t, 6> counts_{};
+    std::array<uint32_t, 5> counts_{};
 
     // The sink that keeps early fragments, which belong to the latest RTS.
     std::optional<RequestId> early_sink_;
@@ -78,10 +77,10 @@ class Rendezvous {
   enum class Age : uint8_t { latest, earlier, lapsed };
   static Age age_of(const UnexpectedMessage& message) noexcept;
   // Begins the sink of a matched receive.
-  void receive(Request& request, const Rts& rts, Age age) noexcept;
+  void receive(Request& request, const CheckedRts& rts, Age age) noexcept;
 
   // The same for a request of Linger's.
-  void fetch(Request& request, const Rts& rts, Age age) noexcept;
+  void fetch(Request& request, const CheckedRts& rts, Age age) noexcept;
   bool is_send(const Peer& peer, RequestId id) const noexcept;
   // A peer's large RMA. With a status other than ok, these only send the refusal.
   bool admits_rma(const Peer& peer) const noexcept;
@@ -94,8 +93,6 @@ class Rendezvous {
   void on_fragment(Peer& peer, const Packet& packet) noexcept;
   void on_written(Peer& peer, const Packet& packet) noexcept;
   void on_fin(Peer& peer, const Packet& packet) noexcept;
-  // Throws std::bad_alloc, having taken nothing.
-  void on_parked_payload(Peer& peer, const Packet& packet);
   void direct_finished(Request& request) noexcept;
 
   // These are in rendezvous_cancel.cpp. The first returns false if it must be called again.
@@ -112,11 +109,12 @@ class Rendezvous {
   void steal_stalled() noexcept;
   bool may_steal() const { return !watched_.empty(); }
 
-  // Ends the transfers that use a region. Returns false while a device or the peer works on one.
-  bool revoke(Peer& peer, const memory::Region& region) noexcept;
-  // The endpoint closes. Parked payloads are sent, and the application's buffers are left alone,
-  // but for those of sends if `spares_sends`.
-  void begin_close(Peer& peer, bool spares_sends) noexcept;
+  // Ends the transfers that use a region. Returns false while a device or a peer works on one, and
+  // with `insists` aborts that link.
+  bool revoke(const memory::Region& region, bool insists) noexcept;
+  // The endpoint closes. The application's buffers are left alone, but for those of sends if
+  // `spares_sends`.
+  static void begin_close(Peer& peer, bool spares_sends) noexcept;
   // Both need a halted link. After the first, the transfers go on without either side's keys.
   static void drop_keys(Peer& peer) noexcept;
   void fail_all(Peer& peer, const Error& cause) noexcept;
@@ -146,7 +144,7 @@ class Rendezvous {
   void sent_everything(End& source) noexcept;
 
   void begin_read(End& sink) noexcept;
-  void begin_sink(End& sink, const Rts& rts, Age age) noexcept;
+  void begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept;
   void collect_written(Peer& peer) noexcept;
   void ask_for(End& sink, Range range) noexcept;
   bool send_cts(End& sink) noexcept;
@@ -155,8 +153,19 @@ class Rendezvous {
   static Direct read(End& sink, Range range) noexcept;
   static bool steal(End& sink) noexcept;
 
+  // These are in rendezvous_check.cpp.
+  const End* enter_checked(End& end) noexcept;
+  void take_samples(End& source, size_t size) noexcept;
+  void prepare_check(End& sink) noexcept;
+  static void undo_spoiling(End& sink) noexcept;
+  bool passes_check(End& sink) noexcept;
+  void ask_again(End& sink) noexcept;
+
   Protocols& protocols_;
   IdTable<End, RequestId> ids_;
+  // The ends that use a region of ours.
+  List<End, &End::in_served> served_;
+  Index<End, &End::in_checked, KeyIn<End, std::byte*, &End::start>> checked_;
   // The peers that have stealable sinks.
   List<PeerState, &PeerState::in_watched_> watched_;
 };

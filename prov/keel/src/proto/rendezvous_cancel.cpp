@@ -1,4 +1,4 @@
-// Ending a rendezvous early. Whichever end does so, the sink's FIN says `cancelled`.
+// Ending a rendezvous early. Whichever end does so, the sink's FIN says how.
 #include "proto/protocols.h"
 
 namespace keel::proto {
@@ -14,7 +14,7 @@ bool Rendezvous::ask_to_drop(End& end) noexcept {
   return true;
 }
 
-// A message that has met its receive goes on.
+// A message that has met its receive, or has been claimed, goes on.
 void Rendezvous::on_cancel(Peer& peer, const Packet& packet) {
   UnexpectedMessage* message = protocols_.rx.find_rts(peer, RequestId{packet.header.tag});
   if (message == nullptr) return;

@@ -1,4 +1,5 @@
 // The end of a rendezvous that wants the bytes.
+#include "memory/memcheck.h"
 #include "proto/fast_path.h"
 
 namespace keel::proto {
@@ -13,13 +14,10 @@ constexpr size_t kSinksToCollect = 8;
 
 void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
   Rts rts;
-  const bool is_parked = (packet.header.flags & kParked) != 0;
-  if (!PayloadReader(packet).take(rts) || peer.eager.is_assembling() ||
-      (is_parked && rts.size > kInjectLimit))
+  if (!PayloadReader(packet).take(rts) || peer.eager.is_assembling())
     return peer.reject("a malformed RTS");
-  const CreditCost cost = CreditCost::of_rts(rts.size, is_parked);
+  const CreditCost cost = CreditCost::of_rts();
   if (!peer.flow.admits(cost)) return peer.reject("an RTS beyond its credit");
-  if (is_parked) rts.buffer = {};
 
   reserve();
   Rx& rx = protocols_.rx;
@@ -31,7 +29,7 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
   ++protocols_.stats.messages_received;
   if (kept != nullptr && peer.linger.is_peer_closing()) protocols_.linger.fetch(*kept);
   if (request == nullptr) return;
-  receive(*request, rts, Age::latest);
+  receive(*request, {rts, packet.header.length}, Age::latest);
   protocols_.flow.repay(peer, cost);
 }
 
@@ -39,11 +37,11 @@ Rendezvous::Age Rendezvous::age_of(const UnexpectedMessage& message) noexcept {
   return message.kept.suspensions == message.peer().suspension.count() ? Age::earlier : Age::lapsed;
 }
 
-void Rendezvous::receive(Request& request, const Rts& rts, Age age) noexcept {
+void Rendezvous::receive(Request& request, const CheckedRts& rts, Age age) noexcept {
   begin_sink(begin(request, End::Role::sink, End::Purpose::receive), rts, age);
 }
 
-void Rendezvous::fetch(Request& request, const Rts& rts, Age age) noexcept {
+void Rendezvous::fetch(Request& request, const CheckedRts& rts, Age age) noexcept {
   begin_sink(begin(request, End::Role::sink, End::Purpose::fetch), rts, age);
 }
 
@@ -52,7 +50,7 @@ void Rendezvous::serve_write(Request& request, const Rts& rts, const RegionSet& 
   request.peer->rendezvous.early_sink_.reset();
   End& sink = begin(request, End::Role::sink, End::Purpose::peer_rma);
   sink.regions = regions;
-  status == Status::ok ? begin_sink(sink, rts, Age::latest) : refuse(sink, rts, status);
+  status == Status::ok ? begin_sink(sink, {rts}, Age::latest) : refuse(sink, rts, status);
 }
 
 void Rendezvous::refuse(End& sink, const Rts& rts, Status status) noexcept {
@@ -61,7 +59,7 @@ void Rendezvous::refuse(End& sink, const Rts& rts, Status status) noexcept {
   end_early(sink, status);
 }
 
-void Rendezvous::begin_sink(End& sink, const Rts& rts, Age age) noexcept {
+void Rendezvous::begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept {
   Peer& peer = *sink.request.peer;
   const IoList& into = sink.request.data;
   const size_t size = std::min(rts.size, into.size());
@@ -74,7 +72,8 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, Age age) noexcept {
   if (age == Age::lapsed || peer.is_paused()) {
     // The source can still write the bytes, on the next link.
     sink.wants_key = could_read;
-  } else if (could_read && peer.link->caps.direct_read) {
+  } else if (could_read && peer.link->caps.direct_read && (rts.digest == 0 || size == rts.size)) {
+    // The digest is of the whole message, so one that is cut short comes in packets.
     sink.remote = rts.buffer;
     sink.plan = peer.link->plan_copy(
         size, sink.purpose != End::Purpose::peer_rma ? Transfer::message : Transfer::rma_write,
@@ -94,6 +93,9 @@ void Rendezvous::begin_sink(End& sink, const Rts& rts, Age age) noexcept {
     sink.takes_early = age == Age::latest && size == rts.size && !sink.wants_key;
     if (sink.takes_early) peer.rendezvous.early_sink_ = sink.id;
     ask_for(sink, std::exchange(sink.to_read, {}));
+  } else if (rts.digest != 0 && size != 0) {
+    sink.digest = rts.digest;
+    prepare_check(sink);
   }
   advance(sink);
 }
@@ -139,10 +141,12 @@ bool Rendezvous::send_cts(End& sink) noexcept {
   Request& request = sink.request;
   if (std::exchange(sink.wants_key, false))
     sink.rkey = request.peer->link->make_rkey(request.part(sink.pushed), Access::write);
+  if (sink.rkey) prepare_check(sink);
   const Cts cts{sink.id, sink.pushed.start, sink.pushed.end, sink.rkey.buffer};
   if (sink.partner) {
     PacketHeader header = make_header(Kind::cts, *sink.partner);
     if (sink.takes_early) header.flags = kTakesEarly;
+    if (sink.is_redone) header.flags = kRedone;
     if (!request.peer->try_send(header, {&cts, sizeof cts}, {0, sizeof cts})) return false;
   } else if (!send_opening(sink, Kind::read_cts, &cts, sizeof cts)) {
     return false;
@@ -185,14 +189,18 @@ void Rendezvous::advance(End& sink) noexcept {
       if (!sink.pushed.empty() && steal(sink)) sink.pushed = {};
       if (!sink.pushed.empty() && sink.plan.started) sink.plan.half_read = protocols_.clock.now();
     } else if (sink.pushed.empty()) {
+      sink.digest = 0;
       if (sink.rkey) link->release_rkey(std::exchange(sink.rkey, {}));
       ask_for(sink, std::exchange(sink.to_read, {}));
     }
   }
   if (!sink.to_read.empty() || !sink.pushed.empty()) return;
 
+  if (sink.plan.method != CopyMethod::pipelined || sink.rkey || sink.had_key)
+    memory::note_written(sink.request.data.front(), sink.size);
+  if (!passes_check(sink)) return ask_again(sink);
   if (sink.plan.started) link->copy_finished(sink.plan, sink.size);
-  conclude(sink, sink.request.is_abandoned() ? Status::cancelled : Status::ok);
+  conclude(sink, sink.request.is_abandoned() ? Status::abandoned : Status::ok);
   sink.partner ? send_soon(sink, State::must_send_fin) : finish(sink);
 }
 
@@ -237,6 +245,7 @@ void Rendezvous::on_fragment(Peer& peer, const Packet& packet) noexcept {
   } else if (!protocols_.rma.store_later(sink->request.data, sink->pushed.start, packet)) {
     return end_early(*sink, Status::not_mapped);
   }
+  sink->is_spoiled = false;
   peer.link->pipelined_bytes += packet.size;
   sink->pushed.start += packet.size;
   if (sink->pushed.empty()) has_been_pushed(*sink);
@@ -248,31 +257,17 @@ void Rendezvous::on_written(Peer& peer, const Packet& packet) noexcept {
   if (sink == nullptr) return;
   const Status status = status_of(packet.header);
   if (status != Status::ok && !sink->partner) {
+    undo_spoiling(*sink);
     conclude(*sink, status);
     return finish(*sink);
   }
-  if (status == Status::cancelled && !sink->is_in_flight && sink->purpose != End::Purpose::fetch) {
+  if (status == Status::abandoned && !sink->is_in_flight && sink->purpose != End::Purpose::fetch) {
     return end_early(*sink, status);
   }
   if (status != Status::ok || !(sink->rkey || sink->had_key))
     return peer.reject("word of a write that was not allowed");
+  sink->digest = static_cast<memory::Samples::Digest>(packet.header.data);
   has_been_pushed(*sink);
-}
-
-// The payload's RTS is still unexpected, or has a sink. Payloads come in the order of their RTS
-// packets, so that sink is near the front.
-void Rendezvous::on_parked_payload(Peer& peer, const Packet& packet) {
-  if (protocols_.rx.unpark(peer, packet)) return;
-  for (End& sink : peer.rendezvous.ends_) {
-    if (sink.purpose != End::Purpose::receive || sink.outcome ||
-        sink.partner != RequestId{packet.header.tag})
-      continue;
-    if (sink.is_in_flight || sink.rkey || packet.size < sink.size)
-      return peer.reject("a parked payload that does not fit");
-    if (!sink.request.is_abandoned()) sink.request.data.copy_in(0, packet.payload, sink.size);
-    conclude(sink, Status::ok);
-    return finish(sink);
-  }
 }
 
 }  // namespace keel::proto

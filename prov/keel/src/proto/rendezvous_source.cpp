@@ -12,24 +12,17 @@ constexpr size_t kEarlyFragments = 2;
 
 Attempt Rendezvous::start_send(Request& request) {
   Peer& peer = *request.peer;
-  // A fence has been satisfied by now, and unlike the others says nothing about completion.
-  const bool is_parked =
-      request.is_silent() && (request.flags & Eager::kNeedsRequest & ~FI_FENCE) == 0;
-  const CreditCost cost = CreditCost::of_rts(request.data.size(), is_parked);
+  const CreditCost cost = CreditCost::of_rts();
   if (!peer.flow.has_envelopes(cost)) {
-    protocols_.flow.ask(peer);
+    protocols_.flow.ask(peer, cost);
     return Attempt::no_credit;
   }
-  // An inject's RTS must leave within its call, and nothing may wait to report it.
-  if (request.is_silent() &&
-      (protocols_.completions.has_backlog() || peer.link->reserve(sizeof(Rts)) == nullptr))
-    return Attempt::no_room;
+  // The RTS of a call that has no completion must leave within that call.
+  if (request.is_silent() && peer.link->reserve(sizeof(Rts)) == nullptr) return Attempt::no_room;
   reserve();
   request.keep_operands();
   peer.flow.spend(cost);
-  if (is_parked) protocols_.completions.report_early(request);
-  announce(begin(request, End::Role::source,
-                 is_parked ? End::Purpose::parked_inject : End::Purpose::send));
+  announce(begin(request, End::Role::source, End::Purpose::send));
   return Attempt::started;
 }
 
@@ -42,6 +35,7 @@ void Rendezvous::announce(End& source) noexcept {
   // An RMA write's target is told of no failure.
   if (source.rkey && request.kind() == Kind::message)
     request.peer->link->allow_lending(source.rkey);
+  if (source.rkey) take_samples(source, size);
   send_soon(source, State::must_send_rts);
 }
 
@@ -84,9 +78,13 @@ void Rendezvous::on_cts(Peer& peer, const Packet& packet) noexcept {
   if (source == nullptr) return;
   Cts cts;
   if (!PayloadReader(packet).take(cts) || source->purpose == End::Purpose::peer_rma ||
-      source->is_in_flight || source->request.state == State::must_send_rts ||
-      cts.start >= cts.end || cts.end > source->request.data.size())
+      // Our device may report a write only after its sink has asked for the bytes again.
+      (source->is_in_flight && (cts.buffer || source->request.state != State::awaiting_fin)) ||
+      source->request.state == State::must_send_rts || cts.start >= cts.end ||
+      cts.end > source->request.data.size())
     return peer.reject("a CTS for bytes that were not announced");
+  if ((packet.header.flags & kRedone) != 0)
+    peer.link->distrust(source->request.part({0, source->request.data.size()}));
   peer.rendezvous.takes_early_ = (packet.header.flags & kTakesEarly) != 0;
   if (peer.rendezvous.takes_early_) {
     cts.start = std::min<uint64_t>(source->sent_early, cts.end - 1);
@@ -103,7 +101,9 @@ void Rendezvous::push(End& source, const Cts& cts) noexcept {
   source.partner_key = cts.buffer;
   source.pushed = {cts.start, cts.end};
   if (request.is_abandoned()) return send_soon(source, State::must_send_written);
-  const Direct outcome = cts.buffer && request.data.contiguous() && !peer.is_paused()
+  const bool may_write = cts.buffer && request.data.contiguous() && !peer.is_paused();
+  if (may_write) take_samples(source, cts.start == 0 ? cts.end : 0);
+  const Direct outcome = may_write
                              ? peer.link->write(request.part(source.pushed), cts.buffer, &request)
                              : Direct::refused;
   if (outcome == Direct::refused) {

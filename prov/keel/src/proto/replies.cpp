@@ -24,7 +24,10 @@ Request& Replies::pop(Peer& peer) noexcept {
   if (awaited.empty() || (status == Status::ok && packet.size != awaited.front().reply_size()))
     return peer.reject("a reply that fits no request");
   Request& request = pop(peer);
-  if (status != Status::ok) return protocols_.completions.fail(request, status_error(status));
+  if (status != Status::ok) {
+    OneSidedRma::note_refusal(peer);
+    return protocols_.completions.fail(request, status_error(status));
+  }
   if (packet.size != 0 && !request.is_abandoned())
     request.rma().result.copy_in(0, packet.payload, packet.size);
   peer.link->eager_bytes += packet.size;

@@ -43,7 +43,6 @@ constexpr StateRule kRules[] = {
     {must_send_cts, "must_send_cts", kUnsent | kUnmatched | kSink},
     {must_send_written, "must_send_written", any_of({created}) | kSource},
     {must_send_fin, "must_send_fin", kUnmatched | kSink},
-    {must_send_payload, "must_send_payload", kSource},
     {unreported, "unreported", ~any_of({unreported, done})},
     {done, "done", ~any_of({done})},
 };
@@ -63,6 +62,11 @@ void Request::note_transition(RequestState next) const noexcept {
                   entry.op_context, rule_for(state).name, rule_for(next).name);
   });
   KEEL_ASSERT((rule_for(next).predecessors & any_of({state})) != 0);
+}
+
+void Request::destroy_attachments() noexcept {
+  if (has_extras()) std::destroy_at(&extras_);
+  if (is_tracked()) std::destroy_at(&tracking_);
 }
 
 void Request::copy_operands() {

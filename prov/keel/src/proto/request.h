@@ -50,7 +50,6 @@ enum class RequestState : uint8_t {
   must_send_cts,
   must_send_written,
   must_send_fin,
-  must_send_payload,
 
   // Over, and in the list of Completions until there is memory to say so.
   unreported,
@@ -76,7 +75,7 @@ struct RendezvousEnd {
   // The end that has the bytes is the source.
   enum class Role : uint8_t { source, sink };
   // What it was started for, which decides what waits for it.
-  enum class Purpose : uint8_t { send, parked_inject, own_rma, receive, peer_rma, fetch };
+  enum class Purpose : uint8_t { send, own_rma, receive, peer_rma, fetch };
 
   RendezvousEnd(Request& owner, Role own_role, Purpose own_purpose)
       : request(owner), role(own_role), purpose(own_purpose) {}
@@ -88,6 +87,8 @@ struct RendezvousEnd {
   // The other end. A source learns it from the CTS, and the source of an RMA read has none.
   std::optional<RequestId> partner;
   ListHook in_peer;
+  // For a peer's RMA, until it has its outcome.
+  ListHook in_served;
   RemoteKey rkey;
   // The partner's key, whether or not it is used. Our last packet returns it.
   RemoteBuffer partner_key;
@@ -102,7 +103,7 @@ struct RendezvousEnd {
   std::optional<Status> outcome;
   // For a peer's RMA: our regions that it uses.
   RegionSet regions{};
-  // For an RMA of ours: the ranges, until its first packet has gone.
+  // For an RMA of ours.
   TargetRange ranges[kMostRanges];
 
   // What the source is to send or write. At the source, the part that it has not sent yet.
@@ -111,12 +112,21 @@ struct RendezvousEnd {
   size_t sent_early = 0;
   bool takes_early = false;
 
+  // Of the source's samples, for bytes that a device moves.
+  memory::Samples::Digest digest = 0;
+  // The buffer, which is in an index while its samples count.
+  SetHook in_checked;
+  std::byte* start = nullptr;
+  size_t size = 0;
+
   // The rest is the sink's: where it can read, and what it has yet to read from there.
   RemoteBuffer remote;
   Range to_read;
-  size_t size = 0;
   CopyPlan plan;
   ListHook in_stealable;
+  // It has spoiled its samples; and their check has failed.
+  bool is_spoiled = false;
+  bool is_redone = false;
 
   // It will not copy from or to the partner's buffer again.
   void forget_remote() {
@@ -140,6 +150,14 @@ struct Cancellation {
   ListHook hook{};
 };
 
+// How Cancellations finds a request by its context. It is in the list until it is in the index.
+struct Tracking {
+  Request& request;
+  void* context;
+  ListHook hook{};
+  SetHook in_index{};
+};
+
 // A plain receive touches only the first few cache lines, and has nothing to destroy.
 struct alignas(64) Request : match::Posted {
   // What few requests need. It is made when first asked for.
@@ -158,16 +176,18 @@ struct alignas(64) Request : match::Posted {
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
   ~Request() {
-    KEEL_ASSERT(!has_rendezvous_);
-    if (has_extras_) [[unlikely]]
-      std::destroy_at(&extras_);
+    KEEL_ASSERT(!has_rendezvous());
+    if (attachments_ != 0) [[unlikely]]
+      destroy_attachments();
   }
 
   RequestState state = RequestState::created;
 
  private:
-  bool has_extras_ = false;
-  bool has_rendezvous_ = false;
+  // In one byte, which a plain receive sets and tests once. Beside `state`, the compiler would
+  // spend an instruction on joining their stores.
+  enum Attachments : uint8_t { kExtras = 1, kTracking = 2, kRendezvous = 4 };
+  alignas(2) uint8_t attachments_ = 0;
 
  public:
   // For a posted receive: the second in which a poll first saw it, or 0.
@@ -195,35 +215,43 @@ struct alignas(64) Request : match::Posted {
     size_t parts;
   };
 
-  bool has_extras() const { return has_extras_; }
-  bool is_redone() const { return has_extras_ && extras_.is_redone; }
-  bool is_cancelled() const { return has_extras_ && extras_.cancellation; }
+  bool has_extras() const { return (attachments_ & kExtras) != 0; }
+  bool is_redone() const { return has_extras() && extras_.is_redone; }
+  bool is_cancelled() const { return has_extras() && extras_.cancellation; }
   // Its buffer is the application's again, though the request goes on.
   bool is_abandoned() const { return is_cancelled() && extras_.cancellation->is_abandoned; }
   Extras& extras() {
-    if (!std::exchange(has_extras_, true)) std::construct_at(&extras_);
+    if (!has_extras()) std::construct_at(&extras_);
+    attachments_ |= kExtras;
     return extras_;
+  }
+
+  bool is_tracked() const { return (attachments_ & kTracking) != 0; }
+  Tracking& begin_tracking() {
+    KEEL_ASSERT(!is_tracked());
+    attachments_ |= kTracking;
+    return *new (&tracking_) Tracking{*this, entry.op_context};
   }
 
   // A rendezvous takes the place of the RMA arguments, and must be ended.
   RmaArguments& begin_rma() { return *std::construct_at(&rma_); }
   RmaArguments& rma() {
-    KEEL_ASSERT(kind() != Kind::message && !has_rendezvous_);
+    KEEL_ASSERT(kind() != Kind::message && !has_rendezvous());
     return rma_;
   }
   RendezvousEnd& begin_rendezvous(RendezvousEnd::Role role, RendezvousEnd::Purpose purpose) {
-    KEEL_ASSERT(!has_rendezvous_);
-    has_rendezvous_ = true;
+    KEEL_ASSERT(!has_rendezvous());
+    attachments_ |= kRendezvous;
     return *std::construct_at(&rendezvous_, *this, role, purpose);
   }
-  bool has_rendezvous() const { return has_rendezvous_; }
+  bool has_rendezvous() const { return (attachments_ & kRendezvous) != 0; }
   RendezvousEnd& rendezvous() {
-    KEEL_ASSERT(has_rendezvous_);
+    KEEL_ASSERT(has_rendezvous());
     return rendezvous_;
   }
   void end_rendezvous() {
     std::destroy_at(&rendezvous());
-    has_rendezvous_ = false;
+    attachments_ &= ~kRendezvous;
   }
 
   // For `data` in one piece.
@@ -233,6 +261,11 @@ struct alignas(64) Request : match::Posted {
   size_t reply_size() { return kind() != Kind::message ? rma().result.size() : 0; }
   // An inject has no completion, so its caller may never poll again.
   bool is_silent() const { return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT; }
+  // Such a message that asks for no completion level either, and so is over when it is accepted.
+  bool is_inject() const {
+    return is_silent() && kind() == Kind::message &&
+           (flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE)) == 0;
+  }
 
   void enter(RequestState next) noexcept {
     if (kDebugBuild || log::debugging) [[unlikely]]
@@ -251,8 +284,13 @@ struct alignas(64) Request : match::Posted {
   // Logs it, and in a debug build asserts that it is one of those allowed.
   [[gnu::cold]] void note_transition(RequestState next) const noexcept;
 
+  [[gnu::noinline]] void destroy_attachments() noexcept;
+
   union {
     Extras extras_;
+  };
+  union {
+    Tracking tracking_;
   };
   union {
     RmaArguments rma_;

@@ -1,5 +1,6 @@
 #include <rdma/fi_domain.h>
 
+#include <atomic>
 #include <cinttypes>
 
 #include "proto/atomics.h"
@@ -122,6 +123,8 @@ inline bool Rma::load(const Link& link, std::byte* payload, const IoList& memory
 
 inline bool Rma::store(const IoList& memory, size_t offset, const std::byte* from,
                        size_t size) const noexcept {
+  // Another thread that polls for this put must also see those that were ordered before it.
+  std::atomic_thread_fence(std::memory_order_release);
   if (protocols_.is_in_background()) [[unlikely]]
     return memory::MappingCheck::copy_in(memory, offset, from, size);
   memory.copy_in(offset, from, size);
@@ -137,6 +140,15 @@ bool Rma::load_later(const Link& link, std::byte* payload, const IoList& memory,
 bool Rma::store_later(const IoList& memory, size_t offset, const Packet& packet) noexcept {
   return mappings_.still_admits(memory, offset, packet.size) &&
          store(memory, offset, packet.payload, packet.size);
+}
+
+bool Rma::sample_later(const IoList& memory, const memory::Samples& samples,
+                       memory::Samples::Words& words) noexcept {
+  if (!mappings_.still_admits(memory, 0, memory.size())) return false;
+  if (protocols_.is_in_background())
+    return memory::MappingCheck::sample(memory.front(), samples, words);
+  words = samples.read(memory.front());
+  return true;
 }
 
 void Rma::refuse(Peer& peer, Status status) {
@@ -271,9 +283,13 @@ void Rma::on_read_cts(Peer& peer, const Packet& packet) {
       cts.start != 0 || cts.end == 0 || cts.end != target.size ||
       !protocols_.rendezvous.admits_rma(peer))
     return peer.reject("a malformed read, or too many");
-  protocols_.rendezvous.serve_read(
-      make_served(peer, packet.header, FI_RMA | FI_REMOTE_READ, target), cts, target.regions,
-      target.status);
+  Request& request = make_served(peer, packet.header, FI_RMA | FI_REMOTE_READ, target);
+  if ((packet.header.flags & kRedone) != 0) {
+    // It has been counted.
+    request.entry.flags = 0;
+    if (target.status == Status::ok) peer.link->distrust(request.part({0, target.size}));
+  }
+  protocols_.rendezvous.serve_read(request, cts, target.regions, target.status);
 }
 
 }  // namespace keel::proto

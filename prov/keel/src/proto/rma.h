@@ -32,6 +32,8 @@ class Rma {
   // For the fragments of a peer's large RMA. They return false if its memory has been unmapped.
   bool load_later(const Link& link, std::byte* payload, const IoList& memory, Range part) noexcept;
   bool store_later(const IoList& memory, size_t offset, const Packet& packet) noexcept;
+  bool sample_later(const IoList& memory, const memory::Samples& samples,
+                    memory::Samples::Words& words) noexcept;
   // It comes after the write is reported, since whoever waits on a region's counter goes on at
   // once.
   static void count_writes(const RegionSet& regions) noexcept;

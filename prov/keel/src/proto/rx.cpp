@@ -88,18 +88,6 @@ void Rx::fail(Request& receive, const Error& cause) noexcept {
   protocols_.completions.fail(*reported, cause);
 }
 
-bool Rx::cancel(void* context) noexcept {
-  for (Queues& queues : queues_) {
-    for (match::Posted& posted : queues.posted.all()) {
-      auto& receive = static_cast<Request&>(posted);
-      if (receive.entry.op_context != context) continue;
-      fail(receive, {FI_ECANCELED, "the receive was cancelled"});
-      return true;
-    }
-  }
-  return false;
-}
-
 void Rx::fail_receives_from(Peer& peer, const Error& cause) noexcept {
   for (Queues& queues : queues_) {
     auto& posted = queues.posted.all();
@@ -120,6 +108,19 @@ void Rx::fail_receives_if(bool (*is_lost)(const Peer*), const Error& cause) noex
 
 bool Rx::is_waiting() noexcept {
   return has_missed_peek_ || !queues_[0].posted.all().empty() || !queues_[1].posted.all().empty();
+}
+
+// A receive that has waited long is near the front.
+bool Rx::may_await(const Peer& peer) noexcept {
+  constexpr size_t kReceivesSeen = 16;
+  for (Queues& queues : queues_) {
+    size_t seen = 0;
+    for (const match::Posted& receive : queues.posted.all()) {
+      if (source_of(receive) == nullptr) return true;
+      if (++seen == kReceivesSeen) break;
+    }
+  }
+  return has_missed_peek_ || peer.rx.is_named();
 }
 
 void Rx::note_time(Nanos time, Nanos posted) noexcept {

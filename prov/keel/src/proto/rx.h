@@ -62,7 +62,8 @@ class Rx {
   void peek(const ReceiveCall& call);
   // Throws an Error unless a peek has claimed a message for this context.
   void receive_claimed(const ReceiveCall& call);
-  bool cancel(void* context) noexcept;
+  // For one that is posted.
+  void fail(Request& receive, const Error& cause) noexcept;
 
   // The first posted receive that matches. It stays posted.
   Request* find_receive(Peer& peer, const PacketHeader& header) noexcept {
@@ -74,16 +75,19 @@ class Rx {
   Request* take_receive(Peer& peer, const PacketHeader& header, size_t size, Request* found);
   UnexpectedMessage& keep_eager(Peer& peer, const PacketHeader& header);
   UnexpectedMessage& keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts);
-  // Returns false if no unexpected message has that RTS.
-  bool unpark(Peer& peer, const Packet& packet);
-
-  // An unexpected message, claimed or not, whose sender may cancel it.
+  // The message of that RTS, unless a receive or a claim has it.
   UnexpectedMessage* find_rts(Peer& peer, RequestId id) noexcept;
   void drop_cancelled(UnexpectedMessage& message) noexcept;
+  // The peer's messages whose payload is still with it, claimed or not. `visit` may fetch each.
+  void each_rts(Peer& peer, auto visit) {
+    for (auto each = announced_.lower_bound({&peer, RequestId{}});
+         each != announced_.end() && each->first.first == &peer;)
+      visit(*(each++)->second);
+  }
   // The messages of a peer that has failed must not ask its successor for their payload.
   void orphan_messages_of(Peer& peer) noexcept;
 
-  // For Linger. Claimed messages are visited too.
+  // Claimed messages are visited too.
   template <class Visit>
   void each_unexpected(Visit visit) {
     for (Queues& queues : queues_)
@@ -103,6 +107,8 @@ class Rx {
 
   // Whether the application has a receive or a peek that nothing has matched.
   bool is_waiting() noexcept;
+  // Whether that may be for a message of this peer's.
+  bool may_await(const Peer& peer) noexcept;
   void fail_receives_from(Peer& peer, const Error& cause) noexcept;
   // Fails each posted receive for whose source, which may be null, `is_lost` holds.
   void fail_receives_if(bool (*is_lost)(const Peer*), const Error& cause) noexcept;
@@ -125,7 +131,6 @@ class Rx {
   inline Request& make_receive(const ReceiveCall& call);
   inline Request& make_posted(const ReceiveCall& call);
   inline void enlist(const ReceiveCall& call);
-  void fail(Request& receive, const Error& cause) noexcept;
   static void describe_match(Request& receive, Peer& peer, const PacketHeader& header,
                              size_t size) noexcept;
 
@@ -143,7 +148,7 @@ class Rx {
   UnexpectedMessage& keep(Peer& peer, const PacketHeader& header, size_t size,
                           UnexpectedMessage::Form form);
   Request& receive_for(const ReceiveCall& call, const UnexpectedMessage& message);
-  void empty_out(UnexpectedMessage& message, UnexpectedMessage::Form form) noexcept;
+  void forget_rts(const UnexpectedMessage& message, RequestId id) noexcept;
   void destroy(UnexpectedMessage& message) noexcept;
 
   Protocols& protocols_;
@@ -152,8 +157,8 @@ class Rx {
   bool has_missed_peek_ = false;
   uint32_t second_ = 0;
   std::multimap<void*, UnexpectedMessage*> claimed_;
-  // The messages whose payload will come unasked if their sender closes.
-  std::map<std::pair<const Peer*, RequestId>, UnexpectedMessage*> parked_;
+  // The messages that have the form of an RTS. A faulty peer may use an id twice.
+  std::multimap<std::pair<const Peer*, RequestId>, UnexpectedMessage*> announced_;
 };
 
 }  // namespace keel::proto

@@ -31,7 +31,7 @@ UnexpectedMessage& Rx::keep(Peer& peer, const PacketHeader& header, size_t size,
   message.tag = header.tag;
   message.source = &peer;
   message.flags = header.flags;
-  message.epoch = peer.flow.epoch();
+  message.is_claimed = 0;
   message.seen_at = second_;
   message.cq_data = header.data;
   try {
@@ -41,6 +41,7 @@ UnexpectedMessage& Rx::keep(Peer& peer, const PacketHeader& header, size_t size,
     store_.destroy(message);
     throw;
   }
+  message.epoch = protocols_.flow.hold(peer);
   ++peer.holds;
   ++protocols_.stats.messages_unexpected;
   return message;
@@ -52,62 +53,47 @@ UnexpectedMessage& Rx::keep_eager(Peer& peer, const PacketHeader& header) {
 
 UnexpectedMessage& Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts) {
   // The entry is made apart, since nothing may fail once the message is kept.
-  decltype(parked_) entry;
-  if ((header.flags & kParked) != 0) entry[{&peer, rts.source}] = nullptr;
+  decltype(announced_) entry{{{&peer, rts.source}, nullptr}};
   UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
-  message.kept = {rts.source, rts.buffer, peer.suspension.count()};
+  message.kept = {rts.source, rts.buffer, peer.suspension.count(), header.length};
   ++peer.rx.unmatched_rts_;
-  if (!entry.empty()) entry.begin()->second = &message;
-  parked_.merge(entry);
+  entry.begin()->second = &message;
+  announced_.merge(entry);
   return message;
 }
 
-void Rx::make_room_to_fetch(UnexpectedMessage& message) {
-  store_.make_room(message, Form::fetching);
+void Rx::forget_rts(const UnexpectedMessage& message, RequestId id) noexcept {
   --message.peer().rx.unmatched_rts_;
+  auto entry = announced_.lower_bound({&message.peer(), id});
+  while (entry->second != &message) ++entry;
+  announced_.erase(entry);
 }
 
-bool Rx::unpark(Peer& peer, const Packet& packet) {
-  const auto found = parked_.find({&peer, RequestId{packet.header.tag}});
-  if (found == parked_.end()) return false;
-  UnexpectedMessage& message = *found->second;
-  if (packet.size != message.size) {
-    peer.reject("a parked payload of the wrong size");
-    return true;
-  }
-  store_.make_room(message, Form::unparked);
-  place({message.payload(), message.size}, 0, packet.payload, packet.size);
-  parked_.erase(found);
-  --peer.rx.unmatched_rts_;
-  return true;
+void Rx::make_room_to_fetch(UnexpectedMessage& message) {
+  // The payload takes its place.
+  const RequestId id = message.kept.source;
+  store_.make_room(message, Form::fetching);
+  forget_rts(message, id);
 }
 
 UnexpectedMessage* Rx::find_rts(Peer& peer, RequestId id) noexcept {
-  UnexpectedMessage* found = nullptr;
-  if (!peer.rx.has_unmatched_rts()) return found;
-  each_unexpected([&](UnexpectedMessage& message) {
-    if (message.form == Form::rts && &message.peer() == &peer && message.kept.source == id &&
-        (message.flags & kParked) == 0)
-      found = &message;
-  });
-  return found;
+  const auto found = announced_.find({&peer, id});
+  return found != announced_.end() && found->second->is_claimed == 0 ? found->second : nullptr;
 }
 
 void Rx::drop_cancelled(UnexpectedMessage& message) noexcept {
-  empty_out(message, Form::cancelled);
-  protocols_.flow.repay_unexpected(message.peer(), CreditCost::of_rts(message.size, false),
-                                   message.epoch);
-  if (std::ranges::any_of(claimed_, [&](const auto& claim) { return claim.second == &message; }))
-    return;
+  protocols_.flow.repay(message.peer(), CreditCost::of_rts());
   queues_for(message.flags).unexpected.remove(message);
   destroy(message);
 }
 
 void Rx::orphan_messages_of(Peer& peer) noexcept {
   each_unexpected([&](UnexpectedMessage& message) {
-    if (&message.peer() == &peer && (message.form == Form::rts || message.form == Form::partial ||
-                                     message.form == Form::fetching))
-      empty_out(message, Form::orphaned);
+    if (&message.peer() != &peer || message.form == Form::whole || message.form == Form::fetched)
+      return;
+    if (message.form == Form::rts) forget_rts(message, message.kept.source);
+    store_.free_room(message);
+    message.form = Form::orphaned;
   });
 }
 
@@ -182,6 +168,7 @@ void Rx::peek(const ReceiveCall& call) {
                        &message->peer());
   if (claim.empty()) return;
   claimed_.merge(claim);
+  message->is_claimed = 1;
   queues_for(call).unexpected.remove(*message);
 }
 
@@ -197,20 +184,18 @@ void Rx::receive_claimed(const ReceiveCall& call) {
 
 void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
   Peer& peer = message.peer();
-  if (message.form >= Form::cancelled) [[unlikely]] {
-    protocols_.completions.fail(receive,
-                                message.form == Form::cancelled
-                                    ? status_error(Status::cancelled)
-                                    : Error(FI_ECONNRESET, "the message's sender has gone"));
+  if (message.form == Form::orphaned) [[unlikely]] {
+    protocols_.completions.fail(receive, {FI_ECONNRESET, "the message's sender has gone"});
     return destroy(message);
   }
-  const bool needs_sender = message.form != Form::whole && message.form != Form::unparked;
+  const bool needs_sender = message.form != Form::whole && message.form != Form::fetched;
   const bool was_eager = message.form == Form::partial || message.form == Form::whole;
   if (needs_sender && peer.failure) {
     protocols_.completions.fail(receive, peer.failure);
   } else if (message.form == Form::partial) {
     // Its credit goes back with its last fragment.
     Eager::redirect(peer, receive, message.payload());
+    protocols_.cancellations.track_begun(receive);
     return destroy(message);
   } else if (message.form == Form::fetching) {
     return protocols_.linger.hand_over(message, receive);
@@ -220,28 +205,14 @@ void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
     place(receive.data, 0, message.payload(), message.size);
     protocols_.completions.complete(receive);
   }
-  protocols_.flow.repay_unexpected(
-      peer,
-      was_eager ? CreditCost::of_eager(message.size)
-                : CreditCost::of_rts(message.size, (message.flags & kParked) != 0),
-      message.epoch);
+  protocols_.flow.repay(peer,
+                        was_eager ? CreditCost::of_eager(message.size) : CreditCost::of_rts());
   destroy(message);
 }
 
-void Rx::empty_out(UnexpectedMessage& message, Form form) noexcept {
-  Peer& peer = message.peer();
-  if (message.form == Form::rts) {
-    --peer.rx.unmatched_rts_;
-    // A faulty peer may have used the id twice.
-    const auto parked = parked_.find({&peer, message.kept.source});
-    if (parked != parked_.end() && parked->second == &message) parked_.erase(parked);
-  }
-  store_.free_room(message);
-  message.form = form;
-}
-
 void Rx::destroy(UnexpectedMessage& message) noexcept {
-  if (message.form == Form::rts) empty_out(message, Form::cancelled);
+  if (message.form == Form::rts) forget_rts(message, message.kept.source);
+  protocols_.flow.release(message.peer(), message.epoch);
   --message.peer().holds;
   store_.destroy(message);
 }

@@ -12,9 +12,12 @@ void Suspension::begin(Peer& peer) noexcept {
 }
 
 // The next flush begins our part, after it has sent what it can: every link must carry something.
-void Suspension::on_packet(Peer& peer) noexcept {
-  if (!peer.link->caps.can_suspend || std::exchange(peer.suspension.has_heard_, true))
-    return peer.reject("a suspension that is out of turn");
+void Suspension::on_packet(Peer& peer, const Packet& packet) noexcept {
+  Address::Secret ticket;
+  if (!peer.link->caps.can_suspend || !PayloadReader(packet).take(ticket) ||
+      std::exchange(peer.suspension.has_heard_, true))
+    return peer.reject("a suspension that is malformed or out of turn");
+  if (!peer.address.has_secret()) peer.address.secret = ticket;
   protocols_.mark_busy(peer);
   protocols_.await(peer);
 }
@@ -24,8 +27,10 @@ bool Suspension::step(Peer& peer, unsigned& work) noexcept {
   if (!state.has_begun_ || peer.link->state != Link::State::ready) return false;
   Link& link = *peer.link;
   if (!state.has_said_) {
-    if (!link.settle() || link.reserve(0) == nullptr) return true;
-    link.commit(make_header(Kind::suspend), 0, Urgency::confirm);
+    std::byte* payload = link.settle() ? link.reserve(sizeof(Address::Secret)) : nullptr;
+    if (payload == nullptr) return true;
+    std::memcpy(payload, protocols_.links->ticket_for(peer).data(), sizeof(Address::Secret));
+    link.commit(make_header(Kind::suspend), sizeof(Address::Secret), Urgency::confirm);
     state.has_said_ = true;
     state.ticket_ = link.sent();
     work += 1 + protocols_.tx.confirm(peer);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "proto/wire.h"
+#include "transport/transport.h"
 
 namespace keel::proto {
 
@@ -37,7 +38,7 @@ class Suspension {
 
   // For a peer that is ready.
   void begin(Peer& peer) noexcept;
-  void on_packet(Peer& peer) noexcept;
+  void on_packet(Peer& peer, const Packet& packet) noexcept;
   // Returns whether it must be called again, though no packet comes.
   bool step(Peer& peer, unsigned& work) noexcept;
   // The link has ended as agreed. The peer stays paused until the next is ready.

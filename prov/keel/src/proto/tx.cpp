@@ -1,4 +1,4 @@
-#include "proto/protocols.h"
+#include "proto/fast_path.h"
 
 namespace keel::proto {
 
@@ -40,13 +40,26 @@ int Tx::submit(Request& request) {
   return result;
 }
 
+// A peer that closes drops what it has not taken, and a call that has no completion cannot tell.
+// So the outcome must not depend on whether we had heard of the close. But a server may restart,
+// and its client wants to know.
+int Tx::refuse(Request& request) noexcept {
+  const Peer& peer = *request.peer;
+  if (request.is_silent() && !peer.drops_injects()) return -peer.failure.code();
+  if (request.is_inject()) {
+    ++protocols_.stats.injects_dropped;
+    protocols_.completions.complete(request);
+  } else {
+    protocols_.completions.fail(request, peer.failure);
+  }
+  return 0;
+}
+
 inline int Tx::accept(Request& request) {
   Peer& peer = *request.peer;
   PeerState& state = peer.tx;
   if (peer.failure) [[unlikely]] {
-    if (request.is_silent()) return -peer.failure.code();
-    protocols_.completions.fail(request, peer.failure);
-    return 0;
+    return refuse(request);
   }
   Stats& stats = protocols_.stats;
   uint64_t& accepted = request.kind() == Kind::message ? stats.messages_sent : stats.rma_operations;
@@ -59,6 +72,7 @@ inline int Tx::accept(Request& request) {
     }
     request.keep_operands();
     enqueue(state.queued_, request, RequestState::queued);
+    protocols_.cancellations.track(request);
     ++state.unsent_count_;
     protocols_.mark_busy(peer);
     protocols_.await(peer);
@@ -75,9 +89,6 @@ inline bool Tx::may_start(Request& request) noexcept {
   if ((request.flags & FI_FENCE) != 0) {
     if (peer.replies.awaits_any() || peer.rendezvous.delays_fence() || peer.tx.has_unconfirmed() ||
         peer.one_sided.is_active())
-      return false;
-    // Its completion vouches for all before it, at its own level.
-    if ((request.flags & Eager::kNeedsRequest) != FI_FENCE && peer.rendezvous.has_parked())
       return false;
     OneSidedRma::note_fence(peer);
   }
@@ -123,6 +134,7 @@ void Tx::await_confirmation(Request& request) noexcept {
   request.ticket = peer.link->sent();
   if (is_confirmed(request)) return protocols_.completions.complete(request);
   enqueue(peer.tx.unconfirmed_, request, RequestState::awaiting_confirmation);
+  protocols_.cancellations.track_begun(request);
   protocols_.mark_busy(peer);
   protocols_.await(peer);
 }

@@ -35,6 +35,7 @@ class Tx {
   class PeerState {
    public:
     bool has_unsent() const { return unsent_count_ != 0; }
+    size_t unsent_count() const { return unsent_count_; }
     bool has_redone() const { return !queued_.empty() && queued_.front().is_redone(); }
     bool all_unsent(bool (*holds)(const Request&)) const {
       return std::ranges::all_of(awaiting_credit_, holds) && std::ranges::all_of(queued_, holds);
@@ -64,7 +65,7 @@ class Tx {
   Request& prepare(Peer& peer, const SendCall& call);
   Request& prepare_rma(Peer& peer, Kind kind, void* context, uint64_t flags,
                        uint64_t completion_flags, uint64_t cq_data);
-  // Returns 0, -FI_EAGAIN, or for an operation that has no completion, the peer's failure.
+  // Returns 0, -FI_EAGAIN, or for an operation that has no completion, why its peer is lost.
   // Throws std::bad_alloc, having done nothing but discard the request.
   int submit(Request& request);
 
@@ -86,6 +87,7 @@ class Tx {
 
  private:
   int accept(Request& request);
+  [[gnu::cold]] int refuse(Request& request) noexcept;
   bool may_start(Request& request) noexcept;
   Attempt start(Request& request);
 

@@ -16,6 +16,7 @@ struct KeptRts {
   RemoteBuffer buffer;
   // Suspension::PeerState::count when it came.
   uint32_t suspensions;
+  memory::Samples::Digest digest;
 };
 
 // There may be millions, so it is no Request, and has no member that it can do without.
@@ -28,11 +29,8 @@ struct UnexpectedMessage : match::Unexpected {
     rts,
     // Its sender is closing, so the payload is being fetched.
     fetching,
-    // It was an RTS, and the payload has followed because its sender was closing.
-    unparked,
-    // Its payload will never come, and its receive fails: its sender has cancelled it after it was
-    // claimed, or has been succeeded by another endpoint.
-    cancelled,
+    fetched,
+    // Its sender has been succeeded by another endpoint, so its receive fails.
     orphaned,
   };
   static constexpr size_t kInlinePayload = 32;
@@ -41,14 +39,15 @@ struct UnexpectedMessage : match::Unexpected {
   UnexpectedMessage() {}  // NOLINT(modernize-use-equals-default): the union needs it
 
   Peer& peer() const { return *static_cast<Peer*>(const_cast<void*>(source)); }
-  Rts rts() const { return {kept.source, size, kept.buffer}; }
-  bool has_room() const { return form != Form::rts && form < Form::cancelled; }
+  CheckedRts rts() const { return {{kept.source, size, kept.buffer}, kept.digest}; }
+  bool has_room() const { return form != Form::rts && form != Form::orphaned; }
   std::byte* payload() { return size <= kInlinePayload ? small : outside; }
 
   Form form : 3;
   // The PacketFlags of its first packet.
-  uint32_t flags : 6;
-  // See FlowControl::PeerState::epoch.
+  uint32_t flags : 5;
+  uint32_t is_claimed : 1;
+  // See FlowControl::hold.
   uint32_t epoch : 3;
   // The second of the last poll before it came. It wraps after 12 days.
   uint32_t seen_at : kSeenAtBits;

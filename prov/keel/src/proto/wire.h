@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "memory/samples.h"
 #include "transport/transport.h"
 
 namespace keel::proto {
@@ -22,7 +23,6 @@ enum class Kind : uint8_t {
   data_fragment,
   written,
   fin,
-  parked_payload,
   // rma.h
   write,
   read,
@@ -50,11 +50,13 @@ enum PacketFlags : uint8_t {
   kTagged = 1,
   kHasData = 2,
   kWantsAck = 4,
-  // The RTS of an inject. Its sender keeps a copy, and sends that unasked if it closes.
-  kParked = 8,
+  // A credit_request that is for payload, and not for envelopes.
+  kLacksPayload = 8,
   kFetches = 16,
   // A CTS from a sink that keeps the early fragments of that RTS.
   kTakesEarly = 32,
+  // A CTS for bytes that a device has moved once, and that were wrong.
+  kRedone = 64,
 };
 
 // In detail[0] of `reply`, `written` and `fin`. The first four are memory::Verdict.
@@ -65,7 +67,10 @@ enum class Status : uint8_t {
   not_permitted,
   region_closed,
   not_mapped,
-  cancelled
+  // A message was dropped at its sender's wish, before any receive had it.
+  cancelled,
+  // A server took its buffer back in the middle of the transfer.
+  abandoned
 };
 
 // Names a request in packets. Only the side that made it can interpret it.
@@ -76,8 +81,6 @@ constexpr size_t kInjectLimit = 4096;
 constexpr size_t kAtomicLimit = 2048;
 // A payload of this size counts as part of its envelope.
 constexpr size_t kFreePayload = 64;
-// About what an unexpected message costs its receiver.
-constexpr size_t kEnvelopeBytes = 128;
 
 // What one endpoint may have outstanding at another. Only the simulation, which wants to reach
 // them often, has other values.
@@ -95,6 +98,11 @@ struct Rts {
   RequestId source;
   uint64_t size;
   RemoteBuffer buffer;
+};
+
+// A message's has the digest of its samples in the header's `length`, if a device will read it.
+struct CheckedRts : Rts {
+  memory::Samples::Digest digest = 0;
 };
 
 // Asks for bytes [start, end), to be written to `buffer` if there is one and sent otherwise.
@@ -168,7 +176,9 @@ inline Error status_error(Status status) noexcept {
     case Status::not_mapped:
       return {FI_EFAULT, "the target has no memory there that allows this access"};
     case Status::cancelled:
-      return {FI_ECANCELED, "one of its two ends cancelled the transfer"};
+      return {FI_ECANCELED, "cancelled before any receive had it"};
+    case Status::abandoned:
+      return {FI_EREMOTEIO, "the peer, a server, gave the transfer up after it had begun"};
     default:
       return Error::formatted(FI_EREMOTEIO, "the target reported status %d",
                               static_cast<int>(status));

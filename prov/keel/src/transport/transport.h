@@ -101,6 +101,16 @@ enum class Direct { finished, started, refused };
 // LinkOwner::one_sided_finished, unless the link goes down first.
 enum class OneSided { started, later, refused };
 
+// How it has ended.
+enum class OneSidedEnd {
+  done,
+  // Neither has had any effect: the peer's device refused it, or one that was ahead of it.
+  refused,
+  dropped,
+  // No answer came, or none that can be trusted. A put may have landed.
+  doubtful,
+};
+
 // Whether a link has let go of a buffer. After `later`, it or the transfer's end will come with no
 // help from the peer's application. After `never`, only that help or the link's end would do.
 enum class LetGo { done, later, never };
@@ -129,6 +139,9 @@ enum class Fate : uint8_t {
   failed,
   // It closed its endpoint in good order.
   closed,
+  // We never met, and it is not where one that died would leave a trace. It has closed, or it lives
+  // in a container of its own.
+  absent,
   // It is not there, and left no sign of how it went.
   unknown,
 };
@@ -162,6 +175,8 @@ struct LinkCaps {
   bool one_sided = false;
   // Whether either end may close it to make room for another.
   bool can_suspend = false;
+  // Direct access uses registrations, which may outlast the pages that they were made for.
+  bool keeps_pages = false;
 
   bool spares_copy(size_t size, memory::Desc desc) const {
     return size > pinned_eager_limit && memory::may_be_pinned(desc);
@@ -221,6 +236,8 @@ class Link {
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
   // Whether a key that the peer has keeps that pinned region in use.
   virtual bool holds(memory::Desc /*desc*/) const noexcept { return false; }
+  // A transfer has shown that the buffer's registration may have old pages.
+  virtual void distrust(LocalBuffer /*buffer*/) noexcept {}
   // Between `reserve` and `commit`: with that packet we are done with a key of the peer's. The
   // last packet of every transfer must say so, since a link may rely on it to end the key.
   virtual void return_rkey(RemoteBuffer /*buffer*/) noexcept {}
@@ -284,17 +301,14 @@ class Link {
   virtual Error shortage() const noexcept { return {}; }
   // Tells the peer that this endpoint closes in good order. Returns false if it has no room yet.
   virtual bool say_goodbye() noexcept = 0;
+  // The process is exiting. From now on, as far as the link can see to that, neither end uses a
+  // buffer of the application's. Packets that were sent still arrive.
+  virtual void drop_buffers() noexcept {}
   // Goes down without delivering what is still on its way.
   virtual void abort(Error cause) noexcept = 0;
-  // Another endpoint has called from the peer's service address. Unless the link can tell that its
-  // own peer is still there, it delivers what has arrived, goes down, and returns true.
-  virtual bool give_way() noexcept {
-    abort(superseded());
-    return true;
-  }
-  static Error superseded() {
-    return {FI_ECONNRESET, "another endpoint has the peer's address now"};
-  }
+  // Another endpoint has called from the peer's service address. That alone never ends the link.
+  // It finds out whether its own peer is still there, and returns false if it knows so at once.
+  virtual bool give_way() noexcept { return true; }
   // After `abort`: whether the peer can no longer write to our memory.
   virtual bool is_halted() noexcept { return true; }
   virtual PathReport describe() const = 0;
@@ -315,6 +329,7 @@ class Link {
   std::string why_chosen;
   // Why it is closing.
   Error failure;
+  // It may be `closed` before that, once the peer has said goodbye.
   Fate fate = Fate::failed;
 
  protected:
@@ -330,6 +345,9 @@ class LinkOwner {
  public:
   // The link that already leads to this peer, if any. Throws std::bad_alloc.
   virtual Link* link_to(const Address& remote) = 0;
+  // A server knows a client that has a socket address by that, and the client states it. Whether
+  // the transport must first see who answers there.
+  virtual bool doubts_address(const Address& caller) noexcept = 0;
   // Offers a link that a peer opened, just after `link_to`. False if that peer has been given up.
   virtual bool adopt(Transport& transport, Link& link) noexcept = 0;
   // The link's `remote` is now the peer's full address, even if it began as a service.
@@ -342,9 +360,8 @@ class LinkOwner {
   // A packet waits for more, or else for the next poll. The application may make neither call.
   virtual void holds_back(Link& link) noexcept = 0;
   virtual void direct_finished(void* request) noexcept = 0;
-  // They end in the order in which they began. After one that fails, those that were started behind
-  // it fail too, and have had no effect.
-  virtual void one_sided_finished(void* request, bool succeeded) noexcept = 0;
+  // They end in the order in which they began.
+  virtual void one_sided_finished(void* request, OneSidedEnd end) noexcept = 0;
   // From then on, the application's buffers may be gone.
   virtual bool is_closing() const noexcept = 0;
   // Whether peers' RMA must be counted, which no device can do.
@@ -456,6 +473,8 @@ class Driver {
   virtual bool only_introduces() const { return false; }
   // The registration cache, if the transport registers memory.
   virtual memory::Cache* cache() { return nullptr; }
+  // What it counts itself, apart from that cache. Any thread may ask.
+  virtual Stats counters() { return {}; }
 
   // For a region whose pages stay in place. Sets its `desc` if the device will use them, and, if
   // `wants_key` and the device can serve peers alone, its `key`.

@@ -7,9 +7,9 @@ using keel::test::thrown_by;
 
 TEST(an_address_survives_its_text) {
   for (const char* text :
-       {"fi_keel://4/3/abc/def/4791/127.0.0.1", "fi_keel://4/7/1/ffffffffffffffff/0/::1"})
+       {"fi_keel://5/3/abc/def/4791/127.0.0.1", "fi_keel://5/7/1/ffffffffffffffff/0/::1"})
     CHECK_EQ(Address::from_text(text).text(), text);
-  CHECK_HAS(thrown_by([] { Address::from_text("fi_keel://4/3/abc"); }), "is not a keel address");
+  CHECK_HAS(thrown_by([] { Address::from_text("fi_keel://5/3/abc"); }), "is not a keel address");
   CHECK_HAS(thrown_by([] { Address::from_text("fi_keel://1/anything"); }),
             "protocol version mismatch");
 }
@@ -22,7 +22,7 @@ TEST(a_change_to_any_byte_of_an_address_is_noticed) {
     bytes[at] ^= 2;
     CHECK_HAS(thrown_by([&] { Address::from_bytes(bytes.data()); }),
               at == 0   ? "not a keel address"
-              : at == 2 ? "has version 6 and this keel has version 4"
+              : at == 2 ? "has version 7 and this keel has version 5"
                         : "damaged");
   }
 }

@@ -41,6 +41,33 @@ TEST(a_biased_lock_keeps_out_the_thread_that_revokes_it) {
   }
 }
 
+// The visitor has used the lock before, and must not take the other's mark for its own.
+TEST(a_visit_waits_for_another_thread_however_long_that_stays_inside) {
+  LockBias bias;
+  OptionalLock lock(false);
+  const LockBias::Member membership(bias, lock);
+  { const LockBias::Visit visit(bias); }
+  lock.lock();
+  lock.unlock();
+  std::atomic<bool> is_inside{false};
+  std::thread other([&] {
+    const std::lock_guard guard(lock);
+    is_inside = true;
+    is_inside.notify_all();
+    std::this_thread::sleep_for(std::chrono::milliseconds(3500));
+    is_inside = false;
+  });
+  is_inside.wait(false);
+  bool have_met = false;
+  {
+    const LockBias::Visit visit(bias);
+    const std::lock_guard guard(lock);
+    have_met = is_inside;
+  }
+  other.join();
+  CHECK(!have_met);
+}
+
 // As when a signal handler closes an endpoint.
 TEST(a_visit_from_within_the_threads_own_call_does_not_wait_for_ever) {
   LockBias bias;

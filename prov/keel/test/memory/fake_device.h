@@ -1,5 +1,5 @@
 // A device that really keeps the pages it registered, as a NIC does: a pipe holds a reference
-// to the first page of each region, whatever later happens at its address.
+// to the first pages of each region, whatever later happens at its address.
 #pragma once
 
 #include <fcntl.h>
@@ -19,8 +19,8 @@ class FakeDevice final : public memory::Registrar {
   Pinned pin(Range range, unsigned rights) override {
     if (pinned_bytes + range.size() > memlock) return {nullptr, 0, ENOMEM};
     auto* region = new Region{Pipe(), range.size()};
-    const iovec first_word{range.pointer(), sizeof(uint64_t)};
-    CHECK(vmsplice(region->pipe.ends[1], &first_word, 1, 0) == sizeof(uint64_t));
+    const iovec held{range.pointer(), held_bytes};
+    CHECK_EQ(vmsplice(region->pipe.ends[1], &held, 1, 0), held_bytes);
     pinned_bytes += range.size();
     bytes_ever_pinned += range.size();
     return {region, rights, 0};
@@ -34,14 +34,21 @@ class FakeDevice final : public memory::Registrar {
   size_t pin_budget() const override { return SIZE_MAX; }
   bool confines_keys() const override { return has_windows; }
 
-  // The region's first word, as the device would send it now.
+  // The start of the region, as the device would send it now.
+  void read(const memory::Registration& registration, std::span<std::byte> bytes) const {
+    CHECK_EQ(tee(static_cast<Region*>(registration.handle())->pipe.ends[0], scratch_.ends[1],
+                 bytes.size(), 0),
+             bytes.size());
+    CHECK_EQ(::read(scratch_.ends[0], bytes.data(), bytes.size()), bytes.size());
+  }
   uint64_t read(const memory::Registration& registration) const {
     uint64_t word = 0;
-    CHECK(tee(static_cast<Region*>(registration.handle())->pipe.ends[0], scratch_.ends[1],
-              sizeof word, 0) == sizeof word);
-    CHECK(::read(scratch_.ends[0], &word, sizeof word) == sizeof word);
+    read(registration, std::as_writable_bytes(std::span(&word, 1)));
     return word;
   }
+
+  // Of each region. A pipe has room for 16 pages.
+  size_t held_bytes = sizeof(uint64_t);
 
   size_t pinned_bytes = 0;
   size_t memlock = SIZE_MAX;

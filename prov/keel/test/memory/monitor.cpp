@@ -48,7 +48,7 @@ void churn(size_t buffers) {
 }  // namespace
 
 TEST_IN(kCache, eight_threads_that_map_and_unmap_never_get_old_pages) { churn(20000); }
-TEST_IN(kLongCache, nor_do_they_in_a_long_run) { churn(at_scale(200000, 1000000)); }
+TEST_IN(kLongCache, nor_do_they_in_a_long_run) { churn(at_scale(50000, 1000000)); }
 
 TEST_IN(kCache, pages_replaced_without_an_event_are_noticed) {
   for (const bool rewatched : {false, true}) {

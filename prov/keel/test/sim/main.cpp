@@ -5,5 +5,5 @@
 
 int main(int argc, char** argv) {
   const unsigned groups = std::getenv("KEEL_SEEDS") != nullptr ? 1 : 1 | keel::sim::kLarge;
-  return keel::test::run_selected("simulation", groups, argc - 1, argv + 1);
+  return keel::test::run_selected("simulation", {groups, {argv + 1, argv + argc}});
 }

@@ -65,7 +65,9 @@ void Model::called(Operation& operation, int result) {
   if (found != messages.end()) {
     operation.match = *found;
     if (operation.type == Type::receive || (operation.flags & FI_CLAIM) != 0) messages.erase(found);
-    if (operation.type == Type::receive) operation.match->match = &operation;
+    // A claim binds the message too.
+    if (operation.type == Type::receive || (operation.flags & FI_CLAIM) != 0)
+      operation.match->match = &operation;
   } else if (operation.type == Type::receive) {
     posted_[operation.node].push_back(&operation);
   }
@@ -116,10 +118,21 @@ std::vector<Operation*> Model::pending(uint64_t node) const {
   return found;
 }
 
+bool Model::is_put(const std::byte* data) const {
+  return std::ranges::any_of(operations_, [&](const Operation& each) {
+    return each.type == Type::write && each.buffer.data() == data;
+  });
+}
+
 void Model::note_cancelled(Operation& operation, const Error& error) {
   const auto says = [&](const char* text) { return error.text().find(text) != std::string::npos; };
   cancelled.abandoned += says("may yet take effect") ? 1 : 0;
   cancelled.by_ending_link += says("by ending the link") ? 1 : 0;
+  if (error.code() != FI_ECANCELED) return;
+  // It has had no effect.
+  CHECK(operation.match == nullptr);
+  if (operation.type == Type::write && !operation.may_be_refused && operation.size >= 8)
+    CHECK(!client::has_pattern(operation.remote, 8, operation.number));
   if (!says("before it was sent") || operation.type != Type::send) return;
   CHECK(!operation.has_arrived);
   operation.is_void = true;
@@ -140,7 +153,9 @@ void Model::check_receive(Operation& receive, const Event& event) {
   const Operation& message = *receive.match;
   CHECK(event.entry.data == message.number && event.entry.tag == message.tag);
   if (receive.type == Type::peek) return CHECK(code == 0 && event.entry.len == message.size);
-  if (code == FI_ECANCELED && (receive.is_cancelled || message.is_cancelled)) return;
+  CHECK(code != FI_ECANCELED);
+  if (code == FI_ETIMEDOUT && was_given_up(receive)) return;
+  if (code == FI_EREMOTEIO && was_given_up(message)) return;
   if (code != 0 && code != FI_ETRUNC) {
     // What was reported as sent outlives a sender that closes.
     return CHECK(is_broken(receive.node, message.node) ||
@@ -155,10 +170,15 @@ void Model::check_receive(Operation& receive, const Event& event) {
 }
 
 void Model::check_transmit(Operation& operation, const Event& event) {
-  // A send also learns that its receive was abandoned.
-  if (event.error.code() == FI_ECANCELED &&
-      (operation.is_cancelled || (operation.match != nullptr && operation.match->is_cancelled)))
-    return;
+  const int code = event.error.code();
+  if (code == FI_ECANCELED) return CHECK(operation.is_cancelled);
+  if (code == FI_ETIMEDOUT && was_given_up(operation)) return;
+  // A send also learns that its receive was given up.
+  if (code == FI_EREMOTEIO && operation.match != nullptr && was_given_up(*operation.match)) return;
+  if (code == FI_ETIMEDOUT && operation.type == Type::write && loses_acknowledgements) {
+    operation.may_be_refused = true;
+    return void(++doubtful_puts);
+  }
   if (event.error && (operation.may_be_refused || may_fail(operation.node, operation.peer))) return;
   CHECK_EQ(event.error.text(), "");
   CHECK(!operation.must_be_refused);

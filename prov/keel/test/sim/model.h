@@ -78,7 +78,15 @@ class Model {
   // The node's sends that its counter must have seen.
   size_t sends_of(uint64_t node) const;
 
-  // How operations came to end with FI_ECANCELED.
+  // Whether that is in the buffer of a write.
+  bool is_put(const std::byte* data) const;
+
+  // Only these may give up an operation that has begun.
+  std::set<uint64_t> servers;
+  bool loses_acknowledgements = false;
+  size_t doubtful_puts = 0;
+
+  // How operations came to end after a cancellation.
   struct Cancelled {
     size_t unsent = 0;
     size_t withdrawn = 0;
@@ -90,6 +98,9 @@ class Model {
   void note_cancelled(Operation& operation, const Error& error);
   bool is_broken(uint64_t one, uint64_t other) const;
   bool may_fail(uint64_t one, uint64_t other) const;
+  bool was_given_up(const Operation& operation) const {
+    return operation.is_cancelled && servers.contains(operation.node);
+  }
   void check_receive(Operation& receive, const Event& event);
   void check_transmit(Operation& operation, const Event& event);
   static void take_back(Operation& operation);

@@ -36,7 +36,8 @@ struct Pipe {
   // until the writer has heard of them.
   bool is_one_sided = false;
   bool is_flushing = false;
-  std::vector<std::pair<void*, bool>> outcomes;
+  std::vector<std::pair<void*, OneSidedEnd>> outcomes;
+  OneSidedEnd flushed_as = OneSidedEnd::dropped;
 };
 
 class SimLink final : public Link {
@@ -50,6 +51,7 @@ class SimLink final : public Link {
             network.shape.direct == DirectAccess::by_cpu};
     caps.one_sided = network.shape.direct == DirectAccess::by_device && network.serve_alone;
     caps.can_suspend = network.shape.most_links != 0;
+    caps.keeps_pages = network.shape.direct == DirectAccess::by_device;
     if (caps.direct_needs_cpu) caps.eager_fragment = kSmallestPacketLimit * 2 / 3;
   }
 
@@ -69,7 +71,7 @@ class SimLink final : public Link {
     item.returned_key = std::exchange(returned_key_, 0);
     item.payload.assign(room_, room_ + size);
   }
-  uint64_t sent() const noexcept override { return out->sent; }
+  uint64_t sent() const noexcept override { return out ? out->sent : 0; }
   uint64_t arrived() const noexcept override { return out ? out->confirmed : 0; }
   bool settle() noexcept override {
     return (!out ||
@@ -82,6 +84,8 @@ class SimLink final : public Link {
     is_reserved_ = false;
     if (!caps.direct_read || network_.one_in(network_.direct_refusal_odds)) return {};
     network_.keys_.emplace(++network_.keys_made_, Network::Key{buffer.data, buffer.size, access});
+    if (network_.old_pages)
+      network_.keys_.at(network_.keys_made_).substitute = network_.old_pages(buffer, access);
     keys_.push_back(network_.keys_made_);
     return {{reinterpret_cast<uintptr_t>(buffer.data), network_.keys_made_}};
   }
@@ -92,6 +96,10 @@ class SimLink final : public Link {
     network_.expect(network_.keys_.erase(rkey.buffer.key) == 1, "a key is released twice");
     std::erase(keys_, rkey.buffer.key);
   }
+  void distrust(LocalBuffer buffer) noexcept override {
+    const InTest test;
+    if (network_.on_distrust) network_.on_distrust(buffer);
+  }
   void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
   LetGo let_go(const RemoteKey& rkey, const void* request) noexcept override {
     const InTest test;
@@ -101,7 +109,7 @@ class SimLink final : public Link {
                           request);
     Network::Key& key = network_.keys_.at(rkey.buffer.key);
     if (!caps.direct_needs_cpu) {
-      key.substitute.assign(key.data, key.data + key.size);
+      if (key.substitute.empty()) key.substitute.assign(key.data, key.data + key.size);
     } else if (!was_written(rkey)) {
       key.use = Network::Key::Use::recalled;
     }
@@ -152,6 +160,7 @@ class SimLink final : public Link {
 
   void check_liveness(Nanos /*time*/, bool /*awaited*/) noexcept override {
     ++network_.liveness_checks;
+    if (state == State::ready && in && in->is_closed_in_order) fate = Fate::closed;
     const auto departure = network_.departed_.find(remote.id);
     if (departure != network_.departed_.end())
       return close(Error(FI_ECONNRESET), departure->second);
@@ -460,12 +469,19 @@ void Network::carry(Pipe& pipe) {
   Pipe::Item item = std::move(pipe.travelling.front());
   pipe.travelling.pop_front();
   if (pipe.is_one_sided) {
-    std::byte* memory = pipe.is_flushing || departed_.contains(pipe.to)
+    const bool was_flushing = pipe.is_flushing;
+    const bool is_silent = was_flushing ? pipe.flushed_as == OneSidedEnd::doubtful
+                                        : departed_.contains(pipe.to) || one_in(silence_odds);
+    // After silence, any of them may have landed.
+    std::byte* memory = (is_silent ? one_in(2) : was_flushing) || departed_.contains(pipe.to)
                             ? nullptr
                             : serve_alone(pipe.to, item.remote, item.size, item.access);
-    pipe.is_flushing = memory == nullptr;
-    pipe.outcomes.emplace_back(item.request, memory != nullptr);
-    ++(memory != nullptr ? served_alone : flushed);
+    pipe.is_flushing = memory == nullptr || is_silent;
+    pipe.flushed_as = is_silent ? OneSidedEnd::doubtful : OneSidedEnd::dropped;
+    pipe.outcomes.emplace_back(item.request, !pipe.is_flushing           ? OneSidedEnd::done
+                                             : is_silent || was_flushing ? pipe.flushed_as
+                                                                         : OneSidedEnd::refused);
+    ++(pipe.is_flushing ? flushed : served_alone);
     if (memory == nullptr) return;
     item.access == Access::read ? std::memcpy(item.local, memory, item.size)
                                 : std::memcpy(memory, item.local, item.size);

@@ -55,6 +55,11 @@ class Network {
   // The odds of a passing refusal: of a connection, and of a key or a direct copy.
   size_t connect_refusal_odds = 0;
   size_t direct_refusal_odds = 0;
+  // The odds that a put or get, and those behind it, go unanswered by the peer's device.
+  size_t silence_odds = 0;
+  // If set, it gives the bytes that a device takes for a buffer's, or none if it has the buffer's.
+  std::function<std::vector<std::byte>(LocalBuffer, Access)> old_pages;
+  std::function<void(LocalBuffer)> on_distrust;
   // A device's link can part from a buffer, as one that is carried by a stream can.
   bool has_substitutes = false;
   // While set, no device reports a read or write.

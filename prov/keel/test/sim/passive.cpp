@@ -147,7 +147,8 @@ TEST(a_requested_order_holds_between_the_device_and_the_packets) {
   CHECK_EQ(word_at(duo, 0), 0);
   for (size_t i = 0; i < 7; ++i) CHECK_EQ(duo.await(duo.a).error.code(), i == 3 ? FI_EACCES : 0);
   CHECK(seen[0] == 2 && seen[1] == 4 && word_at(duo, 0) == 5);
-  CHECK(duo.network.served_alone == 3 && duo.network.flushed == 3);
+  // The last follows them in a packet, since its key has just been refused.
+  CHECK(duo.network.served_alone == 2 && duo.network.flushed == 3);
 }
 
 TEST(rma_that_must_follow_a_message_waits_until_that_has_been_taken) {
@@ -202,24 +203,57 @@ TEST(an_inject_that_the_device_drops_outlives_the_close_of_its_sender) {
   }
 }
 
-TEST(a_close_waits_for_its_sends_only_while_that_can_help) {
-  enum Receiver { kPolls, kIsStopped, kClosesToo, kHasNoRoom };
-  for (const Receiver receiver : {kPolls, kIsStopped, kClosesToo, kHasNoRoom}) {
+TEST(a_close_waits_for_its_sends_as_long_as_that_can_help) {
+  constexpr Nanos kLate = 3600 * kSecond;
+  enum Receiver { kPolls, kIsLate, kClosesToo, kGetsMuch, kServes };
+  for (const Receiver receiver : {kPolls, kIsLate, kClosesToo, kGetsMuch, kServes}) {
     Duo duo({DirectAccess::by_device});
+    duo.b.worker->protocols().is_server = receiver == kServes;
     connect(duo);
-    const size_t size = receiver == kHasNoRoom ? 257 << 20 : 1 << 16;
+    const size_t size = receiver >= kGetsMuch ? 257 << 20 : 1 << 16;
     const auto bytes = std::make_unique_for_overwrite<std::byte[]>(size);
     CHECK_EQ(duo.a.send(2, {{bytes.get(), size}, 5, 0, nullptr, kTaggedCall}), 0);
     CHECK_EQ(duo.b.send(1, {{bytes.get(), size}, 5, 0, nullptr, kTaggedCall}), 0);
     const Nanos start = duo.network.time;
+    const auto waited = [&] { return duo.network.time - start; };
+    bool has_posted = false;
     while (!duo.a.close_step()) {
-      duo.network.time += 10 * kMillisecond;
-      CHECK_THAT(duo.network.time - start, <, 11 * kSecond);
+      const bool is_held_up = receiver == kIsLate || receiver == kServes;
+      duo.network.time += is_held_up && waited() <= kLate ? kSecond : 10 * kMicrosecond;
+      CHECK_THAT(waited(), <, kLate + 10 * kSecond);
       duo.network.carry_all();
-      if (receiver == kClosesToo && duo.b.worker) duo.b.close_step();
-      if (receiver == kPolls || receiver == kHasNoRoom) duo.b.progress();
+      if (receiver == kClosesToo) {
+        if (duo.b.worker) duo.b.close_step();
+      } else if (receiver != kIsLate || waited() > kLate) {
+        duo.b.progress();
+      }
+      // A server does not fetch so much, so only its receive ends the wait.
+      if (receiver == kServes && waited() > kLate && !std::exchange(has_posted, true)) duo.post(5);
     }
-    CHECK_EQ(duo.network.time - start > kSecond, receiver == kIsStopped || receiver == kHasNoRoom);
-    if (duo.b.worker) CHECK_EQ(duo.b.stats().unexpected_bytes, receiver == kPolls ? size : 0);
+    CHECK_EQ(waited() > kSecond, receiver == kIsLate || receiver == kServes);
+    CHECK_EQ(waited() > kLate, receiver == kIsLate || receiver == kServes);
+    if (receiver != kClosesToo)
+      CHECK_EQ(duo.b.stats().unexpected_bytes, receiver == kServes ? 0 : size);
   }
+}
+
+TEST(a_put_whose_acknowledgement_may_be_lost_is_not_made_again) {
+  size_t landed = 0;
+  for (uint64_t round = 1; round <= 20; ++round) {
+    DeviceDuo duo({1024, false});
+    for (uint64_t draw = 0; draw < round; ++draw) duo.network.below(2);
+    duo.network.silence_odds = 1;
+    uint64_t word = 7;
+    start(duo, proto::Kind::write, word);
+    duo.network.carry_all();
+    // The target has seen it, and uses the word for something else.
+    landed += word_at(duo, 0) == 7 ? 1 : 0;
+    duo.memory[0] = std::byte{9};
+    const Error error = duo.await(duo.a).error;
+    CHECK_EQ(error.code(), FI_ETIMEDOUT);
+    CHECK_HAS(error.text(), "may have taken effect");
+    duo.run_for(kSecond);
+    CHECK_EQ(word_at(duo, 0), 9);
+  }
+  CHECK_THAT(landed, >, 0);
 }

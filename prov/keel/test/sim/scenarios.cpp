@@ -1,4 +1,6 @@
 // Behaviour that takes much time, many peers or an exact moment, on the simulated clock.
+#include <deque>
+
 #include "client/pattern.h"
 #include "prov/keel/test/sim/duo.h"
 
@@ -11,12 +13,49 @@ TEST(a_sender_gets_one_window_and_then_waits) {
   CHECK(duo.a.stats().credit_waits == 1 && duo.b.stats().credit_overdrafts == 0);
 }
 
-TEST(the_copies_of_parked_injects_are_bounded_too) {
+// As under MPICH, it keeps one receive that nothing matches.
+TEST(a_receiver_that_gets_on_stays_bounded_however_many_send_to_it) {
+  for (const size_t count : {2, 5}) {
+    Network network(1, {});
+    Node receiver(network, 1, {1024, false});
+    std::deque<Node> senders;
+    for (uint64_t id = 2; id < 2 + count; ++id)
+      senders.emplace_back(network, id, proto::ProtocolOptions{1024, false});
+    std::byte bytes[48] = {};
+    const auto post = [&](uint64_t tag) {
+      CHECK_EQ(receiver.receive(0, {{bytes, sizeof bytes}, tag, 0, nullptr, nullptr, kTaggedCall}),
+               0);
+    };
+    post(99);
+    size_t taken = 0;
+    for (size_t turn = 0; turn < 6 * kWindow; ++turn) {
+      network.time += 10 * kMicrosecond;
+      // The first sender's head start is a backlog, which the others must wait out.
+      for (size_t each = 0; each < (turn < kWindow / 8 ? 1 : count); ++each) {
+        for (int i = 0; i < 16; ++i)
+          senders[each].send(1, {{bytes, sizeof bytes}, 1, 0, nullptr, FI_TAGGED | FI_INJECT});
+        senders[each].progress();
+      }
+      network.carry_all();
+      receiver.progress();
+      if (receiver.stats().messages_received > taken) post(1);
+      while (receiver.next_event()) ++taken;
+      CHECK_THAT(receiver.stats().messages_received - taken, <=, count * kWindow);
+    }
+    CHECK(taken > 5 * kWindow && senders.back().stats().credit_waits != 0);
+    CHECK_EQ(receiver.stats().credit_overdrafts, 0);
+  }
+}
+
+TEST(an_inject_waits_for_payload_credit_and_gets_an_overdraft_of_that) {
   Duo duo;
-  const size_t accepted = duo.inject_until_refused(proto::kInjectLimit);
-  CHECK_EQ(duo.b.stats().unexpected_bytes, 1 << 20);
-  CHECK(accepted > 256 &&
-        accepted * proto::kInjectLimit <= (1 << 20) + kWindow * proto::kEnvelopeBytes);
+  constexpr size_t kPayloadWindow = proto::Windows().payload;
+  CHECK_EQ(duo.inject_until_refused(proto::kInjectLimit) * proto::kInjectLimit, kPayloadWindow);
+  CHECK_EQ(duo.b.stats().unexpected_bytes, kPayloadWindow);
+  for (int turns = 0; duo.b.stats().credit_overdrafts == 0; ++turns, duo.turn())
+    CHECK_THAT(turns, <, 10000);
+  CHECK_EQ(duo.inject_until_refused(proto::kInjectLimit) * proto::kInjectLimit, kPayloadWindow);
+  CHECK_EQ(duo.b.stats().unexpected_bytes, 2 * kPayloadWindow);
 }
 
 TEST(an_overdraft_comes_soon_for_a_waiting_receiver_and_late_for_an_idle_one) {
@@ -208,7 +247,7 @@ TEST(multi_receive_buffers_keep_order_whichever_allocation_fails) {
       // This one must not overtake those that the buffer could not take.
       if (sent < kMessages) send_next();
       duo.run_for(10 * kMillisecond, kMillisecond);
-      duo.b.worker->protocols().rx.cancel(buffer);
+      duo.b.worker->cancel(buffer);
       size_t releases = 0;
       while (const std::optional<Event> event = duo.b.next_event()) {
         CHECK(releases == 0 && event->entry.op_context == buffer);
@@ -225,31 +264,16 @@ TEST(multi_receive_buffers_keep_order_whichever_allocation_fails) {
   }
 }
 
-TEST(closing_waits_a_minute_for_a_peer_that_takes_nothing) {
-  Duo duo({DirectAccess::none, 4, 8192, true});
-  CHECK_THAT(duo.inject_until_refused(proto::kInjectLimit), >, 256 + 4);
-  const Nanos start = duo.network.time;
-  for (; !duo.a.close_step() && duo.network.time < start + 100 * kSecond; duo.network.carry_all())
-    duo.network.time += 100 * kMillisecond;
-  CHECK_EQ((duo.network.time - start) / kSecond, 60);
-}
-
-TEST(closing_goes_on_while_a_slow_peer_takes_something) {
-  Duo duo({DirectAccess::none, 4, 8192, true});
-  const size_t accepted = duo.inject_until_refused(proto::kInjectLimit);
-  const Nanos start = duo.network.time;
-  for (int steps = 1; !duo.a.close_step(); ++steps) {
-    CHECK_THAT(steps, <, 100000);
-    duo.network.time += kSecond;
-    if (steps % 10 != 0) continue;
-    duo.network.carry_all();
-    duo.b.progress();
-    // The room may appear at any moment, such as just before the poll inside a step.
-    duo.a.progress();
+TEST(closing_and_exit_wait_an_hour_for_a_peer_that_takes_nothing) {
+  for (const bool exits : {false, true}) {
+    Duo duo({DirectAccess::none, 4, 8192, true});
+    CHECK_EQ(duo.inject(1), 0);
+    const auto step = [&] { return exits ? duo.a.worker->exit_step() : duo.a.close_step(); };
+    for (int minutes = 0; minutes < 60; ++minutes, duo.network.time += 60 * kSecond) CHECK(!step());
+    for (int turns = 0; !step(); ++turns, duo.turn()) CHECK_THAT(turns, <, 1000);
+    duo.run_for(kSecond);
+    CHECK_EQ(duo.b.stats().messages_received, 1);
   }
-  CHECK_THAT(duo.network.time - start, >, 120 * kSecond);
-  duo.run_for(kSecond);
-  CHECK_EQ(duo.b.stats().unexpected_bytes, accepted * proto::kInjectLimit);
 }
 
 TEST(closing_waits_without_limit_for_a_peer_that_is_writing) {

@@ -31,7 +31,7 @@ struct Coverage {
   size_t direct_copies = 0;
   size_t served_alone = 0;
   size_t flushed = 0;
-  size_t parked_payloads = 0;
+  size_t doubtful_puts = 0;
   size_t resumes = 0;
   size_t closings = 0;
   Model::Cancelled cancelled;
@@ -77,13 +77,26 @@ class Schedule {
       };
     for (uint64_t id = 1, count = 2 + below(3); id <= count; ++id)
       players_.emplace_back(network_, id, options);
+    for (Player& player : players_)
+      if (!one_in(3)) {
+        player.node.worker->protocols().is_server = true;
+        model_.servers.insert(player.node.id);
+      }
+    model_.loses_acknowledgements = one_in(3);
+    network_.silence_odds = model_.loses_acknowledgements ? 6 : 0;
+    if (network_.shape.direct == DirectAccess::by_device && one_in(2))
+      network_.old_pages = [this](LocalBuffer buffer, Access /*access*/) {
+        // Puts are not checked.
+        return std::vector(
+            model_.is_put(buffer.data) || is_region(buffer.data) || !one_in(3) ? 0 : buffer.size,
+            std::byte{0x01});
+      };
     network_.connect_refusal_odds = one_in(3) ? 2 : 0;
     network_.direct_refusal_odds = one_in(2) ? 4 : 0;
     network_.has_substitutes = one_in(2);
     network_.on_ended_for_buffer = [this](uint64_t one, uint64_t other) { model_.cut(one, other); };
     network_.on_delivery = [this](uint64_t from, uint64_t to, const Packet& packet) {
       const proto::Kind kind = proto::kind_of(packet.header);
-      coverage_.parked_payloads += kind == proto::Kind::parked_payload ? 1 : 0;
       coverage_.closings += kind == proto::Kind::closing ? 1 : 0;
       coverage_.resumes += kind == proto::Kind::resume ? 1 : 0;
       if (kind == proto::Kind::message || kind == proto::Kind::rts)
@@ -151,6 +164,13 @@ class Schedule {
             kEagerLimits[seed / 21 % 4], seed / 84 % 2 == 0, seed / 168 % 3 == 2 ? size_t{2} : 0};
   }
 
+  bool is_region(const std::byte* data) const {
+    return std::ranges::any_of(players_, [&](const Player& player) {
+      return std::ranges::any_of(player.regions, [&](const memory::Region& region) {
+        return region.range().contains(Range::of(data, 1));
+      });
+    });
+  }
   size_t below(size_t bound) { return network_.below(bound); }
   bool one_in(size_t odds) { return network_.one_in(odds); }
   Player& anyone() { return players_[below(players_.size())]; }
@@ -267,21 +287,21 @@ class Schedule {
     while (player.node.call(call) != 0) heap.failing = 0;
   }
 
-  // The others go on for longer than a cancellation waits for a silent peer. What they have
+  // The others go on for longer than a cancellation waits for a silent peer. What a server has
   // cancelled must end meanwhile.
   void stop(Player& stopped) {
-    if (!one_in(4) || network_.time > 3 * kSecond) return;
-    heap.failing = 0;
-    for (Player& player : players_)
-      for (size_t count = below(6); count != 0 && &player != &stopped && !player.is_closing;
-           --count)
-        cancel_any(player);
     // Only the end of its link takes a key from a device.
     const bool ends_links =
         network_.shape.direct == DirectAccess::by_device && !network_.has_substitutes;
+    if (!one_in(ends_links ? 2 : 4) || network_.time > 3 * kSecond) return;
+    heap.failing = 0;
+    for (Player& player : players_)
+      for (size_t count = below(12); count != 0 && &player != &stopped && !player.is_closing;
+           --count)
+        cancel_any(player);
     for (int turns = 0; turns < (ends_links ? 90 : 50); ++turns) turn(50 * kMillisecond, &stopped);
     for (Player& player : players_)
-      if (&player != &stopped && !player.is_closing)
+      if (&player != &stopped && !player.is_closing && model_.servers.contains(player.node.id))
         for (const Operation* operation : model_.pending(player.node.id))
           CHECK(!operation->is_cancelled || operation->other_end() != stopped.node.id);
   }
@@ -460,6 +480,7 @@ class Schedule {
     coverage_.cancelled.abandoned += model_.cancelled.abandoned;
     coverage_.cancelled.by_ending_link += model_.cancelled.by_ending_link;
     coverage_.flushed += network_.flushed;
+    coverage_.doubtful_puts += model_.doubtful_puts;
   }
 
   Network network_;
@@ -504,7 +525,8 @@ TEST(seeded_schedules_agree_with_the_model) {
     if (!problem.empty()) throw std::runtime_error(problem + "; " + seed_line);
   }
   seed_line[0] = '\0';
-  if (last - first < 999) return;
+  if (last - first < 3999) return;
+  size_t number = 0;
   for (const size_t count : {heap.failures,
                              coverage.redeliveries,
                              coverage.full_links,
@@ -512,7 +534,9 @@ TEST(seeded_schedules_agree_with_the_model) {
                              coverage.served_alone,
                              coverage.flushed,
                              coverage.stats.nudges_sent,
-                             coverage.parked_payloads,
+                             coverage.doubtful_puts,
+                             coverage.stats.transfers_redone,
+                             coverage.stats.injects_dropped,
                              coverage.resumes,
                              coverage.closings,
                              coverage.stats.credit_waits,
@@ -525,5 +549,6 @@ TEST(seeded_schedules_agree_with_the_model) {
                              coverage.cancelled.withdrawn,
                              coverage.cancelled.abandoned,
                              coverage.cancelled.by_ending_link})
-    CHECK_THAT(count, >=, 10);
+    if (++number; count < 10)
+      throw std::runtime_error(format("case %zu of this list came only %zu times", number, count));
 }

@@ -73,16 +73,42 @@ bool Transport::take_call(Call& call) {
 // it.
 bool Transport::answer_challenge(Call& call, const Challenge& challenge) const {
   const Address& self = context_.self;
-  if (!context_.auth_key.present()) throw Error(FI_EKEYREJECTED, "the auth_key differs");
+  if (!context_.auth_key.present()) throw wrong_auth_key();
   if (challenge.to == 0 ? !self.has(Address::kNamed) : challenge.to != self.id)
     throw Error(FI_ECONNABORTED, "it called another endpoint");
   if (std::ranges::any_of(calls_, &Call::has_proof) &&
       !has_spare_descriptors(call.socket.get(), kDescriptorsToAnswer - 1))
     return false;
+  const ProofKey key = key_for_answering(challenge.credential, challenge.from.id);
+  fill_randomly(call.nonce);
   send_answer(call.socket.get(),
-              {self.without_secret(), 0, 0, challenge.proof(context_.auth_key, self, call.route)});
+              {self.without_secret(), 0, 0, challenge.proof(key, self, call.route), call.nonce});
   call.has_proof = true;
   return true;
+}
+
+ProofKey Transport::key_for_answering(Credential credential, uint64_t caller_id) const {
+  if (credential == Credential::token) return ProofKey::of_token(token_.load(), context_.auth_key);
+  const std::optional<ProofKey> key =
+      ProofKey::for_answering(context_.self, context_.auth_key, credential, caller_id);
+  if (!key) throw lacks_secret();
+  return *key;
+}
+
+// Throws for a stranger. Only another user can have seen a hello, so only its own must be fresh.
+void Transport::authenticate(const Call& call, const Greeting& greeting) const {
+  const Hello& hello = greeting.hello;
+  if (hello.to != 0 && hello.to != context_.self.id)
+    throw Error(FI_ECONNABORTED, "it called another endpoint");
+  if (!key_for_answering(hello.credential, hello.from.id).proves(hello, call.nonce))
+    throw wrong_auth_key();
+  if (Address::id_for(hello.claim) != hello.from.id) throw takes_anothers_address();
+  if (is_same_user(call, greeting.ring)) return;
+  if (!call.has_proof) throw Error(FI_EACCES, kOtherUser);
+  if (context_.owner.doubts_address(hello.from) &&
+      (hello.from.node != context_.self.node ||
+       Bootstrap::is_anothers_service(hello.from.port, call.uid)))
+    throw takes_anothers_address();
 }
 
 // Returns false if the call must wait.
@@ -90,26 +116,27 @@ bool Transport::admit(const Call& call, const Greeting& greeting) {
   const Hello& hello = greeting.hello;
   Mapping ring = map_peer_memory(greeting.ring.get(), sizeof(RingSegment));
   Mapping segment;
+  Mapping bounce;
   Link* link = nullptr;
   try {
-    if (!hello.auth_key.matches(context_.auth_key))
-      throw Error(FI_EKEYREJECTED, "the auth_key differs");
-    if (!context_.auth_key.present() && !is_same_user(call, greeting.ring))
-      throw Error(FI_EACCES, kOtherUser);
-    if (hello.to != 0 && hello.to != context_.self.id)
-      throw Error(FI_ECONNABORTED, "it called another endpoint");
+    authenticate(call, greeting);
     segment = map_peer_memory(greeting.shared.get(), sizeof(SharedSegment));
+    if (greeting.bounce) bounce = map_peer_memory(greeting.bounce.get(), kBounceBytes);
     link = link_for(call, hello);
   } catch (const Error& error) {
     // A caller that waits for no answer learns of the refusal from its ring.
-    if (!is_shortage(error) && !hello.auth_key.present() && hello.to != 0)
+    if (!is_shortage(error) && !hello.from.has(Address::kKeyed) && hello.to != 0)
       ring.as<RingSegment>()->attention.store(RingSegment::kReaderGone);
     throw;
   }
   if (link == nullptr) return false;
   link->remote = hello.from;
   link->peer_doorbell_ = &segment.as<SharedSegment>()->doorbell;
-  link->in_ = RingReader(ring.as<RingSegment>(), segment.as<SharedSegment>()->bounce);
+  link->in_ =
+      RingReader(ring.as<RingSegment>(),
+                 greeting.bounce ? bounce.as<std::byte>() : segment.as<SharedSegment>()->bounce);
+  link->bounce_memory_ = std::move(bounce);
+  link->peer_token_ = hello.token;
   link->in_memory_ = std::move(ring);
   link->segment_memory_ = std::move(segment);
   attach_inbound(*link, hello, call.pid);

@@ -101,6 +101,16 @@ UniqueFd Bootstrap::claim_service(uint16_t port) {
   return socket;
 }
 
+bool Bootstrap::is_anothers_service(uint16_t port, uid_t user) {
+  const SocketName name(service_name(port));
+  const UniqueFd socket = open_socket();
+  const int failure = name.connect(socket);
+  if (failure == 0) return credentials_of(socket).uid != user;
+  if (failure != ECONNREFUSED) throw system_error("call a client back", failure);
+  // An endpoint that takes no calls here has only the name.
+  return name.bind(socket) == EADDRINUSE;
+}
+
 void Bootstrap::remove_stale_files() const {
   // A process that opens many endpoints need not look for each of them.
   static std::atomic<uint64_t> last_sweep{0};
@@ -161,10 +171,13 @@ Call Bootstrap::call(const Address& peer) const {
   }
   if (peer.id == 0)
     throw Error(FI_ECONNREFUSED, format("no endpoint on this node has service %u", peer.port));
-  throw Error(FI_ECONNREFUSED,
-              format("the peer has closed, or shares neither a network namespace nor the directory "
-                     "%s (FI_KEEL_SHM_DIR) with this process",
-                     directory_.c_str()));
+  throw Error(
+      FI_ECONNREFUSED,
+      format(peer.node == 0
+                 ? "the peer has no socket in this network namespace or in %s (FI_KEEL_SHM_DIR)"
+                 : "unless the peer has closed, it shares neither a network namespace nor the "
+                   "directory %s (FI_KEEL_SHM_DIR) with this process",
+             directory_.c_str()));
 }
 
 int Bootstrap::probe(uint64_t id, Route route) const noexcept {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/hash.h"
 #include "transport/transport.h"
 
 namespace keel::shm {
@@ -23,8 +24,9 @@ struct Call {
   // As our namespaces see the other end. The PID is 0 if it has none here.
   pid_t pid = 0;
   uid_t uid = 0;
-  // Its challenge has been answered, so its hello is due.
+  // Its challenge has been answered, with this nonce, so its hello is due.
   bool has_proof = false;
+  Digest nonce{};
   // Once its hello has been dealt with: 0, or the code of the refusal.
   std::optional<int> verdict{};
 };
@@ -42,6 +44,9 @@ class Bootstrap {
   // For an endpoint that takes no calls here. On its node a service is known by its number alone,
   // so no other may have that. Throws FI_EADDRINUSE.
   static UniqueFd claim_service(uint16_t port);
+  // Whether someone other than that user has the service. Throws for a shortage.
+  static bool is_anothers_service(uint16_t port, uid_t user);
+
   // Returns false if nobody is calling. Throws if a shortage keeps a call waiting.
   bool accept(Call& call);
 

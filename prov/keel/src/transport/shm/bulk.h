@@ -10,7 +10,7 @@ namespace keel::shm {
 class BulkWriter {
  public:
   // Without a bounce buffer, everything goes in the ring.
-  explicit BulkWriter(BounceBuffer* bounce) : bounce_(bounce) {}
+  void use(BounceBuffer& bounce) { bounce_ = &bounce; }
 
   // As the ring's own, for kSmallestBulk bytes and more.
   std::byte* reserve(RingWriter& ring, uint32_t size);
@@ -18,7 +18,7 @@ class BulkWriter {
   void commit(RingWriter& ring, const PacketHeader& header, uint32_t size, Stats& stats);
 
  private:
-  BounceBuffer* const bounce_;
+  BounceBuffer* bounce_ = nullptr;
   StagingTrials trials_;
   BulkNote note_;
   // 0 unless this packet is being timed.

@@ -27,6 +27,7 @@ bool is_out_of_reach(const Error& error) {
 Error refusal_by_peer(int code) {
   if (code == FI_EKEYREJECTED) return {code, "the peer refused us: the auth_key differs"};
   if (code == FI_EACCES) return {code, kOtherUser};
+  if (code == FI_EADDRINUSE) return takes_anothers_address();
   return {FI_ECONNABORTED, "the peer refused us; its log says why"};
 }
 
@@ -44,10 +45,17 @@ std::string_view Transport::obstacle(const Address& peer) const noexcept {
 Hello Transport::own_hello(uint64_t to) const {
   return {context_.self.without_secret(),
           to,
-          context_.auth_key,
+          context_.self.claim(),
           token_.load(),
           reinterpret_cast<uintptr_t>(&token_),
           ProcessFacts::of_self(facts_.single_copy_enabled != 0)};
+}
+
+ProofKey Transport::key_for_calling(const Link& link) const {
+  if (link.peer_token_ != 0) return ProofKey::of_token(link.peer_token_, context_.auth_key);
+  // A link may be written before it is answered, so this cannot be left to the callee.
+  if (!link.remote.has_secret() && !link.remote.has(Address::kNamed)) throw lacks_secret();
+  return ProofKey::for_calling(link.remote, context_.auth_key);
 }
 
 keel::Link& Transport::connect(const Address& peer) {
@@ -67,10 +75,13 @@ keel::Link& Transport::connect(const Address& peer) {
     const bool has_gone = error.code() == FI_ECONNREFUSED && peer.id != 0;
     const Fate fate = has_gone ? bootstrap_->fate_of(peer.id) : Fate::failed;
     // A peer on another node never had a file here.
-    throw Unreachable(error, fate == Fate::closed && peer.node == 0 ? Fate::unknown : fate);
+    throw Unreachable(error, fate != Fate::closed ? fate
+                             : peer.node == 0     ? Fate::unknown
+                                                  : Fate::absent);
   }
 }
 
+// One core is both ends, so the ring is always the best staging.
 Link& Transport::connect_to_self() {
   Mapping ring = Mapping::anonymous(sizeof(RingSegment));
   const Hello hello = own_hello(0);
@@ -103,27 +114,38 @@ void Transport::call(Link& link) {
   link.route_ = call.route;
   if (is_keyed && !is_surely_own_user(call.uid))
     return send_own_challenge(link, std::move(call.socket));
-  send_own_hello(link, std::move(call.socket));
+  send_own_hello(link, std::move(call));
 }
 
 void Transport::send_own_challenge(Link& link, UniqueFd socket) {
-  const Challenge challenge{context_.self.without_secret(), link.remote.id, random_id()};
+  const ProofKey key = key_for_calling(link);
+  const Challenge challenge{context_.self.without_secret(), link.remote.id, random_id(),
+                            key.credential()};
   prepare_to_wait(socket, kDescriptorsToAnswer);
   send_challenge(socket.get(), challenge);
-  link.awaited_proof_ = challenge.proof(context_.auth_key, link.remote, link.route_);
+  link.awaited_proof_ = challenge.proof(key, link.remote, link.route_);
   link.call_ = std::move(socket);
   ++awaited_answers_;
 }
 
 // Whatever can fail comes before the hello goes, so that an attempt leaves nothing behind.
-void Transport::send_own_hello(Link& link, UniqueFd socket) {
+void Transport::send_own_hello(Link& link, Call call) {
+  const ProofKey key = key_for_calling(link);
+  Hello hello = own_hello(link.remote.id);
+  hello.credential = key.credential();
+  hello.proof = key.proof_of(hello, call.nonce);
+  // The bounce buffer holds payload for all who share it.
+  const bool shares_bounce = !call.has_proof && is_surely_own_user(call.uid);
+  UniqueFd& socket = call.socket;
   const UniqueFd ring = create_memory("keel-ring", sizeof(RingSegment));
   Mapping memory = Mapping::shared(ring.get(), sizeof(RingSegment));
   RingSegment& segment = *memory.as<RingSegment>();
   segment.knows_doorbell.store(link.peer_doorbell_ != nullptr ? 1 : 0);
   segment.can_single_copy.store(link.memory_.allowed() ? 1 : 0);
   if (needs_answer(link)) prepare_to_wait(socket, kDescriptorsToAnswer - 1);
-  send_hello(socket.get(), own_hello(link.remote.id), ring.get(), segment_file_.get());
+  send_hello(socket.get(), hello, ring.get(), segment_file_.get(),
+             shares_bounce ? bounce_file_.get() : -1);
+  if (shares_bounce) link.bulk_.use(bounce_);
 
   link.out_ = RingWriter(&segment);
   link.out_memory_ = std::move(memory);
@@ -153,10 +175,10 @@ void Transport::make_ready(Link& link) const noexcept {
 }
 
 // Throws only for a cause that will not pass. `proven` is a call whose challenge has been met.
-void Transport::try_hello(Link& link, UniqueFd proven) {
-  if (link.has_called() || (skips_hellos_ && !proven)) return;
+void Transport::try_hello(Link& link, Call proven) {
+  if (link.has_called() || (skips_hellos_ && !proven.has_proof)) return;
   try {
-    proven ? send_own_hello(link, std::move(proven)) : call(link);
+    proven.has_proof ? send_own_hello(link, std::move(proven)) : call(link);
     // A challenge takes less than a hello, and so does not show that a shortage is over.
     if (link.hello_sent_) hello_shortage_ = {};
   } catch (...) {
@@ -173,7 +195,7 @@ void Transport::try_hello(Link& link, UniqueFd proven) {
   }
 }
 
-void Transport::retry_hello(Link& link, UniqueFd proven) noexcept {
+void Transport::retry_hello(Link& link, Call proven) noexcept {
   try {
     try_hello(link, std::move(proven));
   } catch (...) {
@@ -206,7 +228,7 @@ void Transport::await_answer(Link& link) noexcept {
     } else if (answer.refusal != 0) {
       close(link, refusal_by_peer(answer.refusal));
     } else if (!link.hello_sent_) {
-      return take_proof(link, answer.proof);
+      return take_proof(link, answer);
     } else {
       link.remote = answer.from;
       context_.owner.identified(link);
@@ -218,13 +240,13 @@ void Transport::await_answer(Link& link) noexcept {
   hang_up(link);
 }
 
-void Transport::take_proof(Link& link, const Digest& proof) noexcept {
+void Transport::take_proof(Link& link, const Answer& answer) noexcept {
   UniqueFd socket = hang_up(link);
   if (link.state == Link::State::closing) return;
-  if (!is_same_digest(proof, link.awaited_proof_))
+  if (!is_same_digest(answer.proof, link.awaited_proof_))
     return close(link,
                  {FI_EKEYREJECTED, "the auth_key differs: another user's process lacks ours"});
-  retry_hello(link, std::move(socket));
+  retry_hello(link, {.socket = std::move(socket), .has_proof = true, .nonce = answer.nonce});
 }
 
 // The call goes on only if its socket is kept.

@@ -8,7 +8,8 @@
 namespace keel::shm {
 namespace {
 
-constexpr size_t kDescriptorCount = 2;
+constexpr size_t kFewestDescriptors = 2;
+constexpr size_t kMostDescriptors = 3;
 
 struct Envelope {
   Envelope(void* data, size_t size) : part{data, size} {
@@ -21,7 +22,7 @@ struct Envelope {
   iovec part;
   msghdr header{};
   // The spare room tells too many descriptors from a full descriptor table.
-  alignas(cmsghdr) char control[CMSG_SPACE((kDescriptorCount + 2) * sizeof(int))] = {};
+  alignas(cmsghdr) char control[CMSG_SPACE((kMostDescriptors + 1) * sizeof(int))] = {};
 };
 
 template <class Message>
@@ -50,10 +51,14 @@ Receipt absence(ssize_t result) {
 
 }  // namespace
 
-Digest Challenge::proof(const AuthKey& key, const Address& callee, Route route) const {
-  const uint64_t words[] = {nonce, to != 0 ? callee.id : 0, to != 0 ? 0U : callee.port,
-                            static_cast<uint64_t>(route)};
-  return digest_of(std::as_bytes(std::span(words)), std::as_bytes(std::span(key.words)));
+Digest Challenge::proof(const ProofKey& key, const Address& callee, Route route) const {
+  struct Covered {
+    uint64_t words[4];
+    Digest proof;
+  };
+  return key.proof_of(Covered{
+      {nonce, to != 0 ? callee.id : 0, to != 0 ? 0U : callee.port, static_cast<uint64_t>(route)},
+      {}});
 }
 
 Hello parse_hello(std::span<const std::byte> bytes) {
@@ -72,15 +77,16 @@ void send_challenge(int socket, const Challenge& challenge) {
   checked(send(socket, &challenge, sizeof challenge, MSG_NOSIGNAL), "send a challenge");
 }
 
-void send_hello(int socket, const Hello& hello, int ring, int shared) {
+void send_hello(int socket, const Hello& hello, int ring, int shared, int bounce) {
   Envelope envelope(const_cast<Hello*>(&hello), sizeof hello);
-  const int descriptors[kDescriptorCount] = {ring, shared};
-  envelope.header.msg_controllen = CMSG_SPACE(sizeof descriptors);
+  const int descriptors[kMostDescriptors] = {ring, shared, bounce};
+  const size_t size = (bounce >= 0 ? kMostDescriptors : kFewestDescriptors) * sizeof(int);
+  envelope.header.msg_controllen = CMSG_SPACE(size);
   cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof descriptors);
-  std::memcpy(CMSG_DATA(rights), descriptors, sizeof descriptors);
+  rights->cmsg_len = CMSG_LEN(size);
+  std::memcpy(CMSG_DATA(rights), descriptors, size);
   checked(sendmsg(socket, &envelope.header, MSG_NOSIGNAL), "send a hello");
 }
 
@@ -117,10 +123,10 @@ Receipt peek_hello(int socket, Greeting& greeting) {
     for (size_t i = 0; i < count; ++i) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
-      (i == 0 ? greeting.ring : greeting.shared) = UniqueFd(fd);
+      (i == 0 ? greeting.ring : i == 1 ? greeting.shared : greeting.bounce) = UniqueFd(fd);
     }
   }
-  if ((envelope.header.msg_flags & MSG_CTRUNC) != 0 && count < kDescriptorCount)
+  if ((envelope.header.msg_flags & MSG_CTRUNC) != 0 && count < kMostDescriptors)
     throw system_error("take the descriptors in a hello", EMFILE);
 
   if (size == sizeof(Challenge) && count == 0) {
@@ -128,7 +134,8 @@ Receipt peek_hello(int socket, Greeting& greeting) {
     return Receipt::arrived;
   }
   greeting.hello = parse_hello({bytes, static_cast<size_t>(size)});
-  if (count != kDescriptorCount) throw Error(FI_EINVAL, "the peer's hello brought no ring");
+  if (count < kFewestDescriptors || count > kMostDescriptors)
+    throw Error(FI_EINVAL, "the peer's hello brought no ring");
   return Receipt::arrived;
 }
 

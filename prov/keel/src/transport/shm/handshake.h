@@ -8,6 +8,7 @@
 #include "base/address.h"
 #include "base/handles.h"
 #include "base/hash.h"
+#include "transport/proof.h"
 #include "transport/shm/bootstrap.h"
 #include "transport/shm/identity.h"
 
@@ -18,26 +19,33 @@ struct Hello {
   Address from;
   // 0 if the caller knows only a service number.
   uint64_t to = 0;
-  AuthKey auth_key;
-  // For the single-copy trial: a random number and where the caller keeps it.
+  uint64_t claim = 0;
+  // For the single-copy trial: a random number and where the caller keeps it. It is also the
+  // credential with which the callee calls back.
   uint64_t token = 0;
   uint64_t token_address = 0;
   ProcessFacts facts;
+  Credential credential = Credential::none;
+  std::array<uint8_t, 7> reserved{};
+  // After a challenge, it covers the answer's nonce.
+  Digest proof{};
 };
-static_assert(sizeof(Hello) == 120);
+static_assert(sizeof(Hello) == 136);
 
-// Anyone can take the name of a socket that has gone. A hello gives away the key's digest and our
-// bounce buffer, so another user must first show that it has the key.
+// Anyone can take the name of a socket that has gone. So another user must first show that it is
+// the callee, and its answer keeps the hello from being played back.
 struct Challenge {
   Address from;
   // As in a hello.
   uint64_t to = 0;
   uint64_t nonce = 0;
+  Credential credential = Credential::none;
+  std::array<uint8_t, 7> reserved{};
 
   // It holds only for the name that was called, so that no other endpoint can be asked for it.
-  Digest proof(const AuthKey& key, const Address& callee, Route route) const;
+  Digest proof(const ProofKey& key, const Address& callee, Route route) const;
 };
-static_assert(sizeof(Challenge) == 80);
+static_assert(sizeof(Challenge) == 88);
 
 struct Answer {
   Address from;
@@ -46,6 +54,7 @@ struct Answer {
   uint32_t reserved = 0;
   // For a challenge.
   Digest proof{};
+  Digest nonce{};
 };
 
 struct Greeting {
@@ -54,10 +63,12 @@ struct Greeting {
   Hello hello;
   UniqueFd ring;
   UniqueFd shared;
+  // If its sender keeps that apart, and we are its own user.
+  UniqueFd bounce;
 };
 
-// A call's socket, and the two that its hello brings.
-constexpr size_t kDescriptorsToAnswer = 3;
+// A call's socket, and those that its hello brings.
+constexpr size_t kDescriptorsToAnswer = 4;
 
 enum class Receipt { not_yet, hung_up, arrived };
 
@@ -67,7 +78,7 @@ Challenge parse_challenge(std::span<const std::byte> bytes);
 Answer parse_answer(std::span<const std::byte> bytes);
 
 void send_challenge(int socket, const Challenge& challenge);
-void send_hello(int socket, const Hello& hello, int ring, int shared);
+void send_hello(int socket, const Hello& hello, int ring, int shared, int bounce = -1);
 // Throws unless a hello could now be sent, without troubling a peer. Any descriptor will do.
 void require_room_in_flight(int descriptor);
 // Whether up to kDescriptorsToAnswer more could be opened. If not, the cause is in errno.

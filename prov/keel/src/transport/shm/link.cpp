@@ -17,12 +17,10 @@ constexpr size_t kIdleProbesPerInterval = 32;
 
 }  // namespace
 
-Link::Link(Transport& transport, const Address& peer, BounceBuffer* bounce,
-           const TransportContext& context)
+Link::Link(Transport& transport, const Address& peer, const TransportContext& context)
     : keel::Link(peer, context.stats.shm_eager_bytes, context.stats.shm_pipelined_bytes),
       transport_(transport),
       stats_(context.stats),
-      bulk_(bounce),
       last_probe_(context.clock.coarse_now()) {
   caps.packet_limit = kPacketLimit;
   caps.eager_fragment = kEagerFragment;
@@ -64,6 +62,7 @@ bool Link::nudge() noexcept {
 void Link::check_liveness(Nanos time, bool awaited) noexcept {
   if (state != State::ready || is_to_self()) return;
   if (attention() == RingSegment::kReaderGone) return peer_left();
+  if (is_receiving && peer_doorbell_->has_closed.load() != 0) fate = Fate::closed;
   if (is_receiving && watch_ == Attention::parked && in_.has_packet())
     transport_.start_polling(*this);
   size_t intervals = awaited || blocked_ ? 1 : 1 + transport_.link_count_ / kIdleProbesPerInterval;
@@ -112,6 +111,12 @@ Error Link::shortage() const noexcept {
 bool Link::say_goodbye() noexcept {
   transport_.doorbell_->has_closed.store(1);
   return true;
+}
+
+void Link::drop_buffers() noexcept {
+  if (out_.segment() == nullptr) return;
+  guards_.revoke_all(*out_.segment());
+  ++out_.segment()->read_epoch;
 }
 
 void Link::abort(Error cause) noexcept {

@@ -13,8 +13,7 @@ class Transport;
 
 class Link final : public keel::Link {
  public:
-  Link(Transport& transport, const Address& peer, BounceBuffer* bounce,
-       const TransportContext& context);
+  Link(Transport& transport, const Address& peer, const TransportContext& context);
 
   std::byte* reserve(size_t size) noexcept override {
     if (state != State::ready) [[unlikely]]
@@ -77,6 +76,7 @@ class Link final : public keel::Link {
   void check_liveness(Nanos time, bool awaited) noexcept override;
   Error shortage() const noexcept override;
   bool say_goodbye() noexcept override;
+  void drop_buffers() noexcept override;
   void abort(Error cause) noexcept override;
   bool give_way() noexcept override;
   bool is_halted() noexcept override;
@@ -155,6 +155,9 @@ class Link final : public keel::Link {
   Mapping out_memory_;
   Mapping in_memory_;
   Mapping segment_memory_;
+  Mapping bounce_memory_;
+  // From the peer's hello, or 0.
+  uint64_t peer_token_ = 0;
   // Open while we wait for the answer to our challenge or hello.
   UniqueFd call_;
   Digest awaited_proof_{};

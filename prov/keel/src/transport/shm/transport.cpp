@@ -1,9 +1,12 @@
 // Polling, sleeping and the end of links. connect.cpp and accept.cpp have their beginning.
 #include "transport/shm/transport.h"
 
+#include <unistd.h>
+
 #include <bit>
 
 #include "base/hash.h"
+#include "base/unix_socket.h"
 #include "transport/shm/memfd.h"
 
 namespace keel::shm {
@@ -18,7 +21,12 @@ Transport::Transport(const TransportContext& context)
     : context_(context),
       segment_file_(create_memory("keel-segment", sizeof(SharedSegment))),
       segment_memory_(Mapping::shared(segment_file_.get(), sizeof(SharedSegment))),
-      bounce_(segment_memory_.as<SharedSegment>()->bounce),
+      bounce_file_(context.auth_key.present() || !is_surely_own_user(geteuid())
+                       ? create_memory("keel-bounce", kBounceBytes)
+                       : UniqueFd()),
+      bounce_memory_(bounce_file_ ? Mapping::shared(bounce_file_.get(), kBounceBytes) : Mapping()),
+      bounce_(bounce_file_ ? bounce_memory_.as<std::byte>()
+                           : segment_memory_.as<SharedSegment>()->bounce),
       chooser_(context.clock),
       facts_(ProcessFacts::of_self(context.settings.single_copy != SingleCopy::off)),
       token_(random_id()) {
@@ -44,8 +52,7 @@ Transport::~Transport() {
 
 Link& Transport::new_link(const Address& peer) {
   if (polled_.capacity() == link_count_) polled_.reserve(2 * link_count_ + 1);
-  // One core is both ends of a link to self, so the ring is always the best there.
-  auto* link = new Link(*this, peer, peer.id != context_.self.id ? &bounce_ : nullptr, context_);
+  auto* link = new Link(*this, peer, context_);
   link->doorbell_bit_ = next_bit_++ % kDoorbellBits;
   links_[link->doorbell_bit_].push_back(*link);
   ++link_count_;

@@ -130,23 +130,26 @@ class Transport final : public keel::Transport {
   void wake(Link& link) noexcept;
 
   Hello own_hello(uint64_t to) const;
+  ProofKey key_for_calling(const Link& link) const;
+  ProofKey key_for_answering(Credential credential, uint64_t caller_id) const;
   Link& connect_to_self();
   bool needs_answer(const Link& link) const;
   void call(Link& link);
   void send_own_challenge(Link& link, UniqueFd socket);
-  void send_own_hello(Link& link, UniqueFd socket);
+  void send_own_hello(Link& link, Call call);
   void prepare_to_wait(const UniqueFd& socket, size_t spares) const;
   void make_ready(Link& link) const noexcept;
-  void try_hello(Link& link, UniqueFd proven = {});
-  void retry_hello(Link& link, UniqueFd proven = {}) noexcept;
+  void try_hello(Link& link, Call proven = {});
+  void retry_hello(Link& link, Call proven = {}) noexcept;
   Error hello_shortage() const noexcept;
   void await_answer(Link& link) noexcept;
-  void take_proof(Link& link, const Digest& proof) noexcept;
+  void take_proof(Link& link, const Answer& answer) noexcept;
   UniqueFd hang_up(Link& link) noexcept;
 
   void answer_calls() noexcept;
   bool take_call(Call& call);
   bool answer_challenge(Call& call, const Challenge& challenge) const;
+  void authenticate(const Call& call, const Greeting& greeting) const;
   bool admit(const Call& call, const Greeting& greeting);
   Link* link_for(const Call& call, const Hello& hello);
   void attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept;
@@ -167,6 +170,9 @@ class Transport final : public keel::Transport {
   std::optional<Nanos> asked_at_;
   UniqueFd segment_file_;
   Mapping segment_memory_;
+  // Only if other users may get the segment. The bounce buffer is then here, for our own alone.
+  UniqueFd bounce_file_;
+  Mapping bounce_memory_;
   BounceBuffer bounce_;
   CopyChooser chooser_;
   Repeats repeats_;

@@ -13,6 +13,8 @@ constexpr size_t kMostSilent = 32;
 constexpr size_t kMostChallenged = 256;
 constexpr unsigned kAcceptsPerTurn = 32;
 constexpr Nanos kLongestRedial = 2 * kSecond;
+// For the host of a client that is called back. It allows for one lost segment.
+constexpr Nanos kCheckPatience = 2 * kSecond;
 
 }  // namespace
 
@@ -105,9 +107,16 @@ unsigned Listener::answer(Call& call) noexcept {
 
 // Nothing while the call goes on.
 std::optional<Refusal> Listener::converse(Call& call) {
-  const std::optional<Refusal> refusal = call.line.hear();
+  std::optional<Refusal> refusal = call.check ? Refusal::none : call.line.hear();
   if (refusal != Refusal::none) return refusal;
-  if (call.is_challenged) return admit(call.line);
+  if (call.is_challenged) {
+    Address peer = call.line.handshake.peer();
+    // As an address vector would have it. Hosts that are containers of one machine share a node.
+    if (peer.has(Address::kNamed)) peer.node = Address::of_service(peer.ip, 0).node;
+    if (call.check || transport_.context.owner.doubts_address(peer))
+      refusal = check_address(call, peer);
+    return refusal == Refusal::none ? admit(call.line, peer) : refusal;
+  }
   take_spare();
   short_until_ = 0;
   call.line.speak();
@@ -117,13 +126,46 @@ std::optional<Refusal> Listener::converse(Call& call) {
   return {};
 }
 
-// Takes the socket unless the call is refused.
-Refusal Listener::admit(Line& line) {
+// Calls the client's address as far as the challenge, which says whose it is. A client behind a
+// firewall cannot be called, so only another endpoint's answer counts against it.
+std::optional<Refusal> Listener::check_address(Call& call, const Address& peer) {
   const TransportContext& context = transport_.context;
-  Address peer = line.handshake.peer();
+  // Nothing but its end can come from the client now, and that would keep its socket readable.
+  if (char byte = 0; call.check) {
+    iovec piece{&byte, 1};
+    if (const Moved moved = call.line.socket->receive({&piece, 1}); moved.bytes + moved.error != 0)
+      throw Error(ECONNRESET);
+  }
+  try {
+    if (!call.check) {
+      const Address service = Address::of_service(peer.ip, peer.port);
+      call.check.emplace(Handshake(context.self, context.auth_key, service));
+      call.check->socket = std::make_unique<Socket>(
+          transport_.sockets, Socket::dial(peer.ip, peer.port, kCheckPatience), call);
+      call.check->socket->watch_output(true);
+    }
+    Line& check = *call.check;
+    if (check.handshake.step() == Step::hello) {
+      if (!check.socket->has_connected()) return {};
+      check.socket->watch_output(false);
+      check.speak();
+    }
+    const std::optional<Refusal> refusal = check.hear();
+    if (!refusal || refusal == Refusal::busy) return refusal;
+    return refusal == Refusal::none && check.handshake.peer().id != peer.id
+               ? Refusal::not_its_address
+               : Refusal::none;
+  } catch (const Error& error) {
+    if (is_shortage(error)) throw;
+    // A crowded endpoint hangs up on callers.
+    return error.code() == EPIPE || error.code() == ECONNRESET ? Refusal::busy : Refusal::none;
+  }
+}
+
+// Takes the socket unless the call is refused.
+Refusal Listener::admit(Line& line, const Address& peer) {
+  const TransportContext& context = transport_.context;
   if (peer.id == context.self.id) throw Error(FI_EINVAL, "it claims to be this endpoint");
-  // As an address vector would have it. Hosts that are containers of one machine share a node.
-  if (peer.has(Address::kNamed)) peer.node = Address::of_service(peer.ip, 0).node;
 
   keel::Link* known = context.owner.link_to(peer);
   auto* link = dynamic_cast<Link*>(known);

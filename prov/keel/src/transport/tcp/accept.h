@@ -27,6 +27,8 @@ class Listener final : public Socket::Handler {
     Listener& listener;
     Line line;
     bool is_challenged = false;
+    // Our own call to the address that it has stated, while the verdict waits for that.
+    std::optional<Line> check;
     // In the list that this flag says.
     std::list<Call>::iterator place;
   };
@@ -35,7 +37,8 @@ class Listener final : public Socket::Handler {
   void take_spare();
   unsigned answer(Call& call) noexcept;
   std::optional<Refusal> converse(Call& call);
-  Refusal admit(Line& line);
+  std::optional<Refusal> check_address(Call& call, const Address& peer);
+  Refusal admit(Line& line, const Address& peer);
   void hang_up(Call& call) noexcept;
 
   Transport& transport_;

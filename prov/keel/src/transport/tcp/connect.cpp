@@ -159,7 +159,7 @@ void Caller::give_up() noexcept {
     for (const Dial& dial : dials_) {
       const int own = dial.failure.code();
       if (own == FI_EKEYREJECTED || own == FI_ENOPROTOOPT || own == FI_ECONNABORTED ||
-          own == FI_EISCONN ||
+          own == FI_EISCONN || own == FI_EADDRINUSE ||
           (own == FI_EACCES && dial.failure.text() == explain(Refusal::no_secret).text()) ||
           (own == FI_ECONNREFUSED && code == FI_EHOSTUNREACH))
         code = own;
@@ -167,7 +167,8 @@ void Caller::give_up() noexcept {
                      dial.ip.text().c_str(), dial.failure.what());
     }
     text += format(", port %u", link_.remote.port);
-    if (code == FI_ECONNREFUSED) text += ": it has closed, or a firewall is in the way";
+    if (code == FI_ECONNREFUSED)
+      text += "; unless the peer has closed, see whether a firewall is in the way";
     if (code == FI_EHOSTUNREACH) text += "; check FI_KEEL_IFACE and FI_KEEL_PORT_RANGE there";
   } catch (const std::bad_alloc&) {
     // The text is as far as it got.

@@ -9,6 +9,7 @@
 
 #include "base/address.h"
 #include "base/hash.h"
+#include "transport/proof.h"
 
 namespace keel::tcp {
 
@@ -23,11 +24,9 @@ enum class Refusal : uint8_t {
   wrong_endpoint,
   no_secret,
   wrong_key,
+  not_its_address,
   unwelcome,
 };
-
-// What the caller's proof is keyed with.
-enum class Credential : uint8_t { none, secret, ticket };
 
 // A refusal has no field but the first four, and so tells a stranger nothing.
 struct Greeting {
@@ -40,6 +39,8 @@ struct Greeting {
   // 0 if the caller knows only a service.
   uint64_t to = 0;
   Address::Bytes from{};
+  // In the proof alone, which only the right callee gets: Address::claim.
+  uint64_t claim = 0;
   Digest nonce{};
   // Covers the fields above, and the proof of the message before.
   Digest proof{};
@@ -47,7 +48,7 @@ struct Greeting {
   // Throws unless these first bytes of a message are of this protocol.
   static void check_start(std::span<const std::byte> bytes);
 };
-static_assert(sizeof(Greeting) == 80);
+static_assert(sizeof(Greeting) == 88);
 
 // What a refusal means to the caller.
 Error explain(Refusal refusal);
@@ -68,13 +69,13 @@ class Handshake {
   const Address& peer() const { return peer_; }
 
  private:
-  Digest proof_of(const Greeting& greeting) const;
   void advance(const Greeting& greeting);
 
   const Address& self_;
   const AuthKey& auth_key_;
   Address peer_;
-  Address::Secret secret_{};
+  // A callee has it from the hello on.
+  std::optional<ProofKey> key_;
   Step step_ = Step::hello;
   Digest last_proof_{};
 };

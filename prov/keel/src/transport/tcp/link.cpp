@@ -168,6 +168,10 @@ bool Link::nudge() noexcept {
 // and its own timeout would also end the connection to a peer that is only stopped. But such a
 // peer's kernel goes on sending keepalives, so silence is what counts.
 void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
+  if (has_dropped_buffers_ && (is_mid_chunk_ || write_count_ != 0) && settle()) {
+    fate = Fate::closed;
+    return abort({FI_ESHUTDOWN, "the process is exiting"});
+  }
   if (state != State::ready || time < next_liveness_check_) return;
   next_liveness_check_ = time + kLivenessInterval;
   const uint32_t segments = socket_->segments_received();
@@ -185,18 +189,27 @@ void Link::reject(const char* what) noexcept {
 }
 
 void Link::broke(int error) noexcept {
-  if (error == EPIPE || error == ECONNRESET)
-    return abort({FI_ECONNRESET, "the peer's process has ended, or it has dropped the connection"});
+  if (error == EPIPE)
+    return abort({FI_ECONNRESET,
+                  "the peer's host closed the connection with no goodbye, as it does "
+                  "when a process has ended"});
+  if (error == ECONNRESET)
+    return abort({FI_ECONNRESET, "the connection was reset, as it is when a process has ended"});
   if (error == EFAULT) return abort({FI_EFAULT, "a buffer of a TCP transfer is not mapped"});
   if (error == ENOMEM || error == ENOBUFS)
     return abort(system_error("use a TCP connection", error));
-  abort(Error::formatted(FI_EHOSTUNREACH,
-                         "the peer's host has been silent for %d s: it or the network is down",
-                         static_cast<int>(kSilenceLimit / kSecond)));
+  // The kernel keeps what the network says of an open connection until its own keepalives time out.
+  if (error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH)
+    return abort(Error::formatted(FI_EHOSTUNREACH, "the peer's host has been silent for %d s",
+                                  static_cast<int>(kSilenceLimit / kSecond)));
+  abort({error == ECONNABORTED ? FI_ECONNRESET : FI_EHOSTUNREACH,
+         system_error("go on with the TCP connection", error).what()});
 }
 
+// A host that has restarted, or taken the address over, answers any frame with a reset.
 bool Link::give_way() noexcept {
-  state == State::ready ? socket_->stop_receiving() : abort(superseded());
+  owes_ack_ = true;
+  push_soon();
   return true;
 }
 

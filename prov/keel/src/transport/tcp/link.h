@@ -42,6 +42,7 @@ class Link final : public keel::Link, public Socket::Handler {
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
+  void drop_buffers() noexcept override;
   // It touches no buffer of the application's afterwards.
   void abort(Error cause) noexcept override;
   bool give_way() noexcept override;
@@ -146,6 +147,7 @@ class Link final : public keel::Link, public Socket::Handler {
   bool is_corked_ = false;
   bool owes_ack_ = false;
   bool has_said_goodbye_ = false;
+  bool has_dropped_buffers_ = false;
   // Why nothing more can be sent. What the peer sent before that is still read.
   int send_error_ = 0;
 

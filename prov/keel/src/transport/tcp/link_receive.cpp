@@ -24,7 +24,7 @@ bool place(std::span<std::byte> to, const std::byte* from) {
 }  // namespace
 
 size_t Link::bytes_to_ask_for() const noexcept {
-  if (reads_.empty() && write_grant_count_ == 0) return in_->room();
+  if ((reads_.empty() && write_grant_count_ == 0) || has_dropped_buffers_) return in_->room();
   size_t missing = 0;
   if (Frame frame; in_->size() >= sizeof frame) {
     std::memcpy(&frame, in_->front(), sizeof frame);
@@ -43,13 +43,14 @@ unsigned Link::receive() noexcept {
       has_undelivered_ = true;
       break;
     }
-    iovec pieces[] = {{sink_.data(), sink_.size()}, {in_->back(), bytes_to_ask_for()}};
-    const Moved moved = socket_->receive(std::span(pieces).subspan(sink_.empty() ? 1 : 0));
+    const size_t sink_size = has_dropped_buffers_ ? 0 : sink_.size();
+    iovec pieces[] = {{sink_.data(), sink_size}, {in_->back(), bytes_to_ask_for()}};
+    const Moved moved = socket_->receive(std::span(pieces).subspan(sink_size == 0 ? 1 : 0));
     if (moved.error != 0) broke(send_error_ != 0 ? send_error_ : moved.error);
     if (moved.bytes == 0) break;
     received_ += moved.bytes;
     transport_.stats().tcp_received_bytes += moved.bytes;
-    const size_t to_sink = std::min(moved.bytes, sink_.size());
+    const size_t to_sink = std::min(moved.bytes, sink_size);
     in_->end += moved.bytes - to_sink;
     if (to_sink != 0) fill_sink(to_sink);
     work += 1 + parse();
@@ -69,7 +70,7 @@ unsigned Link::parse() noexcept {
   while (state == State::ready && in.size() != 0) {
     if (!sink_.empty()) {
       const size_t size = std::min(in.size(), sink_.size());
-      if (!place(sink_.first(size), in.front())) {
+      if (!has_dropped_buffers_ && !place(sink_.first(size), in.front())) {
         broke(EFAULT);
         break;
       }
@@ -161,6 +162,7 @@ void Link::on_frame(const Frame& frame) noexcept {
 
 // A key that ended before this has aborted the link, so each buffer has stood until now.
 void Link::on_receipt(uint64_t count) noexcept {
+  if (has_dropped_buffers_) return;
   for (; count != 0; --count, ++owed_seals_) {
     if (lent_.empty()) return reject("a receipt for nothing that was lent");
     finish(lent_.front());

@@ -189,13 +189,13 @@ unsigned Link::transmit() noexcept {
   end_burst();
   const uint64_t before = pushed_;
   while (state == State::ready && send_error_ == 0 && !socket_->watches_output()) {
-    const bool has_bulk = !sends_.empty() && !has_said_goodbye_;
+    const bool has_bulk = !sends_.empty() && !has_said_goodbye_ && !has_dropped_buffers_;
     // A packet that found no room gets its turn before the next chunk, and so do other links.
     const bool yields = pushed_ - before >= kChunkSize || (!is_mid_chunk_ && write_count_ == 0 &&
                                                            std::exchange(does_packet_wait_, false));
     const bool is_staged =
         stage_control() && (!has_bulk || is_mid_chunk_ || (!yields && stage_chunk() != 0));
-    if (!push()) break;
+    if (!push() || (is_mid_chunk_ && has_dropped_buffers_)) break;
     if (std::exchange(is_mid_chunk_, false)) {
       if (!sends_.front().left.empty()) continue;
       write_count_ -= sends_.front().request != nullptr ? 1 : 0;
@@ -238,6 +238,14 @@ bool Link::settle() noexcept {
   if (state != State::ready || send_error_ != 0) return true;
   if (arrived_ != staged_) ask_kernel_what_arrived();
   return arrived_ == staged_;
+}
+
+// Other bytes in a chunk's place would reach the peer as payload, so the stream ends with what the
+// kernel has. No packet is behind that, and `check_liveness` closes the link once it has arrived.
+void Link::drop_buffers() noexcept {
+  if (state != State::ready || std::exchange(has_dropped_buffers_, true) || !is_mid_chunk_) return;
+  staged_ -= std::exchange(chunk_, {}).size();
+  is_chunk_lent_ = false;
 }
 
 bool Link::say_goodbye() noexcept {

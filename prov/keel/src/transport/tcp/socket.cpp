@@ -153,8 +153,6 @@ void Socket::acknowledge_now() const noexcept {
 
 void Socket::keep_alive() const noexcept { set_option(descriptor_, SOL_SOCKET, SO_KEEPALIVE, 1); }
 
-void Socket::stop_receiving() const noexcept { shutdown(descriptor_.get(), SHUT_RD); }
-
 void Socket::reset_on_close() const noexcept {
   const linger none{1, 0};
   setsockopt(descriptor_.get(), SOL_SOCKET, SO_LINGER, &none, sizeof none);

@@ -86,8 +86,6 @@ class Socket {
   // For a caller, once it has spoken. A probe before that stalls a connection that the callee's
   // kernel still holds back.
   void keep_alive() const noexcept;
-  // Reads then end behind what has arrived.
-  void stop_receiving() const noexcept;
   void reset_on_close() const noexcept;
   // The kernel would also apply it to a peer that has merely stopped reading.
   void drop_patience() const noexcept;

@@ -11,11 +11,15 @@ namespace {
 constexpr Nanos kAcceptanceMargin = 2 * kSecond;
 // Further callers are told to try again.
 constexpr size_t kMostWaitingCalls = 1024;
+// Beyond this the oldest is forgotten, and its caller begins again.
+constexpr size_t kMostChallenges = 4096;
 // And up to as long again, by chance.
 constexpr Nanos kStandstillPatience = 50 * kMillisecond;
 
 Refusal refusal_for(const Error& error) {
   if (error.code() == FI_EKEYREJECTED) return Refusal::wrong_key;
+  if (error.code() == FI_EACCES) return Refusal::no_secret;
+  if (error.code() == FI_EADDRINUSE) return Refusal::not_its_address;
   if (error.code() == FI_ESHUTDOWN) return Refusal::closing;
   if (error.code() == EMFILE || error.code() == ENFILE) return Refusal::no_descriptors;
   return is_shortage(error) ? Refusal::no_memory : Refusal::malformed;
@@ -76,22 +80,54 @@ bool Transport::answer(Call& call) {
         });
   }
   if (!refusal) return false;
-  if (*refusal == Refusal::none) return true;
+  if (*refusal == Refusal::none || *refusal == Refusal::challenge) return true;
   const Hello hello = own_hello(nullptr, *refusal);
   rdma_reject(call.id.get(), &hello, sizeof hello);
   return true;
 }
 
+// Throws for a stranger. A challenge has been sent when this returns it.
+Refusal Transport::authenticate(Call& call) {
+  const Hello hello = call.event.hello();
+  if (hello.refusal != Refusal::none) throw Hello::malformed();
+  if (hello.to != 0 && hello.to != static_cast<uint32_t>(context_.self.id))
+    return Refusal::wrong_endpoint;
+  const std::optional<ProofKey> key = ProofKey::for_answering(context_.self, context_.auth_key,
+                                                              hello.credential, hello.sender_id());
+  if (!key) throw lacks_secret();
+  if (hello.answers_challenge != 0) {
+    const auto challenge = challenges_.find(hello.nonce);
+    if (challenge == challenges_.end()) return Refusal::busy;
+    if (!key->proves(hello, challenge->second)) throw wrong_auth_key();
+    challenges_.erase(challenge);
+    hello.check_limits();
+    call.key = key;
+    call.peer = hello.sender(Ip::of(*rdma_get_peer_addr(call.id.get())));
+    return Refusal::none;
+  }
+  if (!key->proves(hello)) throw wrong_auth_key();
+  // It holds our id, so no other endpoint's challenge is the same.
+  Hello challenge = own_hello(nullptr, Refusal::challenge);
+  challenge.nonce = ++challenges_made_;
+  challenge.proof = key->proof_of(challenge, hello.proof);
+  challenges_.emplace(challenge.nonce, challenge.proof);
+  if (challenges_.size() > kMostChallenges) challenges_.erase(challenges_.begin());
+  rdma_reject(call.id.get(), &challenge, sizeof challenge);
+  return Refusal::challenge;
+}
+
 // Returns nothing if the call has to wait. Takes over its id unless it is refused, or throws.
 std::optional<Refusal> Transport::admit(Call& call) {
-  const Hello hello = call.event.hello();
-  if (hello.refusal != Refusal::none) throw Error(FI_EINVAL, "the peer's hello is malformed");
-  if (!hello.auth_key.matches(context_.auth_key))
-    throw Error(FI_EKEYREJECTED, "the auth_key differs");
-  if (hello.to != 0 && hello.to != context_.self.id) return Refusal::wrong_endpoint;
+  if (!call.key) {
+    if (const Refusal refusal = authenticate(call); refusal != Refusal::none) return refusal;
+    if (context_.owner.doubts_address(call.peer)) begin_address_check(call);
+  }
+  if (call.check) return {};
+  if (call.verdict_on_address == Refusal::busy) return Refusal::busy;
+  if (call.verdict_on_address == Refusal::not_its_address) throw takes_anothers_address();
   open_queues();
 
-  const Address peer = hello.sender(Ip::of(*rdma_get_peer_addr(call.id.get())));
+  const Address& peer = call.peer;
   keel::Link* known = context_.owner.link_to(peer);
   auto* link = dynamic_cast<Link*>(known);
   call.needs_room = known == nullptr;
@@ -126,14 +162,17 @@ std::optional<Refusal> Transport::admit(Call& call) {
   link->id_ = std::move(call.id);
   link->id_->context = link;
   try {
-    accept(*link, call.event, hello);
+    accept(*link, call, call.event.hello());
   } catch (...) {
     abandon_acceptance(*link, current_error());
   }
   return Refusal::none;
 }
 
-void Transport::accept(Link& link, const CmEvent& event, const Hello& hello) {
+void Transport::accept(Link& link, const Call& call, const Hello& hello) {
+  const CmEvent& event = call.event;
+  link.has_accepted_ = true;
+  link.challenge_.reset();
   link.knocks_ = link.is_overdue_ = false;
   // Our own request may still be with the peer's kernel. That would take a second mention of the
   // queue pair for a stale connection, and refuse this one or end it.
@@ -142,7 +181,8 @@ void Transport::accept(Link& link, const CmEvent& event, const Hello& hello) {
   // Whatever fails from here on, the queue pair has been used.
   link.phase_ = Link::Phase::accepted;
   greeted(link, hello);
-  const Hello reply = own_hello(&link, Refusal::none);
+  Hello reply = own_hello(&link, Refusal::none);
+  reply.proof = call.key->proof_of(reply, hello.proof);
   rdma_conn_param wanted = parameters(link, reply);
   wanted.responder_resources = std::min(wanted.responder_resources, event.peer.responder_resources);
   wanted.initiator_depth = std::min(wanted.initiator_depth, event.peer.initiator_depth);

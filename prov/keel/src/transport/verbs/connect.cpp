@@ -11,11 +11,7 @@
 namespace keel::verbs {
 namespace {
 
-constexpr int kResolveTimeoutMs = 5000;
 constexpr Nanos kCrossedPatience = 2 * kSecond;
-// The connection manager's reasons for a rejection: nothing has that port, and the listener itself.
-constexpr int kNoListener = 8;
-constexpr int kRejectedByConsumer = 28;
 // Pauses double from the first to the longest.
 constexpr Nanos kFirstPause = 20 * kMillisecond;
 constexpr Nanos kLongestPause = kSecond;
@@ -27,8 +23,6 @@ constexpr Nanos kOverdueGrace = 100 * kMillisecond;
 constexpr size_t kMostEarlyChannels = 16;
 // Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
 constexpr uint16_t kKnockPort = 0;
-// The management queue pair's, which no connection has.
-constexpr uint32_t kKnockQueuePair = 1;
 
 // The host's own tables say so, and would say the same again.
 bool has_no_route(int code) {
@@ -42,7 +36,11 @@ Error explain(Refusal refusal) {
     case Refusal::wrong_key:
       return {FI_EKEYREJECTED, "the peer refused us: the auth_key differs"};
     case Refusal::wrong_endpoint:
-      return {FI_ECONNREFUSED, "the peer has closed, and another endpoint has its port"};
+      return {FI_ECONNREFUSED, "another endpoint has the peer's port now"};
+    case Refusal::no_secret:
+      return lacks_secret();
+    case Refusal::not_its_address:
+      return takes_anothers_address();
     case Refusal::no_descriptors:
       return {FI_EMFILE, "the peer has no file descriptor for a connection"};
     case Refusal::no_memory:
@@ -76,13 +74,12 @@ Hello Transport::own_hello(const Link* link, Refusal refusal) const {
   hello.port = context_.self.port;
   hello.refusal = refusal;
   hello.from = context_.self.id;
-  hello.node = context_.self.node;
+  hello.node = static_cast<uint32_t>(context_.self.node);
   if (link != nullptr) {
-    hello.to = link->remote.id;
-    hello.auth_key = context_.auth_key;
+    hello.to = static_cast<uint32_t>(link->remote.id);
     hello.packet_limit = queues_->packet_limit();
     hello.serves_alone = context_.one_sided.target ? 1 : 0;
-    hello.credits = static_cast<uint16_t>(link->inbox_->window.size());
+    hello.credits = static_cast<uint8_t>(link->inbox_->window.size());
   }
   return hello;
 }
@@ -146,6 +143,8 @@ void Transport::read_connection_events() {
       continue;
     }
     auto* link = static_cast<Link*>(event.id->context);
+    for (Call& call : calls_)
+      if (call.check.get() == event.id) continue_address_check(call, event);
     // A caller that had to wait has withdrawn.
     if (link == nullptr &&
         calls_.remove_if([&](const Call& call) { return call.id.get() == event.id; }) != 0)
@@ -177,7 +176,9 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
       if (link.state == Link::State::connecting) return on_silence(link);
       [[fallthrough]];
     case RDMA_CM_EVENT_DISCONNECTED:
-      throw Error(FI_ECONNRESET, "the peer closed its endpoint, or its process has ended");
+      throw Error(FI_ECONNRESET,
+                  "the peer's host closed the connection with no goodbye, as it does when a "
+                  "process has ended");
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
       return;
@@ -193,10 +194,25 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
 }
 
 void Transport::request(Link& link) {
-  Hello hello = link.knocks_ ? Hello() : own_hello(&link, Refusal::none);
-  hello.restarts = link.restarts_;
+  Hello hello;
+  if (!link.knocks_) {
+    const ProofKey key = ProofKey::for_calling(link.remote, context_.auth_key);
+    // A caller's hello brings no secret. The worker calls if it has the peer's, and has a need.
+    if (link.has_accepted_ && key.credential() == Credential::none &&
+        !link.remote.has(Address::kNamed))
+      throw Error(FI_EAGAIN, "the peer has not finished its call");
+    hello = own_hello(&link, Refusal::none);
+    hello.restarts = link.restarts_;
+    hello.credential = key.credential();
+    link.awaits_challenge_ = !link.challenge_;
+    hello.answers_challenge = link.challenge_ ? 1 : 0;
+    if (link.challenge_) hello.from = context_.self.claim();
+    hello.nonce = std::exchange(link.challenge_, {}).value_or(random_id());
+    link.last_proof_ = hello.proof =
+        key.proof_of(hello, link.awaits_challenge_ ? Digest() : link.last_proof_);
+  }
   rdma_conn_param wanted = parameters(link, hello);
-  if (link.knocks_) wanted.qp_num = kKnockQueuePair;
+  if (link.knocks_) wanted.qp_num = kNoQueuePair;
   if (rdma_connect(link.id_.get(), &wanted) != 0)
     return on_failure(link, system_error("send a request").text());
   link.phase_ = Link::Phase::requested;
@@ -277,10 +293,20 @@ void Transport::check_deadlines() {
   }
 }
 
+// Whoever has the peer's port now must not pass for the peer.
+void Transport::verify(Link& link, const Hello& hello) const {
+  if (link.awaits_challenge_ != (hello.refusal == Refusal::challenge) ||
+      hello.answers_challenge != 0 ||
+      !ProofKey::for_calling(link.remote, context_.auth_key).proves(hello, link.last_proof_))
+    throw wrong_auth_key();
+  link.last_proof_ = hello.proof;
+}
+
 // After the deadline the peer may withdraw, and the first packets would then be lost.
 void Transport::on_accepted(Link& link, const CmEvent& event) {
   if (coarse_now() > link.deadline_) return start_over(link);
   const Hello hello = event.hello();
+  verify(link, hello);
   try {
     greeted(link, hello);
     checked(rdma_establish(link.id_.get()), "establish the connection");
@@ -301,12 +327,21 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
       (event.status == kRejectedByConsumer && !event.has_hello() && link.remote.id != 0);
   if (link.knocks_ || was_dropped) return start_over(link);
   if (event.status == kNoListener)
-    throw Error(FI_ECONNREFUSED, format("nothing listens at %s port %u: the peer has closed",
-                                        link.remote.ip.text().c_str(), link.remote.port));
+    throw Error(FI_ECONNREFUSED,
+                format("nothing listens at %s port %u, as when the peer has closed",
+                       link.remote.ip.text().c_str(), link.remote.port));
   // Its kernel lacks something, or still remembers a connection with our queue pair's number.
   if (event.status != kRejectedByConsumer)
     return on_failure(link, format("its host rejects the request, for reason %d", event.status));
-  const Refusal refusal = event.hello().refusal;
+  const Hello hello = event.hello();
+  const Refusal refusal = hello.refusal;
+  if (refusal == Refusal::challenge) {
+    verify(link, hello);
+    link.challenge_ = hello.nonce;
+    link.unsettled_.unlink();
+    // A kernel forgets a request as it rejects it, so the queue pair can be named again.
+    return resolve(link);
+  }
   if (refusal == Refusal::busy) return back_off(link);
   if (refusal == Refusal::closing) link.fate = Fate::closed;
   if (refusal != Refusal::crossed) throw explain(refusal);
@@ -316,9 +351,11 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
 
 void Transport::greeted(Link& link, const Hello& hello) {
   if (hello.refusal != Refusal::none) throw explain(hello.refusal);
+  hello.check_limits();
   if (link.id_) {
-    if (!hello.auth_key.matches(context_.auth_key)) throw explain(Refusal::wrong_key);
+    const Address::Secret secret = link.remote.secret;
     link.remote = hello.sender(Ip::of(*rdma_get_peer_addr(link.id_.get())));
+    link.remote.secret = secret;
     context_.owner.identified(link);
   }
   link.credits_ = hello.credits;

@@ -73,7 +73,8 @@ Device::Device(Port port, const Settings& settings)
     : port_(std::move(port)),
       context_(open_device(port_.device)),
       domain_(own(ibv_alloc_pd(context_.get()), "allocate a protection domain")),
-      cache_(*this, settings) {
+      cache_(*this, settings),
+      regions_(*this, settings) {
   ibv_port_attr port_limits{};
   require_success(ibv_query_device(context(), &limits_), "query the device");
   require_success(ibv_query_port(context(), static_cast<uint8_t>(port_.number), &port_limits),
@@ -105,7 +106,8 @@ void Device::dispatch_events() noexcept {
 }
 
 Lease Device::lease(LocalBuffer buffer, unsigned rights, bool may_cache) noexcept {
-  const PinnedRegions::Hold pinned = regions_.acquire(buffer.desc, buffer.range(), rights);
+  const PinnedRegions::Hold pinned =
+      regions_.acquire(buffer.desc, buffer.range(), rights, may_cache);
   if (pinned.pin != nullptr) return {nullptr, pinned};
   return {may_cache ? cache_.acquire(buffer.range(), rights) : nullptr, {}};
 }

@@ -95,8 +95,8 @@ class Device final : public memory::Registrar {
   // they are over. Leaves the cause of a failure in errno.
   ibv_mr* register_relaxed(Range range, unsigned access) const;
 
-  // From the region that the buffer names, or else from the cache if `may_cache`. Without one, the
-  // caller copies the bytes.
+  // From the region that the buffer names, or else from the cache. Without `may_cache`, nothing is
+  // registered for this buffer. Without a lease, the caller copies the bytes.
   Lease lease(LocalBuffer buffer, unsigned rights, bool may_cache = true) noexcept;
   // It takes an empty one too.
   void end_lease(const Lease& lease) noexcept;
@@ -116,9 +116,7 @@ class Device final : public memory::Registrar {
   std::string_view obstacle() const override;
 
  private:
-  static constexpr uint32_t kSoftRoceVendor = 0xffffff;
-
-  bool is_soft_roce() const { return limits_.vendor_id == kSoftRoceVendor; }
+  bool is_soft_roce() const { return port_.is_soft_roce; }
 
   const Port port_;
   // Our own context: librdmacm's is shared with other libraries, which read its events.
@@ -132,7 +130,7 @@ class Device final : public memory::Registrar {
   const bool fork_moves_pages_ = ibv_is_fork_initialized() == IBV_FORK_DISABLED;
   std::atomic<bool> failed_{false};
   memory::Cache cache_;
-  PinnedRegions regions_{*this};
+  PinnedRegions regions_;
 };
 
 }  // namespace keel::verbs

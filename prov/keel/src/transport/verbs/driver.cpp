@@ -17,7 +17,7 @@ namespace {
 // A server's clients know only its host, so it takes the port that every process would agree on.
 Port port_for(const DriverContext& context, const std::vector<Port>& ports) {
   const bool is_server = context.source.port != 0 || !context.source.ip.is_unspecified();
-  return choose_port(ports, context.settings.iface, context.source.ip,
+  return choose_port(ports, context.settings, context.source.ip,
                      is_server ? Placement() : Placement::of_this_thread());
 }
 
@@ -44,7 +44,7 @@ class WithDevice final : public WithoutDevice {
       : WithoutDevice("the endpoint's source address is not its domain's RDMA port's", true),
         shares_node_(context.settings.use_shm),
         device_(port_for(context, ports), context.settings) {
-    device_.servers_ip = choose_port(ports, context.settings.iface, context.source.ip, {}).ip;
+    device_.servers_ip = choose_port(ports, context.settings, context.source.ip, {}).ip;
     log::info("verbs port " + device_.port().text());
   }
 
@@ -58,6 +58,11 @@ class WithDevice final : public WithoutDevice {
   }
   bool needs_introductions() const override { return !device_.port().has_ip(); }
   memory::Cache* cache() override { return &device_.cache(); }
+  Stats counters() override {
+    Stats stats;
+    stats.mr_stale_regions = device_.regions().stale_count();
+    return stats;
+  }
   void pin(memory::Region& region, bool wants_key) override {
     device_.regions().pin(region, wants_key && device_.serves_alone,
                           !shares_node_ || device_.cache().has_started());
@@ -124,8 +129,10 @@ std::unique_ptr<Driver> open_driver(const DriverContext& context) {
     if (is_shortage(error)) throw;
     if (can_do_without_device(settings)) {
       log::info(error.text());
-      return std::make_unique<WithoutDevice>(error.text(),
-                                             std::ranges::any_of(ports, &Port::is_active));
+      const auto is_missed = [&](const Port& port) {
+        return port.is_active && is_wanted(port, settings);
+      };
+      return std::make_unique<WithoutDevice>(error.text(), std::ranges::any_of(ports, is_missed));
     }
     std::string text = error.text();
     if (!settings.use_shm && !settings.use_tcp) {

@@ -1,9 +1,13 @@
 // The private data of connection requests, replies and rejections.
+//
+// A first request is rejected with a challenge, and the second answers that. Each of the four
+// messages has a proof that covers the one before, and the callee acts only on the third.
 #pragma once
 
 #include <cstring>
 
 #include "base/address.h"
+#include "transport/proof.h"
 #include "transport/transport.h"
 #include "transport/verbs/credits.h"
 
@@ -23,6 +27,10 @@ enum class Refusal : uint8_t {
   busy,
   malformed,
   closing,
+  no_secret,
+  not_its_address,
+  // No refusal, but the second message.
+  challenge,
 };
 
 // InfiniBand gives a request 56 bytes, so the IP address is taken from the connection.
@@ -34,17 +42,22 @@ struct Hello {
   Refusal refusal = Refusal::none;
   // How often the requester has started over, which says how long it will wait for the reply.
   uint8_t restarts = 0;
+  // The sender's id, or with `answers_challenge` its Address::claim.
   uint64_t from = 0;
-  uint64_t node = 0;
-  // 0 if the caller knows only a service number.
-  uint64_t to = 0;
-  AuthKey auth_key;
+  uint32_t node = 0;
+  // The low half of the callee's id, or 0 if the caller knows only a service number.
+  uint32_t to = 0;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
   // Whether the sender's device may serve RMA alone.
-  uint16_t serves_alone = 0;
+  uint8_t serves_alone = 0;
   // The packets that it has set buffers aside for.
-  uint16_t credits = 0;
+  uint8_t credits = 0;
+  Credential credential = Credential::none;
+  uint8_t answers_challenge = 0;
+  // New in the first two messages. The third repeats the challenge's.
+  uint64_t nonce = 0;
+  Digest proof{};
 
   // The transport may pad the data. Throws an Error that says what is wrong with it.
   static Hello parse(const void* data, size_t size) {
@@ -53,23 +66,27 @@ struct Hello {
     if (data != nullptr) std::memcpy(&hello, data, std::min(size, sizeof hello));
     if (hello.magic != Address::kMagic) throw Error(FI_ECONNREFUSED, "the other end is not keel");
     if (hello.version != kProtocolVersion) throw version_mismatch("the peer", hello.version);
-    if (size < sizeof hello || hello.from == 0 ||
-        (hello.refusal == Refusal::none &&
-         (hello.packet_limit < kSmallestPacketLimit || hello.credits < kLeastWindow ||
-          hello.credits > kLargestWindow)))
-      throw Error(FI_EINVAL, "the peer's hello is malformed");
+    if (size < sizeof hello || hello.from == 0) throw malformed();
     return hello;
   }
+  // For a hello that a link is to be made from.
+  void check_limits() const {
+    if (packet_limit < kSmallestPacketLimit || credits < kLeastWindow || credits > kLargestWindow)
+      throw malformed();
+  }
+  static Error malformed() { return {FI_EINVAL, "the peer's hello is malformed"}; }
+
+  uint64_t sender_id() const { return answers_challenge != 0 ? Address::id_for(from) : from; }
 
   Address sender(const Ip& ip) const {
-    return Address{magic, version, flags, port, 0, from, node, ip};
+    return Address{magic, version, flags, port, 0, sender_id(), node, ip};
   }
 };
-static_assert(sizeof(Hello) == 56);
+static_assert(sizeof(Hello) == 56 && kLargestWindow <= UINT8_MAX);
 
 // What the connection manager would have told the other end, for a link that is introduced.
 struct Card {
-  // Without the auth_key, which the carrier has checked.
+  // Without a proof, which the carrier has had.
   Hello hello;
   std::array<uint8_t, 16> gid{};
   uint32_t queue_pair = 0;

@@ -27,7 +27,6 @@ keel::Link& Transport::introduce(const Address& peer) {
   }
   Card& own = link.cards_->front();
   own.hello = own_hello(&link, Refusal::none);
-  own.hello.auth_key = {};
   std::ranges::copy(gid.raw, own.gid.begin());
   own.queue_pair = link.queue_pair_->qp_num;
   // Another fabric may have a queue pair with the same LID and number, but hardly with this too.

@@ -20,7 +20,7 @@ constexpr uint64_t kWindowKey = uint64_t{1} << 32;
 Link::Link(Transport& transport, const Address& peer, Stats& stats)
     : keel::Link(peer, stats.verbs_eager_bytes, stats.verbs_pipelined_bytes),
       transport_(transport) {
-  caps.direct_read = caps.can_suspend = true;
+  caps.direct_read = caps.can_suspend = caps.keeps_pages = true;
 }
 
 // The queue pair has stopped by now, so nothing touches the memory that is released here.
@@ -227,6 +227,11 @@ bool Link::holds(memory::Desc desc) const noexcept {
   });
 }
 
+void Link::distrust(LocalBuffer buffer) noexcept {
+  transport_.device_.cache().invalidate(buffer.range());
+  transport_.device_.regions().invalidate(buffer.range());
+}
+
 void Link::note_shut(uint32_t key) noexcept {
   const auto grant = std::ranges::find_if(
       grants_, [&](const KeyGrant& each) { return each.window && each.key == key; });
@@ -351,8 +356,9 @@ void Link::abort(Error cause) noexcept {
   transport_.close(*this, std::move(cause));
 }
 
+// The device must get an answer for this, from the very queue pair that it knows.
 bool Link::give_way() noexcept {
-  transport_.close(*this, superseded());
+  if (state == State::ready && last_signalled_ <= completed_) post_marker();
   return true;
 }
 

@@ -32,6 +32,7 @@ class Link final : public keel::Link {
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
   bool holds(memory::Desc desc) const noexcept override;
+  void distrust(LocalBuffer buffer) noexcept override;
   void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
   Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
@@ -175,6 +176,11 @@ class Link final : public keel::Link {
   Nanos give_up_at_ = 0;
   // Attempts that were abandoned because one side was away.
   uint8_t restarts_ = 0;
+  // The proof of the handshake's last message, and the nonce of a challenge that we are to answer.
+  Digest last_proof_{};
+  std::optional<uint64_t> challenge_;
+  bool awaits_challenge_ = false;
+  bool has_accepted_ = false;
   // This request goes to the peer's kernel, only to learn that it is there.
   bool knocks_ = false;
   bool is_overdue_ = false;

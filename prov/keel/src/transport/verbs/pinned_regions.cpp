@@ -1,5 +1,7 @@
 #include "transport/verbs/pinned_regions.h"
 
+#include <unistd.h>
+
 #include "base/hash.h"
 #include "base/log.h"
 #include "transport/verbs/device.h"
@@ -34,6 +36,103 @@ void explain_once(Range range, int failure) noexcept {
 }
 
 }  // namespace
+
+PinnedRegions::PinnedRegions(Device& device, const Settings& settings)
+    : device_(device), may_watch_(settings.cache_monitor != "disabled") {
+  static fi_ops_mem_notify notifications = {
+      sizeof(fi_ops_mem_notify), [](fid_mem_monitor* hooks, const void* data, size_t size) {
+        static_cast<PinnedRegions*>(hooks->fid.context)->invalidate(Range::of(data, size));
+      }};
+  monitor_.hooks().fid.context = this;
+  monitor_.hooks().import_ops = &notifications;
+}
+
+// Subscribing delivers the events of the address's earlier life, so the index comes after that. The
+// pages are pinned only after both.
+bool PinnedRegions::watch(Pin& pin) noexcept {
+  if (pin.is_subscribed || pin.is_unwatchable) return pin.is_subscribed;
+  constexpr int kAttempts = 3;
+  fid_mem_monitor& hooks = monitor_.hooks();
+  const bool has_started = may_watch_ && hooks.export_ops->start(&hooks) == 0;
+  int failure = FI_EAGAIN;
+  for (int attempt = 0; has_started && failure == FI_EAGAIN && attempt < kAttempts; ++attempt)
+    failure = -hooks.export_ops->subscribe(&hooks, pin.range.pointer(), pin.range.size());
+  pin.is_subscribed = failure == 0;
+  pin.is_unwatchable = !pin.is_subscribed;
+  if (pin.is_unwatchable) {
+    explain_once(pin.range, !may_watch_           ? "FI_MR_CACHE_MONITOR is disabled"
+                            : !has_started        ? monitor_.failure().what()
+                            : failure == FI_EBUSY ? "another userfaultfd watches it"
+                                                  : "this kernel cannot watch such memory");
+    return false;
+  }
+  const std::lock_guard guard(watch_mutex_);
+  watched_.insert(pin);
+  longest_ = std::max(longest_, pin.range.size());
+  return true;
+}
+
+void PinnedRegions::unwatch(Pin& pin) noexcept {
+  if (!std::exchange(pin.is_subscribed, false)) return;
+  {
+    const std::lock_guard guard(watch_mutex_);
+    pin.in_watched.unlink();
+    pin.in_stale.unlink();
+  }
+  fid_mem_monitor& hooks = monitor_.hooks();
+  hooks.export_ops->unsubscribe(&hooks, pin.range.pointer(), pin.range.size());
+}
+
+// An MPI may never close them, and their subscriptions would keep the next memory there watched.
+void PinnedRegions::unwatch_stale() noexcept {
+  for (std::unique_lock guard(watch_mutex_); !stale_.empty(); guard.lock()) {
+    Pin& pin = stale_.front();
+    guard.unlock();
+    unwatch(pin);
+  }
+}
+
+// A registration that a transfer uses cannot end without ending that transfer's link.
+void PinnedRegions::invalidate(Range range) noexcept {
+  const Range pages = range.whole_pages();
+  const std::lock_guard guard(watch_mutex_);
+  for (auto each = watched_.lower_bound(pages.start - std::min(pages.start, longest_));
+       each != watched_.end() && each->start < pages.end;) {
+    Pin& pin = *each++;
+    if (!pin.range.overlaps(pages)) continue;
+    pin.is_stale = true;
+    pin.in_watched.unlink();
+    stale_.push_back(pin);
+    stale_count_.fetch_add(1, std::memory_order_relaxed);
+    pin.users == 0 ? deregister_all(pin) : deregister(pin.by_offset, pin.range);
+  }
+}
+
+bool PinnedRegions::begin_use(Pin& pin) noexcept {
+  const std::lock_guard guard(watch_mutex_);
+  pin.users += pin.is_stale ? 0 : 1;
+  return !pin.is_stale;
+}
+
+bool PinnedRegions::end_use(Pin& pin) noexcept {
+  const std::lock_guard guard(watch_mutex_);
+  if (--pin.users == 0 && pin.is_stale) deregister_all(pin);
+  return pin.users == 0;
+}
+
+void PinnedRegions::deregister_all(Pin& pin) noexcept {
+  for (Handle<ibv_mr>* each : {&pin.by_offset, &pin.local, &pin.readable, &pin.writable})
+    deregister(*each, pin.range);
+}
+
+PinnedRegions::Pin& PinnedRegions::make_pin(Range range) {
+  const auto desc = static_cast<memory::Desc>(random_id() | 1);
+  Pin& pin = pins_[desc];
+  pin.desc = desc;
+  pin.range = range;
+  pin.start = range.start;
+  return pin;
+}
 
 // Leaves the cause of a failure in errno. The order on the bus stays strict, since a program may
 // poll a region for the last of several puts.
@@ -90,27 +189,32 @@ void PinnedRegions::pin(memory::Region& region, bool wants_key, bool is_device_i
   const unsigned remote_access =
       ((region.access & FI_REMOTE_READ) != 0 ? IBV_ACCESS_REMOTE_READ : 0) |
       ((region.access & FI_REMOTE_WRITE) != 0 ? IBV_ACCESS_REMOTE_WRITE : 0);
-  const auto desc = static_cast<memory::Desc>(random_id() | 1);
   const std::lock_guard guard(mutex_);
-  Pin& pin = pins_[desc];
-  pin.desc = region.desc = desc;
-  pin.range = region.range();
+  unwatch_stale();
+  Pin& pin = make_pin(region.range());
+  region.desc = pin.desc;
   pin.lent_rights = rights_lent_by(region.local_access);
+  // A job that may never leave its node pins only regions that have a key.
+  if (!(wants_key || is_device_in_use) || !watch(pin) || !begin_use(pin)) return;
 
-  const auto offset = static_cast<uint16_t>(region.start - pin.range.whole_pages().start);
+  std::optional<RegionKey> key;
   if (wants_key && region.remote_start == 0) {
     const bool writes = (remote_access & IBV_ACCESS_REMOTE_WRITE) != 0;
-    pin.by_offset =
-        register_pages(pin.range, offset, remote_access | (writes ? IBV_ACCESS_LOCAL_WRITE : 0));
-    if (!pin.by_offset) explain_once(pin.range, errno);
+    const RegionKey place =
+        RegionKey::by_offset(static_cast<uint16_t>(region.start - pin.range.whole_pages().start),
+                             static_cast<size_t>(getpagesize()), random_id());
+    Handle<ibv_mr> made = register_pages(pin.range, place.bias(),
+                                         remote_access | (writes ? IBV_ACCESS_LOCAL_WRITE : 0));
+    made ? void(key = place.with_rkey(made->rkey)) : explain_once(pin.range, errno);
+    const std::lock_guard watch_guard(watch_mutex_);
+    pin.by_offset = std::move(made);
   }
-  // A job that may never leave its node pins only regions that have a key.
   const bool needs_key = wants_key && region.remote_start == region.start;
-  if (wants_key || is_device_in_use) pin_locally(pin, needs_key ? remote_access : 0, needs_key);
-
-  region.has_device_key = pin.by_offset || pin.local_has_key;
-  if (pin.by_offset) region.key = RegionKey{pin.by_offset->rkey, offset}.word();
-  if (pin.local_has_key) region.key = RegionKey{pin.local->rkey, 0}.word();
+  pin_locally(pin, needs_key ? remote_access : 0, needs_key);
+  if (pin.local_has_key) key = RegionKey::by_address(pin.local->rkey, random_id());
+  region.has_device_key = key.has_value();
+  if (key) region.key = key->word();
+  end_use(pin);
 }
 
 bool PinnedRegions::unpin(memory::Desc desc, memory::Unpin what) noexcept {
@@ -118,10 +222,14 @@ bool PinnedRegions::unpin(memory::Desc desc, memory::Unpin what) noexcept {
   const auto found = pins_.find(desc);
   if (found == pins_.end()) return true;
   Pin& pin = found->second;
+  std::unique_lock watch_guard(watch_mutex_);
   deregister(pin.by_offset, pin.range);
+  // Only a holder of `mutex_` changes that count.
+  const bool is_in_use = pin.users != 0;
+  watch_guard.unlock();
   if (what == memory::Unpin::key_only) return withdraw_local_key(pin);
   pin.is_closed = true;
-  if (pin.users != 0) return !pin.local_has_key;
+  if (is_in_use) return !pin.local_has_key;
   destroy(pin);
   return true;
 }
@@ -130,17 +238,21 @@ bool PinnedRegions::withdraw_local_key(Pin& pin) noexcept {
   if (!pin.local_has_key) return true;
   pin.is_losing_key = pin.users != 0;
   if (pin.is_losing_key) return false;
-  // The old one goes last, or the device might give its rkey to the new one. For that moment, the
-  // budget counts only one of them.
-  const Handle<ibv_mr> keyed = std::move(pin.local);
-  device_.cache().give_back(pin.range.whole_pages().size());
-  pin_locally(pin, 0, false);
+  if (!begin_use(pin)) return true;
+  {
+    // The old one goes last, or the device might give its rkey to the new one. For that moment, the
+    // budget counts only one of them.
+    const Handle<ibv_mr> keyed = std::move(pin.local);
+    device_.cache().give_back(pin.range.whole_pages().size());
+    pin_locally(pin, 0, false);
+  }
+  end_use(pin);
   return true;
 }
 
 void PinnedRegions::destroy(Pin& pin) noexcept {
-  for (Handle<ibv_mr>* each : {&pin.local, &pin.readable, &pin.writable})
-    deregister(*each, pin.range);
+  unwatch(pin);
+  deregister_all(pin);
   pins_.erase(memory::Desc(pin.desc));
 }
 
@@ -158,24 +270,50 @@ ibv_mr* PinnedRegions::registration_with(Pin& pin, unsigned rights) noexcept {
   return further.get();
 }
 
-PinnedRegions::Hold PinnedRegions::acquire(memory::Desc desc, Range range,
-                                           unsigned rights) noexcept {
+PinnedRegions::Hold PinnedRegions::register_once(Range range, unsigned rights) noexcept {
+  try {
+    Pin& pin = make_pin(range);
+    pin.lent_rights = rights & (memory::kRemoteRead | memory::kRemoteWrite);
+    pin.is_closed = true;
+    pin.users = 1;
+    pin_locally(pin, 0, false);
+    if (ibv_mr* registration = pin.local ? registration_with(pin, rights) : nullptr)
+      return {&pin, registration};
+    destroy(pin);
+  } catch (const std::exception&) {
+    // The transfer is copied.
+  }
+  return {};
+}
+
+PinnedRegions::Hold PinnedRegions::acquire(memory::Desc desc, Range range, unsigned rights,
+                                           bool may_register) noexcept {
   if (!memory::may_be_pinned(desc)) return {};
   const std::lock_guard guard(mutex_);
   const auto found = pins_.find(desc);
   if (found == pins_.end()) return {};
   Pin& pin = found->second;
-  if (pin.is_closed || pin.is_losing_key || pin.has_failed || !pin.range.contains(range)) return {};
-  if (!pin.local) pin_locally(pin, 0, false);
-  ibv_mr* registration = pin.local ? registration_with(pin, rights) : nullptr;
-  if (registration == nullptr) return {};
-  ++pin.users;
-  return {&pin, registration};
+  if (pin.is_closed || pin.is_losing_key || !pin.range.contains(range) || !begin_use(pin))
+    return {};
+  ibv_mr* registration = nullptr;
+  if (watch(pin) && !pin.has_failed) {
+    if (!pin.local) pin_locally(pin, 0, false);
+    if (pin.local) registration = registration_with(pin, rights);
+  }
+  // Asking may deliver the very notification that makes it stale, so that is read afterwards.
+  fid_mem_monitor& hooks = monitor_.hooks();
+  if (registration != nullptr &&
+      hooks.export_ops->valid(&hooks, pin.range.pointer(), pin.range.size())) {
+    const std::lock_guard watch_guard(watch_mutex_);
+    if (!pin.is_stale) return {&pin, registration};
+  }
+  end_use(pin);
+  return pin.is_unwatchable && may_register ? register_once(range, rights) : Hold();
 }
 
 void PinnedRegions::release(Pin& pin) noexcept {
   const std::lock_guard guard(mutex_);
-  if (--pin.users == 0 && pin.is_closed) destroy(pin);
+  if (end_use(pin) && pin.is_closed) destroy(pin);
 }
 
 }  // namespace keel::verbs

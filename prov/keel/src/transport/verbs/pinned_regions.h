@@ -1,14 +1,18 @@
-// The regions that the application has registered under FI_MR_ALLOCATED. Their pages stay in place,
-// so they need no monitor, and may be of any kind.
+// The regions that the application has registered under FI_MR_ALLOCATED, in memory of any kind.
 //
-// A transfer finds one by its `desc`, and never by address: an MPI that caches regions closes one
-// only some time after its memory has been freed, and other pages may be there by then.
+// It has promised that their pages stay in place. But an MPI that caches regions misses some
+// changes, so each is watched as a cached registration is. A change ends its registrations and its
+// device's key. Its transfers then use the cache, and its process serves peers. A region that
+// cannot be watched is never kept: it has no such key, and each transfer registers its own bytes.
 #pragma once
 
 #include <mutex>
 #include <unordered_map>
 
+#include "base/list.h"
+#include "base/settings.h"
 #include "memory/cache.h"
+#include "memory/monitor.h"
 #include "memory/regions.h"
 #include "transport/verbs/handles.h"
 
@@ -38,11 +42,19 @@ class PinnedRegions {
     // In both cases no new transfer may use it.
     bool is_closed = false;
     bool is_losing_key = false;
-    unsigned users = 0;
     memory::Desc desc{};
+    bool is_subscribed = false;
+    bool is_unwatchable = false;
+
+    // These need `watch_mutex_`, as does `by_offset`. While it has no user, so do the rest.
+    unsigned users = 0;
+    bool is_stale = false;
+    uintptr_t start = 0;
+    SetHook in_watched;
+    ListHook in_stale;
   };
 
-  explicit PinnedRegions(Device& device) : device_(device) {}
+  PinnedRegions(Device& device, const Settings& settings);
 
   // As Driver's.
   void pin(memory::Region& region, bool wants_key, bool is_device_in_use);
@@ -52,9 +64,14 @@ class PinnedRegions {
     Pin* pin = nullptr;
     ibv_mr* registration = nullptr;
   };
-  // Empty unless that region covers the range, and can have these rights.
-  Hold acquire(memory::Desc desc, Range range, unsigned rights) noexcept;
+  // Empty unless that region covers the range with the pages that are there now, and can have these
+  // rights. `may_register` allows a registration for this transfer alone.
+  Hold acquire(memory::Desc desc, Range range, unsigned rights, bool may_register) noexcept;
   void release(Pin& pin) noexcept;
+
+  // The pages there have changed. It takes only `watch_mutex_`.
+  void invalidate(Range range) noexcept;
+  uint64_t stale_count() const { return stale_count_.load(std::memory_order_relaxed); }
 
  private:
   Handle<ibv_mr> register_pages(Range range, uint64_t address, unsigned access) noexcept;
@@ -62,12 +79,34 @@ class PinnedRegions {
   void pin_locally(Pin& pin, unsigned remote_access, bool has_key) noexcept;
   bool withdraw_local_key(Pin& pin) noexcept;
   ibv_mr* registration_with(Pin& pin, unsigned rights) noexcept;
+  Hold register_once(Range range, unsigned rights) noexcept;
   void destroy(Pin& pin) noexcept;
 
+  Pin& make_pin(Range range);
+  bool watch(Pin& pin) noexcept;
+  void unwatch(Pin& pin) noexcept;
+  void unwatch_stale() noexcept;
+  bool begin_use(Pin& pin) noexcept;
+  // Returns whether that was the last.
+  bool end_use(Pin& pin) noexcept;
+  void deregister_all(Pin& pin) noexcept;
+
   Device& device_;
-  // It is taken before the cache's locks.
+  const bool may_watch_;
+  // It is taken before the cache's locks and the monitor's.
   std::mutex mutex_;
+  // Notifications come from within any call to the monitor or the cache, so neither is called with
+  // this held.
+  std::mutex watch_mutex_;
   std::unordered_map<memory::Desc, Pin> pins_;
+  Index<Pin, &Pin::in_watched, KeyIn<Pin, uintptr_t, &Pin::start>> watched_;
+  // No watched region is longer, which bounds the search for those that hold an address.
+  size_t longest_ = 0;
+  // Those that have yet to end their subscriptions.
+  List<Pin, &Pin::in_stale> stale_;
+  std::atomic<uint64_t> stale_count_{0};
+  // Last, so that notifications end first.
+  memory::Monitor monitor_{memory::Monitor::Client::own_cache, memory::Watchable::any};
 };
 
 }  // namespace keel::verbs

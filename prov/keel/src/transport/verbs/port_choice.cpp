@@ -8,11 +8,17 @@
 namespace keel::verbs {
 namespace {
 
-bool is_named(const Port& port, const std::string& names) {
+bool is_device_named(const Port& port, const std::string& names) {
   return std::ranges::any_of(listed_words(names), [&](std::string_view name) {
-    return name == port.device || name == format("%s:%u", port.device.c_str(), port.number) ||
-           (port.has_ip() && (name == port.interface || name == port.ip.text()));
+    return name == port.device || name == format("%s:%u", port.device.c_str(), port.number);
   });
+}
+
+bool is_named(const Port& port, const std::string& names) {
+  return is_device_named(port, names) ||
+         std::ranges::any_of(listed_words(names), [&](std::string_view name) {
+           return port.has_ip() && (name == port.interface || name == port.ip.text());
+         });
 }
 
 // Of each port, only the first address counts, so that one with several gets no more ranks.
@@ -36,18 +42,31 @@ std::string Port::text() const {
   return problem.empty() ? text : text + ": " + problem;
 }
 
-Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source,
+// An interface's name does not ask for it, since that also chooses where TCP goes.
+bool is_wanted(const Port& port, const Settings& settings) {
+  return !port.is_soft_roce || settings.names_verbs || is_device_named(port, settings.iface);
+}
+
+Port choose_port(const std::vector<Port>& ports, const Settings& settings, const Ip& source,
                  const Placement& placement) {
+  const std::string& iface = settings.iface;
   std::vector<const Port*> usable;
   std::string seen;
   for (const Port& port : ports) {
     seen += (seen.empty() ? "" : "; ") + port.text();
-    if (port.problem.empty() && (iface.empty() || is_named(port, iface))) usable.push_back(&port);
+    if (!port.problem.empty()) continue;
+    if (!is_wanted(port, settings)) {
+      seen += format(": soft RoCE is used only if asked for, as by FI_KEEL_IFACE=%s",
+                     port.device.c_str());
+    } else if (iface.empty() || is_named(port, iface)) {
+      usable.push_back(&port);
+    }
   }
   if (!usable.empty()) {
     const auto is_source = [&](const Port& port) { return port.has_ip() && port.ip == source; };
     const auto speed = [&](const Port& port) {
-      return std::tuple(is_source(port), port.gigabits, port.has_ip(), port.ip.is_v4());
+      return std::tuple(is_source(port), !port.is_soft_roce, port.gigabits, port.has_ip(),
+                        port.ip.is_v4());
     };
     // Ties go to the first, so that identical nodes choose the same network. A list says that its
     // ports reach each other.

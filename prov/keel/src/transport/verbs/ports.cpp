@@ -16,6 +16,7 @@ namespace keel::verbs {
 namespace {
 
 constexpr int kShallowestQueue = 8;
+constexpr uint32_t kSoftRoceVendor = 0xffffff;
 
 std::string text_of(const ibv_gid& gid) {
   char text[INET6_ADDRSTRLEN];
@@ -33,6 +34,7 @@ void describe_port(ibv_context& context, const ibv_device_attr& limits, Port& po
   port.gid = text_of(gid);
   port.mtu = 128U << state.active_mtu;
   port.is_active = state.state == IBV_PORT_ACTIVE;
+  port.is_soft_roce = limits.vendor_id == kSoftRoceVendor;
   if (port.is_infiniband())
     port.network = format("%llx/%u", gid.global.subnet_prefix, state.sm_lid);
   port.limits = {{"max_qp", limits.max_qp},        {"max_qp_wr", limits.max_qp_wr},

@@ -20,6 +20,7 @@ struct Port : Nic {
   std::string network;
   // Why keel cannot use it, or nothing.
   std::string problem;
+  bool is_soft_roce = false;
   // What the device says that it can do, for reports.
   std::vector<std::pair<const char*, uint64_t>> limits;
 
@@ -35,10 +36,13 @@ struct Port : Nic {
 // Throws FI_ENODEV in a build without verbs.
 std::vector<Port> find_ports();
 
+// Soft RoCE is slower than TCP and can lose data unnoticed, so a setting must ask for it.
+bool is_wanted(const Port& port, const Settings& settings);
+
 // Of the ports that FI_KEEL_IFACE names, or else of those in the fastest one's network: the one
 // with the source address, else the nearest, else the fastest. Equal ones are shared out between
-// ranks. Throws FI_ENODEV if there is none, and FI_EINVAL if `iface` matches none.
-Port choose_port(const std::vector<Port>& ports, const std::string& iface, const Ip& source,
+// ranks. Throws FI_ENODEV if there is none, and FI_EINVAL if that setting matches none.
+Port choose_port(const std::vector<Port>& ports, const Settings& settings, const Ip& source,
                  const Placement& placement = Placement::of_this_thread());
 
 // Whether the settings can be met by the other transports alone.

@@ -1,27 +1,53 @@
 // The key of a region that its device serves: an rkey, in the 64 bits that the application sees.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
 namespace keel::verbs {
 
-// From the top: a set bit, which keel's other keys lack; 15 bits that check the rest, so that a
-// damaged key does not reach another region; the offset; and the rkey.
-struct RegionKey {
-  static std::optional<RegionKey> parse(uint64_t key) {
-    const RegionKey parts{static_cast<uint32_t>(key), static_cast<uint16_t>(key >> 32)};
-    return parts.word() == key ? std::optional(parts) : std::nullopt;
+// From the top: a set bit, which keel's other keys lack; whether the region is addressed by offset;
+// 30 more bits; and the rkey, which many devices merely count up.
+//
+// By offset, those bits say where the region lies among the device's addresses. They are random but
+// for its place in a page, so the device itself refuses a guess. By address, the device can check
+// only the rkey and the address. Then 16 bits are random, which the process checks, and 14 check
+// the rest, so that a damaged key does not reach another region.
+class RegionKey {
+ public:
+  static std::optional<RegionKey> parse(uint64_t word) {
+    const bool is_sound = (word & kByOffset) != 0 ? (word & kMark) != 0 : checked(word) == word;
+    return is_sound ? std::optional(RegionKey(word)) : std::nullopt;
   }
-  uint64_t word() const {
-    const uint64_t low = uint64_t{offset} << 32 | rkey;
-    return uint64_t{1} << 63 | (low * 0x9e3779b97f4a7c15 >> 49) << 48 | low;
+  static RegionKey by_address(uint32_t rkey, uint64_t random) {
+    return RegionKey(checked(random << 32 | rkey));
+  }
+  // It lacks its rkey, since the registration must be made at its `bias`.
+  static RegionKey by_offset(uint16_t place_in_page, size_t page_size, uint64_t random) {
+    return RegionKey(kMark | kByOffset | ((random & ~(page_size - 1)) | place_in_page) << 32);
+  }
+  RegionKey with_rkey(uint32_t rkey) const { return RegionKey(word_ | rkey); }
+
+  uint64_t word() const { return word_; }
+  uint32_t rkey() const { return static_cast<uint32_t>(word_); }
+  // What the device's addresses are ahead of the application's.
+  uint64_t bias() const {
+    return (word_ & kByOffset) != 0 ? (word_ & kUpperBits) | (word_ >> 32 & 0xffff) : 0;
   }
 
-  uint32_t rkey;
-  // What the device's addresses are ahead of the application's. They must lie in a page as the
-  // memory does, so a region that is addressed by offset begins a little above 0.
-  uint16_t offset;
+ private:
+  static constexpr uint64_t kMark = uint64_t{1} << 63;
+  static constexpr uint64_t kByOffset = uint64_t{1} << 62;
+  static constexpr uint64_t kUpperBits = uint64_t{0x3fff} << 48;
+
+  explicit RegionKey(uint64_t word) : word_(word) {}
+  static uint64_t checked(uint64_t word) {
+    const uint64_t low = word << 16 >> 16;
+    return kMark | (low * 0x9e3779b97f4a7c15 >> 50) << 48 | low;
+  }
+
+  uint64_t word_;
 };
 
 }  // namespace keel::verbs

@@ -1,6 +1,7 @@
 #include "transport/verbs/rma_channel.h"
 
 #include "base/log.h"
+#include "memory/memcheck.h"
 #include "transport/verbs/region_key.h"
 #include "transport/verbs/transport.h"
 
@@ -122,7 +123,7 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   const bool writes = access == Access::write;
   const bool is_inline = writes && local.size <= inline_limit_;
   const bool fits_buffer = local.size <= queues.packet_limit();
-  Operation operation{request, {}, {}, {}, {}};
+  Operation operation{request, {}, {}, {}, {}, writes ? LocalBuffer() : local};
   Buffer source{local.data, 0};
   if (!is_inline) {
     operation.lease =
@@ -142,7 +143,8 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
     }
   }
 
-  if (!writes && device.may_cut_reads_short())
+  // A mark also stays if the registration has old pages.
+  if (!writes && (device.may_cut_reads_short() || operation.lease))
     operation.mark = {{source.data, local.size}, request};
 
   // The application may have held sends back for this, its last operation.
@@ -152,7 +154,7 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
     ibv_send_wr work{};
     work.opcode = writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
     work.send_flags = IBV_SEND_SIGNALED | (is_inline ? IBV_SEND_INLINE : 0);
-    work.wr.rdma = {region.address + key->offset + done, key->rkey};
+    work.wr.rdma = {region.address + key->bias() + done, key->rkey()};
     const ibv_sge piece{reinterpret_cast<uintptr_t>(source.data + done),
                         static_cast<uint32_t>(size), source.key};
     done += size;
@@ -191,6 +193,19 @@ void RmaChannel::retire(const Operation& operation) noexcept {
   --link_.buffers_held_;
 }
 
+// Only a refusal shows that nothing behind it has landed. After silence, or an error at our end,
+// any of the puts may have, with only its acknowledgement lost.
+OneSidedEnd RmaChannel::judge(ibv_wc_status status, bool is_unread) noexcept {
+  if (state_ != State::open) return was_refused_ ? OneSidedEnd::dropped : OneSidedEnd::doubtful;
+  // The queue pair is left alone after a doubtful read, since later puts may have landed.
+  if (status == IBV_WC_SUCCESS) return is_unread ? OneSidedEnd::doubtful : OneSidedEnd::done;
+  state_ = State::flushing;
+  was_refused_ = status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
+  pause_after_flush_ = status == IBV_WC_RETRY_EXC_ERR ? kLongPause : 0;
+  halt(initiator_.get());
+  return was_refused_ ? OneSidedEnd::refused : OneSidedEnd::doubtful;
+}
+
 // Every request is signalled, so each has a completion, and they come in order.
 void RmaChannel::digest(const ibv_wc& completion) noexcept {
   if (is_idle()) return;
@@ -198,24 +213,23 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   // Once the endpoint is closing, the application may have freed its buffer.
   const bool may_touch = !link_.aborted_ && !transport_.context_.owner.is_closing();
   const bool is_unread = operation.mark && may_touch && operation.mark.take_back(operation.request);
-  if (completion.status != IBV_WC_SUCCESS && state_ == State::open) {
-    state_ = State::flushing;
-    pause_after_flush_ = completion.status == IBV_WC_RETRY_EXC_ERR ? kLongPause : 0;
-    halt(initiator_.get());
-  }
-  // A doubtful read is made again. The queue pair is left alone, since later puts may have landed.
-  const bool succeeded = state_ == State::open && !is_unread;
+  const OneSidedEnd end = judge(completion.status, is_unread);
+  const bool succeeded = end == OneSidedEnd::done;
+  if (is_unread && completion.status == IBV_WC_SUCCESS && operation.lease)
+    link_.distrust(operation.local);
   // What fails on a link that is closing is failed with the link.
   const bool reports = operation.request != nullptr && !link_.aborted_ &&
                        (succeeded || link_.state == Link::State::ready);
   if (succeeded && may_touch && !operation.copy_to.empty())
     std::memcpy(operation.copy_to.data(), operation.bounce.data, operation.copy_to.size());
+  if (succeeded) memory::note_written(operation.local.data, operation.local.size);
   retire(operation);
   // The peer's device has answered, which says nothing of its process.
   if (succeeded) link_.heard_from_ = true;
   if (reports) {
-    transport_.context_.stats.verbs_rma_redone += succeeded ? 0 : 1;
-    transport_.context_.owner.one_sided_finished(operation.request, succeeded);
+    const bool is_redone = end == OneSidedEnd::doubtful ? operation.local.size != 0 : !succeeded;
+    transport_.context_.stats.verbs_rma_redone += is_redone ? 1 : 0;
+    transport_.context_.owner.one_sided_finished(operation.request, end);
   }
   if (state_ != State::flushing || !is_idle() || link_.state != Link::State::ready) return;
   close(pause_after_flush_);

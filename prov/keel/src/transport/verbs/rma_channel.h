@@ -2,7 +2,7 @@
 //
 // A wrong key, range or right puts both ends of a connection in the error state, so these are apart
 // from the link's own, and are replaced when that happens. Each direction has its own pair. What a
-// failed one flushes has therefore had no effect, whereas a shared pair would also flush the other
+// refusal flushes has therefore had no effect, whereas a shared pair would also flush the other
 // side's writes that had landed, and those must not be made again.
 #pragma once
 
@@ -54,6 +54,7 @@ class RmaChannel {
     Buffer bounce;
     std::span<std::byte> copy_to;
     ReadMark mark;
+    LocalBuffer local{};
   };
 
   QueuePair create_queue_pair(ibv_cq* completions, uint32_t depth, uint32_t& inline_limit) const;
@@ -63,6 +64,7 @@ class RmaChannel {
   void close(Nanos pause) noexcept;
   bool post(ibv_send_wr work, ibv_sge piece, const Operation& operation) noexcept;
   void retire(const Operation& operation) noexcept;
+  OneSidedEnd judge(ibv_wc_status status, bool is_unread) noexcept;
 
   Transport& transport_;
   Link& link_;
@@ -71,6 +73,8 @@ class RmaChannel {
   // After a failure that may last, puts and gets go by packets until then.
   Nanos next_try_ = 0;
   Nanos pause_after_flush_ = 0;
+  // While it is flushing: the peer's device has said where it stopped.
+  bool was_refused_ = false;
   uint32_t inline_limit_ = 0;
   uint64_t posted_ = 0;
   uint64_t completed_ = 0;

@@ -106,13 +106,19 @@ unsigned Transport::poll() noexcept {
   unsigned seen = 0;
   if (std::exchange(has_undelivered_, false)) [[unlikely]]
     for (Link& link : links_) seen += deliver(link);
+  // A link can go only once the queues have been empty, which other links' traffic must not put
+  // off. That traffic gets no credit meanwhile, so it does end.
+  const bool reaps = !closing_.empty();
   for (size_t index = 0; queues_ && index < queues_->completion_queue_count(); ++index) {
-    ibv_wc completions[kPollBatch];
-    const int count = ibv_poll_cq(queues_->completion_queue(index), kPollBatch, completions);
-    if (count < 0) fail_all("the completion queue cannot be polled");
-    for (int i = 0; i < count; ++i, ++seen) digest(completions[i]);
+    int count = 0;
+    do {
+      ibv_wc completions[kPollBatch];
+      count = ibv_poll_cq(queues_->completion_queue(index), kPollBatch, completions);
+      if (count < 0) fail_all("the completion queue cannot be polled");
+      for (int i = 0; i < count; ++i, ++seen) digest(completions[i]);
+    } while (reaps && count == kPollBatch);
   }
-  if (seen == 0 && !closing_.empty()) seen = reap();
+  if (reaps) seen += reap();
   if (!spent_.empty()) replenish();
   if (seen != 0) flush_batch();
   if (has_news_) [[unlikely]]
@@ -279,7 +285,7 @@ void Transport::read_mailbox() {
   }
 }
 
-// Runs only when the completion queues are empty.
+// Runs only when the completion queues have just been emptied.
 unsigned Transport::reap() {
   const Nanos time = now();
   unsigned reaped = 0;
@@ -288,7 +294,7 @@ unsigned Transport::reap() {
     const Nanos waited = time - link.closed_at_;
     const bool drained = link.is_idle() && (link.receives_ended_ || link.inbox_->is_flushed() ||
                                             waited > kReceiveGrace);
-    // One more empty poll must follow the moment at which the last completion was written.
+    // One more such poll must follow the moment at which the last completion was written.
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
     if (!link.undelivered_.empty()) continue;
     if (link.fate == Fate::closed) link.failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};

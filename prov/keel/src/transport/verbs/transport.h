@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <list>
+#include <map>
 #include <optional>
 #include <unordered_map>
 
@@ -52,11 +53,26 @@ class Transport final : public keel::Transport {
   static constexpr Nanos kAttemptTime = 5 * kSecond;
   static constexpr uint8_t kMostDoublings = 6;
 
+  static constexpr int kResolveTimeoutMs = 5000;
+  // The connection manager's reasons for a rejection: nothing has that port, and the listener
+  // itself.
+  static constexpr int kNoListener = 8;
+  static constexpr int kRejectedByConsumer = 28;
+  // For a request that is only to be rejected. It is the management queue pair's, which no
+  // connection has.
+  static constexpr uint32_t kNoQueuePair = 1;
+
   // A peer's request that waits for a queue pair, or for an earlier link to go.
   struct Call {
     Handle<rdma_cm_id> id;
     CmEvent event;
     bool needs_room = false;
+    // Both are set once the caller has proved itself.
+    std::optional<ProofKey> key{};
+    Address peer{};
+    // Our own request to the address that it has stated, and what came of that.
+    Handle<rdma_cm_id> check{};
+    std::optional<Refusal> verdict_on_address{};
   };
 
   void listen();
@@ -102,6 +118,7 @@ class Transport final : public keel::Transport {
   void check_deadlines();
   void on_accepted(Link& link, const CmEvent& event);
   void on_rejected(Link& link, const CmEvent& event);
+  void verify(Link& link, const Hello& hello) const;
   void greeted(Link& link, const Hello& hello);
   void established(Link& link);
 
@@ -110,10 +127,15 @@ class Transport final : public keel::Transport {
   void answer_calls();
   // Returns false if the call has to wait.
   bool answer(Call& call);
+  Refusal authenticate(Call& call);
   std::optional<Refusal> admit(Call& call);
-  void accept(Link& link, const CmEvent& event, const Hello& hello);
+  void accept(Link& link, const Call& call, const Hello& hello);
   void abandon_acceptance(Link& link, const Error& cause);
   void break_standstill(Nanos time);
+
+  // In address_check.cpp.
+  void begin_address_check(Call& call);
+  void continue_address_check(Call& call, const CmEvent& event) noexcept;
 
   const TransportContext context_;
   Device& device_;
@@ -135,6 +157,9 @@ class Transport final : public keel::Transport {
   // Those with buffers to post again, or credit to return.
   List<Link, &Link::in_spent_> spent_;
   std::list<Call> calls_;
+  // The proofs of the challenges that have not been answered, by their nonces, which count up.
+  std::map<uint64_t, Digest> challenges_;
+  uint64_t challenges_made_ = 0;
   // When we withdraw a call of ours, if they have taken all the room.
   std::optional<Nanos> standstill_ends_;
   Nanos next_sharing_out_ = 0;

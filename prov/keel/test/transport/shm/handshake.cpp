@@ -22,12 +22,12 @@ TEST(memory_that_could_shrink_is_not_mapped) {
 
 TEST(a_local_hello_of_another_version_is_refused_by_name) {
   Hello hello;
-  hello.from = Address::from_text("fi_keel://4/1/1/1/0/::");
+  hello.from = Address::from_text("fi_keel://5/1/1/1/0/::");
   const auto bytes = std::as_bytes(std::span(&hello, 1));
   CHECK_EQ(parse_hello(bytes).from.id, 1);
   CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "malformed");
   ++hello.from.version;
-  CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "has version 5");
+  CHECK_HAS(thrown_by([&] { parse_hello(bytes.first(50)); }), "has version 6");
 }
 
 TEST(single_copy_needs_the_token_and_an_open_guard) {

@@ -14,9 +14,9 @@ namespace {
 // Both ends of one ring. Each packet has the pattern of its own serial number.
 struct Pipe {
   explicit Pipe(BounceBuffer& bounce)
-      : writer(memory.as<RingSegment>()),
-        reader(memory.as<RingSegment>(), bounce.at(0)),
-        bulk(&bounce) {}
+      : writer(memory.as<RingSegment>()), reader(memory.as<RingSegment>(), bounce.at(0)) {
+    bulk.use(bounce);
+  }
 
   bool write(uint32_t size, uint64_t serial) {
     const bool is_bulk = size >= kSmallestBulk;

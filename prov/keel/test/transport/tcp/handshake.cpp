@@ -72,9 +72,21 @@ TEST(a_recorded_tcp_handshake_does_not_work_twice) {
   CHECK_EQ(first.answering.hear(proof), Refusal::none);
 }
 
+TEST(a_tcp_caller_cannot_state_the_id_of_another) {
+  const Address victim = Address::of_new_endpoint();
+  Address impostor = Address::of_new_endpoint();
+  impostor.id = victim.id;
+  const AuthKey key;
+  Handshake calling(impostor, key, Conversation::callee);
+  Handshake answering(Conversation::callee, key);
+  CHECK_EQ(answering.hear(calling.speak()), Refusal::none);
+  CHECK_EQ(calling.hear(answering.speak()), Refusal::none);
+  CHECK_EQ(answering.hear(calling.speak()), Refusal::not_its_address);
+}
+
 TEST(a_tcp_refusal_says_what_the_caller_lacks) {
   const auto answer = [](Conversation&& talk, uint64_t key = 0) {
-    talk.key.words[0] = key;
+    talk.callees_key.words[0] = key;
     return talk.answering.hear(talk.calling.speak());
   };
   Address guessed = Conversation::callee;

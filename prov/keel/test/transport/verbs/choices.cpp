@@ -25,6 +25,12 @@ Port port_of(const char* device, unsigned number, const char* interface, const c
   return port;
 }
 
+Settings naming(const char* iface) {
+  Settings settings;
+  settings.iface = iface;
+  return settings;
+}
+
 // Two sockets of two NUMA nodes each, with four cores of two threads in each node.
 struct MadeUpNode {
   MadeUpNode() {
@@ -60,7 +66,8 @@ struct MadeUpNode {
 
   std::string choice(const std::vector<unsigned>& cpus, std::optional<size_t> local_rank = {},
                      const char* iface = "") const {
-    return choose_port(ports, iface, {}, Placement::of(root.path + "/node", cpus, local_rank))
+    return choose_port(ports, naming(iface), {},
+                       Placement::of(root.path + "/node", cpus, local_rank))
         .device;
   }
 
@@ -128,13 +135,26 @@ TEST(the_fastest_usable_port_is_chosen_unless_one_is_named) {
       port_of("mlx5_2", 1, "ib0", "127.0.0.2", 200), port_of("mlx5_2", 2, "ib1", "127.0.0.3", 200)};
   ports[1].problem = "the port is not active";
   const Ip slow_ip = ports[0].ip;
-  CHECK_EQ(choose_port(ports, "", {}).interface, "ib0");
-  CHECK_EQ(choose_port(ports, "", slow_ip).interface, "eth0");
+  CHECK_EQ(choose_port(ports, naming(""), {}).interface, "ib0");
+  CHECK_EQ(choose_port(ports, naming(""), slow_ip).interface, "eth0");
   for (const char* name : {"mlx5_2:2", "ib1", "127.0.0.3"})
-    CHECK_EQ(choose_port(ports, name, slow_ip).interface, "ib1");
-  CHECK_HAS(thrown_by([&] { choose_port(ports, "mlx5_1", {}); }),
+    CHECK_EQ(choose_port(ports, naming(name), slow_ip).interface, "ib1");
+  CHECK_HAS(thrown_by([&] { choose_port(ports, naming("mlx5_1"), {}); }),
             "mlx5_1:1: the port is not active");
-  CHECK_EQ(thrown_by([] { choose_port({}, "", {}); }), "no RDMA device was found");
+  CHECK_EQ(thrown_by([] { choose_port({}, naming(""), {}); }), "no RDMA device was found");
+}
+
+TEST(soft_roce_is_used_only_if_it_is_asked_for) {
+  std::vector<Port> ports{port_of("rxe0", 1, "eth0", "127.0.0.1", 10)};
+  ports[0].is_soft_roce = true;
+  for (const char* name : {"", "eth0", "127.0.0.1"})
+    CHECK_HAS(thrown_by([&] { choose_port(ports, naming(name), {}); }),
+              "soft RoCE is used only if asked for, as by FI_KEEL_IFACE=rxe0");
+  for (const char* name : {"rxe0", "rxe0:1"})
+    CHECK_EQ(choose_port(ports, naming(name), {}).device, "rxe0");
+  Settings listed;
+  listed.names_verbs = true;
+  CHECK_EQ(choose_port(ports, listed, {}).device, "rxe0");
 }
 
 TEST(a_verbs_hello_of_another_version_is_refused_by_name) {
@@ -146,7 +166,7 @@ TEST(a_verbs_hello_of_another_version_is_refused_by_name) {
   CHECK_HAS(thrown_by([&] { Hello::parse(&hello, 20); }), "malformed");
   ++hello.version;
   CHECK_HAS(thrown_by([&] { Hello::parse(&hello, 3); }),
-            "the peer has version 5 and this keel has version 4");
+            "the peer has version 6 and this keel has version 5");
 }
 
 }  // namespace keel::verbs

@@ -26,6 +26,7 @@ class Keel(AutotoolsPackage):
     # They are headers alone, but only a link dependency is put on the include path.
     depends_on("boost")
     depends_on("nlohmann-json")
+    depends_on("valgrind~mpi~boost", type="build")
     depends_on("libfabric@1.17:")
     depends_on("libsodium")
     depends_on("rdma-core@35:", when="+verbs")

@@ -1,0 +1,51 @@
+// What every transport's handshake is keyed with: the callee's secret and the auth_key. A message's
+// proof shows that its sender knows both, and reveals neither.
+#pragma once
+
+#include <optional>
+
+#include "base/address.h"
+#include "base/hash.h"
+
+namespace keel {
+
+// What stands for the callee's secret. A server asks for none. The last two are for calling back:
+// a ticket comes with a suspension, and a token with a hello within the node.
+enum class Credential : uint8_t { none, secret, ticket, token };
+
+class ProofKey {
+ public:
+  static ProofKey for_calling(const Address& callee, const AuthKey& auth_key);
+  // Nothing if that credential does not let a caller in.
+  static std::optional<ProofKey> for_answering(const Address& self, const AuthKey& auth_key,
+                                               Credential credential, uint64_t caller_id);
+  static ProofKey of_token(uint64_t token, const AuthKey& auth_key);
+
+  Credential credential() const { return credential_; }
+
+  // It covers every field, and the proof of the message before. So a message that answers a fresh
+  // one cannot be played back.
+  template <class Message>
+  Digest proof_of(Message message, const Digest& previous = {}) const {
+    static_assert(std::has_unique_object_representations_v<Message>);
+    message.proof = previous;
+    return digest_of(std::as_bytes(std::span(&message, 1)), key_);
+  }
+  template <class Message>
+  bool proves(const Message& message, const Digest& previous = {}) const {
+    return is_same_digest(message.proof, proof_of(message, previous));
+  }
+
+ private:
+  ProofKey(Credential credential, const Address::Secret& secret, const AuthKey& auth_key);
+
+  Credential credential_;
+  std::array<std::byte, sizeof(Address::Secret) + sizeof(AuthKey)> key_;
+};
+
+// Why a caller is refused.
+Error lacks_secret();
+Error wrong_auth_key();
+Error takes_anothers_address();
+
+}  // namespace keel
