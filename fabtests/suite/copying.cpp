@@ -231,5 +231,11 @@ TEST_IN(kMemcheck, received_bytes_are_defined) {
     }
     rank.barrier();
     if (rank.index == 0) CHECK_THAT(endpoint.counter("shm_single_copy_bytes"), >, 0);
+    // A close asks whether the buffer's pages are mapped, and they hold other blocks too.
+    Endpoint brief(endpoint, {});
+    Request unfinished;
+    brief.send(brief.insert(endpoint.name()), shared.bytes.data(), kMiB, 0, unfinished);
+    brief.close();
+    CHECK_EQ(VALGRIND_COUNT_ERRORS, 0);
   });
 }

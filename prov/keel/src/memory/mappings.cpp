@@ -12,6 +12,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "memory/memcheck.h"
 
 namespace keel::memory {
 namespace {
@@ -141,7 +142,8 @@ void MemoryMap::parse(Range range, Areas& areas) const {
 bool is_mapped(Range range) noexcept {
   const Range pages = range.whole_pages();
   return pages.contains(range) &&
-         (msync(pages.pointer(), pages.size(), MS_ASYNC) == 0 || errno != ENOMEM);
+         (unchecked([&] { return msync(pages.pointer(), pages.size(), MS_ASYNC); }) == 0 ||
+          errno != ENOMEM);
 }
 
 bool is_accessible(Range range, bool writes) noexcept {

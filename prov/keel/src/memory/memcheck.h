@@ -12,4 +12,12 @@ inline void note_written([[maybe_unused]] const void* data, [[maybe_unused]] siz
   VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(data, size);
 }
 
+// For a system call that only asks about whole pages, which memcheck takes for a read of them.
+inline auto unchecked(auto call) {
+  VALGRIND_DISABLE_ERROR_REPORTING;
+  const auto result = call();
+  VALGRIND_ENABLE_ERROR_REPORTING;
+  return result;
+}
+
 }  // namespace keel::memory
