@@ -4,6 +4,7 @@
 #include <grp.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <malloc.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
@@ -124,6 +125,11 @@ size_t count_entries(const std::string& directory) {
 size_t resident_bytes() {
   const std::string totals = read_file("/proc/self/smaps_rollup");
   return std::stoul(totals.substr(totals.find("Rss:") + 4)) * 1024;
+}
+
+size_t resident_bytes_in_use() {
+  malloc_trim(0);
+  return resident_bytes();
 }
 
 bool is_watched(const void* address) {

@@ -28,6 +28,8 @@ void write_file(const std::string& path, const std::string& text);
 std::string read_file(const std::string& path);
 size_t count_entries(const std::string& directory);
 size_t resident_bytes();
+// The same once the allocator has given back its free pages, which follow its busiest moment.
+size_t resident_bytes_in_use();
 // Whether a userfaultfd watches the area that holds this address.
 bool is_watched(const void* address);
 // A Unix socket with an abstract name. `apply` is bind or connect, and must succeed.

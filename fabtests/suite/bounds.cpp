@@ -241,10 +241,11 @@ TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
       rank.wait_until("the peers to be noticed gone", [&] {
         return endpoint.counter("peers_lost") + endpoint.counter("links_released") >= life;
       });
-      if (life == 1500) memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
+      if (life == 1500)
+        memory = resident_bytes_in_use(), descriptors = count_entries("/proc/self/fd");
     }
     if (rank.index != 0) return;
-    CHECK_THAT(resident_bytes(), <, memory + 512 * kKiB);
+    CHECK_THAT(resident_bytes_in_use(), <, memory + 512 * kKiB);
     // Either count may have caught a nudge's call.
     rank.wait_until("the descriptors to level off",
                     [&] { return count_entries("/proc/self/fd") <= descriptors; });

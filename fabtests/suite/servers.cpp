@@ -296,15 +296,14 @@ TEST_IN(kLong | kTcp, a_server_levels_off_over_thousands_of_clients_of_which_hal
       fi_addr_t peer = admit(*server);
       server->send_now(peer, nullptr, 0);
       check(fi_av_remove(server->vector(), &peer, 1, 0), "fi_av_remove");
-      // The heap keeps what its busiest moment took, so no stretch is longer than another.
       if (count % 500 != 0) continue;
       rank.wait_until("the clients to be noticed gone", [&] {
         return server->counter("peers_lost") + server->counter("links_released") >= count;
       });
       if (count == at_scale(500, 1500))
-        memory = resident_bytes(), descriptors = count_entries("/proc/self/fd");
+        memory = resident_bytes_in_use(), descriptors = count_entries("/proc/self/fd");
     }
-    CHECK_THAT(resident_bytes(), <, memory + 512 * kKiB);
+    CHECK_THAT(resident_bytes_in_use(), <, memory + 512 * kKiB);
     // Either count may have caught a call.
     rank.wait_until("the descriptors to level off",
                     [&] { return count_entries("/proc/self/fd") <= descriptors; });
