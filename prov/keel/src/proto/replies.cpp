@@ -28,7 +28,8 @@ Request& Replies::pop(Peer& peer) noexcept {
     OneSidedRma::note_refusal(peer);
     return protocols_.completions.fail(request, status_error(status));
   }
-  if (packet.size != 0 && !request.is_abandoned())
+  // Once the endpoint is closing, the application may have freed the buffer.
+  if (packet.size != 0 && !request.is_abandoned() && !protocols_.is_closing())
     request.rma().result.copy_in(0, packet.payload, packet.size);
   peer.link->eager_bytes += packet.size;
   protocols_.completions.complete(request);

@@ -89,7 +89,9 @@ void Model::arrived(uint64_t from, uint64_t to, uint64_t number) {
   if ((message.flags & FI_FENCE) != 0 && !is_broken(from, to))
     for (const Operation* each : accepted_)
       if (each->number < number && each->type == Type::write && each->node == from &&
-          each->peer == to && !each->may_be_refused && !each->is_cancelled)
+          each->peer == to && !each->may_be_refused && !each->is_cancelled &&
+          // Its failure may not have been read yet.
+          (each->has_succeeded || !loses_acknowledgements))
         CHECK(client::has_pattern(each->remote, each->size, each->number));
 
   auto& receives = posted_[to];

@@ -2,6 +2,8 @@
 
 #include <rdma/fi_domain.h>
 
+#include <cstdlib>
+
 namespace keel::sim {
 
 Address Node::address_of(uint64_t id) {
@@ -25,7 +27,9 @@ Node::~Node() {
   if (!worker) return;
   network_.kill(id);
   network_.is_being_written.clear();
-  while (!close_step()) network_.time += kSecond;
+  // A close that hangs would hide the failure that has brought us here.
+  for (int steps = 0; !close_step(); network_.time += kSecond)
+    if (++steps == 100000) std::abort();
 }
 
 fi_addr_t Node::index_of(uint64_t peer) {

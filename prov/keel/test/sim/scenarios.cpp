@@ -276,6 +276,37 @@ TEST(closing_and_exit_wait_an_hour_for_a_peer_that_takes_nothing) {
   }
 }
 
+TEST(a_close_goes_on_with_sends_that_wait_for_earlier_answers) {
+  Duo duo;
+  constexpr size_t kSends = proto::Windows().requests + 10;
+  for (size_t i = 0; i < kSends; ++i)
+    CHECK_EQ(duo.a.send(2, {{duo.bytes, 8}, i, 0, nullptr, kTaggedCall | FI_DELIVERY_COMPLETE}), 0);
+  for (int turns = 0; !duo.a.close_step(); ++turns, duo.turn()) CHECK_THAT(turns, <, 1000);
+  duo.run_for(kSecond);
+  CHECK_EQ(duo.b.stats().messages_received, kSends);
+}
+
+TEST(a_close_goes_on_with_sends_when_the_peer_takes_back_its_request_to_disconnect) {
+  Duo duo;
+  CHECK_EQ(duo.inject(1), 0);
+  duo.post(1, 1);
+  duo.run_for(kSecond);
+  duo.b.remove_address(1);
+  // One asks, and then the other agrees.
+  for (Node* node : {&duo.b, &duo.a})
+    for (int turns = 0; turns < 200; ++turns, duo.network.carry_all()) {
+      duo.network.time += 10 * kMillisecond;
+      node->progress();
+    }
+  CHECK_EQ(duo.a.send(2, {{duo.bytes, 8}, 2, 0, nullptr, kTaggedCall}), 0);
+  CHECK(!duo.a.close_step());
+  CHECK_EQ(duo.b.send(1, {{duo.bytes, 8}, 3, 0, nullptr, kTaggedCall}), 0);
+  for (int turns = 0; !duo.a.close_step(); ++turns, duo.turn(10 * kMillisecond))
+    CHECK_THAT(turns, <, 1000);
+  duo.run_for(kSecond);
+  CHECK(duo.b.stats().messages_received == 2 && duo.b.stats().links_released == 0);
+}
+
 TEST(closing_waits_without_limit_for_a_peer_that_is_writing) {
   Duo duo;
   CHECK_EQ(duo.inject(1), 0);

@@ -528,7 +528,8 @@ TEST(seeded_schedules_agree_with_the_model) {
     if (!problem.empty()) throw std::runtime_error(problem + "; " + seed_line);
   }
   seed_line[0] = '\0';
-  if (last - first < 3999) return;
+  // Other ranges may well have fewer of the rarest case.
+  if (chosen != nullptr) return;
   size_t number = 0;
   for (const size_t count : {heap.failures,
                              coverage.redeliveries,
