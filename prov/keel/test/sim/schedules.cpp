@@ -528,8 +528,8 @@ TEST(seeded_schedules_agree_with_the_model) {
     if (!problem.empty()) throw std::runtime_error(problem + "; " + seed_line);
   }
   seed_line[0] = '\0';
-  // Other ranges may well have fewer of the rarest case.
-  if (chosen != nullptr) return;
+  // A short range of other seeds may well have fewer of the rarest case.
+  if (chosen != nullptr && last - first < 19999) return;
   size_t number = 0;
   for (const size_t count : {heap.failures,
                              coverage.redeliveries,
