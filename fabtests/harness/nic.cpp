@@ -333,3 +333,11 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   }
   return 0;
 }
+
+void keel::test::fail_queue_pairs() {
+  const std::lock_guard guard(state().mutex);
+  ibv_qp_attr wanted{};
+  wanted.qp_state = IBV_QPS_ERR;
+  for (const auto& [queue_pair, ballast] : state().queue_pairs)
+    VERBS(ibv_modify_qp)(queue_pair, &wanted, IBV_QP_STATE);
+}

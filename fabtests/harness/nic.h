@@ -45,4 +45,7 @@ struct NicControls {
 
 inline NicControls nic;
 
+// Puts every queue pair of this process in the error state.
+void fail_queue_pairs();
+
 }  // namespace keel::test

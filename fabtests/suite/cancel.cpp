@@ -213,12 +213,15 @@ TEST_IN(kVerbs, only_the_end_of_its_link_takes_a_buffer_from_a_stopped_peers_dev
       while_stopped(rank, 1, [&] {
         endpoint.send(1, bytes.data(), kBulk, 0, request);
         cancel(endpoint, request);
-        expect_end(endpoint, request, FI_ETIMEDOUT, "by ending the link");
+        expect_given_up(endpoint, request);
         fill_pattern(bytes.data(), kBulk, kReused);
       });
     } else {
-      CHECK(endpoint.outcome(request) != 0 && !has_any_of(bytes, kReused));
+      CHECK(endpoint.outcome(request) == FI_EREMOTEIO && !has_any_of(bytes, kReused));
     }
+    // The two go on by another link.
+    exercise(endpoint, 1 - rank.index, 64 * kKiB);
+    CHECK(endpoint.counter("peers_connected") == 2 && endpoint.counter("peers_lost") == 0);
     rank.barrier();
   });
 }

@@ -55,6 +55,7 @@ TEST_IN(kImitated, calls_that_cross_never_name_one_queue_pair_twice) {
 }
 
 TEST_IN(kImitated, a_call_fails_at_its_deadline_and_a_later_send_tries_afresh) {
+  const Setting timeout("FI_KEEL_PEER_TIMEOUT", "100 ms");
   run_pair_with("FI_KEEL_CONNECT_TIMEOUT", "700 ms", [](Rank& rank, Endpoint& endpoint) {
     char letter = 'k';
     if (rank.index == 1) return endpoint.receive_now(FI_ADDR_UNSPEC, &letter, 1);
@@ -63,8 +64,8 @@ TEST_IN(kImitated, a_call_fails_at_its_deadline_and_a_later_send_tries_afresh) {
     expect_failure(endpoint, 1, FI_EHOSTUNREACH,
                    "(FI_KEEL_CONNECT_TIMEOUT): RDMA_CM_EVENT_ROUTE_ERROR");
     CHECK(Clock::now() - start >= std::chrono::milliseconds(690));
-    // The pauses have doubled, from 10 to 20 ms.
-    CHECK_THAT(1000 - nic.route_errors, <=, 8);
+    // Two rounds, in each of which the pauses have doubled from 5 to 125 ms, or twice that.
+    CHECK_THAT(1000 - nic.route_errors, <=, 2 * 11);
     CHECK_HAS(thrown_by([&] { endpoint.inject(1, &letter, 1, 0); }), "No route to host");
     nic.route_errors = 0;
     endpoint.inject(1, &letter, 1, 0);
@@ -74,6 +75,7 @@ TEST_IN(kImitated, a_call_fails_at_its_deadline_and_a_later_send_tries_afresh) {
 
 TEST_IN(kImitated, a_later_send_tries_afresh_however_the_fall_back_to_tcp_failed) {
   const Setting deadline("FI_KEEL_CONNECT_TIMEOUT", "100 ms");
+  const Setting timeout("FI_KEEL_PEER_TIMEOUT", "100 ms");
   for (const bool has_firewall : {true, false}) {
     run(2, [&](Rank& rank) {
       allow_tcp(rank);
@@ -156,7 +158,7 @@ TEST_IN(kImitated, the_death_of_an_introduced_peer_is_noticed) {
     rank.kill(1);
     Request request;
     endpoint.receive(1, nullptr, 0, 0, request);
-    CHECK_EQ(endpoint.outcome(request), FI_EHOSTUNREACH);
+    CHECK_EQ(endpoint.outcome(request), FI_ECONNRESET);
   });
 }
 

@@ -1,93 +1,22 @@
-// TCP between hosts, which are network namespaces joined by veth pairs.
-#include <sched.h>
+// TCP between hosts. outages.cpp has networks that mend.
+#include "fabtests/suite/hosts.h"
+
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <set>
-
-#include "fabtests/suite/suite.h"
 
 using namespace keel::test;
 using std::chrono::seconds;
 
 namespace {
 
-// As fi_keel(7) states it, and what a test allows beyond that.
-constexpr seconds kSilenceLimit{30};
-constexpr seconds kSlack{10};
-
-class Host {
- public:
-  explicit Host(Rank& own) : rank(own), peer(1 - own.index) {
-    unsetenv("FI_KEEL_IFACE");
-    CHECK(unshare(CLONE_NEWNET) == 0);
-    shell("ip link set lo up");
-    rank.barrier();
-  }
-
-  // In an address, "N" stands for 1 on the first host and 2 on the second.
-  void add_network(const std::string& name, const std::string& address) const {
-    if (rank.index == 0)
-      shell("ip link add " + name + " type veth peer name " + name + " netns " +
-            std::to_string(rank.pid_of(1)));
-    rank.barrier();
-    configure(name, address);
-  }
-  // It leads nowhere.
-  void add_dead_end(const std::string& name, const std::string& address) const {
-    shell("ip link add " + name + " type veth peer name " + name + "x && ip link set " + name +
-          "x up");
-    configure(name, address);
-  }
-  // Both hosts must exchange data, and by these addresses.
-  void expect_route(const std::string& address) const {
-    Endpoint endpoint;
-    join(rank, endpoint);
-    exercise(endpoint, peer, kMiB);
-    CHECK_EQ(endpoint.path(peer).path, FI_KEEL_PATH_TCP);
-    CHECK_HAS(endpoint.path(peer).reason,
-              "from " + numbered(address, rank.index) + " to " + numbered(address, peer));
-    CHECK_THAT(endpoint.counter("tcp_sent_bytes"), >, 2 * kMiB);
-    rank.barrier();
-    rank.while_waiting = nullptr;
-  }
-
-  Rank& rank;
-  const size_t peer;
-
- private:
-  static std::string numbered(std::string address, size_t index) {
-    std::ranges::replace(address, 'N', static_cast<char>('1' + index));
-    return address;
-  }
-  void configure(const std::string& name, const std::string& address) const {
-    shell("ip address add " + numbered(address, rank.index) + " dev " + name + " && ip link set " +
-          name + " up");
-    rank.barrier();
-  }
-};
-
-void run_hosts(const std::function<void(Host&)>& body) {
-  run(1, [&](Rank&) {
-    enter_namespaces(0);
-    run(2, [&](Rank& rank) {
-      Host host(rank);
-      body(host);
-    });
-  });
-}
-
-// Several of these wait at once, so they leave the cores to others.
-void doze_until(Endpoint& endpoint, const std::function<bool()>& condition) {
-  for (const auto end = Clock::now() + kSilenceLimit + kSlack; !condition(); endpoint.poll()) {
-    CHECK(Clock::now() < end);
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-}
+// Well beyond the time in which a silent link is found out.
+constexpr seconds kLongWait{20};
 
 // `sends` is whether the survivor has bytes under way, or only waits.
 void vanish(Host& host, bool has_met, bool sends) {
+  setenv("FI_KEEL_PEER_TIMEOUT", "5 s", 1);
   Rank& rank = host.rank;
   Endpoint endpoint;
   join(rank, endpoint);
@@ -112,7 +41,8 @@ void vanish(Host& host, bool has_met, bool sends) {
   doze_until(endpoint, [&] { return std::ranges::all_of(requests, &Request::done); });
   for (Request& request : requests) {
     CHECK_EQ(request.error, FI_EHOSTUNREACH);
-    CHECK_HAS(request.error_text, has_met ? "silent for 30 s" : "does not reach the peer at");
+    CHECK_HAS(request.error_text, "silent for 5 s (FI_KEEL_PEER_TIMEOUT)");
+    CHECK_HAS(request.error_text, "does not reach the peer at");
     request.done = false;
   }
   poll_for(endpoint, std::chrono::milliseconds(100));
@@ -121,6 +51,7 @@ void vanish(Host& host, bool has_met, bool sends) {
 
 // The sender's kernel is left with bytes that it cannot send.
 void stop_for_long(Host& host) {
+  setenv("FI_KEEL_PEER_TIMEOUT", "5 s", 1);
   Rank& rank = host.rank;
   Endpoint endpoint;
   join(rank, endpoint);
@@ -137,13 +68,13 @@ void stop_for_long(Host& host) {
     rank.await(1, 1);
     for (size_t i = 0; i < requests.size(); ++i)
       endpoint.send(1, bytes.data(), bytes.size(), i, requests[i]);
-    const auto end = Clock::now() + kSilenceLimit + kSlack / 2;
+    const auto end = Clock::now() + kLongWait;
     doze_until(endpoint, [&] { return Clock::now() > end; });
     CHECK(!requests.back().done);
     kill(rank.pid_of(1), SIGCONT);
     for (Request& request : requests) endpoint.wait(request);
   }
-  CHECK_EQ(endpoint.counter("peers_lost"), 0);
+  CHECK(endpoint.counter("peers_lost") == 0 && endpoint.counter("peers_connected") == 1);
   rank.barrier();
 }
 
@@ -182,7 +113,7 @@ void compute_after_dialling(Host& host) {
   if (rank.index == 0) {
     endpoint.send(1, nullptr, 0, 0, request);
     rank.reach(1);
-    std::this_thread::sleep_for(kSilenceLimit);
+    std::this_thread::sleep_for(kLongWait);
   } else {
     rank.await(0, 1);
     shell("ip link set lan arp on");
@@ -288,6 +219,7 @@ TEST_IN(kHosts, with_no_route_the_error_names_each_address) {
   run_hosts([](Host& host) {
     host.add_dead_end("one", "10.1.N.1/24");
     host.add_dead_end("two", "10.2.N.1/24");
+    setenv("FI_KEEL_PEER_TIMEOUT", "100 ms", 1);
     Endpoint endpoint;
     join(host.rank, endpoint);
     if (host.rank.index == 0)
@@ -311,7 +243,7 @@ TEST_IN(kHosts, endpoints_listen_within_the_port_range_until_it_is_used_up) {
   });
 }
 
-// Each takes up to the silence limit, so they run at once.
+// Each mostly waits, so they run at once.
 TEST_IN(kHosts, a_vanished_host_is_told_from_other_long_waits) {
   const Setting silent = no_async_progress();
   const std::function<void(Host&)> cases[] = {[](Host& host) { vanish(host, true, true); },

@@ -5,15 +5,6 @@ using namespace keel::test;
 
 namespace {
 
-// Runs `undo` even if the body fails.
-void with_network(const std::string& change, const std::string& undo,
-                  const std::function<void()>& body) {
-  shell(change);
-  const std::string problem = thrown_by(body);
-  shell(undo);
-  CHECK_EQ(problem, "");
-}
-
 uint64_t device_counter(const std::string& name) {
   uint64_t sum = 0;
   for (const std::string device : {"rxe0", "rxe1"})
@@ -74,9 +65,11 @@ TEST_IN(kDisposable, a_put_whose_acknowledgement_is_lost_does_not_land_twice) {
           "match ip dport 4791 0xffff match u8 17 0xff at 28 action drop",
           "tc qdisc del dev veth1 clsact", [&] {
             put(bytes);
-            endpoint.outcome(request);
+            endpoint.wait(request);
           });
-      CHECK(request.error != 0 && endpoint.counter("verbs_rma_requests") == 2);
+      // The target has said on the next link that the put had landed.
+      CHECK(endpoint.counter("verbs_rma_requests") == 2 && endpoint.counter("rma_operations") == 2);
+      CHECK_THAT(endpoint.counter("peers_connected"), >=, 2);
     } else {
       rank.wait_until("the put", [&] { return shared.bytes.has(1); });
       fill_pattern(shared.bytes.data(), 8, 3);
@@ -111,7 +104,7 @@ TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
 
 // A read request is held up, so the device repeats it. The first then comes after the FIN has shut
 // the window, and soft RoCE stops the sender's queue pair.
-TEST_IN(kDisposable, a_read_request_that_outlives_its_window_ends_the_link_and_says_why) {
+TEST_IN(kDisposable, a_read_request_that_outlives_its_window_costs_only_the_link) {
   with_network("tc qdisc add dev veth0 root netem", "tc qdisc del dev veth0 root", [] {
     run_pair([](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
@@ -119,10 +112,11 @@ TEST_IN(kDisposable, a_read_request_that_outlives_its_window_ends_the_link_and_s
       Request request;
       if (rank.index == 1) {
         endpoint.send_now(0, bytes.data(), bytes.size());
+        endpoint.receive_now(0, bytes.data(), 8);
         return rank.barrier();
       }
       probe(endpoint, 1, 0, request);
-      shell("tc qdisc change dev veth0 root netem delay 3s");
+      shell("tc qdisc change dev veth0 root netem delay 1s");
       endpoint.receive(1, bytes.data(), bytes.size(), 0, request);
       shell("tc qdisc change dev veth0 root netem delay 0s");
       endpoint.wait(request);
@@ -130,12 +124,9 @@ TEST_IN(kDisposable, a_read_request_that_outlives_its_window_ends_the_link_and_s
       CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), bytes.size());
 
       shell("timeout 20 sh -c 'until tc -s qdisc show dev veth0 | grep -q backlog.0b; do :; done'");
-      send_with(endpoint, 1, bytes.data(), 8, 0, request, FI_TRANSMIT_COMPLETE);
-      // On Linux 6.12 the sender hears of it and hangs up. On 6.1 it only falls silent.
-      if (endpoint.outcome(request) != FI_ECONNRESET) {
-        CHECK_EQ(request.error, FI_EHOSTUNREACH);
-        CHECK_HAS(request.error_text, "congestion can cause that");
-      }
+      send_with(endpoint, 1, bytes.data(), 8, 0, request, FI_DELIVERY_COMPLETE);
+      endpoint.wait(request);
+      CHECK_EQ(endpoint.counter("outages_survived"), 1);
       rank.barrier();
     });
   });
@@ -178,24 +169,22 @@ TEST_IN(kDisposable, a_get_that_the_device_cuts_short_is_made_again) {
   }
 }
 
-TEST_IN(kDisposable, a_message_that_the_device_cuts_short_is_not_received) {
+TEST_IN(kDisposable, a_message_that_the_device_cuts_short_is_sent_again) {
   for (const size_t size : kCutSizes) {
     run_pair([&](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
       Bytes bytes(size, rank.index);
       Request request;
       if (rank.index == 1) {
-        endpoint.send(0, bytes.data(), size, 0, request);
-        endpoint.outcome(request);
-        return;
+        return endpoint.send_now(0, bytes.data(), size);
       }
       probe(endpoint, 1, 0, request);
       const bool understood = read_through_congestion(
           rank, [&] { endpoint.receive(1, bytes.data(), size, 0, request); },
           [&] { return request.done; });
-      CHECK(endpoint.outcome(request) != 0 || bytes.has(1));
-      CHECK_EQ(request.error, understood ? 0 : FI_EIO);
-      if (!understood) CHECK_HAS(request.error_text, "congestion can cause that");
+      endpoint.wait(request);
+      CHECK(bytes.has(1));
+      CHECK_EQ(endpoint.counter("verbs_pipelined_bytes"), understood ? 0 : size);
     });
   }
 }
@@ -220,7 +209,7 @@ TEST_IN(kDisposable, a_buffer_that_is_sent_and_received_at_once_is_not_taken_for
 }
 
 // Without a key from the device, the target reads the bytes itself.
-TEST_IN(kDisposable, a_put_that_the_device_cuts_short_is_not_counted) {
+TEST_IN(kDisposable, a_put_that_the_device_cuts_short_is_counted_once_and_whole) {
   Options options = with_mr_mode(0);
   options.caps |= FI_RMA_EVENT;
   run(2, options, [](Rank& rank, Endpoint& endpoint) {
@@ -234,14 +223,13 @@ TEST_IN(kDisposable, a_put_that_the_device_cuts_short_is_not_counted) {
       understood = read_through_congestion(
           rank, [&] { endpoint.write(0, shared.bytes.data(), 64 * kKiB, shared.at(0), request); },
           [&] { return request.done; });
-      CHECK_EQ(endpoint.outcome(request) == 0, understood);
+      endpoint.wait(request);
     }
     understood = rank.gather(understood ? 1 : 0)[1] != 0;
     if (rank.index == 1) return;
     CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), 64 * kKiB);
-    CHECK_EQ(fi_cntr_read(writes.get()), understood ? 1 : 0);
-    const size_t landed = understood ? 64 * kKiB : 4 * kKiB;
-    CHECK(has_pattern(shared.bytes.data(), landed, 1));
+    CHECK_EQ(endpoint.counter("verbs_pipelined_bytes"), understood ? 0 : 64 * kKiB);
+    CHECK(fi_cntr_read(writes.get()) == 1 && shared.bytes.has(1));
   });
 }
 
@@ -264,7 +252,8 @@ TEST_IN(kDisposable, peers_that_verbs_cannot_reach_use_tcp_and_say_so) {
 }
 
 // Soft RoCE makes no new connection after this, for any provider, so it comes last.
-TEST_IN(kDisposable, a_link_that_goes_down_gives_errors) {
+TEST_IN(kDisposable, a_link_that_stays_down_gives_errors_after_the_timeout) {
+  const Setting timeout("FI_KEEL_PEER_TIMEOUT", "1 s");
   with_network("true", "ip link set veth1 up && sleep 1", [] {
     run_pair([](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
@@ -276,9 +265,8 @@ TEST_IN(kDisposable, a_link_that_goes_down_gives_errors) {
       Request request;
       rank.index == 0 ? endpoint.send(1, bytes.data(), kMiB, 0, request)
                       : endpoint.receive(0, bytes.data(), kMiB, 0, request);
-      const auto start = Clock::now();
-      CHECK(endpoint.outcome(request) != 0);
-      CHECK(Clock::now() - start < std::chrono::seconds(14));
+      CHECK_EQ(endpoint.outcome(request), FI_EHOSTUNREACH);
+      CHECK_HAS(request.error_text, "silent for 1 s (FI_KEEL_PEER_TIMEOUT)");
       CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_FAILED);
     });
   });

@@ -1,16 +1,19 @@
 // keel-fabtests GROUP[,GROUP...] [PATTERN...]
 #include "fabtests/suite/suite.h"
 
+#include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <deque>
 #include <filesystem>
 #include <sstream>
 
 #include "client/installation.h"
+#include "fabtests/harness/nic.h"
 
 namespace keel::test {
 namespace {
@@ -233,6 +236,81 @@ void probe(Endpoint& endpoint, fi_addr_t from, uint64_t tag, Request& request, u
                    [&] { return fi_trecvmsg(endpoint.get(), &message, FI_PEEK | flags); });
   } while (endpoint.outcome(request) == FI_ENOMSG);
   CHECK_EQ(request.error, 0);
+}
+
+Traffic::Traffic(Rank& rank, Endpoint& endpoint, size_t largest)
+    : endpoint_(endpoint),
+      self_(rank.index),
+      largest_(largest),
+      readable_(rank, endpoint, largest, 100 + rank.index),
+      writable_(rank, endpoint, largest, 0),
+      sum_(rank, endpoint, 8, 0) {}
+
+void Traffic::round(const std::function<void()>& meanwhile) {
+  const size_t peer = 1 - self_;
+  const size_t sizes[] = {8, 5 * kKiB, largest_, 100, largest_ / 3};
+  const size_t size = sizes[rounds_ % std::size(sizes)];
+  const auto seed = [&](size_t sender, size_t index) { return (rounds_ * 8 + index) * 2 + sender; };
+  std::deque<Request> requests;
+  const auto wait_for_all = [&] {
+    for (Patience patience("a round"); !std::ranges::all_of(requests, &Request::done);
+         patience.check_clock())
+      meanwhile(), endpoint_.poll();
+    for (Request& request : requests) endpoint_.wait(request);
+  };
+  std::deque<Bytes> out;
+  std::deque<Bytes> in;
+  // They share a tag, so that a message that is lost, repeated or late meets the wrong receive.
+  for (const size_t each : sizes) {
+    endpoint_.send(peer, out.emplace_back(each, seed(self_, in.size())).data(), each, 0,
+                   requests.emplace_back());
+    endpoint_.receive(peer, in.emplace_back(each, 0).data(), each, 0, requests.emplace_back());
+  }
+  const Bytes put(size, seed(self_, 7));
+  Bytes got(size, 0);
+  const uint64_t one = 1;
+  uint64_t before = 0;
+  endpoint_.write(peer, put.data(), size, writable_.at(peer), requests.emplace_back());
+  endpoint_.read(peer, got.data(), size, readable_.at(peer), requests.emplace_back());
+  endpoint_.fetch_add(peer, one, before, sum_.at(peer), requests.emplace_back());
+  wait_for_all();
+  for (size_t index = 0; index < in.size(); ++index) CHECK(in[index].has(seed(peer, index)));
+  CHECK(got.has(100 + peer) && before == pattern_word(0, 0) + rounds_);
+  // Once to say that the put has landed, and once that it has been checked.
+  for (const uint64_t tag : {1, 2}) {
+    endpoint_.send(peer, nullptr, 0, tag, requests.emplace_back());
+    endpoint_.receive(peer, nullptr, 0, tag, requests.emplace_back());
+    wait_for_all();
+    CHECK(tag == 2 || has_pattern(writable_.bytes.data(), size, seed(peer, 7)));
+  }
+  ++rounds_;
+}
+
+void break_links() {
+#if KEEL_HAVE_VERBS
+  if (on_verbs()) return fail_queue_pairs();
+#endif
+  for (int descriptor = 0; descriptor < 256; ++descriptor) {
+    tcp_info facts{};
+    socklen_t size = sizeof facts;
+    const sockaddr nowhere{AF_UNSPEC, {}};
+    if (getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &facts, &size) == 0 &&
+        facts.tcpi_state == TCP_ESTABLISHED)
+      std::ignore = connect(descriptor, &nowhere, sizeof nowhere);
+  }
+}
+
+void with_network(const std::string& change, const std::string& undo,
+                  const std::function<void()>& body) {
+  shell(change);
+  const std::string problem = thrown_by(body);
+  shell(undo);
+  CHECK_EQ(problem, "");
+}
+
+void doze_until(Endpoint& endpoint, const std::function<bool()>& condition) {
+  for (Patience patience("a condition"); !condition(); endpoint.poll(), patience.check_clock())
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
 }
 
 void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size) {

@@ -191,6 +191,31 @@ void send_with(Endpoint& endpoint, fi_addr_t to, const void* data, size_t size, 
                Request& request, uint64_t flags);
 // Peeks until there is a match.
 void probe(Endpoint& endpoint, fi_addr_t from, uint64_t tag, Request& request, uint64_t flags = 0);
+// Both ranks of a pair send, put, get and add at once, in several sizes, and check every byte.
+// `meanwhile` is called at each poll.
+class Traffic {
+ public:
+  Traffic(Rank& rank, Endpoint& endpoint, size_t largest);
+  void round(const std::function<void()>& meanwhile = [] {});
+
+ private:
+  Endpoint& endpoint_;
+  const size_t self_;
+  const size_t largest_;
+  const Shared readable_;
+  Shared writable_;
+  Shared sum_;
+  uint64_t rounds_ = 0;
+};
+
+// Resets this process's TCP connections, or puts its queue pairs in the error state.
+void break_links();
+// Runs `undo` even if the body fails.
+void with_network(const std::string& change, const std::string& undo,
+                  const std::function<void()>& body);
+// Several tests that wait at once leave the cores to others.
+void doze_until(Endpoint& endpoint, const std::function<bool()>& condition);
+
 // Tagged messages both ways, RMA read and write and an atomic, small and large, with one peer.
 void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size);
 

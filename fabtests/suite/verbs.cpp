@@ -78,8 +78,10 @@ TEST_IN(kVerbs, a_small_send_is_one_inline_request_and_rarely_signalled) {
     }
     for (int i = 1; i < 320; ++i) endpoint.inject(1, &value, 8, 0);
     const bool has_inline = Grant(endpoint, 1).has_inline;
-    CHECK_EQ(endpoint.counter("verbs_sends"), 320);
-    CHECK_EQ(endpoint.counter("verbs_inline_sends"), has_inline ? 320 : 0);
+    // One more is the hello, which not every device takes inline.
+    CHECK_EQ(endpoint.counter("verbs_sends"), 321);
+    CHECK_THAT(endpoint.counter("verbs_inline_sends"), >=, has_inline ? 320 : 0);
+    if (!has_inline) CHECK_EQ(endpoint.counter("verbs_inline_sends"), 0);
     if (has_inline) CHECK_THAT(endpoint.counter("verbs_signalled_sends"), <=, 320 / 16);
   });
 }

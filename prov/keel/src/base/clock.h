@@ -10,6 +10,7 @@ using Nanos = int64_t;
 constexpr Nanos kMicrosecond = 1000;
 constexpr Nanos kMillisecond = 1000 * kMicrosecond;
 constexpr Nanos kSecond = 1000 * kMillisecond;
+constexpr Nanos kForEver = INT64_MAX;
 
 inline Nanos read_clock(clockid_t clock) {
   timespec time;

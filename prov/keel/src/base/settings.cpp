@@ -114,11 +114,11 @@ bool parse_number(std::string_view text, size_t least, size_t most, std::optiona
   return true;
 }
 
-bool parse_connect_timeout(std::string_view text, Settings& settings) {
+bool parse_timeout(std::string_view text, Nanos& field) {
   if (lowered(text) == "auto") return true;
   const std::optional<double> seconds = parse_seconds(text);
   if (!seconds || *seconds < 0.1 || *seconds > 86400) return false;
-  settings.connect_timeout = static_cast<Nanos>(*seconds * kSecond);
+  field = static_cast<Nanos>(*seconds * kSecond);
   return true;
 }
 
@@ -140,9 +140,20 @@ constexpr SettingSpec kSpecs[] = {
        settings.max_queue_pairs = SIZE_MAX;
        return true;
      }},
-    {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "30 s",
+    {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "2 s",
      "a time from 100 ms to 24 h, such as 30, 30 s or 2 min",
-     "How long verbs goes on calling a peer that it cannot reach", parse_connect_timeout},
+     "How long verbs goes on calling a peer that it cannot reach, before TCP is tried",
+     [](std::string_view text, Settings& settings) {
+       return parse_timeout(text, settings.connect_timeout);
+     }},
+    {"FI_KEEL_PEER_TIMEOUT", "peer_timeout", "15 min",
+     "unlimited, or a time from 100 ms to 24 h, such as 30, 30 s or 2 min",
+     "How long a peer may be out of reach before the operations that wait for it fail",
+     [](std::string_view text, Settings& settings) {
+       if (!is_unlimited(text)) return parse_timeout(text, settings.peer_timeout);
+       settings.peer_timeout = kForEver;
+       return true;
+     }},
     {"FI_KEEL_TRAFFIC_CLASS", "traffic_class", "auto", "auto, or a number from 0 to 255",
      "Traffic class (type of service) of verbs traffic; auto is the port's default",
      [](std::string_view text, Settings& settings) {

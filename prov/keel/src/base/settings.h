@@ -35,7 +35,8 @@ struct Settings {
   std::string iface;
   std::optional<PortRange> port_range;
   std::optional<size_t> max_queue_pairs;
-  Nanos connect_timeout = 30 * kSecond;
+  Nanos connect_timeout = 2 * kSecond;
+  Nanos peer_timeout = 900 * kSecond;
   std::optional<uint8_t> traffic_class;
   std::optional<uint8_t> service_level;
   std::string shm_dir = "/dev/shm";

@@ -20,12 +20,13 @@ constexpr Nanos kSpinBeforeDoze = 15 * kMicrosecond;
 // While it serves, every packet wakes it, which slows both the sender and the application.
 constexpr Nanos kLinger = 3 * kMillisecond;
 constexpr Nanos kStopPatience = kSecond;
+constexpr Nanos kCheckInterval = association::Associations::kCheckInterval;
 // A fork waits for the end of a turn.
 constexpr unsigned kPollsPerTurn = 32;
 
 constexpr uint64_t kReminderTag = 0;
 constexpr uint64_t kDrivenTag = 1;
-// Each ward has its even number for its bells, and this bit added for all its descriptors.
+// Each entry has its even number for its bells, and this bit added for all its descriptors.
 constexpr uint64_t kEventBit = 1;
 
 // The spin locks are not fair, and whoever else wants one is the application.
@@ -65,11 +66,11 @@ void AsyncProgress::attach(Worker& worker) {
   if (driven_) return driven_->attach(worker);
   {
     const std::lock_guard guard(lock_);
-    if (std::ranges::any_of(wards_, [&](const Ward& ward) { return &ward.worker == &worker; }))
+    if (std::ranges::any_of(entries_, [&](const Entry& entry) { return &entry.worker == &worker; }))
       return;
-    std::list<Ward> fresh{{worker, 2 * ++wards_made_}};
+    std::list<Entry> fresh{{worker, 2 * ++entries_made_}};
     events_.add_edge_triggered(worker.bell_fd(), fresh.front().number);
-    wards_.splice(wards_.end(), fresh);
+    entries_.splice(entries_.end(), fresh);
   }
   const std::lock_guard worker_guard(worker.lock);
   worker.protocols().nudges.reminder = &reminder_;
@@ -79,7 +80,7 @@ void AsyncProgress::detach(Worker& worker) noexcept {
   if (driven_) return driven_->detach(worker);
   {
     const std::lock_guard guard(lock_);
-    wards_.remove_if([&](const Ward& ward) { return &ward.worker == &worker; });
+    entries_.remove_if([&](const Entry& entry) { return &entry.worker == &worker; });
     events_.remove(worker.bell_fd());
     events_.remove(worker.event_fd());
   }
@@ -116,12 +117,16 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
 
   if (driven_) return drive_all();
   std::optional<Nanos> next;
-  for (Ward& ward : wards_) {
-    const bool is_due = ward.due ? time >= *ward.due : was_reminded;
-    if (!ward.is_served && is_due) examine(ward, time);
-    if (ward.is_served && (ward.has_event || is_due || was_reminded)) serve(ward);
-    if (ward.due) next = std::min(next.value_or(*ward.due), *ward.due);
+  const bool are_checks_due = checks_due_ && time >= *checks_due_;
+  if (are_checks_due) checks_due_.reset();
+  for (Entry& entry : entries_) {
+    const bool is_due = entry.due ? time >= *entry.due : was_reminded || are_checks_due;
+    if (!entry.is_served && is_due) examine(entry, time);
+    if (entry.is_served && (entry.has_event || is_due || was_reminded)) serve(entry);
+    if (entry.due) next = std::min(next.value_or(*entry.due), *entry.due);
+    if (!checks_due_ && entry.worker.needs_checks()) checks_due_ = time + kCheckInterval;
   }
+  if (checks_due_) next = std::min(next.value_or(*checks_due_), *checks_due_);
   // The application comes first, and may be back at any moment while we sleep.
   if (next == 0 && resources_.bias.is_wanted()) next = now() + kGrace;
   if (next != 0) resources_.bias.restore();
@@ -144,102 +149,105 @@ bool AsyncProgress::read_events(Nanos time) noexcept {
   for (const epoll_event& event : events_.take(room)) {
     const uint64_t tag = event.data.u64;
     was_reminded = was_reminded || tag == kReminderTag;
-    const auto ward = std::ranges::find(wards_, tag & ~kEventBit, &Ward::number);
-    if (ward == wards_.end()) continue;
-    if (ward->is_served) {
-      ward->has_event = true;
+    const auto entry = std::ranges::find(entries_, tag & ~kEventBit, &Entry::number);
+    if (entry == entries_.end()) continue;
+    if (entry->is_served) {
+      entry->has_event = true;
     } else if ((tag & kEventBit) == 0) {
-      ward->worker.note_bell();
-      if (std::exchange(ward->was_rung, true) && ward->due) continue;
-      ward->pulse = ward->worker.pulse();
-      ward->grace = coarse_now() - ward->worker.last_polled() > kClearlyAway ? 0 : kGrace;
-      ward->due = time + ward->grace;
+      entry->worker.note_bell();
+      if (std::exchange(entry->was_rung, true) && entry->due) continue;
+      entry->pulse = entry->worker.pulse();
+      entry->grace = coarse_now() - entry->worker.last_polled() > kClearlyAway ? 0 : kGrace;
+      entry->due = time + entry->grace;
     }
   }
   return was_reminded;
 }
 
 // Decides whether the application has left work that it is not attending to.
-void AsyncProgress::examine(Ward& ward, Nanos time) noexcept {
-  Worker& worker = ward.worker;
-  ward.due.reset();
-  const bool has_polled = std::exchange(ward.pulse, worker.pulse()) != ward.pulse;
+void AsyncProgress::examine(Entry& entry, Nanos time) noexcept {
+  Worker& worker = entry.worker;
+  entry.due.reset();
+  const bool has_polled = std::exchange(entry.pulse, worker.pulse()) != entry.pulse;
   // A rank that is merely descheduled needs no thread.
   const bool awaits_turn =
       worker.is_crowded() && coarse_now() - worker.last_polled() < Crowding::kLongestTurn;
-  if (!worker.needs_attention() || awaits_turn || (has_polled && !worker.has_unheard_bell())) {
-    ward.was_rung = false;
-    ward.grace = 0;
+  const bool misses_checks =
+      worker.needs_checks() && coarse_now() - worker.last_polled() > kCheckInterval / 2;
+  if (!(worker.needs_attention() || misses_checks) || awaits_turn ||
+      (has_polled && !worker.has_unheard_bell())) {
+    entry.was_rung = false;
+    entry.grace = 0;
     if (worker.needs_attention()) reminder_.set();
   } else if (has_polled || worker.lock.looks_held()) {
     // It has yet to take the bell, is in a long copy, or makes calls that do not poll.
-    ward.grace = std::clamp(2 * ward.grace, kGrace, kLongestReminder);
-    ward.due = time + ward.grace;
+    entry.grace = std::clamp(2 * entry.grace, kGrace, kLongestReminder);
+    entry.due = time + entry.grace;
   } else {
-    ward.is_served = ward.has_event = true;
-    ward.last_work.reset();
-    ward.served_since = time;
+    entry.is_served = entry.has_event = true;
+    entry.last_work.reset();
+    entry.served_since = time;
   }
 }
 
-void AsyncProgress::serve(Ward& ward) noexcept {
-  Worker& worker = ward.worker;
-  if (is_stopping_ || worker.pulse() != ward.pulse || !resources_.bias.revoke(is_stopping_))
-    return leave(ward);
+void AsyncProgress::serve(Entry& entry) noexcept {
+  Worker& worker = entry.worker;
+  if (is_stopping_ || worker.pulse() != entry.pulse || !resources_.bias.revoke(is_stopping_))
+    return leave(entry);
   if (!worker.lock.is_borrowed()) give_way(worker.lock, is_stopping_);
   std::unique_lock guard(worker.lock);
-  const bool stays = worker.pulse() == ward.pulse && serve_locked(ward);
-  ward.pulse = worker.pulse();
+  const bool stays = worker.pulse() == entry.pulse && serve_locked(entry);
+  entry.pulse = worker.pulse();
   guard.unlock();
-  if (!stays) leave(ward);
+  if (!stays) leave(entry);
 }
 
 // Returns whether the worker needs more.
-bool AsyncProgress::serve_locked(Ward& ward) noexcept {
-  Worker& worker = ward.worker;
-  ward.due = 0;
-  const bool worked = worker.progress_in_background(std::exchange(ward.has_event, false));
+bool AsyncProgress::serve_locked(Entry& entry) noexcept {
+  Worker& worker = entry.worker;
+  entry.due = 0;
+  const bool worked = worker.progress_in_background(std::exchange(entry.has_event, false));
   const Nanos time = now();
   if (worked) {
-    if (!ward.last_work) worker.count_background_run();
-    if (!ward.last_work && !ward.was_rung) reminder_.delay = kShortestReminder;
-    ward.last_work = time;
+    if (!entry.last_work) worker.count_background_run();
+    if (!entry.last_work && !entry.was_rung) reminder_.delay = kShortestReminder;
+    entry.last_work = time;
     return true;
   }
-  const Nanos idle_for = time - ward.last_work.value_or(ward.served_since);
+  const Nanos idle_for = time - entry.last_work.value_or(entry.served_since);
   // A bell may have come ahead of what it is about.
-  const bool lingers = (ward.last_work || ward.was_rung) && idle_for < kLinger;
-  if (!lingers && !worker.has_errands()) return false;
-  if (ward.last_work && idle_for < kSpinBeforeDoze) return true;
+  const bool lingers = (entry.last_work || entry.was_rung) && idle_for < kLinger;
+  if (!lingers && !worker.has_local_work()) return false;
+  if (entry.last_work && idle_for < kSpinBeforeDoze) return true;
 
   try {
-    if (!ward.is_dozing) events_.add_edge_triggered(worker.event_fd(), ward.number | kEventBit);
-    ward.is_dozing = true;
+    if (!entry.is_dozing) events_.add_edge_triggered(worker.event_fd(), entry.number | kEventBit);
+    entry.is_dozing = true;
   } catch (const std::exception&) {
     // Without wake-ups, we can still look now and then.
-    ward.has_event = true;
-    ward.due = time + kLinger;
+    entry.has_event = true;
+    entry.due = time + kLinger;
     return true;
   }
   if (const std::optional<Nanos> longest = worker.prepare_to_doze()) {
-    ward.due = time + (lingers ? std::min(*longest, kLinger - idle_for) : *longest);
+    entry.due = time + (lingers ? std::min(*longest, kLinger - idle_for) : *longest);
   } else if (idle_for > kLinger) {
     // Something is there that cannot be taken yet, as in a shortage.
-    ward.due = time + kLinger;
+    entry.due = time + kLinger;
   }
   return true;
 }
 
-void AsyncProgress::leave(Ward& ward) noexcept {
-  if (ward.is_dozing) events_.remove(ward.worker.event_fd());
+void AsyncProgress::leave(Entry& entry) noexcept {
+  if (entry.is_dozing) events_.remove(entry.worker.event_fd());
   // The application may have come back only briefly, and not have seen what woke us.
-  ward.was_rung = std::exchange(ward.has_event, false);
-  if (ward.was_rung) ward.worker.note_bell();
-  ward.is_served = ward.is_dozing = false;
-  ward.pulse = ward.worker.pulse();
-  ward.grace = ward.was_rung ? kGrace : 0;
-  ward.due = ward.was_rung ? std::optional(now() + kGrace) : std::nullopt;
-  if (ward.worker.needs_attention()) reminder_.set();
+  entry.was_rung = std::exchange(entry.has_event, false);
+  if (entry.was_rung) entry.worker.note_bell();
+  entry.is_served = entry.is_dozing = false;
+  entry.pulse = entry.worker.pulse();
+  entry.grace = entry.was_rung ? kGrace : 0;
+  entry.due = entry.was_rung ? std::optional(now() + kGrace) : std::nullopt;
+  if (entry.worker.needs_attention()) reminder_.set();
 }
 
 }  // namespace keel::core

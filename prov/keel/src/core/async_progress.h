@@ -32,7 +32,7 @@ class AsyncProgress {
   void stop() noexcept;
 
  private:
-  struct Ward {
+  struct Entry {
     Worker& worker;
     // As a tag for epoll: an event for a worker that has gone must not reach its successor.
     uint64_t number;
@@ -54,22 +54,24 @@ class AsyncProgress {
   std::optional<Nanos> take_turn() noexcept;
   std::optional<Nanos> drive_all() noexcept;
   bool read_events(Nanos time) noexcept;
-  void examine(Ward& ward, Nanos time) noexcept;
-  void serve(Ward& ward) noexcept;
-  bool serve_locked(Ward& ward) noexcept;
-  void leave(Ward& ward) noexcept;
+  void examine(Entry& entry, Nanos time) noexcept;
+  void serve(Entry& entry) noexcept;
+  bool serve_locked(Entry& entry) noexcept;
+  void leave(Entry& entry) noexcept;
 
   Resources& resources_;
   Reminder reminder_;
   EventSet events_;
-  // These serve FI_PROGRESS_AUTO, which has no wards.
+  // These serve FI_PROGRESS_AUTO, which has no entries.
   proto::Alarm alarm_{true};
   std::optional<WorkerSet> driven_;
   // Guards the list and its members. It is taken after the domain's mutex and before a worker's
   // lock.
   OptionalLock lock_{true};
-  std::list<Ward> wards_;
-  uint64_t wards_made_ = 0;
+  // When to look again at the workers that need only their checks.
+  std::optional<Nanos> checks_due_;
+  std::list<Entry> entries_;
+  uint64_t entries_made_ = 0;
   std::atomic<bool> is_stopping_{false};
   std::atomic<bool> has_stopped_{false};
   std::thread thread_;

@@ -2,6 +2,7 @@
 
 #include <cinttypes>
 
+#include "association/associations.h"
 #include "core/loss_report.h"
 
 namespace keel::core {
@@ -14,9 +15,9 @@ PeerEntry& PeerTable::resolve(fi_addr_t index) {
   if (index >= slots_.size()) slots_.resize(index + 1);
   slot_count_ = slots_.size();
   PeerEntry* old = address.id != 0 ? predecessor_of(address) : nullptr;
-  if (old != nullptr && old->link == nullptr && !old->is_paused()) forget_id(*old);
+  if (old != nullptr && old->link == nullptr && !old->is_between_links()) forget_id(*old);
   PeerEntry& peer = of(address);
-  // A peer that called us first told us less, and not its secret.
+  // A peer that connected first told us less, and not its secret.
   if (address.id != 0) peer.address = address;
   peer.is_service |= address.id == 0;
   slots_[index] = &peer;
@@ -43,6 +44,7 @@ PeerEntry& PeerTable::of(const Address& address) {
   if (peer == nullptr) {
     peer = new PeerEntry;
     peers_.push_back(*peer);
+    associations_.add(*peer);
     ++count_;
     peer->address = address;
     peer->service_key = address.service_key();
@@ -120,7 +122,10 @@ void PeerTable::report_loss(PeerEntry& peer, const Error& cause, size_t lost_sen
 }
 
 void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
-  if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_paused()) return;
+  // While we close, a peer that reconnects must hear of that, and not that it is forgotten.
+  if (associations_.closing_since) return;
+  if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_between_links())
+    return;
   --count_;
   delete &peer;
 }

@@ -11,30 +11,15 @@
 
 namespace keel::core {
 
-struct Handover;
-
 // A peer, with what the worker keeps about finding and watching it.
 struct PeerEntry : proto::Peer {
   // Its link belongs to the transport that the worker inlines.
   bool is_inlined = false;
-  // Places in the list of transports: its link's, and the first that has not failed to connect.
-  uint8_t transport = 0;
-  uint8_t first_transport = 0;
-  // Why those before that one do not lead to it.
-  Error passed_over;
-  // Its place in the address vector, if known; and whether it has been taken out of there.
-  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  // It has been taken out of the address vector.
   bool was_removed = false;
   // The application names it by its service, and so means whichever endpoint has that.
   bool is_service = false;
-  // How it ended before it was revived, or refused a send, until it has a link again.
-  std::optional<Fate> last_fate;
-
-  // A connection that failed for a passing reason is not tried again before `next_try`.
-  Nanos next_try = 0;
-  ShortageTimer shortage;
-  // The shortage, or else why the last call found no way there. The next operation tries afresh.
-  Error last_obstacle;
+  // It was never met, for the reason in `last_obstacle`. The next operation tries afresh.
   bool is_unreachable = false;
   // An operation that cannot be queued has been refused since the last link or obstacle, and the
   // same for the last obstacle: the next such operation gets that as its error.
@@ -42,27 +27,18 @@ struct PeerEntry : proto::Peer {
   bool owes_error = false;
   // The user has been told that it is lost, since it last had a link.
   bool was_reported = false;
-  // A service that is not there yet is waited for until then.
-  std::optional<Nanos> service_deadline;
-  bool has_awaited_service = false;
-  // What the transports that could not reach it have learnt.
-  std::optional<Fate> evidence;
-
-  Nanos next_check = 0;
-  // Its link's `progress`, and the last second in which that changed or nothing needed it to.
-  uint64_t progress = 0;
-  uint32_t heard_at = 0;
   bool was_awaited = false;
-  // While links are scarce or calls are refused, none is made before then only to see that the peer
-  // is alive.
+  // How it ended before it was revived, or refused a send, until it has a link again.
+  std::optional<Fate> last_fate;
+  // While links are scarce or attempts are refused, none is made before `next_watch` only to see
+  // that the peer is alive.
   uint8_t watch_doublings = 0;
+  // The last second in which its link's `progress` changed, or nothing needed it to.
+  uint32_t heard_at = 0;
+  uint64_t progress = 0;
   Nanos next_watch = 0;
-
-  // For LinkBudget: its place in a list there, and when its link's traffic last changed.
-  ListHook in_budget;
-  uint64_t traffic = 0;
-  Nanos stirred_at = 0;
-  Handover* handover = nullptr;
+  // Its place in the address vector, if known.
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
 
   ListHook in_table;
   ListHook in_maybe_unused;
@@ -71,11 +47,11 @@ struct PeerEntry : proto::Peer {
   uint64_t service_key = 0;
 };
 
-inline PeerEntry& entry_of(proto::Peer& peer) { return static_cast<PeerEntry&>(peer); }
+inline PeerEntry& entry_of(association::Association& peer) { return static_cast<PeerEntry&>(peer); }
 
 class PeerTable final : public proto::PeerNames {
  public:
-  PeerTable() = default;
+  explicit PeerTable(association::Associations& associations) : associations_(associations) {}
   PeerTable(const PeerTable&) = delete;
   PeerTable& operator=(const PeerTable&) = delete;
   ~PeerTable();
@@ -118,7 +94,6 @@ class PeerTable final : public proto::PeerNames {
   // Left to their turn in a round of checks, these would take memory in proportion to the rate at
   // which peers come and go.
   void destroy_newly_unused() noexcept;
-  // The worker turns this list as it checks on them.
   List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }
   size_t size() const { return count_; }
 
@@ -139,6 +114,7 @@ class PeerTable final : public proto::PeerNames {
 
   [[gnu::cold]] PeerEntry& resolve(fi_addr_t index);
 
+  association::Associations& associations_;
   std::vector<PeerEntry*> slots_;
   // Its size, which this tells in fewer instructions.
   size_t slot_count_ = 0;

@@ -2,7 +2,7 @@
 // worker_close.cpp the end.
 #include "core/worker.h"
 
-#include "base/hash.h"
+#include "core/listening.h"
 
 namespace keel::core {
 namespace {
@@ -20,7 +20,6 @@ constexpr unsigned kPollsForCredit = 4;
 constexpr Nanos kLongestTick = 12 * kMillisecond;
 constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kTrimInterval = kSecond;
-constexpr PortRange kDynamicPorts{49152, 65535};
 
 // Only the holder of the worker's lock writes it.
 unsigned count_up(std::atomic<unsigned>& count) {
@@ -42,75 +41,36 @@ Worker::Worker(Resources& resources, const Options& options)
       membership_(resources.bias, lock, true),
       auth_key_(options.auth_key),
       self_(options.address),
-      protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock, stats_) {
+      protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock, stats_),
+      associations_(peer_events_, transports_, self_, resources.settings, resources.clock, stats_) {
   events_.add(bells_.fd());
   protocols_.rx.note_time(last_seen_at_work_, last_seen_at_work_);
   open_transports(resources, options);
 }
 
 void Worker::open_transports(Resources& resources, const Options& options) {
-  connections_.inlined_transport = shm_ = nullptr;
+  peer_events_.inlined_transport = shm_ = nullptr;
   protocols_.glances = 0;
   others_.clear();
   transports_.clear();
-  connections_.survey_transports();
-  listen(resources, options);
+  associations_.survey_transports();
+  self_ = options.address;
+  const Place& place = options.place;
+  transports_ = listen(
+      resources.drivers,
+      {resources.settings, self_, place.service.value_or(0) != 0, place.family, place.only_ip,
+       options.one_sided, auth_key_, resources.clock, stats_, events_, bells_, link_events_},
+      place.service);
   protocols_.is_server = self_.has(Address::kNamed);
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
-      connections_.inlined_transport = shm_ = shm;
+      peer_events_.inlined_transport = shm_ = shm;
     } else if (slot.transport && slot.transport->needs_polls()) {
       others_.push_back(slot.transport.get());
     }
   }
   others_.reserve(transports_.size());
-  connections_.survey_transports();
-}
-
-// The transports that listen share one port number, so one that is taken means starting again.
-void Worker::listen(Resources& resources, const Options& options) {
-  const std::optional<uint16_t> service = options.place.service;
-  const bool is_fixed = service.value_or(0) != 0;
-  const TransportContext context{resources.settings,
-                                 self_,
-                                 is_fixed,
-                                 options.place.family,
-                                 options.place.only_ip,
-                                 options.one_sided,
-                                 auth_key_,
-                                 resources.clock,
-                                 stats_,
-                                 events_,
-                                 bells_,
-                                 *this};
-  const std::optional<PortRange>& allowed = resources.settings.port_range;
-  const PortRange range = allowed.value_or(kDynamicPorts);
-  const uint64_t start = random_id() % range.size();
-  for (unsigned tries = 0;; ++tries) {
-    self_ = options.address;
-    self_.flags = (service ? Address::kNamed : 0) | (auth_key_.present() ? Address::kKeyed : 0);
-    if (is_fixed) {
-      self_.port = *service;
-    } else if (service || allowed) {
-      self_.port = static_cast<uint16_t>(range.first + (start + tries) % range.size());
-    }
-    try {
-      for (const auto& driver : resources.drivers)
-        transports_.push_back({driver.get(), driver->open(context)});
-      if (self_.ip.is_unspecified()) self_.ip = options.place.only_ip;
-      return;
-    } catch (const Error& error) {
-      transports_.clear();
-      if (error.code() != FI_EADDRINUSE || is_fixed) throw;
-      if (tries + 1 < range.size()) continue;
-      if (!allowed) throw;
-      const std::string text = format(
-          "every port of FI_KEEL_PORT_RANGE=%u-%u is taken; each endpoint on a node needs one",
-          range.first, range.last);
-      log::tell_user(text);
-      throw Error(FI_EADDRINUSE, text);
-    }
-  }
+  associations_.survey_transports();
 }
 
 [[gnu::flatten, gnu::noinline]] int Worker::send(fi_addr_t to, const proto::SendCall& call) {
@@ -118,7 +78,7 @@ void Worker::listen(Resources& resources, const Options& options) {
   PeerEntry& peer = peers_.at(to);
   if (peer.detours != 0 || peer.link->caps.spares_copy(call.data.size(), call.desc) ||
       !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)
-                        : protocols_.send_at_once(peer, *peer.link, call)))
+                        : protocols_.send_at_once(peer, peer, call)))
     return submit(protocols_.tx.prepare(peer, call));
   rouse_if_needed();
   return 0;
@@ -132,9 +92,9 @@ void Worker::listen(Resources& resources, const Options& options) {
       protocols_.completions.discard(request);
       return refuse(peer, peer.last_obstacle);
     }
-    connections_.revive_if_due(peer);
-    connections_.connect(peer);
-    if (peer.failure) connections_.sent_in_vain(peer);
+    peer_events_.revive_if_due(peer);
+    associations_.connect(peer);
+    if (peer.failure) peer_events_.sent_in_vain(peer);
   }
   // A sender that only injects never reads a queue, so it would never see its credit come back.
   if (request.kind() == proto::Kind::message && (request.flags & FI_INJECT) != 0) {
@@ -148,7 +108,7 @@ void Worker::listen(Resources& resources, const Options& options) {
   int result = protocols_.tx.submit(request);
   if (result == -FI_EAGAIN) [[unlikely]] {
     peer.has_refused = !peer.is_ready();
-    if (const Error error = connections_.take_lasting_shortage(peer)) result = -error.code();
+    if (const Error error = peer_events_.take_lasting_shortage(peer)) result = -error.code();
   } else if (result != 0) [[unlikely]] {
     refuse(peer, peer.failure);
   }
@@ -167,8 +127,8 @@ int Worker::refuse(PeerEntry& peer, const Error& cause) noexcept {
   return -cause.code();
 }
 
-void Worker::call_again(PeerEntry& peer) noexcept {
-  if (connections_.revive_if_due(peer)) connections_.connect(peer);
+void Worker::reconnect(PeerEntry& peer) noexcept {
+  if (peer_events_.revive_if_due(peer)) associations_.connect(peer);
 }
 
 void Worker::cancel(void* context) {
@@ -186,7 +146,7 @@ int Worker::call_lacked_memory() noexcept {
   return -FI_ENOMEM;
 }
 
-void Worker::lacked_memory() noexcept { shortage_ = Error(FI_ENOMEM); }
+void Worker::lacked_memory() noexcept { peer_events_.lacked_memory(); }
 
 unsigned Worker::poll_others() noexcept {
   unsigned work = 0;
@@ -248,15 +208,15 @@ void Worker::attend() noexcept {
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->tick();
   protocols_.cancellations.tick();
-  connections_.check_some(time);
-  connections_.share_out_room();
-  if (!connections_.needs_ticks())
-    std::erase_if(others_, [](const Transport* transport) { return !transport->needs_polls(); });
+  peers_.destroy_newly_unused();
+  associations_.tick(time, peers_.size());
+  std::erase_if(others_, [](const Transport* transport) { return !transport->needs_polls(); });
   check_shortage(time);
   if (time < next_trim_) return;
   next_trim_ = time + kTrimInterval;
   protocols_.rx.trim();
   protocols_.completions.trim();
+  associations_.pool.trim();
 }
 
 void Worker::service() noexcept {
@@ -276,7 +236,7 @@ void Worker::service() noexcept {
 // since they would otherwise wait without a word.
 void Worker::check_shortage(Nanos time) noexcept {
   if (protocols_.completions.has_backlog()) lacked_memory();
-  const Error cause = std::exchange(shortage_, {});
+  const Error cause = std::exchange(peer_events_.shortage, {});
   was_short_ = static_cast<bool>(cause);
   if (!was_short_) return progress_shortage_.reset();
   ++stats_.shortage_retries;
@@ -303,8 +263,8 @@ bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
 
 void Worker::end_links_that_hold(memory::Desc desc) noexcept {
   for (PeerEntry& peer : peers_.all())
-    if (peer.link != nullptr && peer.link->holds(desc))
-      peer.link->abort({FI_ETIMEDOUT, "a region was closed under a transfer that names it"});
+    if (peer.link != nullptr && peer.link->direct->holds(desc))
+      peer.link->cut({FI_ETIMEDOUT, "a region was closed under a transfer that names it"});
 }
 
 void Worker::answer_on(int fd, std::function<void()> answer) {
@@ -348,7 +308,7 @@ bool Worker::arm_wakeups() noexcept {
 }
 
 Nanos Worker::longest_sleep(bool wants_ticks) const noexcept {
-  const Nanos longest = wants_ticks ? kSleeperTick : connections_.time_between_checks();
+  const Nanos longest = wants_ticks ? kSleeperTick : associations_.time_to_next_check();
   return std::min(longest, protocols_.nudges.time_to_look().value_or(longest));
 }
 
@@ -357,7 +317,7 @@ bool Worker::needs_ticks() const noexcept {
 }
 
 bool Worker::has_timed_work() const noexcept {
-  return shortage_ || was_short_ || connections_.needs_ticks() ||
+  return peer_events_.shortage || was_short_ || associations_.needs_ticks() ||
          protocols_.completions.has_backlog() || protocols_.cancellations.needs_ticks() ||
          std::ranges::any_of(transports_, [](const TransportSlot& slot) {
            return slot.transport && slot.transport->needs_ticks();

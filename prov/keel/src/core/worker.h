@@ -1,17 +1,17 @@
-// An endpoint without its libfabric face: protocols over transports, and the progress of both.
+// An endpoint without its libfabric face. It holds the endpoint's parts, and drives them.
 #pragma once
 
 #include <climits>
 #include <functional>
 
-#include "core/connections.h"
+#include "core/link_events.h"
 #include "memory/monitor.h"
-#include "proto/fast_path.h"
 #include "transport/shm/transport.h"
 
 namespace keel::core {
 
 using Poller = proto::Protocols::Poller;
+using association::TransportSlot;
 
 // What the workers of a domain share.
 struct Resources {
@@ -29,7 +29,7 @@ struct Resources {
   std::vector<std::unique_ptr<Driver>> drivers;
 };
 
-class Worker final : public LinkOwner {
+class Worker final {
  public:
   struct Place {
     // If set, the endpoint also answers to this service number, or to a free one for 0.
@@ -51,6 +51,8 @@ class Worker final : public LinkOwner {
   Worker& operator=(const Worker&) = delete;
   ~Worker();
 
+  // Each is signalled when a thread that sleeps on a queue or counter must poll again.
+  std::vector<proto::Alarm*> alarms;
   // Every call below needs it. It is taken after the domain's and a WorkerSet's, and before
   // those of queues, counters, the address table, the regions and the cache.
   OptionalLock lock;
@@ -83,12 +85,12 @@ class Worker final : public LinkOwner {
   int send(fi_addr_t to, const proto::SendCall& call);
   // Takes what proto::Tx has prepared.
   int submit(proto::Request& request);
-  void connect(PeerEntry& peer) { connections_.connect(peer); }
+  void connect(PeerEntry& peer) { associations_.connect(peer); }
   // Tries afresh to reach a peer that was given up, if its address may lead somewhere again.
-  [[gnu::cold]] void call_again(PeerEntry& peer) noexcept;
+  [[gnu::cold]] void reconnect(PeerEntry& peer) noexcept;
   // Throws std::bad_alloc.
   void cancel(void* context);
-  Error take_lasting_shortage(PeerEntry& peer) { return connections_.take_lasting_shortage(peer); }
+  Error take_lasting_shortage(PeerEntry& peer) { return peer_events_.take_lasting_shortage(peer); }
   // For a call that has thrown std::bad_alloc: -FI_EAGAIN, or -FI_ENOMEM once that has lasted.
   [[gnu::cold]] int call_lacked_memory() noexcept;
 
@@ -119,7 +121,7 @@ class Worker final : public LinkOwner {
     if (!glance() && !progress()) allow_glances(UINT_MAX);
   }
   // Ends peers' access to a region that has left the table. Until it returns true, the caller
-  // must drive progress and call it again. `insists` aborts the links that are in the way.
+  // must drive progress and call it again. `insists` cuts the links that are in the way.
   bool revoke(const memory::Region& region, bool insists) noexcept;
 
   void end_links_that_hold(memory::Desc desc) noexcept;
@@ -134,8 +136,6 @@ class Worker final : public LinkOwner {
   int wait_fd();
   // Returns false if there is work to do first.
   bool prepare_to_sleep() noexcept;
-  // Each is rung when a sleeper's preparation may no longer hold.
-  std::vector<proto::Alarm*> alarms;
   // Work that one thread leaves behind must not wait for another that is asleep.
   void rouse_if_needed() noexcept {
     if (has_sleepers_) [[unlikely]]
@@ -152,6 +152,8 @@ class Worker final : public LinkOwner {
   bool needs_attention() const noexcept {
     return has_unheard_bell() || protocols_.nudges.awaits_any();
   }
+  // Packets have been sent or delivered, and only the checks will see to what is left of that.
+  bool needs_checks() const noexcept { return protocols_.nudges.needs_checks(); }
   // It changes within microseconds while anyone polls in a loop.
   unsigned pulse() const noexcept {
     return busy_polls_.load(std::memory_order_relaxed) + attends_.load(std::memory_order_relaxed);
@@ -163,8 +165,8 @@ class Worker final : public LinkOwner {
   bool progress_in_background(bool has_event) noexcept;
   // Returns nothing if there is work to do first, and otherwise how long the thread may sleep.
   std::optional<Nanos> prepare_to_doze() noexcept;
-  // Whether something that no peer will remind us of is unfinished.
-  bool has_errands() const noexcept;
+  // Whether there is local work that no incoming event will trigger.
+  bool has_local_work() const noexcept;
   void count_background_run() noexcept { ++stats_.async_progress_runs; }
 
   // Closing takes many steps, between which the lock is free. First peers take what was sent to
@@ -176,46 +178,18 @@ class Worker final : public LinkOwner {
   // The first part of closing, but with no goodbye, for a process that ends without fi_close.
   bool exit_step() noexcept;
 
-  Link* link_to(const Address& remote) override { return connections_.link_to(remote); }
-  bool doubts_address(const Address& caller) noexcept override {
-    return protocols_.is_server && caller.has(Address::kNamed) && !peers_.has_met(caller);
+  // These two are for the transport that is inlined.
+  bool deliver(Link& link, const Packet& packet) noexcept {
+    return link_events_.deliver(link, packet);
   }
-  bool adopt(Transport& transport, Link& link) noexcept override {
-    return connections_.adopt(transport, link);
-  }
-  void identified(Link& link) noexcept override {
-    if (link.owner != nullptr) peers_.identify(*static_cast<PeerEntry*>(link.owner), link.remote);
-  }
-  void link_ready(Link& link) noexcept override {
-    if (link.owner != nullptr) connections_.link_ready(link);
-  }
-  bool deliver(Link& link, const Packet& packet) noexcept override;
   template <class Packets>
   uint32_t receive_small(shm::Link& link, Packets packets) noexcept {
-    return protocols_.receive_at_once(*static_cast<PeerEntry*>(link.owner), link, packets);
+    return protocols_.receive_at_once(LinkEvents::peer_of(link), link, packets);
   }
-  void holds_back(Link& link) noexcept override {
-    protocols_.await(*static_cast<PeerEntry*>(link.owner));
-  }
-  void direct_finished(void* request) noexcept override {
-    protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request));
-  }
-  void one_sided_finished(void* request, OneSidedEnd end) noexcept override {
-    protocols_.one_sided.finished(*static_cast<proto::Request*>(request), end);
-  }
-  bool is_closing() const noexcept override { return !is_open(); }
-  bool counts_remote_access() noexcept override {
-    return protocols_.completions.counter_for(FI_REMOTE_READ) != nullptr ||
-           protocols_.completions.counter_for(FI_REMOTE_WRITE) != nullptr;
-  }
-  void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
-  void quota_changed() noexcept override { connections_.share_out_room(); }
-  void link_down(Link& link) noexcept override { connections_.link_down(link); }
 
  private:
   enum class Phase : uint8_t { open, flushing, halting, closed };
 
-  void listen(Resources& resources, const Options& options);
   [[gnu::cold]] int refuse(PeerEntry& peer, const Error& cause) noexcept;
 
   [[gnu::noinline]] unsigned poll_others() noexcept;
@@ -261,13 +235,13 @@ class Worker final : public LinkOwner {
   bool is_armed_ = false;
   std::optional<Timer> timer_;
   bool is_timer_short_ = false;
-  PeerTable peers_;
+  PeerTable peers_{associations_};
   proto::Protocols protocols_;
   std::vector<TransportSlot> transports_;
-  Connections connections_{peers_, protocols_, transports_, others_, self_};
+  PeerEvents peer_events_{peers_, protocols_, others_};
+  association::Associations associations_;
+  LinkEvents link_events_{peers_, protocols_, associations_, peer_events_.shortage};
 
-  // What has held up arrivals or completions since the last tick; and calls that were refused.
-  Error shortage_;
   bool was_short_ = false;
   ShortageTimer progress_shortage_;
   // Calls that succeed do not reset this one, so it counts only prompt retries.
@@ -281,15 +255,5 @@ class Worker final : public LinkOwner {
   Nanos waiting_since_ = 0;
   bool has_explained_wait_ = false;
 };
-
-inline bool Worker::deliver(Link& link, const Packet& packet) noexcept {
-  try {
-    protocols_.dispatch(*static_cast<PeerEntry*>(link.owner), packet);
-    return true;
-  } catch (const std::bad_alloc&) {
-    lacked_memory();
-    return false;
-  }
-}
 
 }  // namespace keel::core

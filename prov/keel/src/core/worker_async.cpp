@@ -11,6 +11,7 @@ bool Worker::progress_in_background(bool has_event) noexcept {
   if (has_event) service();
   if (has_event && !worked) worked = progress();
   if (!worked && protocols_.nudges.awaits_any()) protocols_.nudges.look(has_event);
+  if (needs_checks() && protocols_.clock.coarse_now() != last_polled()) attend();
   protocols_.poller = Poller::application;
   return worked;
 }
@@ -30,8 +31,9 @@ bool Worker::has_packets() const noexcept {
   });
 }
 
-bool Worker::has_errands() const noexcept {
-  return protocols_.nudges.awaits_any() || has_packets();
+bool Worker::has_local_work() const noexcept {
+  return protocols_.nudges.awaits_any() || has_packets() ||
+         (needs_checks() && associations_.has_overdue_checks());
 }
 
 }  // namespace keel::core

@@ -11,19 +11,13 @@ bool is_up(const PeerEntry& peer) {
 }
 
 // It has no link that will last, but can have one. A service that is not there may never come.
-bool is_between_links(const PeerEntry& peer) {
-  return peer.is_paused() || (!is_up(peer) && peer.tx.has_unsent() && peer.address.id != 0);
+bool can_get_link(const PeerEntry& peer) {
+  return !peer.failure && (peer.has_begun() || (peer.tx.has_unsent() && peer.address.id != 0));
 }
 
 // It takes nothing more, though it may still wait for others. Those may be waiting for us.
 bool has_said_goodbye(const PeerEntry& peer) {
   return peer.link != nullptr && peer.link->fate == Fate::closed;
-}
-
-// The user is told what was lost with a link only when that has ended.
-bool is_failing(const PeerEntry& peer) {
-  return peer.link != nullptr && !is_up(peer) && !has_said_goodbye(peer) &&
-         (peer.linger.is_lingering() || peer.link->arrived() < peer.link->sent());
 }
 
 bool is_unsettled(PeerEntry& peer) { return is_up(peer) && !peer.link->settle(); }
@@ -58,34 +52,34 @@ void Worker::explain_wait(PeerEntry& peer, const char* what) noexcept {
 
 bool Worker::has_unsent() noexcept {
   return std::ranges::any_of(peers_.all(), [](PeerEntry& peer) {
-    return ((is_up(peer) || is_between_links(peer)) && proto::Protocols::owes(peer)) ||
+    return ((is_up(peer) || can_get_link(peer)) && proto::Protocols::owes(peer)) ||
            is_unsettled(peer);
   });
 }
 
-// Only a peer ends this wait: by taking what it is owed, by closing or by dying.
+// Only a peer ends this wait: by taking what it is owed, by closing, or by being lost.
 bool Worker::flush_step(bool says_goodbye) noexcept {
   if (phase_ == Phase::open) {
     enter(Phase::flushing);
-    connections_.closing_since = waiting_since_;
+    associations_.closing_since = waiting_since_;
     alarms.clear();
     protocols_.begin_close();
     for (PeerEntry& peer : peers_.all()) protocols_.begin_close(peer, says_goodbye);
   }
   PeerEntry* awaited = nullptr;
   for (PeerEntry& peer : peers_.all()) {
-    if (is_failing(peer)) awaited = &peer;
-    if (!is_up(peer) && !is_between_links(peer)) continue;
+    if (!is_up(peer) && !can_get_link(peer)) continue;
     // At exit, the buffers of unfinished operations may be gone.
     if (!says_goodbye && is_up(peer)) peer.link->drop_buffers();
     if (protocols_.linger.step(peer, !says_goodbye || has_said_goodbye(peer)) ||
         (proto::Protocols::owes(peer) && !has_said_goodbye(peer))) {
-      connections_.connect(peer);
+      // The link finds out what has arrived only if it is asked.
+      is_up(peer) && peer.has_unarrived() ? void(peer.link->settle()) : associations_.connect(peer);
       awaited = &peer;
     } else if (is_up(peer) && ((says_goodbye && !peer.link->say_goodbye()) || is_unsettled(peer))) {
       awaited = &peer;
     } else if (is_up(peer) && says_goodbye && peer.link->caps.can_suspend &&
-               connections_.is_short_of_room()) {
+               associations_.is_short_of_room()) {
       peer.link->abort({FI_ECANCELED, "the endpoint is closing"});
     }
   }
@@ -109,7 +103,7 @@ bool Worker::halt_step() noexcept {
   // Nothing else answers an inspection now, and this wait has no bound.
   if (!is_halted && answer_) answer_();
   if (!is_halted) return false;
-  for (PeerEntry& peer : peers_.all()) protocols_.give_up(peer, cause, Fate::failed);
+  for (PeerEntry& peer : peers_.all()) associations_.lose(peer, cause, Fate::failed);
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "association/outage_report.h"
 #include "base/per_process.h"
 #include "base/whoami.h"
 #include "core/exit.h"
@@ -15,8 +16,6 @@
 
 namespace keel::ofi {
 namespace {
-
-constexpr Nanos kRevokePatience = 2 * kSecond;
 
 struct Registry {
   // Taken before any domain's mutex. It guards the lists of domains and of their endpoints.
@@ -130,6 +129,7 @@ Domain::~Domain() {
   std::erase(registry.domains, this);
   async_progress_.reset();
   log::write_deferred();
+  association::summarize_outages();
   guarded([&] {
     print_stats(true);
     return 0;
@@ -188,17 +188,9 @@ void Domain::add(Endpoint& endpoint) {
   const auto visiting = visit();
   const std::lock_guard outer(per_process<Registry>().mutex);
   const std::lock_guard inner(mutex);
-  core::Worker& worker = endpoint.worker();
   endpoints_.reserve(endpoints_.size() + 1);
-  workers_.reserve(workers_.size() + 1);
-  try {
-    for (core::WorkerSet* follower : followers_) follower->attach(worker);
-  } catch (...) {
-    for (core::WorkerSet* follower : followers_) follower->detach(worker);
-    throw;
-  }
+  workers.add(endpoint.worker());
   endpoints_.push_back(&endpoint);
-  workers_.push_back(&worker);
 }
 
 void Domain::enable(core::Worker& worker) {
@@ -216,80 +208,16 @@ void Domain::close(Endpoint& endpoint) noexcept {
     const std::lock_guard outer(per_process<Registry>().mutex);
     const std::lock_guard inner(mutex);
     std::erase(endpoints_, &endpoint);
-    for (core::WorkerSet* follower : followers_) follower->detach(worker);
+    workers.withdraw(worker);
   }
-  for (Backoff backoff;; backoff.pause()) {
-    if (const std::lock_guard guard(worker.lock); worker.close_step()) break;
-    drive_others(worker);
-    drive_other_domains(worker);
-  }
-  const std::lock_guard guard(mutex);
-  std::erase(workers_, &worker);
-  closed_stats_ += without_gauges(worker.stats());
-}
-
-// One that is locked is being driven already.
-void Domain::drive_others(const core::Worker& closing) noexcept {
-  const std::lock_guard guard(mutex);
-  for (core::Worker* worker : workers_) {
-    if (worker == &closing) continue;
-    const std::unique_lock worker_guard(worker->lock, std::try_to_lock);
-    if (worker_guard && worker->is_open()) worker->progress();
-  }
-}
-
-// Without a thread of its own, such a domain may be waiting for the very thread that closes.
-void Domain::drive_other_domains(const core::Worker& closing) noexcept {
-  visit_all([&](Domain& domain) {
-    if (&domain == this || domain.has_background_progress()) return;
-    const auto visiting = domain.visit();
-    domain.drive_others(closing);
+  // Without a thread of its own, another domain may be waiting for the very thread that closes.
+  workers.close(worker, [this] {
+    visit_all([this](Domain& other) {
+      if (&other == this || other.has_background_progress()) return;
+      const auto visiting_other = other.visit();
+      other.workers.drive_open_ones();
+    });
   });
-}
-
-void Domain::follow(core::WorkerSet& follower) {
-  const auto visiting = visit();
-  const std::lock_guard guard(mutex);
-  if (std::ranges::find(followers_, &follower) == followers_.end()) followers_.push_back(&follower);
-  for (Endpoint* endpoint : endpoints_) follower.attach(endpoint->worker());
-}
-
-// Under the mutex, so that none of its workers closes in between.
-void Domain::stop_following(core::WorkerSet& follower) noexcept {
-  const auto visiting = visit();
-  const std::lock_guard guard(mutex);
-  std::erase(followers_, &follower);
-  follower.detach_all();
-}
-
-void Domain::revoke(const memory::Region& region) noexcept {
-  const auto visiting = visit();
-  const Nanos deadline = now() + kRevokePatience;
-  for (Backoff backoff;; backoff.pause()) {
-    const std::lock_guard guard(mutex);
-    bool is_clear = true;
-    for (core::Worker* worker : workers_) {
-      const std::lock_guard worker_guard(worker->lock);
-      if (worker->revoke(region, now() > deadline)) continue;
-      is_clear = false;
-      if (worker->is_open()) worker->progress();
-    }
-    if (is_clear) return;
-  }
-}
-
-void Domain::unpin(const memory::Region& region, memory::Unpin what) noexcept {
-  const Nanos deadline = now() + kRevokePatience;
-  const auto is_unpinned = [&](const auto& driver) { return driver->unpin(region, what); };
-  for (Backoff backoff; !std::ranges::all_of(resources.drivers, is_unpinned); backoff.pause()) {
-    const auto visiting = visit();
-    const std::lock_guard guard(mutex);
-    for (core::Worker* worker : workers_) {
-      const std::lock_guard worker_guard(worker->lock);
-      if (now() > deadline) worker->end_links_that_hold(region.desc);
-      if (worker->is_open()) worker->progress();
-    }
-  }
 }
 
 void Domain::visit_all(const std::function<void(Domain&)>& visit) {
@@ -305,17 +233,18 @@ void Domain::at_exit() noexcept {
     if (!registry_guard) return 0;
     std::vector<std::unique_lock<std::mutex>> guards;
     std::vector<Domain*> domains;
-    std::vector<core::Worker*> workers;
+    std::vector<core::Worker*> open;
     for (Domain* domain : registry.domains) {
       if (domain->async_progress_) domain->async_progress_->stop();
       if (!guards.emplace_back(core::lock_at_exit(domain->mutex))) continue;
       // The threading model says nothing about which thread calls exit.
       domain->resources.bias.give_up_at_exit();
       domains.push_back(domain);
-      workers.insert(workers.end(), domain->workers_.begin(), domain->workers_.end());
+      open.insert(open.end(), domain->workers.all().begin(), domain->workers.all().end());
     }
-    const bool is_undisturbed = core::flush_at_exit(workers);
+    const bool is_undisturbed = core::flush_at_exit(open);
     log::write_deferred();
+    association::summarize_outages();
     for (Domain* domain : domains) domain->print_stats(is_undisturbed);
     return 0;
   });
@@ -324,26 +253,12 @@ void Domain::at_exit() noexcept {
 Stats Domain::stats() {
   const auto visiting = visit();
   const std::lock_guard guard(mutex);
-  return sum_stats(true);
-}
-
-// Without locks, the workers' counters may be slightly behind, and the cache's are left out.
-Stats Domain::sum_stats(bool may_lock) {
-  Stats sum = closed_stats_;
-  for (core::Worker* worker : workers_) {
-    std::unique_lock guard(worker->lock, std::defer_lock);
-    if (may_lock) guard.lock();
-    sum += worker->stats();
-  }
-  if (memory::Cache* found = resources.cache(); found != nullptr && may_lock)
-    sum += found->counters();
-  for (const auto& driver : resources.drivers) sum += driver->counters();
-  return sum;
+  return workers.stats(true);
 }
 
 void Domain::print_stats(bool may_lock) {
   if (!resources.settings.print_stats || std::exchange(printed_stats_, true)) return;
-  const Stats stats = sum_stats(may_lock);
+  const Stats stats = workers.stats(may_lock);
   std::string line = "keel:";
   for (const StatField& field : kStatFields)
     line += format(" %s=%" PRIu64, field.name, stats.*field.value);

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/async_progress.h"
+#include "core/worker_group.h"
 #include "ofi/event_queue.h"
 
 namespace keel::ofi {
@@ -46,16 +47,8 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
 
   // The rest take `mutex` themselves.
   void add(Endpoint& endpoint);
-  // Closes its worker, which may take long. Meanwhile the other workers are driven, since they may
-  // be the ones that have to take what it sends.
+  // Closes its worker, which may take long.
   void close(Endpoint& endpoint) noexcept;
-  // A follower is attached to every worker, as a region's counter must be.
-  void follow(core::WorkerSet& follower);
-  void stop_following(core::WorkerSet& follower) noexcept;
-  // Returns once no peer can reach a region that has left the table.
-  void revoke(const memory::Region& region) noexcept;
-  // Returns once no device serves the region.
-  void unpin(const memory::Region& region, memory::Unpin what = memory::Unpin::all) noexcept;
   Stats stats();
   // Throws FI_ENODEV, with the reason, if no transport has one.
   memory::Cache& cache();
@@ -63,6 +56,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // For control calls. No data call takes it, and it is never held during a wait.
   std::mutex mutex;
   core::Resources resources;
+  core::WorkerGroup workers{resources, mutex};
   const uint32_t address_format;
   const int mr_mode;
   // Whether a region's key may be one that a device serves alone.
@@ -72,19 +66,11 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
  private:
   void start_thread(bool is_automatic);
   static void stop_threads() noexcept;
-  void drive_others(const core::Worker& closing) noexcept;
-  void drive_other_domains(const core::Worker& closing) noexcept;
-  Stats sum_stats(bool may_lock);
   void print_stats(bool may_lock);
 
   Use<Fabric> fabric_;
   std::optional<Use<EventQueue>> event_queue_;
   std::vector<Endpoint*> endpoints_;
-  // With those that are closing.
-  std::vector<core::Worker*> workers_;
-  std::vector<core::WorkerSet*> followers_;
-  // The counters of endpoints that have closed.
-  Stats closed_stats_;
   std::optional<core::AsyncProgress> async_progress_;
   std::string progress_status_;
   bool printed_stats_ = false;

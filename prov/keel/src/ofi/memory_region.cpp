@@ -85,7 +85,7 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   try {
     enter_table(chooses_key);
   } catch (...) {
-    domain.unpin(region_);
+    domain.workers.unpin(region_);
     throw;
   }
   key = region_.access == 0 && chooses_key ? 0 : region_.key;
@@ -110,8 +110,8 @@ void MemoryRegion::enter_table(bool chooses_key) {
 
 MemoryRegion::~MemoryRegion() {
   const bool was_used = region_.access != 0 && domain_->resources.regions.remove(region_);
-  domain_->unpin(region_);
-  if (was_used) domain_->revoke(region_);
+  domain_->workers.unpin(region_);
+  if (was_used) domain_->workers.revoke(region_);
 }
 
 int MemoryRegion::control(int command, void* argument) const {
@@ -139,12 +139,12 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
   require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS,
           "fi_mr_bind: only FI_REMOTE_WRITE can be counted");
   require(!counter_, FI_EINVAL, "fi_mr_bind: the region has a counter already");
-  domain_->follow(counter.workers());
+  domain_->workers.follow(counter.workers());
   // Without FI_RMA_EVENT the region may have a device's key, and a device counts nothing. Once that
   // key fails, peers turn to the protocols, and no later region gets a key that could be the same.
   if (region_.has_device_key) {
     for (const auto& driver : domain_->resources.drivers) driver->stop_serving_alone();
-    domain_->unpin(region_, memory::Unpin::key_only);
+    domain_->workers.unpin(region_, memory::Unpin::key_only);
   }
   counter_.emplace(counter);
   region_.write_counter.store(&counter.counts, std::memory_order_release);

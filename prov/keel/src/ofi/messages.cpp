@@ -68,7 +68,7 @@ ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) 
     require((wanted.flags & FI_MULTI_RECV) == 0 || wanted.into.contiguous(), FI_EINVAL,
             "FI_MULTI_RECV takes exactly one buffer");
     if (wanted.source != nullptr && wanted.source->fails_receives()) [[unlikely]]
-      endpoint.worker().call_again(core::entry_of(*wanted.source));
+      endpoint.worker().reconnect(core::entry_of(*wanted.source));
     rx.post(wanted);
   } else if (claims) {
     if ((probe & FI_DISCARD) != 0) wanted.into = {};

@@ -201,6 +201,9 @@ class Snapshot {
                                 : nullptr;
     if (peer.failure || peer.is_unreachable)
       return say("failed", " has failed: " + path_of(peer, worker_.address()).reason);
+    if (peer.outage() != nullptr && !peer.is_open() && peer.last_obstacle)
+      return say(association::name_of(peer.state),
+                 " is out of reach, and is waited for: " + peer.last_obstacle.text());
     if (peer.flow.is_waiting())
       return say("no credit",
                  " gives no credit: it holds too many of our messages that no receive has taken");
@@ -208,7 +211,7 @@ class Snapshot {
       return say("out of credit", " is out of credit: no receive here takes its messages");
     const uint32_t silence = second_ - peer.heard_at;
     if (peer.link == nullptr || !peer.holds_us_up() || silence < kSuspectSilence ||
-        peer.link->progress() != peer.progress)
+        peer.link->activity().progress != peer.progress)
       return nullptr;
     return peer.is_ready()
                ? say("not reading",
@@ -218,11 +221,7 @@ class Snapshot {
 
   Json describe_peer(core::PeerEntry& peer, const char* trouble) const {
     const PathReport report = path_of(peer, worker_.address());
-    const char* state = peer.failure           ? "closed"
-                        : peer.is_ready()      ? "ready"
-                        : peer.link != nullptr ? "connecting"
-                        : peer.is_paused()     ? "suspended"
-                                               : "not connected";
+    const char* state = peer.failure ? "closed" : association::name_of(peer.state);
     return {{"peer", worker_.peers().describe(peer)},
             {"state", trouble != nullptr ? trouble : state},
             {"path", path_name(report.path)},
@@ -260,6 +259,10 @@ PathReport path_of(const core::PeerEntry& peer, const Address& self) {
   };
   if (peer.failure) return plain(FI_KEEL_PATH_FAILED, peer.failure.text());
   if (peer.is_unreachable) return plain(FI_KEEL_PATH_FAILED, peer.last_obstacle.text());
+  // Whoever asks about a first contact wants an answer sooner than the operations give up.
+  if (peer.outage() != nullptr && !peer.has_begun() && !peer.outage()->follows_break &&
+      peer.last_obstacle)
+    return plain(FI_KEEL_PATH_FAILED, peer.last_obstacle.text() + "; operations wait for it");
   if (peer.address.id == self.id) return plain(FI_KEEL_PATH_SELF, "the endpoint itself");
   if (peer.is_ready()) return peer.link->describe();
   return plain(FI_KEEL_PATH_PENDING, peer.last_obstacle

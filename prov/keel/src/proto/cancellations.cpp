@@ -1,5 +1,6 @@
 #include "proto/cancellations.h"
 
+#include "association/associations.h"
 #include "proto/protocols.h"
 
 namespace keel::proto {
@@ -21,7 +22,9 @@ Nanos longest_wait(const Request& request) {
   return 4 * kSecond + kMicrosecond * static_cast<Nanos>(request.entry.len);
 }
 
-uint64_t progress_of(const Peer& peer) { return peer.link != nullptr ? peer.link->progress() : 0; }
+uint64_t progress_of(const Peer& peer) {
+  return peer.link != nullptr ? peer.link->activity().progress : 0;
+}
 
 void abandon(Cancellation& cancellation) {
   cancellation.is_abandoned = true;
@@ -90,7 +93,8 @@ void Cancellations::tick() noexcept {
 
 LetGo Cancellations::let_go(Request& request) noexcept {
   if (request.has_rendezvous()) return Rendezvous::let_go(request.rendezvous());
-  if (request.state == RequestState::awaiting_device) return LetGo::later;
+  if (request.state == RequestState::awaiting_device)
+    return request.peer->one_sided.is_cut_off() ? LetGo::done : LetGo::later;
   if (request.state == RequestState::assembling) request.data = {};
   if (request.state != RequestState::queued && request.state != RequestState::awaiting_credit)
     return LetGo::done;
@@ -120,7 +124,7 @@ void Cancellations::step(Cancellation& cancellation) noexcept {
   if (cancellation.has_told && (!protocols_.is_server || request.entry.flags == 0))
     cancellation.hook.unlink();
   // Last, since a call that fails ends the request.
-  if (!cancellation.has_told && peer.link == nullptr) protocols_.links->link_needed(peer);
+  if (!cancellation.has_told && peer.link == nullptr) peer.owner->connect(peer);
 }
 
 void Cancellations::abandon_if_overdue(Cancellation& cancellation) noexcept {
@@ -141,10 +145,9 @@ void Cancellations::abandon_if_overdue(Cancellation& cancellation) noexcept {
       if (request.has_rendezvous()) protocols_.rendezvous.abandon(request.rendezvous());
     } else if (outcome == LetGo::never && peer.link != nullptr &&
                (cancellation.silence >= last_patience(request) || is_overdue)) {
-      peer.link->abort(
-          {FI_ECONNABORTED,
-           "the link was ended for a cancelled transfer, since the peer did not answer "
-           "and could still reach its buffer"});
+      peer.link->cut({FI_ECONNABORTED,
+                      "the link was ended for a cancelled transfer, since the peer did not answer "
+                      "and could still reach its buffer"});
     }
   }
   if (cancellation.is_abandoned) protocols_.completions.report_early(request);

@@ -29,7 +29,7 @@ Attempt Eager::send(Request& request) {
     const bool is_first = request.sent == 0;
     const PacketHeader header = is_first ? request.header : make_header(Kind::message_fragment);
     Range part{request.sent, std::min<size_t>(size, request.sent + link.caps.packet_limit)};
-    if (!link.offer(header, request.data, part, urgency)) {
+    if (!peer.offer(header, request.data, part, urgency)) {
       part.end = part.start + link.caps.eager_packet(size - part.start);
       if (!peer.try_send(header, request.data, part, urgency)) return Attempt::no_room;
     }

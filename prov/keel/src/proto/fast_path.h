@@ -41,9 +41,8 @@ template <class Fill>
 bool Replies::reply(Peer& peer, size_t size, Fill fill) {
   PeerState& state = peer.replies;
   const PacketHeader header = make_header(Kind::reply, state.acks_owed_);
-  if (std::byte* payload =
-          state.holds_any() || peer.is_paused() ? nullptr : peer.link->reserve(size)) {
-    peer.link->commit(with_status(header, fill(payload)), size, Urgency::normal);
+  if (std::byte* payload = state.holds_any() ? nullptr : peer.reserve(size)) {
+    peer.commit(with_status(header, fill(payload)), size);
   } else if (HeldReply* held = hold(peer, header, size)) {
     held->header = with_status(header, fill(held->payload.data()));
   } else {
@@ -133,9 +132,9 @@ inline void Protocols::sent_at_once(Peer& peer, Link& link, const SendCall& call
   completions.report_send(completion_of(call), (call.flags & FI_COMPLETION) != 0);
 }
 
-template <class ConcreteLink>
-bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& call) noexcept {
-  KEEL_ASSERT(peer.link == &link);
+template <class Sender>
+bool Protocols::send_at_once(Peer& peer, Sender& out, const SendCall& call) noexcept {
+  Link& link = *peer.link;
   const bool wants_ack =
       (call.flags & Eager::kNeedsRequest & ~FI_TRANSMIT_COMPLETE) == FI_DELIVERY_COMPLETE;
   if (wants_ack ? !fits_one_packet(peer, call.data.size()) || !completions.has_spare_request() ||
@@ -145,11 +144,11 @@ bool Protocols::send_at_once(Peer& peer, ConcreteLink& link, const SendCall& cal
   const size_t size = call.data.size();
   PacketHeader header = Eager::header_of(call);
   if (wants_ack) header.flags |= kWantsAck;
-  if (size <= kFreePayload || !link.offer(header, call.data, {0, size}, urgency_of(call.flags))) {
-    std::byte* payload = link.reserve(size);
+  if (size <= kFreePayload || !out.offer(header, call.data, {0, size}, urgency_of(call.flags))) {
+    std::byte* payload = out.reserve(size);
     if (payload == nullptr) return false;
-    link.fill(payload, call.data, 0, size);
-    link.commit(header, size, urgency_of(call.flags));
+    out.fill(payload, call.data, 0, size);
+    out.commit(header, size, urgency_of(call.flags));
   }
   if (!wants_ack) {
     sent_at_once(peer, link, call);

@@ -89,9 +89,7 @@ void FlowControl::grant(Peer& peer, CreditCost amount) noexcept {
 }
 
 void FlowControl::repay_batch(Peer& peer) noexcept {
-  PeerState& state = peer.flow;
-  if (peer.link == nullptr && !peer.is_paused()) return reset(peer);
-  grant(peer, state.freed_);
+  grant(peer, peer.flow.freed_);
   // A receive that takes an unexpected message may be the application's last call for a while.
   flush(peer, false);
 }

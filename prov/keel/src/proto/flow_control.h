@@ -42,7 +42,7 @@ class FlowControl {
     // The sender's side.
     bool has_envelopes(CreditCost cost) const { return credit_.envelopes >= cost.envelopes; }
     bool has_payload(CreditCost cost) const { return credit_.payload >= cost.payload; }
-    // A count that grows with each message, for as long as the link lasts.
+    // A count that grows with each message, for as long as the association lasts.
     uint64_t envelopes_spent() const { return envelopes_received_ - credit_.envelopes; }
     bool is_waiting() const { return has_asked_; }
     void spend(CreditCost cost) { subtract(credit_, cost); }
@@ -95,7 +95,7 @@ class FlowControl {
   FlowControl(Protocols& protocols, const Windows& windows)
       : batch_{windows.envelopes / 4, windows.payload / 4}, protocols_(protocols) {}
 
-  // A new link starts with full windows.
+  // A new association starts with full windows.
   void reset(Peer& peer) noexcept;
   // For an endpoint that closes: the peer gets no more credit.
   void stop_granting(Peer& peer) noexcept;

@@ -63,7 +63,6 @@ bool Linger::step(Peer& peer, bool gives_up) noexcept {
 void Linger::on_packet_while_closing(Peer& peer, const Packet& packet) noexcept {
   const Kind kind = kind_of(packet.header);
   // What we have yet to send may be waiting for one of these.
-  if (kind == Kind::resume) return Disconnect::on_packet(peer, packet);
   if (kind == Kind::ack || kind == Kind::reply) return protocols_.replies.on_answer(peer, packet);
   if (!peer.linger.is_lingering_) return;
   if (kind == Kind::closing) peer.linger.is_peer_closing_ = true;

@@ -42,8 +42,9 @@ void Nudges::note_refusal(Peer& peer) noexcept {
 // the message, its own thread sees to that. Nor is an operation that waits its turn at the device.
 bool Nudges::is_waiting(Peer& peer) noexcept {
   const bool is_held_up = std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy();
-  return peer.replies.awaits_any() || peer.suspension.is_under_way() ||
-         (peer.is_paused() && (peer.link != nullptr || Protocols::is_busy(peer))) ||
+  return peer.replies.awaits_any() || peer.state == association::State::draining ||
+         (peer.is_open() && peer.on_link().awaits_count()) ||
+         (peer.is_between_links() && (peer.link != nullptr || Protocols::is_busy(peer))) ||
          (is_held_up && (!peer.one_sided.is_active() || peer.flow.is_waiting()));
 }
 
@@ -52,15 +53,15 @@ bool Nudges::consider(Peer& peer, Nanos time) noexcept {
   PeerState& state = peer.nudges;
   const bool has_news = std::exchange(state.has_news_, false);
   const bool waits_otherwise = is_waiting(peer);
-  const bool needs_peer = waits_otherwise || peer.rendezvous.is_active();
+  const bool needs_peer = waits_otherwise || !peer.rendezvous.has_only_served_reads();
   if (!needs_peer || peer.link == nullptr || !is_on_) {
     if (peer.link == nullptr || peer.one_sided.is_active()) state.activity_.reset();
     if (!state.activity_ || !is_on_) state.due_ = time + kLongestDelay;
     return needs_peer || peer.one_sided.is_active();
   }
   Link& link = *peer.link;
-  const uint64_t activity = link.activity();
-  const bool has_stirred = std::exchange(state.activity_, activity) != activity;
+  const LinkActivity activity = link.activity();
+  const bool has_stirred = std::exchange(state.activity_, activity.heard) != activity.heard;
   if (has_news) state.nudges_for_match_ = 0;
   const Nanos patience = crowding.is_crowded() ? Crowding::kLongestTurn : link.caps.nudge_patience;
   if (has_stirred || (has_news && state.delay_ > patience)) {
@@ -71,7 +72,8 @@ bool Nudges::consider(Peer& peer, Nanos time) noexcept {
 
   // Once the peer has seen the RTS, the next step is its own, and it nudges us in turn.
   const bool awaits_match = !waits_otherwise && peer.rendezvous.awaits_only_matches();
-  if (awaits_match && (link.has_read_all() || state.nudges_for_match_ == kMostNudgesForMatch)) {
+  if (awaits_match &&
+      (activity.has_unread == false || state.nudges_for_match_ == kMostNudgesForMatch)) {
     state.due_ = time + kLongestPostponement;
     return peer.one_sided.is_active();
   }
@@ -102,13 +104,15 @@ void Nudges::look(bool insists) noexcept {
     }
   }
   // Relaxed: a thread that misses this only looks once more.
-  if (awaited_.empty() && !has_chore_) awaits_any_.store(false, std::memory_order_relaxed);
+  if (awaited_.empty() && !has_backlog_) awaits_any_.store(false, std::memory_order_relaxed);
 }
 
-void Nudges::set_chore(bool has_chore) noexcept {
-  if (std::exchange(has_chore_, has_chore) == has_chore) return;
-  awaits_any_.store(has_chore || !awaited_.empty());
-  if (has_chore && reminder != nullptr) reminder->set();
+void Nudges::note_backlog(bool is_urgent, bool can_wait) noexcept {
+  if (needs_checks() == can_wait && has_backlog_ == is_urgent) return;
+  has_backlog_ = is_urgent;
+  needs_checks_.store(can_wait);
+  awaits_any_.store(is_urgent || !awaited_.empty());
+  if ((is_urgent || can_wait) && reminder != nullptr) reminder->set();
 }
 
 std::optional<Nanos> Nudges::time_to_look() const noexcept {

@@ -48,8 +48,8 @@ class Nudges {
   }
   // One that cannot be queued has found no room.
   void note_refusal(Peer& peer) noexcept;
-  // Whether something is unfinished that concerns no peer in particular.
-  void set_chore(bool has_chore) noexcept;
+  // As in association::User.
+  void note_backlog(bool is_urgent, bool can_wait) noexcept;
 
   // Nudges the peers that are due. The first may be called as often as one likes.
   void look_if_due() noexcept {
@@ -64,6 +64,8 @@ class Nudges {
 
   // It needs no lock. The reminder, if there is one, is set whenever there is more to wait for.
   bool awaits_any() const { return awaits_any_.load(); }
+  // The same for work that can wait for a check or two.
+  bool needs_checks() const { return needs_checks_.load(); }
   Reminder* reminder = nullptr;
   Crowding crowding;
 
@@ -78,7 +80,8 @@ class Nudges {
   List<PeerState, &PeerState::hook_> awaited_;
   std::atomic<bool> awaits_any_{false};
   bool has_news_ = false;
-  bool has_chore_ = false;
+  std::atomic<bool> needs_checks_{false};
+  bool has_backlog_ = false;
   Nanos next_look_ = 0;
   Nanos earliest_due_ = 0;
 };

@@ -18,7 +18,7 @@ bool OneSidedRma::suits(Request& request) const {
          request.kind() != Kind::atomic && request.header.length == 1 &&
          (request.header.flags & kHasData) == 0 && buffer_of(request).contiguous() &&
          buffer_of(request).size() != 0 && !request.is_redone() &&
-         request.peer->link->can_access(request.rma().ranges[0].key);
+         request.peer->link->device_rma->can_access(request.rma().ranges[0].key);
 }
 
 void OneSidedRma::note_fence(Peer& peer) noexcept {
@@ -56,9 +56,9 @@ OneSided OneSidedRma::start(Request& request) {
   request.keep_operands();
   const IoList& buffer = buffer_of(request);
   const TargetRange& range = request.rma().ranges[0];
-  const OneSided outcome = peer.link->access(writes ? Access::write : Access::read,
-                                             {buffer.front(), buffer.size(), request.desc},
-                                             {range.address, range.key}, &request);
+  const OneSided outcome = peer.link->device_rma->access(
+      writes ? Access::write : Access::read, {buffer.front(), buffer.size(), request.desc},
+      {range.address, range.key}, &request);
   if (outcome != OneSided::started) return outcome;
   enqueue(state.in_flight_, request, RequestState::awaiting_device);
   protocols_.cancellations.track_begun(request);
@@ -93,17 +93,32 @@ void OneSidedRma::note_refusal(Peer& peer) noexcept { peer.one_sided.lapsed_keys
 void OneSidedRma::finished(Request& request, OneSidedEnd end) noexcept {
   retire(request);
   // An endpoint that closes owes only its injects, whose bytes are its own.
-  if (end == OneSidedEnd::done || (protocols_.is_closing() && !request.is_silent()))
+  if (end == OneSidedEnd::done || request.is_abandoned() ||
+      (protocols_.is_closing() && !request.is_silent()))
     return protocols_.completions.complete(request);
   if (end == OneSidedEnd::doubtful && request.kind() == Kind::write)
-    return protocols_.completions.fail(
-        request, {FI_ETIMEDOUT,
-                  "the peer's device did not acknowledge the put, which may have taken effect"});
+    return protocols_.completions.fail(request,
+                                       {FI_ETIMEDOUT,
+                                        "the peer's device did not acknowledge the put and cannot "
+                                        "say whether it landed, so it may have taken effect"});
   if (end == OneSidedEnd::refused) note_lapse(*request.peer, request.rma().ranges[0].key);
   protocols_.tx.redo(request);
 }
 
+void OneSidedRma::link_ending(Peer& peer) noexcept {
+  peer.one_sided.is_cut_off_ = peer.one_sided.is_active();
+}
+
+void OneSidedRma::resume(Peer& peer, RmaMark served) noexcept {
+  if (!std::exchange(peer.one_sided.is_cut_off_, false)) return;
+  while (peer.one_sided.is_active()) {
+    Request& request = peer.one_sided.in_flight_.front();
+    finished(request, request.extras().doubt.judge(served));
+  }
+}
+
 void OneSidedRma::fail_all(Peer& peer, const Error& cause) noexcept {
+  peer.one_sided.is_cut_off_ = false;
   while (peer.one_sided.is_active()) {
     Request& request = peer.one_sided.in_flight_.front();
     retire(request);

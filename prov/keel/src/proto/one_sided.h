@@ -1,8 +1,9 @@
 // Puts and gets that the target's device serves, with no help from its process.
 //
 // A device cannot say why it refuses one, and drops those behind it too. So these are made again
-// through Rma, whose target gives each its own answer. A put that may have landed fails instead:
-// its target may have seen it, and written there since.
+// through Rma, whose target gives each its own answer. A put that may have landed must not be: its
+// target may have seen it, and written there since. So after a break it waits for the target to say
+// how far its device got, and fails if that is not known.
 #pragma once
 
 #include <memory>
@@ -18,13 +19,20 @@ class OneSidedRma {
   class PeerState {
    public:
     bool is_active() const { return !in_flight_.empty(); }
+    // Their link has gone, so no device has their buffers.
+    bool is_cut_off() const { return is_cut_off_; }
+    // An inject is among those, and its caller takes it for sent.
+    bool owes_inject() const {
+      return is_cut_off_ && std::ranges::any_of(in_flight_, &Request::is_silent);
+    }
     void each_request(auto visit) { std::ranges::for_each(in_flight_, visit); }
 
    private:
     friend class OneSidedRma;
 
     RequestQueue in_flight_;
-    size_t reads_ = 0;
+    uint32_t reads_ = 0;
+    bool is_cut_off_ = false;
     // Counts of our messages: those that the device must not pass, those that an RMA by packets has
     // followed, and those that the peer has taken, as the answer to such an RMA has shown.
     uint64_t fenced_ = 0;
@@ -48,7 +56,10 @@ class OneSidedRma {
   void finished(Request& request, OneSidedEnd end) noexcept;
   // The peer's process has refused an operation, which may be why its device did.
   static void note_refusal(Peer& peer) noexcept;
-  // Needs a halted link.
+  // Ends those whose link has gone, by the mark in the peer's next hello.
+  void resume(Peer& peer, RmaMark served) noexcept;
+  // Both need a halted link.
+  static void link_ending(Peer& peer) noexcept;
   void fail_all(Peer& peer, const Error& cause) noexcept;
 
  private:

@@ -1,7 +1,7 @@
-// Another endpoint, as the protocols see it: a link, and each protocol's own state.
+// Another endpoint, as the protocols see it: an association, and each protocol's own state.
 #pragma once
 
-#include "proto/disconnect.h"
+#include "association/association.h"
 #include "proto/eager.h"
 #include "proto/flow_control.h"
 #include "proto/linger.h"
@@ -9,22 +9,12 @@
 #include "proto/one_sided.h"
 #include "proto/rendezvous.h"
 #include "proto/replies.h"
-#include "proto/suspension.h"
 
 namespace keel::proto {
 
-struct Peer {
-  // Reasons why a send cannot take the fast path, which tests them all at once.
-  enum Detours : unsigned {
-    kNotReady = 1,
-    kBusy = 2,
-    kDisconnecting = 4,
-    kOrderedRma = 8,
-    kPaused = 16
-  };
-
-  unsigned detours = kNotReady;
-  Link* link = nullptr;
+struct Peer : association::Association {
+  // The fast path of a send tests these at once, with kNotReady.
+  enum Detours : unsigned { kBusy = 2, kOrderedRma = 4 };
   FlowControl::PeerState flow;
   Rx::PeerState rx;
   Eager::PeerState eager;
@@ -32,8 +22,6 @@ struct Peer {
   Replies::PeerState replies;
   Rendezvous::PeerState rendezvous;
   OneSidedRma::PeerState one_sided;
-  Disconnect::PeerState disconnect;
-  Suspension::PeerState suspension;
   Nudges::PeerState nudges;
   Linger::PeerState linger;
 
@@ -41,18 +29,6 @@ struct Peer {
   ListHook in_busy;
   // Address vector entries, unexpected messages and unreported requests that point here.
   size_t holds = 0;
-  Address address;
-  // Once set, the peer has been given up for good.
-  Error failure;
-  Fate fate = Fate::failed;
-
-  // Between two links, and while one makes way for the next: nothing may be sent, packets may
-  // still come, and each protocol keeps its state.
-  bool is_paused() const { return (detours & kPaused) != 0; }
-  void pause() { detours |= kPaused | kNotReady; }
-  bool is_ready() const {
-    return link != nullptr && link->state == Link::State::ready && !is_paused();
-  }
   // A peer that has closed will send nothing more, but a receive that names it is no mistake.
   bool fails_receives() const { return failure && fate == Fate::failed; }
   bool drops_injects() const {
@@ -73,8 +49,9 @@ struct Peer {
   // refused. Call it only while `link` is set.
   bool holds_us_up() const {
     return replies.awaits_any() || (tx.is_busy() && !flow.is_waiting()) ||
-           (rendezvous.is_active() ? !rendezvous.awaits_only_matches() || link->has_unread()
-                                   : nudges.is_listed() && !flow.is_waiting());
+           (rendezvous.is_active()
+                ? !rendezvous.awaits_only_matches() || link->activity().has_unread == true
+                : nudges.is_listed() && !flow.is_waiting());
   }
   // Every request that involves it, other than posted receives.
   void each_request(auto visit) {
@@ -86,21 +63,6 @@ struct Peer {
   }
   void note_end_of_rma() {
     if (!rendezvous.has_own_rma() && !one_sided.is_active()) detours &= ~kOrderedRma;
-  }
-
-  // Sends one packet, with that part of `data` as its payload, unless the link has no room.
-  bool try_send(const PacketHeader& header, const IoList& data = {}, Range part = {},
-                Urgency urgency = Urgency::normal) const noexcept {
-    std::byte* payload = is_paused() ? nullptr : link->reserve(part.size());
-    if (payload == nullptr) return false;
-    if (!part.empty()) link->fill(payload, data, part.start, part.size());
-    link->commit(header, part.size(), urgency);
-    return true;
-  }
-
-  // Ends the link to a peer that broke the protocol.
-  [[gnu::cold, gnu::noinline]] void reject(const char* what) const noexcept {
-    link->abort(Error::formatted(FI_EIO, "the peer sent %s", what));
   }
 };
 

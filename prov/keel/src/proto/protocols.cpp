@@ -1,5 +1,7 @@
 #include "proto/protocols.h"
 
+#include "association/associations.h"
+
 namespace keel::proto {
 
 Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
@@ -21,11 +23,9 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       nudges(*this, options.nudges_peers) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
-  if (kind_of(packet.header) >= Kind::suspend) [[unlikely]] {
-    // Even an endpoint that is closing takes part in these.
-    if (kind_of(packet.header) == Kind::suspend) return suspension.on_packet(peer, packet);
-    if (kind_of(packet.header) == Kind::handover) return links->on_handover(peer, packet);
-  }
+  // Even an endpoint that is closing takes part in these.
+  if (association::is_control(packet.header)) [[unlikely]]
+    return peer.owner->on_control(peer, packet);
   if (is_closing_) return linger.on_packet_while_closing(peer, packet);
   switch (kind_of(packet.header)) {
     case Kind::message_fragment:
@@ -60,10 +60,6 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
     case Kind::ack:
     case Kind::reply:
       return replies.on_answer(peer, packet);
-    case Kind::disconnect:
-    case Kind::disconnect_ack:
-    case Kind::resume:
-      return Disconnect::on_packet(peer, packet);
     case Kind::closing:
       return linger.on_closing(peer);
     default:
@@ -84,21 +80,21 @@ inline void Protocols::flush(Peer& peer, unsigned& work, bool was_asleep) {
   if (peer.flow.is_busy()) work += flow.flush(peer, was_asleep);
   if (peer.rendezvous.is_busy() && !peer.rendezvous.has_pending() && !peer.replies.holds_any())
     work += rendezvous.stream(peer);
-  if (peer.suspension.is_under_way() && peer.is_ready()) [[unlikely]] {
-    suspension.begin(peer);
-    return await_link(peer, work);
-  }
+  if (peer.on_link().has_work() && peer.owner->advance(peer, work)) [[unlikely]]
+    return;
   if (!is_busy(peer)) mark_idle(peer);
 }
 
-// `link_ready` brings the peer back, so that no poll pays for those that are connecting.
+// `opened` brings the peer back, so that no poll pays for those that are connecting.
 void Protocols::await_link(Peer& peer, unsigned& work) noexcept {
-  if (suspension.step(peer, work)) return;
+  const bool goes_on = peer.owner->advance(peer, work);
+  work += tx.confirm(peer);
+  if (goes_on) return;
   peer.detours |= Peer::kNotReady;
   mark_idle(peer);
-  if (peer.link != nullptr || !peer.is_paused() || !is_busy(peer)) return;
+  if (peer.link != nullptr || !needs_link(peer)) return;
   await(peer);
-  links->link_needed(peer);
+  peer.owner->connect(peer);
 }
 
 bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
@@ -114,31 +110,30 @@ bool Protocols::flush(unsigned& work, bool was_asleep) noexcept {
   return had_memory;
 }
 
-void Protocols::attach(Peer& peer, Link& link) noexcept {
-  KEEL_ASSERT(peer.link == nullptr && !peer.failure && (peer.is_quiet() || peer.is_paused()));
-  peer.link = &link;
-  if (peer.is_paused()) return;
+void Protocols::begin_afresh(Peer& peer) noexcept {
   peer.one_sided = {};
   flow.reset(peer);
 }
 
-void Protocols::link_ready(Peer& peer) noexcept {
-  peer.detours &= ~(Peer::kNotReady | Peer::kPaused);
-  KEEL_ASSERT(peer.is_ready());
-  if (is_busy(peer) || peer.suspension.is_under_way()) mark_busy(peer);
+void Protocols::resuming(Peer& peer, RmaMark served) noexcept {
+  one_sided.resume(peer, served);
+  rendezvous.redo_writes(peer);
 }
 
-void Protocols::detach(Peer& peer) noexcept {
-  peer.link = nullptr;
-  peer.detours = (peer.detours & ~Peer::kPaused) | Peer::kNotReady;
-  flow.reset(peer);
-  Disconnect::reset(peer);
-  Suspension::reset(peer);
+void Protocols::opened(Peer& peer) noexcept {
+  Tx::renew_places(peer);
+  if (is_busy(peer)) mark_busy(peer);
+}
+
+void Protocols::link_ending(Peer& peer, bool has_broken) noexcept {
+  tx.confirm(peer);
+  OneSidedRma::link_ending(peer);
+  rendezvous.link_ending(peer, has_broken);
 }
 
 void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {
   // What was confirmed just before the end did succeed.
-  if (peer.link != nullptr) tx.confirm(peer);
+  tx.confirm(peer);
   peer.failure = cause;
   peer.fate = fate;
   rendezvous.fail_all(peer, cause);
@@ -149,13 +144,12 @@ void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {
   tx.fail_unsent(peer, cause);
   eager.fail_assembly(peer, cause);
   if (peer.fails_receives()) rx.fail_receives_from(peer, cause);
-  detach(peer);
+  flow.reset(peer);
   mark_idle(peer);
 }
 
 void Protocols::revive(Peer& peer) noexcept {
   rx.orphan_messages_of(peer);
-  peer.failure = {};
   peer.linger = {};
 }
 

@@ -1,4 +1,4 @@
-// An endpoint's protocols, joined together. They know peers and links, but no transport.
+// An endpoint's protocols, joined together. They know peers, and keep no link.
 //
 // Each step gets all the memory that it needs before it changes anything. So a call that throws
 // std::bad_alloc can be made again, and a packet whose handler throws can be delivered again.
@@ -23,19 +23,6 @@ struct ProtocolOptions {
   uint64_t served_access = FI_REMOTE_READ | FI_REMOTE_WRITE;
 };
 
-// Whoever gives peers their links.
-class LinkSource {
- public:
-  // A peer that is paused, and has none, has something to send.
-  virtual void link_needed(Peer& peer) noexcept = 0;
-  virtual void on_handover(Peer& peer, const Packet& packet) = 0;
-  // With this, the peer can call us back though it was never given our address.
-  virtual Address::Secret ticket_for(const Peer& peer) const noexcept = 0;
-
- protected:
-  ~LinkSource() = default;
-};
-
 class Protocols {
  public:
   Protocols(const ProtocolOptions& options, memory::RegionTable& regions, const AuthKey& auth_key,
@@ -43,8 +30,9 @@ class Protocols {
 
   // These are defined in fast_path.h. The first is the path of a small message, and returns false,
   // having done nothing, if the message needs more than that.
-  template <class ConcreteLink>
-  bool send_at_once(Peer& peer, ConcreteLink& link, const SendCall& call) noexcept;
+  // `out` is the peer, or its link if that cannot break.
+  template <class Sender>
+  bool send_at_once(Peer& peer, Sender& out, const SendCall& call) noexcept;
   // Its first and last steps, for a caller that has a shorter way to put the packet on the link.
   inline bool may_send_at_once(Peer& peer, const SendCall& call) const noexcept;
   inline void sent_at_once(Peer& peer, Link& link, const SendCall& call) noexcept;
@@ -74,12 +62,17 @@ class Protocols {
   // now waits for memory.
   bool flush(unsigned& work, bool was_asleep) noexcept;
 
-  // A peer that is paused goes on where it was, once `link_ready` has been called.
-  void attach(Peer& peer, Link& link) noexcept;
-  void link_ready(Peer& peer) noexcept;
-  // For a link whose end leaves no exchange unfinished. Unsent operations wait for the next one.
-  void detach(Peer& peer) noexcept;
-  // Fails everything that depends on the peer, and detaches its link, which must be halted.
+  // For a peer that has none.
+  static bool needs_link(const Peer& peer) {
+    return is_busy(peer) || peer.outage() != nullptr || peer.has_unarrived();
+  }
+
+  // These four are as in association::User.
+  void begin_afresh(Peer& peer) noexcept;
+  void resuming(Peer& peer, RmaMark served) noexcept;
+  void opened(Peer& peer) noexcept;
+  void link_ending(Peer& peer, bool has_broken) noexcept;
+  // Fails everything that depends on the peer. Its link, if it has one, must be halted.
   void give_up(Peer& peer, const Error& cause, Fate fate) noexcept;
   // Undoes that, for whichever endpoint has the peer's address now.
   void revive(Peer& peer) noexcept;
@@ -93,7 +86,9 @@ class Protocols {
   // Whether a packet that the peer is owed has yet to be sent. An inject that its device has
   // dropped is one too.
   static bool owes(const Peer& peer) {
-    return peer.replies.is_busy() || peer.rendezvous.has_pending() || peer.tx.has_redone();
+    return peer.replies.is_busy() || peer.rendezvous.has_pending() || peer.tx.has_redone() ||
+           peer.one_sided.owes_inject() || (peer.is_open() && peer.on_link().owes_count) ||
+           peer.has_unarrived();
   }
 
   // The polls that the worker may yet make without asking `has_busy_peers`.
@@ -102,7 +97,6 @@ class Protocols {
   enum class Poller : uint8_t { application, automatic_progress, async_progress };
   Poller poller = Poller::application;
   bool is_in_background() const { return poller != Poller::application; }
-  LinkSource* links = nullptr;
   // Anyone may be a server's peer, so what a peer can hold up or make it keep has a bound.
   bool is_server = false;
   Stats& stats;
@@ -121,7 +115,6 @@ class Protocols {
   Nudges nudges;
   Cancellations cancellations{*this};
   Linger linger{*this};
-  Suspension suspension{*this};
 
  private:
   static inline bool fits_one_packet(const Peer& peer, size_t size) noexcept;

@@ -56,7 +56,7 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
   end.in_served.unlink();
   end.in_checked.unlink();
   end.in_stealable.unlink();
-  if (end.rkey) request.peer->link->release_rkey(std::exchange(end.rkey, {}));
+  if (end.rkey) request.peer->link->direct->release_rkey(std::exchange(end.rkey, {}));
   if (end.purpose != End::Purpose::peer_rma) {
     if (status != Status::ok) request.extras().failure = status_error(status);
     if (status != Status::ok) OneSidedRma::note_refusal(*request.peer);
@@ -88,7 +88,7 @@ void Rendezvous::send_soon(End& end, State state) noexcept {
   Peer& peer = *request.peer;
   request.unlink();
   request.enter(state);
-  if (!peer.rendezvous.has_pending() && !peer.is_paused() && send_control(end)) return;
+  if (!peer.rendezvous.has_pending() && peer.is_ready() && send_control(end)) return;
   peer.rendezvous.pending_.push_back(request);
   protocols_.mark_busy(peer);
   // The application need not wait for a peer that is not reading.
@@ -102,12 +102,12 @@ void Rendezvous::end_early(End& end, Status status) noexcept {
 }
 
 bool Rendezvous::send_last(End& end, Kind kind) noexcept {
-  Link& link = *end.request.peer->link;
-  if (link.reserve(0) == nullptr) return false;
-  link.return_rkey(std::exchange(end.partner_key, {}));
+  Peer& peer = *end.request.peer;
+  if (peer.reserve(0) == nullptr) return false;
+  peer.link->direct->return_rkey(std::exchange(end.partner_key, {}));
   const Status status =
       end.outcome.value_or(end.request.is_abandoned() ? Status::abandoned : Status::ok);
-  link.commit(with_status(make_header(kind, *end.partner, end.digest), status), 0, Urgency::normal);
+  peer.commit(with_status(make_header(kind, *end.partner, end.digest), status), 0);
   return true;
 }
 
@@ -120,7 +120,7 @@ bool Rendezvous::send_control(End& end) noexcept {
       return send_cts(end);
     case State::must_send_written:
       if (!send_last(end, Kind::written)) return false;
-      sent_everything(end);
+      sent_written(end);
       return true;
     default:
       KEEL_ASSERT(end.request.state == State::must_send_fin);
@@ -139,17 +139,17 @@ unsigned Rendezvous::flush_pending(Peer& peer) noexcept {
 
 // The first packet of an operation of ours. An RMA's ranges follow `head`.
 bool Rendezvous::send_opening(End& end, Kind kind, const void* head, size_t size) noexcept {
-  Link& link = *end.request.peer->link;
+  Peer& peer = *end.request.peer;
   PacketHeader header = end.request.header;
   header.kind = static_cast<uint8_t>(kind);
   if (kind == Kind::rts) header.length = end.digest;
   if (end.is_redone) header.flags |= kRedone;
   const size_t ranges = kind == Kind::rts ? 0 : header.length * sizeof(TargetRange);
-  std::byte* payload = link.reserve(size + ranges);
+  std::byte* payload = peer.reserve(size + ranges);
   if (payload == nullptr) return false;
   std::memcpy(payload, head, size);
   std::memcpy(payload + size, end.ranges, ranges);
-  link.commit(header, size + ranges, Urgency::normal);
+  peer.commit(header, size + ranges);
   return true;
 }
 
@@ -194,10 +194,10 @@ bool Rendezvous::revoke(const memory::Region& region, bool insists) noexcept {
     End& end = *each++;
     Peer& peer = *end.request.peer;
     if (std::ranges::find(end.regions, &region) == end.regions.end()) continue;
-    if (end.is_in_flight ||
-        (end.rkey && !peer.link->recall(end.rkey) && !peer.link->was_written(end.rkey))) {
+    if (end.is_in_flight || (end.rkey && !peer.link->direct->recall(end.rkey) &&
+                             !peer.link->direct->was_written(end.rkey))) {
       is_clear = false;
-      if (insists) peer.link->abort({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
+      if (insists) peer.link->cut({FI_ETIMEDOUT, "a region was closed under a stalled transfer"});
       continue;
     }
     end_early(end, Status::region_closed);
@@ -217,26 +217,16 @@ void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
   }
 }
 
-void Rendezvous::drop_keys(Peer& peer) noexcept {
-  for (End& end : peer.rendezvous.ends_) {
-    KEEL_ASSERT(!end.is_in_flight);
-    end.partner_key = {};
-    end.forget_remote();
-    if (!end.rkey) continue;
-    peer.link->release_rkey(std::exchange(end.rkey, {}));
-    end.had_key = true;
-    end.wants_key = end.request.state == State::must_send_cts && !end.request.is_abandoned();
-  }
-}
-
 void Rendezvous::fail_all(Peer& peer, const Error& cause) noexcept {
   PeerState& state = peer.rendezvous;
   while (state.is_active()) {
     End& end = state.ends_.front();
     end.is_in_flight = false;
     if (!end.outcome) {
-      conclude(end, Status::region_closed);
-      end.request.extras().failure = cause;
+      // An initiator that closes need not say first that it has had its bytes.
+      const bool has_succeeded = is_served_read(end) && peer.fate == Fate::closed;
+      conclude(end, has_succeeded ? Status::ok : Status::region_closed);
+      if (!has_succeeded) end.request.extras().failure = cause;
     }
     finish(end);
   }

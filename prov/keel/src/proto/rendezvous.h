@@ -31,6 +31,8 @@ class Rendezvous {
     bool all_sends(bool (*holds)(const Request&)) const;
     // Every end is a message that the peer may have no receive for yet.
     bool awaits_only_matches() const;
+    // Every end is a peer's read that has been served, and that only waits to be acknowledged.
+    bool has_only_served_reads() const { return std::ranges::all_of(ends_, is_served_read); }
     size_t send_count() const { return how_many(End::Purpose::send); }
     void each_request(auto visit) {
       for (End& end : ends_) visit(end.request);
@@ -44,6 +46,8 @@ class Rendezvous {
     // Requests whose control packet found no room, and sources with fragments to send.
     RequestQueue pending_;
     RequestQueue streams_;
+    // Sources whose direct write a break could still undo.
+    RequestQueue unacknowledged_;
     List<End, &End::in_peer> ends_;
     std::array<uint32_t, 5> counts_{};
 
@@ -73,7 +77,7 @@ class Rendezvous {
 
   // Throws std::bad_alloc, having taken nothing.
   void on_rts(Peer& peer, const Packet& packet);
-  // When an RTS came: as the last packet so far, before that, or on a link that has been suspended.
+  // When an RTS came: as the last packet so far, before that, or on a link that has ended.
   enum class Age : uint8_t { latest, earlier, lapsed };
   static Age age_of(const UnexpectedMessage& message) noexcept;
   // Begins the sink of a matched receive.
@@ -110,13 +114,16 @@ class Rendezvous {
   bool may_steal() const { return !watched_.empty(); }
 
   // Ends the transfers that use a region. Returns false while a device or a peer works on one, and
-  // with `insists` aborts that link.
+  // with `insists` cuts that link.
   bool revoke(const memory::Region& region, bool insists) noexcept;
   // The endpoint closes. The application's buffers are left alone, but for those of sends if
   // `spares_sends`.
   static void begin_close(Peer& peer, bool spares_sends) noexcept;
-  // Both need a halted link. After the first, the transfers go on without either side's keys.
-  static void drop_keys(Peer& peer) noexcept;
+  // These three are in rendezvous_resume.cpp, and are as in association::User.
+  void link_ending(Peer& peer, bool has_broken) noexcept;
+  void acknowledged(Peer& peer) noexcept;
+  void redo_writes(Peer& peer) noexcept;
+  // Needs a halted link.
   void fail_all(Peer& peer, const Error& cause) noexcept;
 
  private:
@@ -131,6 +138,9 @@ class Rendezvous {
   bool send_control(End& end) noexcept;
   static bool send_last(End& end, Kind kind) noexcept;
   static bool send_opening(End& end, Kind kind, const void* head, size_t size) noexcept;
+  static bool is_served_read(const End& end) {
+    return end.purpose == End::Purpose::peer_rma && end.request.state == State::awaiting_fin;
+  }
   static bool is_live_send(const End& end) {
     return end.purpose == End::Purpose::send && !end.request.is_abandoned();
   }
@@ -142,6 +152,8 @@ class Rendezvous {
   static void send_early(End& source) noexcept;
   void push(End& source, const Cts& cts) noexcept;
   void sent_everything(End& source) noexcept;
+  void sent_written(End& source) noexcept;
+  void redo(End& end) noexcept;
 
   void begin_read(End& sink) noexcept;
   void begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept;

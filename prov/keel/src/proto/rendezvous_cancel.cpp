@@ -33,7 +33,7 @@ LetGo Rendezvous::let_go(End& end) noexcept {
   Link& link = *end.request.peer->link;
   // The link's end will fail the transfer.
   if (link.state != Link::State::ready) return LetGo::later;
-  return link.let_go(end.rkey, end.is_in_flight ? &end.request : nullptr);
+  return link.direct->let_go(end.rkey, end.is_in_flight ? &end.request : nullptr);
 }
 
 // A source sends no more, and a sink drops what still comes.

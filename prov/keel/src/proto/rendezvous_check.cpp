@@ -78,8 +78,8 @@ bool Rendezvous::passes_check(End& sink) noexcept {
 void Rendezvous::ask_again(End& sink) noexcept {
   ++protocols_.stats.transfers_redone;
   if (Link* link = sink.request.peer->link) {
-    if (sink.rkey) link->release_rkey(std::exchange(sink.rkey, {}));
-    link->distrust(sink.request.part({0, sink.size}));
+    if (sink.rkey) link->direct->release_rkey(std::exchange(sink.rkey, {}));
+    link->direct->distrust(sink.request.part({0, sink.size}));
   }
   sink.forget_remote();
   sink.in_checked.unlink();

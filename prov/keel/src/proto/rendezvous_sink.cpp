@@ -18,6 +18,7 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
     return peer.reject("a malformed RTS");
   const CreditCost cost = CreditCost::of_rts();
   if (!peer.flow.admits(cost)) return peer.reject("an RTS beyond its credit");
+  if (peer.is_replay()) rts.buffer = {};
 
   reserve();
   Rx& rx = protocols_.rx;
@@ -34,7 +35,7 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
 }
 
 Rendezvous::Age Rendezvous::age_of(const UnexpectedMessage& message) noexcept {
-  return message.kept.suspensions == message.peer().suspension.count() ? Age::earlier : Age::lapsed;
+  return message.kept.links_ended == message.peer().links_ended ? Age::earlier : Age::lapsed;
 }
 
 void Rendezvous::receive(Request& request, const CheckedRts& rts, Age age) noexcept {
@@ -69,20 +70,21 @@ void Rendezvous::begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept 
   sink.size = size;
   sink.to_read = {0, size};
   const bool could_read = rts.buffer && suits_direct(into, size);
-  if (age == Age::lapsed || peer.is_paused()) {
-    // The source can still write the bytes, on the next link.
-    sink.wants_key = could_read;
+  if (age == Age::lapsed || !peer.can_copy()) {
+    // The source can still write the bytes, on the next link. But a write may be made twice, and
+    // the target of a put may have changed its bytes in between.
+    sink.wants_key = could_read && sink.purpose != End::Purpose::peer_rma;
   } else if (could_read && peer.link->caps.direct_read && (rts.digest == 0 || size == rts.size)) {
     // The digest is of the whole message, so one that is cut short comes in packets.
     sink.remote = rts.buffer;
-    sink.plan = peer.link->plan_copy(
+    sink.plan = peer.link->direct->plan_copy(
         size, sink.purpose != End::Purpose::peer_rma ? Transfer::message : Transfer::rma_write,
         rts.buffer);
   }
   if (sink.plan.method == CopyMethod::split) {
     KEEL_ASSERT(peer.link->caps.direct_needs_cpu);
     const size_t half = size / 2;
-    sink.rkey = peer.link->make_rkey(sink.request.part({half, size}), Access::write);
+    sink.rkey = peer.link->direct->make_rkey(sink.request.part({half, size}), Access::write);
     if (sink.rkey) {
       sink.to_read.end = half;
       ask_for(sink, {half, size});
@@ -104,9 +106,10 @@ void Rendezvous::begin_read(End& sink) noexcept {
   Link& link = *sink.request.peer->link;
   const IoList& into = sink.request.data;
   sink.size = into.size();
-  if (suits_direct(into, sink.size)) sink.plan = link.plan_copy(sink.size, Transfer::rma_read, {});
+  if (suits_direct(into, sink.size))
+    sink.plan = link.direct->plan_copy(sink.size, Transfer::rma_read, {});
   if (sink.plan.method == CopyMethod::direct)
-    sink.rkey = link.make_rkey(sink.request.part({0, sink.size}), Access::write);
+    sink.rkey = link.direct->make_rkey(sink.request.part({0, sink.size}), Access::write);
   if (!sink.rkey) sink.plan.method = CopyMethod::pipelined;
   ask_for(sink, {0, sink.size});
 }
@@ -118,7 +121,7 @@ void Rendezvous::collect_written(Peer& peer) noexcept {
   auto each = sinks.end();
   for (size_t seen = 0; seen < kSinksToCollect && each != sinks.begin(); ++seen) {
     End& sink = *std::prev(each);
-    if (sink.rkey && peer.link->was_written(sink.rkey)) {
+    if (sink.rkey && peer.link->direct->was_written(sink.rkey)) {
       has_been_pushed(sink);
     } else {
       --each;
@@ -140,7 +143,7 @@ void Rendezvous::ask_for(End& sink, Range range) noexcept {
 bool Rendezvous::send_cts(End& sink) noexcept {
   Request& request = sink.request;
   if (std::exchange(sink.wants_key, false))
-    sink.rkey = request.peer->link->make_rkey(request.part(sink.pushed), Access::write);
+    sink.rkey = request.peer->link->direct->make_rkey(request.part(sink.pushed), Access::write);
   if (sink.rkey) prepare_check(sink);
   const Cts cts{sink.id, sink.pushed.start, sink.pushed.end, sink.rkey.buffer};
   if (sink.partner) {
@@ -162,9 +165,9 @@ Direct Rendezvous::read(End& sink, Range range) noexcept {
   const Peer& peer = *request.peer;
   LocalBuffer into = request.part(range);
   into.is_exposed = sink.purpose == End::Purpose::peer_rma;
-  const Direct outcome = peer.is_paused()
+  const Direct outcome = !peer.can_copy()
                              ? Direct::refused
-                             : peer.link->read(into, sink.remote + range.start, &request);
+                             : peer.link->direct->read(into, sink.remote + range.start, &request);
   if (outcome == Direct::refused) sink.forget_remote();
   return outcome;
 }
@@ -190,7 +193,7 @@ void Rendezvous::advance(End& sink) noexcept {
       if (!sink.pushed.empty() && sink.plan.started) sink.plan.half_read = protocols_.clock.now();
     } else if (sink.pushed.empty()) {
       sink.digest = 0;
-      if (sink.rkey) link->release_rkey(std::exchange(sink.rkey, {}));
+      if (sink.rkey) link->direct->release_rkey(std::exchange(sink.rkey, {}));
       ask_for(sink, std::exchange(sink.to_read, {}));
     }
   }
@@ -199,7 +202,7 @@ void Rendezvous::advance(End& sink) noexcept {
   if (sink.plan.method != CopyMethod::pipelined || sink.rkey || sink.had_key)
     memory::note_written(sink.request.data.front(), sink.size);
   if (!passes_check(sink)) return ask_again(sink);
-  if (sink.plan.started) link->copy_finished(sink.plan, sink.size);
+  if (sink.plan.started) link->direct->copy_finished(sink.plan, sink.size);
   conclude(sink, sink.request.is_abandoned() ? Status::abandoned : Status::ok);
   sink.partner ? send_soon(sink, State::must_send_fin) : finish(sink);
 }
@@ -207,7 +210,7 @@ void Rendezvous::advance(End& sink) noexcept {
 // Fragments that the source sends all the same find no sink, and are dropped.
 bool Rendezvous::steal(End& sink) noexcept {
   Link& link = *sink.request.peer->link;
-  if (sink.rkey && !link.recall(sink.rkey)) return link.was_written(sink.rkey);
+  if (sink.rkey && !link.direct->recall(sink.rkey)) return link.direct->was_written(sink.rkey);
   return read(sink, sink.pushed) == Direct::finished;
 }
 
@@ -254,8 +257,9 @@ void Rendezvous::on_fragment(Peer& peer, const Packet& packet) noexcept {
 void Rendezvous::on_written(Peer& peer, const Packet& packet) noexcept {
   peer.rendezvous.has_data_come_ = true;
   End* sink = find(peer, RequestId{packet.header.tag}, End::Role::sink);
-  if (sink == nullptr) return;
   const Status status = status_of(packet.header);
+  // The write may have ended with its link, so the source sends those bytes again.
+  if (sink == nullptr || (status == Status::ok && peer.is_replay())) return;
   if (status != Status::ok && !sink->partner) {
     undo_spoiling(*sink);
     conclude(*sink, status);

@@ -18,7 +18,7 @@ Attempt Rendezvous::start_send(Request& request) {
     return Attempt::no_credit;
   }
   // The RTS of a call that has no completion must leave within that call.
-  if (request.is_silent() && peer.link->reserve(sizeof(Rts)) == nullptr) return Attempt::no_room;
+  if (request.is_silent() && peer.reserve(sizeof(Rts)) == nullptr) return Attempt::no_room;
   reserve();
   request.keep_operands();
   peer.flow.spend(cost);
@@ -31,10 +31,10 @@ void Rendezvous::announce(End& source) noexcept {
   const size_t size = request.data.size();
   // An inject's copy is too small to be worth a key.
   if ((request.flags & FI_INJECT) == 0 && suits_direct(request.data, size))
-    source.rkey = request.peer->link->make_rkey(request.part({0, size}), Access::read);
+    source.rkey = request.peer->link->direct->make_rkey(request.part({0, size}), Access::read);
   // An RMA write's target is told of no failure.
   if (source.rkey && request.kind() == Kind::message)
-    request.peer->link->allow_lending(source.rkey);
+    request.peer->link->direct->allow_lending(source.rkey);
   if (source.rkey) take_samples(source, size);
   send_soon(source, State::must_send_rts);
 }
@@ -83,8 +83,9 @@ void Rendezvous::on_cts(Peer& peer, const Packet& packet) noexcept {
       source->request.state == State::must_send_rts || cts.start >= cts.end ||
       cts.end > source->request.data.size())
     return peer.reject("a CTS for bytes that were not announced");
+  if (peer.is_replay()) cts.buffer = {};
   if ((packet.header.flags & kRedone) != 0)
-    peer.link->distrust(source->request.part({0, source->request.data.size()}));
+    peer.link->direct->distrust(source->request.part({0, source->request.data.size()}));
   peer.rendezvous.takes_early_ = (packet.header.flags & kTakesEarly) != 0;
   if (peer.rendezvous.takes_early_) {
     cts.start = std::min<uint64_t>(source->sent_early, cts.end - 1);
@@ -101,11 +102,11 @@ void Rendezvous::push(End& source, const Cts& cts) noexcept {
   source.partner_key = cts.buffer;
   source.pushed = {cts.start, cts.end};
   if (request.is_abandoned()) return send_soon(source, State::must_send_written);
-  const bool may_write = cts.buffer && request.data.contiguous() && !peer.is_paused();
+  const bool may_write = cts.buffer && request.data.contiguous() && peer.can_copy();
   if (may_write) take_samples(source, cts.start == 0 ? cts.end : 0);
-  const Direct outcome = may_write
-                             ? peer.link->write(request.part(source.pushed), cts.buffer, &request)
-                             : Direct::refused;
+  const Direct outcome =
+      may_write ? peer.link->direct->write(request.part(source.pushed), cts.buffer, &request)
+                : Direct::refused;
   if (outcome == Direct::refused) {
     enqueue(peer.rendezvous.streams_, request, State::sending_data);
     return protocols_.mark_busy(peer);
@@ -122,7 +123,7 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
     const size_t start = source.pushed.start;
     const Range part{start,
                      std::min<size_t>(source.pushed.end, start + peer.link->caps.packet_limit)};
-    std::byte* payload = peer.link->reserve(part.size());
+    std::byte* payload = peer.reserve(part.size());
     if (payload == nullptr) break;
     if (source.purpose != End::Purpose::peer_rma) {
       peer.link->fill(payload, source.request.data, start, part.size());
@@ -131,9 +132,8 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
       return packets + 1;
     }
     if (part.end == source.pushed.end)
-      peer.link->return_rkey(std::exchange(source.partner_key, {}));
-    peer.link->commit(make_header(Kind::data_fragment, *source.partner, start), part.size(),
-                      Urgency::normal);
+      peer.link->direct->return_rkey(std::exchange(source.partner_key, {}));
+    peer.commit(make_header(Kind::data_fragment, *source.partner, start), part.size());
     peer.link->pipelined_bytes += part.size();
     source.pushed.start = part.end;
     if (source.pushed.empty()) sent_everything(source);

@@ -38,7 +38,7 @@ constexpr StateRule kRules[] = {
     {awaiting_fin, "awaiting_fin", kSource},
     {awaiting_data, "awaiting_data", any_of({must_send_cts})},
     {awaiting_device, "awaiting_device",
-     kUnsent | kUnmatched | kSink | any_of({must_send_written})},
+     kUnsent | kUnmatched | kSink | any_of({must_send_written, awaiting_fin})},
     {must_send_rts, "must_send_rts", kUnsent},
     {must_send_cts, "must_send_cts", kUnsent | kUnmatched | kSink},
     {must_send_written, "must_send_written", any_of({created}) | kSource},

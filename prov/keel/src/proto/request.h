@@ -108,6 +108,8 @@ struct RendezvousEnd {
 
   // What the source is to send or write. At the source, the part that it has not sent yet.
   Range pushed;
+  // The source: the number of its `written` packet, until the peer has acknowledged that.
+  uint64_t written_as = 0;
   // The source: the bytes that followed the RTS unasked. The sink: whether it keeps those.
   size_t sent_early = 0;
   bool takes_early = false;
@@ -170,6 +172,7 @@ struct alignas(64) Request : match::Posted {
     // An RMA that a device has failed, and that now goes through its target's protocols.
     bool is_redone = false;
     std::unique_ptr<Cancellation> cancellation;
+    RmaDoubt doubt;
   };
 
   Request() {}  // NOLINT(modernize-use-equals-default): the unions need it
@@ -208,7 +211,7 @@ struct alignas(64) Request : match::Posted {
   union {
     // Of an eager message: the bytes sent, and then the link's count after its last packet.
     size_t sent;
-    uint64_t ticket;
+    uint64_t stream_end;
     // Of a matched receive: the bytes that it cannot hold.
     size_t overflow;
     // Of an FI_MULTI_RECV buffer: its parts that are not reported yet.

@@ -43,7 +43,7 @@ Rma::Rma(Protocols& protocols, memory::RegionTable& regions, const AuthKey& auth
 
 Attempt Rma::send(Request& request) {
   Peer& peer = *request.peer;
-  if (!peer.link->caps.one_sided) return send_by_packets(request);
+  if (peer.link->device_rma == nullptr) return send_by_packets(request);
   if (const std::optional<Attempt> attempt = protocols_.one_sided.try_start(request))
     return *attempt;
   const Attempt attempt = send_by_packets(request);
@@ -62,14 +62,14 @@ Attempt Rma::send_by_packets(Request& request) {
     return protocols_.rendezvous.start_rma(request);
 
   std::byte* payload = protocols_.replies.has_room(peer, rma.result.size())
-                           ? link.reserve(ranges + operands)
+                           ? peer.reserve(ranges + operands)
                            : nullptr;
   if (payload == nullptr) return Attempt::no_room;
   for (size_t i = 0; i < request.header.length; ++i)
     std::memcpy(payload + i * sizeof(TargetRange), &rma.ranges[i], sizeof(TargetRange));
   if (request.data.size() != 0) link.fill(payload + ranges, request.data, 0, request.data.size());
   rma.compare.copy_out(0, payload + ranges + request.data.size(), rma.compare.size());
-  link.commit(request.header, ranges + operands, urgency_of(request.flags));
+  peer.commit(request.header, ranges + operands, urgency_of(request.flags));
   link.eager_bytes += operands;
   protocols_.replies.await(request);
   return Attempt::started;
@@ -270,6 +270,7 @@ void Rma::on_write_rts(Peer& peer, const Packet& packet) {
   if (!reader.take(rts) || !resolve(packet.header, reader, FI_REMOTE_WRITE, target) ||
       target.size != rts.size || !protocols_.rendezvous.admits_rma(peer))
     return peer.reject("a malformed write, or too many");
+  if (peer.is_replay()) rts.buffer = {};
   protocols_.rendezvous.serve_write(
       make_served(peer, packet.header, FI_RMA | FI_REMOTE_WRITE, target), rts, target.regions,
       target.status);
@@ -287,8 +288,9 @@ void Rma::on_read_cts(Peer& peer, const Packet& packet) {
   if ((packet.header.flags & kRedone) != 0) {
     // It has been counted.
     request.entry.flags = 0;
-    if (target.status == Status::ok) peer.link->distrust(request.part({0, target.size}));
+    if (target.status == Status::ok) peer.link->direct->distrust(request.part({0, target.size}));
   }
+  if (peer.is_replay()) cts.buffer = {};
   protocols_.rendezvous.serve_read(request, cts, target.regions, target.status);
 }
 

@@ -55,7 +55,7 @@ UnexpectedMessage& Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rt
   // The entry is made apart, since nothing may fail once the message is kept.
   decltype(announced_) entry{{{&peer, rts.source}, nullptr}};
   UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
-  message.kept = {rts.source, rts.buffer, peer.suspension.count(), header.length};
+  message.kept = {rts.source, rts.buffer, peer.links_ended, header.length};
   ++peer.rx.unmatched_rts_;
   entry.begin()->second = &message;
   announced_.merge(entry);

@@ -93,10 +93,8 @@ inline bool Tx::may_start(Request& request) noexcept {
     OneSidedRma::note_fence(peer);
   }
   // Whether an RMA may follow those that are with the device depends on which way it goes.
-  if (orders_rma_ && (peer.rendezvous.has_own_rma() ||
-                      (request.kind() == Kind::message && peer.one_sided.is_active())))
-    return false;
-  return !peer.disconnect.holds_back() || Disconnect::try_resume(peer);
+  return !orders_rma_ || !(peer.rendezvous.has_own_rma() ||
+                           (request.kind() == Kind::message && peer.one_sided.is_active()));
 }
 
 Attempt Tx::start(Request& request) {
@@ -124,14 +122,14 @@ void Tx::redo(Request& request) noexcept {
 
 // Even the lowest level waits until the sender may compute without holding its receiver up.
 static bool is_confirmed(const Request& request) noexcept {
-  const Link& link = *request.peer->link;
-  return (request.flags & FI_TRANSMIT_COMPLETE) != 0 ? link.arrived() >= request.ticket
-                                                     : link.has_left(request.ticket);
+  const LinkCounts counts = request.peer->link->counts();
+  return ((request.flags & FI_TRANSMIT_COMPLETE) != 0 ? counts.arrived : counts.left) >=
+         request.stream_end;
 }
 
 void Tx::await_confirmation(Request& request) noexcept {
   Peer& peer = *request.peer;
-  request.ticket = peer.link->sent();
+  request.stream_end = peer.link->counts().sent;
   if (is_confirmed(request)) return protocols_.completions.complete(request);
   enqueue(peer.tx.unconfirmed_, request, RequestState::awaiting_confirmation);
   protocols_.cancellations.track_begun(request);
@@ -142,9 +140,13 @@ void Tx::await_confirmation(Request& request) noexcept {
 unsigned Tx::confirm(Peer& peer) noexcept {
   RequestQueue& unconfirmed = peer.tx.unconfirmed_;
   unsigned count = 0;
-  for (; !unconfirmed.empty() && is_confirmed(unconfirmed.front()); ++count)
+  for (; !unconfirmed.empty() && peer.is_open() && is_confirmed(unconfirmed.front()); ++count)
     protocols_.completions.complete(unconfirmed.front());
   return count;
+}
+
+void Tx::renew_places(Peer& peer) noexcept {
+  for (Request& request : peer.tx.unconfirmed_) request.stream_end = peer.on_link().last_packet;
 }
 
 // A request that starts leaves its list, for another or for good.

@@ -78,6 +78,8 @@ class Tx {
   // Continues what had to wait, and adds what moved to `work`. Throws std::bad_alloc.
   void flush(Peer& peer, unsigned& work);
   unsigned confirm(Peer& peer) noexcept;
+  // For a new link, on which all that the peer lacked has just been sent again.
+  static void renew_places(Peer& peer) noexcept;
   // Cancels the request, and returns true, if nothing of it has been sent.
   bool withdraw(Request& request) noexcept;
   void fail_unsent(Peer& peer, const Error& cause) noexcept;

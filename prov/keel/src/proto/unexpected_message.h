@@ -14,8 +14,8 @@ struct Peer;
 struct KeptRts {
   RequestId source;
   RemoteBuffer buffer;
-  // Suspension::PeerState::count when it came.
-  uint32_t suspensions;
+  // Association::links_ended when it came.
+  uint32_t links_ended;
   memory::Samples::Digest digest;
 };
 

@@ -32,16 +32,8 @@ enum class Kind : uint8_t {
   // replies.h
   ack,
   reply,
-  // disconnect.h
-  disconnect,
-  disconnect_ack,
-  resume,
   // linger.h
   closing,
-  // suspension.h
-  suspend,
-  // core/handover.h
-  handover,
   // cancellations.h
   cancel,
 };
@@ -57,6 +49,7 @@ enum PacketFlags : uint8_t {
   kTakesEarly = 32,
   // A CTS for bytes that a device has moved once, and that were wrong.
   kRedone = 64,
+  // The last bit is the association's.
 };
 
 // In detail[0] of `reply`, `written` and `fin`. The first four are memory::Verdict.

@@ -8,8 +8,8 @@ namespace keel {
 std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) {
   std::vector<std::unique_ptr<Driver>> drivers;
   drivers.push_back(shm::open_driver(context));
-  drivers.push_back(verbs::open_driver(context));
-  drivers.push_back(tcp::open_driver(context, drivers.back()->needs_introductions()));
+  for (auto& driver : verbs::open_drivers(context)) drivers.push_back(std::move(driver));
+  drivers.push_back(tcp::open_driver(context, drivers[1]->needs_introductions()));
   return drivers;
 }
 

@@ -12,7 +12,7 @@ struct LinkQuota {
   // Peers' calls come first, since each holds room at its caller meanwhile. But not for ever: when
   // it is our turn, the transport lets its worker call before it answers.
   bool is_our_turn() const { return answered_in_a_row >= kMostAnsweredInARow; }
-  bool may_call() const {
+  bool may_connect() const {
     return has_vacancy() && (callers == 0 || is_our_turn()) && calls_left() != 0;
   }
   // How much must be freed for the callers, for so many more, and for so many calls of ours.

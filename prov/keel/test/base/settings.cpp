@@ -42,6 +42,9 @@ TEST(times_and_small_numbers_are_read_as_people_write_them) {
     CHECK_EQ(with("FI_KEEL_CONNECT_TIMEOUT", text).connect_timeout, 90 * kSecond);
   for (const char* text : {"0", "-5", "soon", "5 k", "nan", "1e99"})
     CHECK_HAS(thrown_by([&] { with("FI_KEEL_CONNECT_TIMEOUT", text); }), "from 100 ms to 24 h");
+  CHECK_EQ(with("FI_KEEL_PEER_TIMEOUT", "2 MIN").peer_timeout, 120 * kSecond);
+  CHECK_EQ(with("FI_KEEL_PEER_TIMEOUT", "Unlimited").peer_timeout, kForEver);
+  CHECK_HAS(thrown_by([] { with("FI_KEEL_PEER_TIMEOUT", "0"); }), "unlimited, or a time");
   CHECK(with("FI_KEEL_MAX_QPS", "1k").max_queue_pairs == 1024 &&
         with("FI_KEEL_MAX_QPS", "Unlimited").max_queue_pairs == SIZE_MAX);
   CHECK_HAS(thrown_by([] { with("FI_KEEL_MAX_QPS", "1"); }), "a count of 2 or more");

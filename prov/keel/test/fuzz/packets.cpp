@@ -19,43 +19,58 @@ namespace {
 // A peer that has the endpoint's address, and after the handshake writes whatever it likes.
 class RoguePeer final : public tcp::Socket::Handler {
  public:
-  explicit RoguePeer(core::Worker& worker) : line_({address, key_, worker.address()}) {
+  // It listens and never answers, so that a link which ends is no sign of its death.
+  explicit RoguePeer(core::Worker& worker)
+      : worker_(worker),
+        listener_(sockets_, tcp::Socket::listen(worker.address().ip, 0, false), *this) {
     address.flags = Address::kTcp;
     address.ip = worker.address().ip;
-    line_.socket = std::make_unique<tcp::Socket>(
-        sockets_, tcp::Socket::dial(address.ip, worker.address().port, kSecond), *this);
-    while (!line_.socket->has_connected()) continue;
-    for (int turn = 0; turn < 2; ++turn) {
-      line_.speak();
+    address.port = listener_.own_port();
+  }
+
+  // Replaces its connection. The worker may refuse the new one.
+  void call() {
+    line_.reset();
+    for (int i = 0; i < 2; ++i) worker_.progress();
+    line_.emplace(tcp::Handshake(address, key_, worker_.address()));
+    line_->socket = std::make_unique<tcp::Socket>(
+        sockets_, tcp::Socket::dial(address.ip, worker_.address().port, kSecond), *this);
+    line_->socket->reset_on_close();
+    while (!line_->socket->has_connected()) continue;
+    std::optional<tcp::Refusal> refusal = tcp::Refusal::none;
+    for (int turn = 0; turn < 2 && refusal == tcp::Refusal::none; ++turn) {
+      line_->speak();
       // This has the worker look at its descriptors now, and not at its next tick.
-      while (!line_.hear()) worker.transports().back().transport->service();
+      while (!(refusal = line_->hear())) worker_.transports().back().transport->service();
     }
   }
 
   void write(tcp::Frame frame, void* payload, size_t size) const {
     iovec pieces[] = {{&frame, sizeof frame}, {payload, size}};
-    line_.socket->send(pieces);
+    if (line_) line_->socket->send(pieces);
   }
   unsigned on_ready(uint32_t /*events*/) noexcept override { return 0; }
 
   Address address = Address::of_new_endpoint();
 
  private:
+  core::Worker& worker_;
   const AuthKey key_;
   tcp::SocketSet sockets_;
-  tcp::Line line_;
+  tcp::Socket listener_;
+  std::optional<tcp::Line> line_;
 };
 
 class Target {
  public:
-  explicit Target(bool over_tcp)
+  Target(bool over_tcp, FuzzedDataProvider& input)
       : worker_(configured(resources_, over_tcp),
                 {Address::of_new_endpoint(), {}, {}, {1024, false}}) {
     worker_.peers().bind(addresses_);
     protocols().completions.transmit_queue = protocols().completions.receive_queue = &queue_;
     if (over_tcp) rogue_.emplace(worker_);
     peer_ = &worker_.peers().at(addresses_.insert(rogue_ ? rogue_->address : worker_.address()));
-    worker_.connect(*peer_);
+    rogue_ ? call_anew(input) : worker_.connect(*peer_);
     const IoList memory = buffer(40000);
     region_.key = 1;
     region_.start = reinterpret_cast<uintptr_t>(memory.front());
@@ -68,7 +83,7 @@ class Target {
     constexpr size_t kSizes[] = {0, 8, 100, 20000, 40000};
     const size_t size = input.PickValueInArray(kSizes);
     const auto tag = input.ConsumeIntegralInRange<uint64_t>(0, 2);
-    switch (input.ConsumeIntegralInRange(0, 5)) {
+    switch (input.ConsumeIntegralInRange(0, 6)) {
       case 0:
         return protocols().rx.post(
             {buffer(size), tag, 0, peer_, context(), FI_TAGGED | FI_COMPLETION});
@@ -80,6 +95,8 @@ class Target {
         return access(size, tag == 0);
       case 3:
         return void(worker_.progress());
+      case 4:
+        return rogue_ && calls_++ < 2 ? call_anew(input) : forge(input);
       default:
         return forge(input);
     }
@@ -90,7 +107,12 @@ class Target {
     // Forged packets may have released the link in good order.
     while (!peer_->failure) {
       worker_.connect(*peer_);
-      peer_->link->abort({FI_ECANCELED, "the end"});
+      const Error end(FI_ECANCELED, "the end");
+      if (peer_->link != nullptr) {
+        peer_->link->abort(end);
+      } else if (!peer_->failure) {
+        peer_->owner->lose(*peer_, end, Fate::failed);
+      }
       worker_.progress();
     }
     // After a goodbye, receives that name the peer just stay unmatched.
@@ -143,15 +165,41 @@ class Target {
     return input.PickValueInArray(choices);
   }
 
+  // Its hello is true, but for the fields that the input changes.
+  void call_anew(FuzzedDataProvider& input) {
+    rogue_->call();
+    association::Hello hello{7, peer_->has_begun() ? peer_->own_id : 0,
+                             peer_->replay.acknowledged(), peer_->delivered, tcp::kPacketLimit};
+    hello.generation = 1;
+    for (uint64_t* count : {&hello.id, &hello.known_id, &hello.delivered, &hello.sent})
+      if (input.ConsumeIntegralInRange(0, 7) == 7)
+        *count = input.ConsumeBool() ? *count + input.ConsumeIntegral<int8_t>() : field(input);
+    for (int bytes = input.ConsumeIntegralInRange(0, 3); bytes != 0; --bytes)
+      std::as_writable_bytes(
+          std::span(&hello, 1))[input.ConsumeIntegralInRange<size_t>(0, sizeof hello - 1)] =
+          std::byte{input.ConsumeIntegral<uint8_t>()};
+    rogue_->write(
+        {tcp::FrameType::packet, 0, 0, sizeof hello, {control_header(association::Control::hello)}},
+        &hello, sizeof hello);
+    worker_.progress();
+  }
+
+  static uint8_t kind(FuzzedDataProvider& input) {
+    constexpr auto kOwnKinds = static_cast<uint8_t>(Kind::cancel) + 1;
+    const auto choice = input.ConsumeIntegralInRange<uint8_t>(0, kOwnKinds + 6);
+    return choice <= kOwnKinds
+               ? choice
+               : static_cast<uint8_t>(association::Control::hello) + choice - kOwnKinds - 1;
+  }
+
   void forge(FuzzedDataProvider& input) {
-    const PacketHeader header{
-        input.ConsumeIntegralInRange<uint8_t>(0, static_cast<uint8_t>(Kind::resume) + 1),
-        input.ConsumeIntegral<uint8_t>(),
-        {input.ConsumeIntegralInRange<uint8_t>(0, 17),
-         input.ConsumeIntegralInRange<uint8_t>(0, 20)},
-        static_cast<uint32_t>(field(input)),
-        field(input),
-        field(input)};
+    const PacketHeader header{kind(input),
+                              input.ConsumeIntegral<uint8_t>(),
+                              {input.ConsumeIntegralInRange<uint8_t>(0, 17),
+                               input.ConsumeIntegralInRange<uint8_t>(0, 20)},
+                              static_cast<uint32_t>(field(input)),
+                              field(input),
+                              field(input)};
     std::vector<uint64_t> words(input.ConsumeIntegralInRange<size_t>(0, 12));
     for (uint64_t& word : words) word = field(input);
     const size_t size = input.ConsumeBool()
@@ -184,13 +232,14 @@ class Target {
   core::Worker worker_;
   std::optional<RoguePeer> rogue_;
   core::PeerEntry* peer_;
+  unsigned calls_ = 0;
 };
 
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  Target target(input.ConsumeBool());
+  Target target(input.ConsumeBool(), input);
   for (int steps = 0; steps < 64 && input.remaining_bytes() != 0; ++steps) target.step(input);
   target.finish();
   return 0;

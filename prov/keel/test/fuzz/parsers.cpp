@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "association/wire.h"
 #include "base/range.h"
 #include "transport/shm/handshake.h"
 #include "transport/shm/ring.h"
@@ -57,6 +58,15 @@ void hear_stranger(std::span<const std::byte> bytes) {
   if (tcp::Handshake(self, {}).hear(greeting) == tcp::Refusal::none) std::abort();
 }
 
+// Its host's name goes into lines that the user reads.
+void read_hello(std::span<const std::byte> bytes) {
+  const auto hello =
+      association::Hello::parse(bytes.first(std::min(bytes.size(), sizeof(association::Hello))));
+  if (hello && std::ranges::any_of(std::string_view(hello->host.data()),
+                                   [](char letter) { return std::isgraph(letter) == 0; }))
+    std::abort();
+}
+
 void parse(uint8_t choice, std::span<const std::byte> bytes) {
   const std::string text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   const auto specs = setting_specs();
@@ -66,7 +76,7 @@ void parse(uint8_t choice, std::span<const std::byte> bytes) {
     case 1:
       return void(Address::from_text("fi_keel://" + text));
     case 2:
-      return void(shm::parse_hello(bytes));
+      return choice < 128 ? void(shm::parse_hello(bytes)) : read_hello(bytes);
     case 3:
       return choice < 128 ? void(shm::parse_answer(bytes)) : void(shm::parse_challenge(bytes));
     case 4:

@@ -10,7 +10,7 @@ namespace {
 // The first node has id 1.
 struct Crowd {
   Crowd(size_t count, size_t most_links)
-      : network(1, {DirectAccess::by_device, 64, 8192, false, most_links}) {
+      : network(1, {DirectAccess::by_device, 64, 8192, false, most_links, true}) {
     while (nodes.size() < count) nodes.emplace_back(network, nodes.size() + 1);
   }
 
@@ -144,6 +144,37 @@ TEST(a_send_that_waits_for_a_suspended_peer_fails_if_that_dies) {
   CHECK_EQ(crowd.await(1, 10 * kMillisecond).error.code(), FI_ECONNREFUSED);
 }
 
+// The cut comes when only one side has had the other's last packet.
+TEST(a_cut_in_the_middle_of_a_suspension_gives_no_read_the_bytes_of_another) {
+  Crowd crowd(4, 2);
+  uint64_t words[] = {11, 22};
+  uint64_t seen[2] = {};
+  memory::Region region{0, reinterpret_cast<uintptr_t>(words), sizeof words, 0, FI_REMOTE_READ};
+  crowd[1].resources.regions.add(region);
+  const auto read = [&](size_t index) {
+    CHECK_EQ(crowd[2].access(
+                 1, {proto::Kind::read, {&seen[index], 8}, 8 * index, 0, nullptr, FI_COMPLETION}),
+             0);
+  };
+  crowd.start_send(2, 1, 8);
+  crowd.post(1, 0);
+  CHECK(!crowd.await(1).error && !crowd.await(2).error);
+  crowd.stopped = {2};
+  for (const uint64_t id : {3, 4}) crowd.pass(1, id);
+  read(0);
+  crowd.network.carry_all();
+  for (int polls = 0; polls < 10; ++polls) crowd[2].progress();
+  crowd.network.cut(1, 2);
+  for (int turns = 0; turns < 500; ++turns) crowd.turn();
+  crowd.network.heal();
+  crowd.stopped.clear();
+  read(1);
+  CHECK(!crowd.await(2).error);
+  CHECK_EQ(seen[0], 11);
+  CHECK(!crowd.await(2).error);
+  CHECK_EQ(seen[1], 22);
+}
+
 TEST(an_endpoint_that_closes_reconnects_to_finish_its_sends) {
   Crowd crowd(4, 2);
   client::fill_pattern(crowd.out.data(), crowd.out.size(), 1);
@@ -184,7 +215,7 @@ TEST_IN(kLarge, one_endpoint_talks_to_100000_peers_with_64_links_and_1200_bytes_
     }
     std::erase_if(present, [&](const auto& each) {
       const core::PeerEntry& entry = hub.worker->peers().at(each.first - 2);
-      return entry.link == nullptr && entry.is_paused() && !entry.is_awaited() &&
+      return entry.state == association::State::suspended && !entry.is_awaited() &&
              each.second.stats().messages_sent == 1;
     });
   }

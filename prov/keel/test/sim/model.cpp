@@ -198,6 +198,12 @@ void Model::check_transmit(Operation& operation, const Event& event) {
   }
 }
 
+void Model::foresee(const Event& event) {
+  auto* operation = static_cast<Operation*>(event.entry.op_context);
+  if (operation != nullptr && event.error && (event.entry.flags & FI_REMOTE_CQ_DATA) == 0)
+    posted_[operation->node].remove(operation);
+}
+
 void Model::ended(const Event& event) {
   // The target's notice of a write has no context.
   if (event.entry.op_context == nullptr)

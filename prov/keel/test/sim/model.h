@@ -57,6 +57,10 @@ class Model {
   void withdrawn(uint64_t to, uint64_t number);
   void cancelling(Operation& operation);
   void ended(const Event& event);
+  // For an event that has yet to be read. A receive that has failed can no longer meet a message,
+  // though its peer may have been revived and have sent one.
+  void foresee(const Event& event);
+  bool is_broken(uint64_t one, uint64_t other) const;
   // Ends the node's operations without a completion.
   void closed(uint64_t node);
 
@@ -96,7 +100,6 @@ class Model {
 
  private:
   void note_cancelled(Operation& operation, const Error& error);
-  bool is_broken(uint64_t one, uint64_t other) const;
   bool may_fail(uint64_t one, uint64_t other) const;
   bool was_given_up(const Operation& operation) const {
     return operation.is_cancelled && servers.contains(operation.node);

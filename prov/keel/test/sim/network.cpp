@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "proto/request.h"
 #include "prov/keel/test/sim/heap.h"
 
 namespace keel::sim {
@@ -32,25 +33,44 @@ struct Pipe {
   bool is_broken = false;
   bool has_reader_gone = false;
   bool is_closed_in_order = false;
+  unsigned fabric = 0;
+  // For a connection, whose caller makes both directions. Its writer learns of a silent break only
+  // by trying to get through.
+  std::shared_ptr<Pipe> reverse;
+  std::shared_ptr<Pipe> one_sided;
+  uint8_t generation = 0;
+  bool is_accepted = false;
+  bool is_silent = false;
   // For a pipe of puts and gets that the reader's device serves. Once one has failed, so do all
   // until the writer has heard of them.
   bool is_one_sided = false;
   bool is_flushing = false;
   std::vector<std::pair<void*, OneSidedEnd>> outcomes;
   OneSidedEnd flushed_as = OneSidedEnd::dropped;
+  // Those that have been started, and how far the reader's device has got with them.
+  uint32_t started = 0;
+  RmaMark served;
 };
 
-class SimLink final : public Link {
+class SimLink final : public Link, public DirectIo, public DeviceRma {
  public:
-  SimLink(Network& network, const TransportContext& context, const Address& peer)
-      : Link(peer, context.stats.shm_eager_bytes, context.stats.shm_pipelined_bytes),
+  static uint32_t packet_limit_of(unsigned fabric) { return kSmallestPacketLimit << fabric; }
+
+  SimLink(Network& network, const TransportContext& context, const Address& peer, unsigned fabric)
+      : Link(peer, context.stats.shm_eager_bytes,
+             fabric == 0 ? context.stats.shm_pipelined_bytes : context.stats.tcp_pipelined_bytes),
         network_(network),
-        self_(context.self.id) {
-    caps = {kSmallestPacketLimit, network.shape.eager_limit,
+        owner_(context.owner),
+        self_(context.self.id),
+        fabric_(fabric) {
+    caps = {packet_limit_of(fabric), network.shape.eager_limit,
             network.shape.direct != DirectAccess::none,
             network.shape.direct == DirectAccess::by_cpu};
-    caps.one_sided = network.shape.direct == DirectAccess::by_device && network.serve_alone;
-    caps.can_suspend = network.shape.most_links != 0;
+    direct = this;
+    if (network.shape.direct == DirectAccess::by_device && network.serve_alone && fabric == 0)
+      device_rma = this;
+    caps.can_suspend = network.shape.most_links != 0 && fabric == 0;
+    caps.can_break = network.shape.can_break;
     caps.keeps_pages = network.shape.direct == DirectAccess::by_device;
     if (caps.direct_needs_cpu) caps.eager_fragment = kSmallestPacketLimit * 2 / 3;
   }
@@ -70,9 +90,11 @@ class SimLink final : public Link {
     item.header = header;
     item.returned_key = std::exchange(returned_key_, 0);
     item.payload.assign(room_, room_ + size);
+    if (network_.tamper) network_.tamper(self_, item.header, item.payload);
   }
-  uint64_t sent() const noexcept override { return out ? out->sent : 0; }
-  uint64_t arrived() const noexcept override { return out ? out->confirmed : 0; }
+  LinkCounts counts() const noexcept override {
+    return out ? LinkCounts{out->sent, UINT64_MAX, out->confirmed} : LinkCounts();
+  }
   bool settle() noexcept override {
     return (!out ||
             (out->confirmed == out->sent && (!caps.can_suspend || out->finished.empty()))) &&
@@ -105,8 +127,8 @@ class SimLink final : public Link {
     const InTest test;
     holds_a_buffer_ = rkey && !caps.direct_needs_cpu && !network_.has_substitutes;
     if (!caps.direct_needs_cpu && (!network_.has_substitutes || request != nullptr))
-      return Link::let_go(request != nullptr && network_.has_substitutes ? RemoteKey() : rkey,
-                          request);
+      return DirectIo::let_go(request != nullptr && network_.has_substitutes ? RemoteKey() : rkey,
+                              request);
     Network::Key& key = network_.keys_.at(rkey.buffer.key);
     if (!caps.direct_needs_cpu) {
       if (key.substitute.empty()) key.substitute.assign(key.data, key.data + key.size);
@@ -142,10 +164,14 @@ class SimLink final : public Link {
       rma->to = out->to;
       rma->is_broken = out->is_broken;
       rma->is_one_sided = true;
+      rma->is_silent = out->is_silent;
+      rma->served.channel = static_cast<uint32_t>(++network_.keys_made_);
+      out->one_sided = rma;
     }
     if (rma->is_flushing || rma->travelling.size() >= network_.shape.capacity)
       return OneSided::later;
     rma->travelling.push_back({{}, {}, request, access, local.data, local.size, region});
+    ++rma->started;
     return OneSided::started;
   }
   CopyPlan plan_copy(size_t /*size*/, Transfer transfer,
@@ -154,19 +180,55 @@ class SimLink final : public Link {
     return {static_cast<CopyMethod>(network_.below(methods)), transfer, false, network_.time, {}};
   }
 
-  uint64_t activity() const noexcept override { return delivered; }
-  uint64_t traffic() const noexcept override { return delivered + (out ? out->sent : 0); }
+  LinkActivity activity() const noexcept override {
+    return {delivered, delivered, delivered + counts().sent};
+  }
   bool nudge() noexcept override { return state == State::ready; }
 
-  void check_liveness(Nanos /*time*/, bool /*awaited*/) noexcept override {
+  void check_liveness(Nanos /*time*/, bool awaited) noexcept override {
     ++network_.liveness_checks;
+    if (caps.can_break) return look_at_connection(awaited || !settle());
     if (state == State::ready && in && in->is_closed_in_order) fate = Fate::closed;
     const auto departure = network_.departed_.find(remote.id);
     if (departure != network_.departed_.end())
       return close(Error(FI_ECONNRESET), departure->second);
     if (out && (out->is_broken || out->has_reader_gone)) close(Error(FI_ECONNRESET), Fate::failed);
   }
+  // `insists` says that something waits for an answer from the other end.
+  void look_at_connection(bool insists) {
+    if (state == State::closing) return;
+    if (state == State::ready && in->is_closed_in_order) fate = Fate::closed;
+    const auto departure = network_.departed_.find(remote.id);
+    if (network_.is_cut(self_, remote.id, fabric_) || out->is_silent) {
+      if (insists || state == State::connecting)
+        close(Error(FI_EHOSTUNREACH), fate == Fate::closed ? fate : Fate::cut_off);
+    } else if (state == State::connecting && !out->is_accepted &&
+               departure != network_.departed_.end()) {
+      close(Error(FI_ECONNREFUSED), departure->second);
+    } else if (state == State::connecting && out->has_reader_gone && !out->is_accepted) {
+      close(Error(FI_ECONNABORTED), out->is_closed_in_order ? Fate::closed : Fate::failed);
+    } else if (out->is_broken) {
+      close(Error(FI_ECONNRESET), in->is_closed_in_order ? Fate::closed : Fate::cut_off);
+    }
+  }
+  bool probe() noexcept override {
+    caps.can_break ? look_at_connection(true) : close(Error(FI_ECONNRESET), Fate::failed);
+    return true;
+  }
+  void cut(Error cause) noexcept override {
+    if (!caps.can_break) return abort(std::move(cause));
+    if (cause.code() == FI_ECONNABORTED) {
+      network_.expect(holds_a_buffer_, "a link was cut needlessly");
+      network_.cuts_for_buffer += state != State::closing ? 1 : 0;
+    }
+    close(std::move(cause), Fate::cut_off);
+  }
+
   bool say_goodbye() noexcept override {
+    if (caps.can_break) {
+      if (state == State::ready && !out->is_broken) out->is_closed_in_order = true;
+      return true;
+    }
     for (const auto& pipe : {in, out})
       if (pipe) pipe->is_closed_in_order = true;
     return true;
@@ -178,6 +240,7 @@ class SimLink final : public Link {
       network_.on_ended_for_buffer(self_, remote.id);
     }
     is_aborted = true;
+    if (fate == Fate::cut_off) fate = Fate::failed;
     close(std::move(cause), Fate::failed);
     for (const uint64_t key : keys_) network_.keys_.at(key).use = Network::Key::Use::recalled;
   }
@@ -188,6 +251,7 @@ class SimLink final : public Link {
   PathReport describe() const override { return {FI_KEEL_PATH_PENDING, {}, "simulated"}; }
 
   void close(Error cause, Fate peer_fate) {
+    const InTest test;
     if (state == State::closing) return;
     state = State::closing;
     failure = std::move(cause);
@@ -196,6 +260,13 @@ class SimLink final : public Link {
     if (!out) return;
     out->is_broken = true;
     out->travelling.clear();
+    if (!caps.can_break) return;
+    network_.sever(*in);
+    if (in->one_sided) {
+      in->one_sided->is_broken = true;
+      served = in->one_sided->served;
+    }
+    if (rma && !is_aborted) doubt_puts();
   }
 
   std::shared_ptr<Pipe> out;
@@ -205,6 +276,20 @@ class SimLink final : public Link {
   bool is_aborted = false;
 
  private:
+  // The last acknowledgements are lost with the link.
+  void doubt_puts() {
+    if (rma->is_flushing) return;
+    std::vector<void*> pending;
+    for (; !rma->outcomes.empty() && !network_.one_in(4); rma->outcomes.pop_back())
+      pending.insert(pending.begin(), rma->outcomes.back().first);
+    for (const Pipe::Item& item : rma->travelling) pending.push_back(item.request);
+    const auto count = static_cast<uint32_t>(pending.size());
+    for (uint32_t index = 0; index < count; ++index)
+      if (static_cast<proto::Request*>(pending[index])->kind() == proto::Kind::write)
+        owner_.one_sided_in_doubt(pending[index],
+                                  {{rma->served.channel, rma->started - count}, index + 1, count});
+  }
+
   Pipe::Item& post() {
     ++out->sent;
     return out->travelling.emplace_back();
@@ -226,43 +311,54 @@ class SimLink final : public Link {
   }
 
   Network& network_;
+  LinkOwner& owner_;
   const uint64_t self_;
+  const unsigned fabric_;
   bool is_reserved_ = false;
   bool holds_a_buffer_ = false;
   uint64_t returned_key_ = 0;
   std::vector<uint64_t> keys_;
-  std::byte room_[kSmallestPacketLimit];
+  std::byte room_[2 * kSmallestPacketLimit];
 };
 
 class SimTransport final : public Transport {
  public:
-  SimTransport(Network& network, const TransportContext& context)
-      : network_(network), context_(context) {
-    network.transports_[context.self.id] = this;
-    quota_.limit = network.shape.most_links;
+  SimTransport(Network& network, const TransportContext& context, unsigned fabric)
+      : network_(network), context_(context), fabric_(fabric) {
+    network.transports_[fabric][context.self.id] = this;
+    quota_.limit = fabric == 0 ? network.shape.most_links : 0;
   }
   ~SimTransport() override {
     for (SimLink& link : links_) drop(link);
-    network_.transports_.erase(context_.self.id);
+    network_.transports_[fabric_].erase(context_.self.id);
     network_.departed_.emplace(context_.self.id, Fate::closed);
   }
 
   std::string_view obstacle(const Address& /*peer*/) const noexcept override { return {}; }
-  Link& connect(const Address& peer) override {
+  uint32_t replay_limit() const noexcept override {
+    return network_.shape.can_break ? SimLink::packet_limit_of(fabric_) : 0;
+  }
+
+  Link& connect(const Address& peer, const LinkHistory& history) override {
     const InTest test;
+    if (network_.departed_.contains(context_.self.id))
+      throw Unreachable(Error(FI_ECANCELED), Fate::failed);
     if (network_.connect_shortage) throw Error(network_.connect_shortage);
     if (network_.one_in(network_.connect_refusal_odds)) throw Error(FI_EMFILE);
     if (const auto departure = network_.departed_.find(peer.id);
-        departure != network_.departed_.end()) {
+        departure != network_.departed_.end() && !network_.shape.can_break) {
       if (!accept_all()) throw Error(FI_ENOMEM);
       throw Unreachable(Error(FI_ECONNREFUSED), departure->second);
     }
-    network_.expect(quota() == nullptr || quota_.may_call(), "a call has no room");
+    network_.expect(quota() == nullptr || quota_.may_connect(), "a call has no room");
     quota_.answered_in_a_row = 0;
-    SimLink& link = links_.emplace_back(network_, context_, peer);
+    SimLink& link = links_.emplace_back(network_, context_, peer, fabric_);
     // This attempt will be found to have failed, as when the peer's side is short of something.
-    network_.one_in(network_.connect_refusal_odds) ? link.close(Error(FI_ENOMEM), Fate::failed)
-                                                   : send_hello(link);
+    if (network_.one_in(network_.connect_refusal_odds)) {
+      link.close(Error(FI_ENOMEM), Fate::failed);
+    } else {
+      network_.shape.can_break ? dial(link, history) : send_hello(link);
+    }
     count_links();
     return link;
   }
@@ -277,11 +373,17 @@ class SimTransport final : public Transport {
     // Each poll begins with another link.
     if (!links_.empty()) links_.splice(links_.end(), links_, links_.begin());
     for (auto link = links_.begin(); link != links_.end();) {
+      if (network_.shape.can_break) {
+        if (link->state == Link::State::connecting && link->out->is_accepted) establish(*link);
+        if (network_.one_in(2)) link->look_at_connection(false);
+      }
       // As a connection manager would, it tells of the peer's close at once.
-      if (quota() != nullptr && link->out && link->out->has_reader_gone)
+      if (!network_.shape.can_break && quota() != nullptr && link->out &&
+          link->out->has_reader_gone)
         link->close(Error(FI_ECONNRESET), fate_behind(*link));
       work += drain(*link);
-      const bool is_drained = link->in ? link->in->arrived.empty() : has_no_calls;
+      const bool is_drained =
+          link->is_receiving ? link->in->arrived.empty() : has_no_calls || network_.shape.can_break;
       if (link->state != Link::State::closing || !(link->is_aborted || is_drained) ||
           !link->is_halted()) {
         ++link;
@@ -336,13 +438,38 @@ class SimTransport final : public Transport {
     if (link.in) link.in->has_reader_gone = true;
   }
 
+  std::shared_ptr<Pipe> make_pipe(const Address& from, uint64_t to) const {
+    const auto pipe = network_.pipes_.emplace_back(std::make_shared<Pipe>());
+    pipe->from = from;
+    pipe->to = to;
+    pipe->fabric = fabric_;
+    pipe->is_broken = pipe->is_silent = network_.is_cut(from.id, to, fabric_);
+    return pipe;
+  }
+
+  void dial(SimLink& link, const LinkHistory& history) const {
+    link.in = link.out = make_pipe(context_.self.without_secret(), link.remote.id);
+    if (!link.remote.has_secret()) return link.close(Error(FI_EACCES), Fate::failed);
+    if (link.remote.id == context_.self.id) {
+      link.out->is_accepted = true;
+      return;
+    }
+    link.in = link.out->reverse = make_pipe(link.remote, context_.self.id);
+    link.out->generation = history.generation;
+    if (const auto peer = network_.transports_[fabric_].find(link.remote.id);
+        peer != network_.transports_[fabric_].end())
+      peer->second->calls_.push_back(link.out);
+  }
+
+  void establish(SimLink& link) const {
+    link.is_receiving = true;
+    make_ready(link);
+  }
+
   void send_hello(SimLink& link) {
-    link.out = network_.pipes_.emplace_back(std::make_shared<Pipe>());
-    link.out->from = context_.self;
-    link.out->to = link.remote.id;
-    link.out->is_broken = network_.cut_.contains(std::minmax(context_.self.id, link.remote.id));
-    if (const auto peer = network_.transports_.find(link.remote.id);
-        peer != network_.transports_.end())
+    link.out = make_pipe(context_.self, link.remote.id);
+    if (const auto peer = network_.transports_[0].find(link.remote.id);
+        peer != network_.transports_[0].end())
       peer->second->calls_.push_back(link.out);
     if ((network_.shape.is_optimistic && quota() == nullptr) || link.in) make_ready(link);
   }
@@ -366,18 +493,25 @@ class SimTransport final : public Transport {
   }
 
   bool accept(const std::shared_ptr<Pipe>& pipe) {
-    auto* link = static_cast<SimLink*>(in_keel([&] { return context_.owner.link_to(pipe->from); }));
-    if (link != nullptr && (link->in || !link->out)) {
-      // The caller has dropped the link that is here, so that one must go first.
-      link->close(Error(FI_ECONNRESET), Fate::failed);
+    const bool is_connection = network_.shape.can_break;
+    if (is_connection && (pipe->is_broken || network_.departed_.contains(context_.self.id)))
+      return true;
+    const Admission admission =
+        in_keel([&] { return context_.owner.admit(*this, pipe->from, pipe->generation); });
+    if (admission.verdict == Admission::wait || admission.verdict == Admission::connected)
       return false;
-    }
+    auto* link = static_cast<SimLink*>(admission.own);
+    // Of two connections that cross, that of the higher id stands.
+    if (link != nullptr && (!link->out || (is_connection && (link->state == Link::State::closing ||
+                                                             link->out->is_accepted ||
+                                                             context_.self.id > pipe->from.id))))
+      return false;
     if (link == nullptr && quota() != nullptr && links_.size() == quota_.limit) {
       ++callers_;
       return false;
     }
     if (link == nullptr) {
-      link = &links_.emplace_back(network_, context_, pipe->from);
+      link = &links_.emplace_back(network_, context_, pipe->from, fabric_);
       ++quota_.answered_in_a_row;
       if (!in_keel([&] { return context_.owner.adopt(*this, *link); })) {
         links_.pop_back();
@@ -386,6 +520,11 @@ class SimTransport final : public Transport {
             context_.owner.is_closing() && !network_.departed_.contains(context_.self.id);
         return true;
       }
+    }
+    if (is_connection) {
+      for (const auto& own : {link->in, std::exchange(link->out, pipe->reverse)})
+        if (own) own->is_broken = true;
+      pipe->is_accepted = true;
     }
     link->in = pipe;
     link->is_receiving = true;
@@ -408,7 +547,7 @@ class SimTransport final : public Transport {
       if (link.rma->travelling.empty()) link.rma->is_flushing = false;
     }
     for (size_t left = 1 + network_.below(8); left != 0; --left, ++work) {
-      if (!link.in || link.in->arrived.empty() || link.is_aborted) break;
+      if (!link.is_receiving || link.in->arrived.empty() || link.is_aborted) break;
       const Pipe::Item& item = link.in->arrived.front();
       const Packet packet{item.header, item.payload.data(), item.payload.size()};
       if (const auto key = network_.keys_.find(item.returned_key); key != network_.keys_.end())
@@ -426,6 +565,7 @@ class SimTransport final : public Transport {
 
   Network& network_;
   const TransportContext context_;
+  const unsigned fabric_;
   std::list<SimLink> links_;
   std::list<std::shared_ptr<Pipe>> calls_;
   LinkQuota quota_;
@@ -433,16 +573,18 @@ class SimTransport final : public Transport {
   bool has_quota_changed_ = false;
 };
 
-std::unique_ptr<Driver> Network::make_driver() {
+std::unique_ptr<Driver> Network::make_driver(unsigned fabric) {
   struct SimDriver final : Driver {
-    explicit SimDriver(Network& own_network) : network(own_network) {}
-    const char* title() const override { return "the simulation"; }
+    SimDriver(Network& own_network, unsigned own_fabric)
+        : network(own_network), fabric(own_fabric) {}
+    const char* title() const override { return fabric == 0 ? "the simulation" : "its fallback"; }
     std::unique_ptr<Transport> open(const TransportContext& context) override {
-      return std::make_unique<SimTransport>(network, context);
+      return std::make_unique<SimTransport>(network, context, fabric);
     }
     Network& network;
+    const unsigned fabric;
   };
-  return std::make_unique<SimDriver>(*this);
+  return std::make_unique<SimDriver>(*this, fabric);
 }
 
 void Network::expect(bool condition, const char* what) {
@@ -481,6 +623,8 @@ void Network::carry(Pipe& pipe) {
     pipe.outcomes.emplace_back(item.request, !pipe.is_flushing           ? OneSidedEnd::done
                                              : is_silent || was_flushing ? pipe.flushed_as
                                                                          : OneSidedEnd::refused);
+    ++pipe.served.sequence;
+    if (pipe.is_flushing || !tells_progress) pipe.served = {};
     ++(pipe.is_flushing ? flushed : served_alone);
     if (memory == nullptr) return;
     item.access == Access::read ? std::memcpy(item.local, memory, item.size)
@@ -513,15 +657,38 @@ void Network::carry_all() {
     while (!pipe->is_broken && !pipe->travelling.empty()) carry(*pipe);
 }
 
-void Network::cut(uint64_t one, uint64_t other) {
-  cut_.insert(std::minmax(one, other));
+// A direct copy that is under way gets half done.
+void Network::sever(Pipe& pipe) {
+  if (std::exchange(pipe.is_broken, true) || pipe.travelling.empty() || pipe.is_one_sided ||
+      !shape.can_break)
+    return;
+  const Pipe::Item& item = pipe.travelling.front();
+  std::byte* memory =
+      item.request != nullptr ? resolve(item.remote, item.size, item.access) : nullptr;
+  if (memory == nullptr) return;
+  item.access == Access::read ? std::memcpy(item.local, memory, item.size / 2)
+                              : std::memcpy(memory, item.local, item.size / 2);
+  ++torn_copies;
+}
+
+void Network::reset(uint64_t one, uint64_t other) {
   for (const auto& pipe : pipes_)
-    if (std::minmax(pipe->from.id, pipe->to) == std::minmax(one, other)) pipe->is_broken = true;
+    if (std::minmax(pipe->from.id, pipe->to) == std::minmax(one, other)) sever(*pipe);
+}
+
+void Network::cut(uint64_t one, uint64_t other, unsigned fabrics) {
+  cut_[std::minmax(one, other)] |= fabrics;
+  for (const auto& pipe : pipes_) {
+    if (pipe->is_broken || !is_cut(pipe->from.id, pipe->to, pipe->fabric)) continue;
+    pipe->is_silent = true;
+    sever(*pipe);
+  }
 }
 
 void Network::kill(uint64_t id) {
   departed_.emplace(id, Fate::failed);
-  transports_.at(id)->abort_all();
+  for (auto& fabric : transports_)
+    if (fabric.contains(id)) fabric.at(id)->abort_all();
 }
 
 }  // namespace keel::sim

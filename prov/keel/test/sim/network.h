@@ -24,6 +24,11 @@ struct NetworkShape {
   bool is_optimistic = true;
   // For each endpoint, if not 0. Then no link is optimistic.
   size_t most_links = 0;
+  // Links are connections, which a fault ends and which are made again. None is optimistic.
+  bool can_break = false;
+  // Each endpoint has a second transport of that kind, with larger packets and no limit on links.
+  bool has_fallback = false;
+  Nanos peer_timeout = Settings().peer_timeout;
 };
 
 struct Pipe;
@@ -39,12 +44,17 @@ class Network {
   size_t below(size_t bound) { return random_() % bound; }
   bool one_in(size_t odds) { return odds != 0 && below(odds) == 0; }
 
-  std::unique_ptr<Driver> make_driver();
+  // Fabric 1 is the fallback.
+  std::unique_ptr<Driver> make_driver(unsigned fabric);
   // Moves a few packets of one link nearer to their reader, or all of all.
   void carry_some();
   void carry_all();
-  // Breaks the links between two endpoints, for good. What is on its way is lost.
-  void cut(uint64_t one, uint64_t other);
+  // Breaks the links between two endpoints, and both ends soon hear of it. What is on its way is
+  // lost.
+  void reset(uint64_t one, uint64_t other);
+  // The same in silence, and no new link can be made until `heal`. `fabrics` has a bit for each.
+  void cut(uint64_t one, uint64_t other, unsigned fabrics = 3);
+  void heal() { cut_.clear(); }
   // The endpoint's process dies: its peers can no longer reach it or its memory.
   void kill(uint64_t id);
   // Notes a fault. Most of the network runs inside noexcept calls, and so cannot throw one.
@@ -57,6 +67,8 @@ class Network {
   size_t direct_refusal_odds = 0;
   // The odds that a put or get, and those behind it, go unanswered by the peer's device.
   size_t silence_odds = 0;
+  // A device can say how far it had got with a peer's puts and gets when their link broke.
+  bool tells_progress = true;
   // If set, it gives the bytes that a device takes for a buffer's, or none if it has the buffer's.
   std::function<std::vector<std::byte>(LocalBuffer, Access)> old_pages;
   std::function<void(LocalBuffer)> on_distrust;
@@ -68,6 +80,8 @@ class Network {
   Error connect_shortage;
   // Endpoints that a peer is in the middle of writing to.
   std::map<uint64_t, bool> is_being_written;
+  // May change a packet as it is sent.
+  std::function<void(uint64_t from, const PacketHeader&, std::span<std::byte> payload)> tamper;
   // Called just after a packet has been taken.
   std::function<void(uint64_t from, uint64_t to, const Packet&)> on_delivery;
   // Called when a cancellation ends a link.
@@ -85,6 +99,8 @@ class Network {
   size_t served_alone = 0;
   size_t flushed = 0;
   size_t most_links_seen = 0;
+  size_t torn_copies = 0;
+  size_t cuts_for_buffer = 0;
   size_t open_keys() const { return keys_.size(); }
 
  private:
@@ -103,11 +119,16 @@ class Network {
   // Null unless the key is open for that.
   std::byte* resolve(RemoteBuffer buffer, size_t size, Access access);
   void carry(Pipe& pipe);
+  void sever(Pipe& pipe);
+  bool is_cut(uint64_t one, uint64_t other, unsigned fabric) const {
+    const auto found = cut_.find(std::minmax(one, other));
+    return found != cut_.end() && (found->second >> fabric & 1) != 0;
+  }
 
   std::mt19937_64 random_;
-  std::map<uint64_t, SimTransport*> transports_;
+  std::map<uint64_t, SimTransport*> transports_[2];
   std::map<uint64_t, Fate> departed_;
-  std::set<std::pair<uint64_t, uint64_t>> cut_;
+  std::map<std::pair<uint64_t, uint64_t>, unsigned> cut_;
   std::vector<std::shared_ptr<Pipe>> pipes_;
   std::map<uint64_t, Key> keys_;
   uint64_t keys_made_ = 0;

@@ -9,13 +9,16 @@ namespace keel::sim {
 Address Node::address_of(uint64_t id) {
   Address address;
   address.id = id;
+  address.secret[0] = 1;
   return address;
 }
 
 Node::Node(Network& network, uint64_t own_id, const proto::ProtocolOptions& options)
     : id(own_id), network_(network) {
   resources.clock = Clock(network.time);
-  resources.drivers.push_back(network.make_driver());
+  resources.settings.peer_timeout = network.shape.peer_timeout;
+  resources.drivers.push_back(network.make_driver(0));
+  if (network.shape.has_fallback) resources.drivers.push_back(network.make_driver(1));
   worker.emplace(resources, core::Worker::Options{address_of(id), {}, {}, options});
   worker->peers().bind(addresses_);
   proto::Completions& completions = worker->protocols().completions;

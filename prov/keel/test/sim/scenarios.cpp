@@ -158,7 +158,8 @@ TEST(an_atomic_whose_ranges_overflow_or_split_an_element_is_refused) {
         static_cast<uint8_t>(proto::Kind::atomic), 0, {FI_UINT64, FI_SUM}, 2, 0, 0};
     CHECK(peer.try_send(header, {payload, sizeof payload}, {0, sizeof payload}));
     duo.network.carry_all();
-    duo.b.progress();
+    // A poll may end after the hello.
+    for (int polls = 0; polls < 3; ++polls) duo.b.progress();
     const bool is_sound = first == 8;
     CHECK_EQ(duo.b.stats().peers_lost, is_sound ? 0 : 1);
     CHECK_EQ(std::ranges::count(duo.memory, std::byte{1}), is_sound ? 2 : 0);
@@ -286,7 +287,7 @@ TEST(a_close_goes_on_with_sends_that_wait_for_earlier_answers) {
   CHECK_EQ(duo.b.stats().messages_received, kSends);
 }
 
-TEST(a_close_goes_on_with_sends_when_the_peer_takes_back_its_request_to_disconnect) {
+TEST(a_close_goes_on_with_sends_that_wait_for_their_link_to_be_released) {
   Duo duo;
   CHECK_EQ(duo.inject(1), 0);
   duo.post(1, 1);
@@ -300,11 +301,10 @@ TEST(a_close_goes_on_with_sends_when_the_peer_takes_back_its_request_to_disconne
     }
   CHECK_EQ(duo.a.send(2, {{duo.bytes, 8}, 2, 0, nullptr, kTaggedCall}), 0);
   CHECK(!duo.a.close_step());
-  CHECK_EQ(duo.b.send(1, {{duo.bytes, 8}, 3, 0, nullptr, kTaggedCall}), 0);
   for (int turns = 0; !duo.a.close_step(); ++turns, duo.turn(10 * kMillisecond))
     CHECK_THAT(turns, <, 1000);
   duo.run_for(kSecond);
-  CHECK(duo.b.stats().messages_received == 2 && duo.b.stats().links_released == 0);
+  CHECK(duo.b.stats().messages_received == 2 && duo.b.stats().links_released == 1);
 }
 
 TEST(closing_waits_without_limit_for_a_peer_that_is_writing) {

@@ -33,7 +33,8 @@ struct Coverage {
   size_t served_alone = 0;
   size_t flushed = 0;
   size_t doubtful_puts = 0;
-  size_t resumes = 0;
+  size_t torn_copies = 0;
+  size_t cuts_for_buffer = 0;
   size_t closings = 0;
   Model::Cancelled cancelled;
 };
@@ -59,6 +60,8 @@ struct Player {
   enum class Region { open, closing, closed } closable = Region::open;
   bool is_closing = false;
   std::vector<Operation*> claims;
+  // Those that have been taken from the queue early.
+  std::deque<Event> events;
   Node node;
 };
 
@@ -83,8 +86,9 @@ class Schedule {
         player.node.worker->protocols().is_server = true;
         model_.servers.insert(player.node.id);
       }
-    model_.loses_acknowledgements = one_in(3);
-    network_.silence_odds = model_.loses_acknowledgements ? 6 : 0;
+    network_.silence_odds = one_in(3) ? 6 : 0;
+    model_.loses_acknowledgements =
+        network_.silence_odds != 0 || (network_.shape.can_break && network_.serve_alone);
     if (network_.shape.direct == DirectAccess::by_device && one_in(2))
       network_.old_pages = [this](LocalBuffer buffer, Access /*access*/) {
         // Puts are not checked.
@@ -99,7 +103,6 @@ class Schedule {
     network_.on_delivery = [this](uint64_t from, uint64_t to, const Packet& packet) {
       const proto::Kind kind = proto::kind_of(packet.header);
       coverage_.closings += kind == proto::Kind::closing ? 1 : 0;
-      coverage_.resumes += kind == proto::Kind::resume ? 1 : 0;
       if (kind == proto::Kind::message || kind == proto::Kind::rts)
         arrivals_.push_back({from, to, packet.header.data});
       if (kind == proto::Kind::rts) announced_[{from, source_of(packet)}] = packet.header.data;
@@ -111,23 +114,25 @@ class Schedule {
   void run() {
     // Each schedule has its own mix, so that some flood, some idle and some lack memory.
     using Action = void (Schedule::*)(Player&);
-    const std::pair<Action, size_t> weights[] = {{&Schedule::send, 10 + below(60)},
-                                                 {&Schedule::receive, below(40)},
-                                                 {&Schedule::peek, below(6)},
-                                                 {&Schedule::cancel, below(3)},
-                                                 {&Schedule::cancel_any, one_in(2) ? below(12) : 0},
-                                                 {&Schedule::stop, one_in(3) ? 6 : 0},
-                                                 {&Schedule::access, below(20)},
-                                                 {&Schedule::poll, 20 + below(80)},
-                                                 {&Schedule::carry, 20 + below(80)},
-                                                 {&Schedule::read_events, 1 + below(30)},
-                                                 {&Schedule::pass_time, 1 + below(20)},
-                                                 {&Schedule::starve, one_in(2) ? 15 : 0},
-                                                 {&Schedule::flood, one_in(3) ? 2 : 0},
-                                                 {&Schedule::wait_for_checks, one_in(4) ? 10 : 0},
-                                                 {&Schedule::close_region, below(4)},
-                                                 {&Schedule::forget, one_in(3) ? 8 : 0},
-                                                 {&Schedule::disrupt, one_in(2) ? 1 : 0}};
+    const std::pair<Action, size_t> weights[] = {
+        {&Schedule::send, 10 + below(60)},
+        {&Schedule::receive, below(40)},
+        {&Schedule::peek, below(6)},
+        {&Schedule::cancel, below(3)},
+        {&Schedule::cancel_any, one_in(2) ? below(12) : 0},
+        {&Schedule::stop, one_in(3) ? 6 : 0},
+        {&Schedule::access, below(20)},
+        {&Schedule::poll, 20 + below(80)},
+        {&Schedule::carry, 20 + below(80)},
+        {&Schedule::read_events, 1 + below(30)},
+        {&Schedule::pass_time, 1 + below(20)},
+        {&Schedule::starve, one_in(2) ? 15 : 0},
+        {&Schedule::flood, one_in(3) ? 2 : 0},
+        {&Schedule::wait_for_checks, one_in(4) ? 10 : 0},
+        {&Schedule::close_region, below(4)},
+        {&Schedule::forget, one_in(3) ? 8 : 0},
+        {&Schedule::disrupt, one_in(2) ? 1 : 0},
+        {&Schedule::flap, network_.shape.can_break ? below(16) : 0}};
     std::vector<Action> actions;
     for (const auto& [action, weight] : weights) actions.insert(actions.end(), weight, action);
     for (int round = 0; round < 2; ++round) {
@@ -139,10 +144,35 @@ class Schedule {
       // Quiet times let links be released, so that the next round finds some half closed.
       if (round == 0 && one_in(2)) settle();
       for (size_t checks = below(5); round == 0 && checks != 0; --checks)
-        turn(core::Connections::kCheckInterval);
+        turn(association::Associations::kCheckInterval);
     }
     settle();
     finish();
+  }
+
+  // A few operations of every kind, with one fault after so many moves. Returns false if they were
+  // over before that.
+  bool run_with_fault(size_t moves, unsigned fabrics) {
+    network_.connect_refusal_odds = 0;
+    for (int round = 0; round < 3; ++round)
+      for (Player& player : players_) send(player), access(player), receive(player), catch_up();
+    for (size_t move = 0; move < moves; ++move) {
+      if (model_.unfinished() == nullptr) break;
+      Player& player = players_[move / 2 % players_.size()];
+      move % 2 == 0 ? poll(player) : network_.carry_some();
+      read_events(player);
+      want_all(player);
+      network_.time += 10 * kMicrosecond;
+    }
+    const bool is_under_way = model_.unfinished() != nullptr;
+    for (const Player& one : players_)
+      for (const Player& other : players_)
+        fabrics != 0 ? network_.cut(one.node.id, other.node.id, fabrics)
+                     : network_.reset(one.node.id, other.node.id);
+    for (int turns = 0; turns < 6 && fabrics != 0; ++turns) turn(110 * kMillisecond);
+    settle();
+    finish();
+    return is_under_way;
   }
 
  private:
@@ -161,8 +191,16 @@ class Schedule {
 
   static NetworkShape shape_for(uint64_t seed) {
     constexpr uint32_t kEagerLimits[] = {0, 100, kSmallestPacketLimit, 10000};
-    return {static_cast<DirectAccess>(seed % 3), size_t{1} << seed / 3 % 7,
-            kEagerLimits[seed / 21 % 4], seed / 84 % 2 == 0, seed / 168 % 3 == 2 ? size_t{2} : 0};
+    const auto direct = static_cast<DirectAccess>(seed % 3);
+    const uint64_t faults = direct != DirectAccess::by_cpu ? seed / 504 % 4 : 0;
+    return {direct,
+            size_t{1} << seed / 3 % 7,
+            kEagerLimits[seed / 21 % 4],
+            seed / 84 % 2 == 0,
+            seed / 168 % 3 == 2 ? size_t{2} : 0,
+            faults != 0,
+            faults == 3,
+            faults == 2 ? kSecond : kForEver};
   }
 
   bool is_region(const std::byte* data) const {
@@ -191,6 +229,12 @@ class Schedule {
   void catch_up() {
     // Refusals end in time to be a passing shortage.
     if (network_.time >= kShortagePatience) network_.connect_refusal_odds = 0;
+    for (const Arrival& arrival : arrivals_) {
+      Player& player = players_[arrival.to - 1];
+      if (!model_.is_broken(arrival.from, arrival.to)) continue;
+      while (const std::optional<Event> event = player.node.next_event())
+        model_.foresee(player.events.emplace_back(*event));
+    }
     for (const Arrival& arrival : std::exchange(arrivals_, {}))
       arrival.is_withdrawn ? model_.withdrawn(arrival.to, arrival.number)
                            : model_.arrived(arrival.from, arrival.to, arrival.number);
@@ -296,6 +340,11 @@ class Schedule {
         network_.shape.direct == DirectAccess::by_device && !network_.has_substitutes;
     if (!one_in(ends_links ? 2 : 4) || network_.time > 3 * kSecond) return;
     heap.failing = 0;
+    if (Player& sender = anyone(); ends_links && &sender != &stopped && !sender.is_closing) {
+      settle();
+      send_one(sender, stopped.node.id, kLargest, FI_COMPLETION);
+      catch_up();
+    }
     for (Player& player : players_)
       for (size_t count = below(12); count != 0 && &player != &stopped && !player.is_closing;
            --count)
@@ -367,12 +416,15 @@ class Schedule {
   void carry(Player& /*player*/) { network_.carry_some(); }
   void read_events(Player& player) {
     catch_up();
+    for (const Event& event : std::exchange(player.events, {})) model_.ended(event);
     while (const std::optional<Event> event = player.node.next_event()) model_.ended(*event);
   }
   void pass_time(Player& /*player*/) {
     network_.time += one_in(20) ? 70 * kMillisecond : 30 * kMicrosecond;
   }
-  void wait_for_checks(Player& /*player*/) { network_.time += core::Connections::kCheckInterval; }
+  void wait_for_checks(Player& /*player*/) {
+    network_.time += association::Associations::kCheckInterval;
+  }
   void starve(Player& /*player*/) {
     heap.skipped = below(6);
     heap.failing = one_in(2) ? 1 : 1 + below(20);
@@ -386,12 +438,28 @@ class Schedule {
     revoke(player);
   }
 
+  // The model hears only of a fault that may excuse a failure. With no fabric, it is a reset.
+  void cut(Player& player, unsigned fabrics) {
+    const uint64_t other = anyone().node.id;
+    fabrics != 0 ? network_.cut(player.node.id, other, fabrics)
+                 : network_.reset(player.node.id, other);
+    if (!network_.shape.can_break || network_.shape.peer_timeout != kForEver)
+      model_.cut(player.node.id, other);
+  }
+
+  void flap(Player& player) {
+    const size_t choice = below(8);
+    if (choice <= 4) cut(player, choice < 4 ? 0 : 1 + static_cast<unsigned>(below(3)));
+    if (choice > 4) network_.heal();
+    // Long enough for a link to be found silent, for a faster one to be tried, or for the timeout.
+    for (size_t turns = one_in(4) ? below(12) : 0; turns != 0; --turns)
+      turn(110 * kMillisecond, one_in(4) ? &anyone() : nullptr);
+  }
+
   void disrupt(Player& player) {
     const size_t choice = below(4);
     if (choice == 0) {
-      const uint64_t other = anyone().node.id;
-      network_.cut(player.node.id, other);
-      model_.cut(player.node.id, other);
+      cut(player, 3);
     } else {
       if (choice == 2) network_.kill(player.node.id), model_.killed(player.node.id);
       begin_closing(player);
@@ -416,21 +484,26 @@ class Schedule {
     }
   }
 
+  void want_all(Player& player) {
+    for (auto& messages = model_.unexpected(player.node.id); !messages.empty();) {
+      Operation& wanted =
+          model_.draft(Type::receive, player.node.id, 0,
+                       FI_COMPLETION | (messages.front()->flags & (FI_TAGGED | FI_MSG)), kLargest);
+      wanted.ignore = UINT64_MAX;
+      CHECK_EQ(post(player, wanted), 0);
+    }
+  }
+
   // With faults at an end and every message wanted, all must finish.
   void settle() {
     heap.failing = 0;
+    if (network_.shape.peer_timeout == kForEver || one_in(2)) network_.heal();
     for (int turns = 0;; ++turns) {
       bool is_settled = true;
       for (Player& player : players_) {
         if (player.is_closing) is_settled &= !player.node.worker;
         if (player.is_closing) continue;
-        for (auto& messages = model_.unexpected(player.node.id); !messages.empty();) {
-          Operation& wanted = model_.draft(
-              Type::receive, player.node.id, 0,
-              FI_COMPLETION | (messages.front()->flags & (FI_TAGGED | FI_MSG)), kLargest);
-          wanted.ignore = UINT64_MAX;
-          CHECK_EQ(post(player, wanted), 0);
-        }
+        want_all(player);
         if (!player.claims.empty()) receive(player);
         is_settled &= player.claims.empty() && player.closable != Player::Region::closing;
       }
@@ -481,6 +554,8 @@ class Schedule {
     coverage_.cancelled.abandoned += model_.cancelled.abandoned;
     coverage_.cancelled.by_ending_link += model_.cancelled.by_ending_link;
     coverage_.flushed += network_.flushed;
+    coverage_.torn_copies += network_.torn_copies;
+    coverage_.cuts_for_buffer += network_.cuts_for_buffer;
     coverage_.doubtful_puts += model_.doubtful_puts;
   }
 
@@ -504,6 +579,27 @@ void name_seed(int signal_number) {
 }
 
 }  // namespace
+
+// A reset, an outage of the first transport, and one of both.
+TEST(a_fault_at_any_step_loses_nothing) {
+  Coverage coverage;
+  size_t steps = 0;
+  // These seeds have two transports, with and without a device, and every other shape.
+  for (uint64_t seed = 1513; seed < 2016; seed += seed % 3 == 1 ? 1 : 26)
+    for (const unsigned fabrics : {0, 1, 3})
+      for (size_t moves = 0;; ++moves, ++steps) {
+        bool goes_on = false;
+        const std::string problem = test::thrown_by(
+            [&] { goes_on = Schedule(seed, coverage).run_with_fault(moves, fabrics); });
+        if (!problem.empty())
+          throw std::runtime_error(format("%s; seed %" PRIu64 ", fault %u, move %zu",
+                                          problem.c_str(), seed, fabrics, moves));
+        if (!goes_on) break;
+      }
+  CHECK_THAT(steps, >, 5000);
+  CHECK(coverage.torn_copies > 50 && coverage.stats.path_changes > 1000 &&
+        coverage.stats.packets_replayed > 1000);
+}
 
 TEST(seeded_schedules_agree_with_the_model) {
   uint64_t first = 0;
@@ -541,7 +637,11 @@ TEST(seeded_schedules_agree_with_the_model) {
                              coverage.doubtful_puts,
                              coverage.stats.transfers_redone,
                              coverage.stats.injects_dropped,
-                             coverage.resumes,
+                             coverage.torn_copies,
+                             coverage.cuts_for_buffer,
+                             coverage.stats.outages_survived,
+                             coverage.stats.path_changes,
+                             coverage.stats.packets_replayed,
                              coverage.closings,
                              coverage.stats.credit_waits,
                              coverage.stats.credit_overdrafts,

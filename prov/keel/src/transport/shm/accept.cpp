@@ -146,24 +146,20 @@ bool Transport::admit(const Call& call, const Greeting& greeting) {
 
 // Null while a link that the caller has released is still here.
 Link* Transport::link_for(const Call& call, const Hello& hello) {
-  if (keel::Link* known = context_.owner.link_to(hello.from)) {
-    auto* link = dynamic_cast<Link*>(known);
+  const Admission admission = context_.owner.admit(*this, hello.from, 0);
+  if (admission.verdict == Admission::wait) return nullptr;
+  if (admission.verdict == Admission::connected) throw Error(FI_EISCONN, "it is connected already");
+  if (auto* link = static_cast<Link*>(admission.own)) {
     // We have called a service, which may have restarted before or since this hello was sent.
-    if (link != nullptr && link->remote.id == 0 &&
-        (link->has_called() || link->state == Link::State::closing)) {
-      await_answer(*link);
-      const bool is_unanswered = link->remote.id == 0;
-      if (is_unanswered ? link->state == Link::State::closing ||
-                              bootstrap_->presence(hello.from.id, call.route) != Presence::listening
-                        : link->remote.id != hello.from.id)
-        return nullptr;
-    }
-    if (link != nullptr && !link->is_receiving && !link->is_retiring) return link;
-    if (link != nullptr && link->hello_sent_ && link->attention() == RingSegment::kReaderGone)
-      link->peer_left();
-    if (known->state == Link::State::closing || (known != link && known->is_retiring))
-      return nullptr;
-    throw Error(FI_EISCONN, "it is connected already");
+    if (link->remote.id != 0 || !(link->has_called() || link->state == Link::State::closing))
+      return link;
+    await_answer(*link);
+    const bool is_callee =
+        link->remote.id != 0
+            ? link->remote.id == hello.from.id
+            : link->state != Link::State::closing &&
+                  bootstrap_->presence(hello.from.id, call.route) == Presence::listening;
+    return is_callee ? link : nullptr;
   }
   Link& link = new_link(hello.from);
   if (!context_.owner.adopt(*this, link)) {

@@ -75,22 +75,21 @@ bool PeerMemory::read(std::byte* to, uint64_t from, size_t size) {
 // The kernel reads the target from the guard itself. We store it and then check the state; the
 // owner changes the state and then empties the target. All four are sequentially consistent,
 // so either we see the revocation or a call that has not begun yet writes nothing.
-bool PeerMemory::write(WriteGuard& guard, uint64_t ticket, const std::byte* from, uint64_t to,
+bool PeerMemory::write(WriteGuard& guard, uint64_t key, const std::byte* from, uint64_t to,
                        size_t size) {
-  uint64_t expected = ticket;
-  if (ticket == 0 || !guard.state.compare_exchange_strong(expected, ticket | kWriting))
-    return false;
+  uint64_t expected = key;
+  if (key == 0 || !guard.state.compare_exchange_strong(expected, key | kWriting)) return false;
   bool written = true;
   for (size_t done = 0; written && done < size; done += kLargestWrite) {
     const iovec local{const_cast<std::byte*>(from + done), std::min(size - done, kLargestWrite)};
     guard.address.store(to + done);
     guard.size.store(local.iov_len);
     const auto* remote = reinterpret_cast<const iovec*>(&guard.address);
-    written = guard.state.load() == (ticket | kWriting) && succeeded(read_piece(nullptr, 0, 0)) &&
+    written = guard.state.load() == (key | kWriting) && succeeded(read_piece(nullptr, 0, 0)) &&
               succeeded(outcome(process_vm_writev(pid_, &local, 1, remote, 1, 0), local.iov_len));
   }
-  expected = ticket | kWriting;
-  if (guard.state.compare_exchange_strong(expected, ticket | (written ? kWritten : kFailed)))
+  expected = key | kWriting;
+  if (guard.state.compare_exchange_strong(expected, key | (written ? kWritten : kFailed)))
     return written;
   guard.state.store(0);
   return false;

@@ -23,7 +23,7 @@ class PeerMemory {
 
   // A failure that will last also ends `allowed`.
   bool read(std::byte* to, uint64_t from, size_t size);
-  bool write(WriteGuard& guard, uint64_t ticket, const std::byte* from, uint64_t to, size_t size);
+  bool write(WriteGuard& guard, uint64_t key, const std::byte* from, uint64_t to, size_t size);
 
  private:
   // Returns 0 or an errno value.

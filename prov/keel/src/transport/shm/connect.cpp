@@ -58,7 +58,7 @@ ProofKey Transport::key_for_calling(const Link& link) const {
   return ProofKey::for_calling(link.remote, context_.auth_key);
 }
 
-keel::Link& Transport::connect(const Address& peer) {
+keel::Link& Transport::connect(const Address& peer, const LinkHistory& /*history*/) {
   if (peer.id == context_.self.id) return connect_to_self();
   Link& link = new_link(peer);
   connecting_.push_back(link);

@@ -27,6 +27,7 @@ Link::Link(Transport& transport, const Address& peer, const TransportContext& co
   caps.eager_limit =
       static_cast<uint32_t>(context.settings.eager_limit.value_or(kDefaultEagerLimit));
   caps.direct_needs_cpu = true;
+  direct = this;
 }
 
 bool Link::is_to_self() const { return remote.id == transport_.context_.self.id; }
@@ -45,9 +46,10 @@ void Link::wake_peer() noexcept {
     transport_.wake(*this);
 }
 
-uint64_t Link::activity() const noexcept {
-  return uint64_t{hello_sent_ ? out_.packets_read() : 0} << 32 |
-         (is_receiving ? in_.packets_taken() : 0);
+LinkActivity Link::activity() const noexcept {
+  const uint64_t count = uint64_t{hello_sent_ ? out_.packets_read() : 0} << 32 |
+                         (is_receiving ? in_.packets_taken() : 0);
+  return {count, count, count, hello_sent_ ? std::optional(!out_.is_all_read()) : std::nullopt};
 }
 
 // A caller that awaits its answer nudges too, since the peer may have taken the call before the
@@ -124,8 +126,8 @@ void Link::abort(Error cause) noexcept {
   transport_.close(*this, std::move(cause));
 }
 
-bool Link::give_way() noexcept {
-  if (state != State::closing &&
+bool Link::probe() noexcept {
+  if (state != State::closing && !(hello_sent_ && attention() == RingSegment::kReaderGone) &&
       transport_.bootstrap_->presence(remote.id, route_) == Presence::listening)
     return false;
   peer_left();
@@ -196,8 +198,8 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
     return {
         {address, uint64_t{out_.segment()->read_epoch.load(std::memory_order_relaxed)} << 1 |
                       (transport_.repeats_.is_repeat(buffer.data, buffer.size) ? kRepeatKey : 0)}};
-  const uint64_t ticket = can_be_written() ? guards_.open(*out_.segment()) : 0;
-  return ticket != 0 ? RemoteKey{{address, ticket}, &guards_} : RemoteKey{};
+  const uint64_t key = can_be_written() ? guards_.open(*out_.segment()) : 0;
+  return key != 0 ? RemoteKey{{address, key}, &guards_} : RemoteKey{};
 }
 
 // We change the epoch and then look at the reader's flag, and it does the reverse, so one sees the

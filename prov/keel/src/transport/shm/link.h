@@ -11,7 +11,7 @@ namespace keel::shm {
 
 class Transport;
 
-class Link final : public keel::Link {
+class Link final : public keel::Link, public DirectIo {
  public:
   Link(Transport& transport, const Address& peer, const TransportContext& context);
 
@@ -68,9 +68,7 @@ class Link final : public keel::Link {
   CopyPlan plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept override;
   void copy_finished(const CopyPlan& plan, size_t size) noexcept override;
 
-  uint64_t activity() const noexcept override;
-  bool has_read_all() const noexcept override { return hello_sent_ && out_.is_all_read(); }
-  bool has_unread() const noexcept override { return hello_sent_ && !out_.is_all_read(); }
+  LinkActivity activity() const noexcept override;
   bool nudge() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
@@ -78,7 +76,7 @@ class Link final : public keel::Link {
   bool say_goodbye() noexcept override;
   void drop_buffers() noexcept override;
   void abort(Error cause) noexcept override;
-  bool give_way() noexcept override;
+  bool probe() noexcept override;
   bool is_halted() noexcept override;
   PathReport describe() const override;
 

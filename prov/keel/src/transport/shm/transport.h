@@ -16,10 +16,10 @@ class Transport final : public keel::Transport {
   ~Transport() override;
 
   std::string_view obstacle(const Address& peer) const noexcept override;
-  keel::Link& connect(const Address& peer) override;
+  keel::Link& connect(const Address& peer, const LinkHistory& history) override;
 
-  // For the worker to inline. It is a LinkOwner that also has `receive_small(link, packets)`, which
-  // is offered the small packets first.
+  // For the worker to inline. `sink` has LinkOwner's `deliver`, and `receive_small(link, packets)`,
+  // which is offered the small packets first.
   // After a wait, the first packet is probably the awaited one, and looking for a second would
   // delay it by a cache miss.
   template <class Sink>

@@ -6,43 +6,43 @@ namespace keel::shm {
 uint64_t WriteGuards::open(RingSegment& segment) {
   for (size_t index = 0; index < kGuardCount; ++index) {
     // A revoked writer keeps its guard until it notices.
-    if (tickets_[index] != 0 || segment.guards[index].state.load() != 0) continue;
+    if (keys_[index] != 0 || segment.guards[index].state.load() != 0) continue;
     was_revoked_[index] = false;
-    tickets_[index] = ++tickets_issued_ * kGuardCount + index;
-    segment.guards[index].state.store(tickets_[index]);
-    return tickets_[index];
+    keys_[index] = ++keys_issued_ * kGuardCount + index;
+    segment.guards[index].state.store(keys_[index]);
+    return keys_[index];
   }
   return 0;
 }
 
-bool WriteGuards::recall(RingSegment& segment, uint64_t ticket) {
-  uint64_t seen = ticket;
-  return guard_of(segment, ticket).state.compare_exchange_strong(seen, 0) || seen == 0 ||
-         seen == (ticket | kFailed);
+bool WriteGuards::recall(RingSegment& segment, uint64_t key) {
+  uint64_t seen = key;
+  return guard_of(segment, key).state.compare_exchange_strong(seen, 0) || seen == 0 ||
+         seen == (key | kFailed);
 }
 
-bool WriteGuards::was_written(RingSegment& segment, uint64_t ticket) {
-  return guard_of(segment, ticket).state.load() == (ticket | kWritten);
+bool WriteGuards::was_written(RingSegment& segment, uint64_t key) {
+  return guard_of(segment, key).state.load() == (key | kWritten);
 }
 
-void WriteGuards::revoke(RingSegment& segment, uint64_t ticket) {
-  WriteGuard& guard = guard_of(segment, ticket);
-  uint64_t expected = ticket | kWriting;
-  if (recall(segment, ticket) || !guard.state.compare_exchange_strong(expected, ticket | kRevoked))
+void WriteGuards::revoke(RingSegment& segment, uint64_t key) {
+  WriteGuard& guard = guard_of(segment, key);
+  uint64_t expected = key | kWriting;
+  if (recall(segment, key) || !guard.state.compare_exchange_strong(expected, key | kRevoked))
     return;
   guard.size.store(0);
-  was_revoked_[ticket % kGuardCount] = true;
+  was_revoked_[key % kGuardCount] = true;
 }
 
-void WriteGuards::release(RingSegment& segment, uint64_t ticket) {
-  revoke(segment, ticket);
-  tickets_[ticket % kGuardCount] = 0;
-  if (!was_revoked_[ticket % kGuardCount]) guard_of(segment, ticket).state.store(0);
+void WriteGuards::release(RingSegment& segment, uint64_t key) {
+  revoke(segment, key);
+  keys_[key % kGuardCount] = 0;
+  if (!was_revoked_[key % kGuardCount]) guard_of(segment, key).state.store(0);
 }
 
 void WriteGuards::revoke_all(RingSegment& segment) {
-  for (const uint64_t ticket : tickets_)
-    if (ticket != 0) revoke(segment, ticket);
+  for (const uint64_t key : keys_)
+    if (key != 0) revoke(segment, key);
 }
 
 bool WriteGuards::has_writer(const RingSegment& segment) const {

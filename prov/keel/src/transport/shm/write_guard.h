@@ -9,7 +9,7 @@
 
 namespace keel::shm {
 
-// A guard's state is 0, or a ticket with at most one of these.
+// A guard's state is 0, or a key with at most one of these.
 constexpr uint64_t kWriting = uint64_t{1} << 63;
 constexpr uint64_t kRevoked = uint64_t{1} << 62;
 constexpr uint64_t kWritten = uint64_t{1} << 61;
@@ -17,27 +17,27 @@ constexpr uint64_t kFailed = uint64_t{1} << 60;
 
 class WriteGuards {
  public:
-  static WriteGuard& guard_of(RingSegment& segment, uint64_t ticket) {
-    return segment.guards[ticket % kGuardCount];
+  static WriteGuard& guard_of(RingSegment& segment, uint64_t key) {
+    return segment.guards[key % kGuardCount];
   }
 
-  // A ticket for the peer, or 0 if every guard is taken.
+  // A key for the peer, or 0 if every guard is taken.
   uint64_t open(RingSegment& segment);
-  bool has_free() const { return std::ranges::find(tickets_, 0) != std::end(tickets_); }
+  bool has_free() const { return std::ranges::find(keys_, 0) != std::end(keys_); }
   // Shuts the guard, unless the peer is writing through it or has done so.
-  static bool recall(RingSegment& segment, uint64_t ticket);
+  static bool recall(RingSegment& segment, uint64_t key);
   // Whether the peer has written all that it was asked to.
-  static bool was_written(RingSegment& segment, uint64_t ticket);
-  void release(RingSegment& segment, uint64_t ticket);
+  static bool was_written(RingSegment& segment, uint64_t key);
+  void release(RingSegment& segment, uint64_t key);
 
   // Both admit no further write. One that is under way may go on while `has_writer` holds.
-  void revoke(RingSegment& segment, uint64_t ticket);
+  void revoke(RingSegment& segment, uint64_t key);
   void revoke_all(RingSegment& segment);
   bool has_writer(const RingSegment& segment) const;
 
  private:
-  uint64_t tickets_issued_ = 0;
-  uint64_t tickets_[kGuardCount] = {};
+  uint64_t keys_issued_ = 0;
+  uint64_t keys_[kGuardCount] = {};
   // Kept here, so that a peer cannot make us wait by changing a guard that was never opened.
   bool was_revoked_[kGuardCount] = {};
 };

@@ -24,13 +24,18 @@ Listener::Listener(Transport& transport, UniqueFd socket)
   transport.context.bells.add(socket_.fd());
 }
 
+bool Listener::is_short() const {
+  return is_short_ || transport_.context.clock.coarse_now() < short_until_;
+}
+
 void Listener::take_spare() {
   if (!spare_) spare_ = UniqueFd(checked(eventfd(0, EFD_CLOEXEC), "accept a TCP connection"));
 }
 
 unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
   is_short_ = false;
-  if (coarse_now() < short_until_) transport_.context.owner.cannot_accept(shortage_);
+  if (transport_.context.clock.coarse_now() < short_until_)
+    transport_.context.owner.cannot_accept(shortage_);
   for (unsigned count = 0; count < kAcceptsPerTurn; ++count) {
     try {
       if (!accept()) break;
@@ -85,7 +90,7 @@ unsigned Listener::answer(Call& call) noexcept {
     verdict = is_shortage(cause) ? Refusal::busy : Refusal::unwelcome;
     if (is_shortage(cause)) {
       transport_.context.owner.cannot_accept(shortage_ = cause);
-      short_until_ = coarse_now() + kLongestRedial;
+      short_until_ = transport_.context.clock.coarse_now() + kLongestRedial;
     }
   }
   if (*verdict != Refusal::none) {
@@ -167,15 +172,10 @@ Refusal Listener::admit(Line& line, const Address& peer) {
   const TransportContext& context = transport_.context;
   if (peer.id == context.self.id) throw Error(FI_EINVAL, "it claims to be this endpoint");
 
-  keel::Link* known = context.owner.link_to(peer);
-  auto* link = dynamic_cast<Link*>(known);
-  if (known != nullptr && link == nullptr) {
-    if (known->state == Link::State::ready && !known->is_retiring)
-      throw Error(FI_EISCONN, "it is connected already");
-    if (!known->is_receiving) known->abort({FI_EHOSTUNREACH, "the peer could only call by TCP"});
-    return Refusal::busy;
-  }
-  if (link != nullptr && link->state == Link::State::ready) return Refusal::connected;
+  const Admission admission = context.owner.admit(transport_, peer, line.handshake.generation());
+  if (admission.verdict == Admission::wait) return Refusal::busy;
+  if (admission.verdict == Admission::connected) return Refusal::connected;
+  auto* link = static_cast<Link*>(admission.own);
   // When both sides have proved themselves, the call of the higher id stands.
   if (link != nullptr && (link->state != Link::State::connecting ||
                           (link->caller->has_proved() && context.self.id > peer.id)))
@@ -192,8 +192,7 @@ Refusal Listener::admit(Line& line, const Address& peer) {
     link->establish(std::move(line.socket), peer);
   } catch (...) {
     // Nothing has been sent, so this is no more than a call that failed.
-    link->fate = Fate::unknown;
-    link->abort(current_error());
+    link->cut(current_error());
   }
   return Refusal::none;
 }

@@ -16,7 +16,7 @@ class Listener final : public Socket::Handler {
 
   uint16_t port() const { return socket_.own_port(); }
   // Whether a caller waits for a shortage of ours to pass.
-  bool is_short() const { return is_short_ || coarse_now() < short_until_; }
+  bool is_short() const;
   unsigned on_ready(uint32_t events) noexcept override;
 
  private:

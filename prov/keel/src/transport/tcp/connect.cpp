@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "base/retry.h"
 #include "base/shortage.h"
 #include "transport/tcp/transport.h"
 
@@ -6,25 +7,23 @@ namespace keel::tcp {
 namespace {
 
 constexpr Nanos kStagger = 200 * kMillisecond;
-// One dial and one knock make up the time that any silent host is given.
-constexpr Nanos kDialPatience = kSilenceLimit / 2;
-// It doubles up to 0.64 s.
-constexpr Nanos kFirstRetry = 10 * kMillisecond;
-constexpr unsigned kMostDoublings = 6;
+// The kernel's own pauses would grow, and leave a mended network unused. So it gets two tries, and
+// the association then calls anew.
+constexpr Nanos kDialPatience = 2 * kSecond;
 // A crowded callee drops callers that are slow to speak. Another program would drop us every time.
 constexpr unsigned kMostHangUps = 20;
 // A callee that answers is polling, and so finds the end of an old link well within these 7 s.
-constexpr unsigned kMostOldLinksMet = 16;
+constexpr unsigned kMostOldLinksMet = 40;
 // Nothing can listen there, so a kernel refuses at once.
-constexpr uint16_t kKnockPort = 0;
-// A full backlog and a firewall look the same, so this is long: 15 minutes.
-constexpr unsigned kMostAnsweredKnocks = 60;
+constexpr uint16_t kProbePort = 0;
 
 }  // namespace
 
-Caller::Caller(Transport& transport, Link& link, const std::vector<Ip>& ips)
-    : transport_(transport), link_(link) {
-  Nanos due = coarse_now();
+Caller::Caller(Transport& transport, Link& link, std::vector<Ip> ips, const LinkHistory& history)
+    : transport_(transport), link_(link), history_(history) {
+  if (const auto last = std::ranges::find(ips, history.reached_at); last != ips.end())
+    std::rotate(ips.begin(), last, last + 1);
+  Nanos due = transport_.context.clock.coarse_now();
   for (const Ip& ip : ips) dials_.emplace_back(*this, ip, std::exchange(due, due + kStagger));
 }
 
@@ -62,10 +61,12 @@ bool Caller::tick(Nanos time) noexcept {
 
 void Caller::start(Dial& dial) {
   const TransportContext& context = transport_.context;
-  dial.line.emplace(Handshake(context.self, context.auth_key, link_.remote));
-  dial.line->socket = std::make_unique<Socket>(
-      transport_.sockets,
-      Socket::dial(dial.ip, dial.knocks ? kKnockPort : link_.remote.port, kDialPatience), dial);
+  dial.line.emplace(Handshake(context.self, context.auth_key, link_.remote, history_.generation));
+  dial.line->socket =
+      std::make_unique<Socket>(transport_.sockets,
+                               Socket::dial(dial.ip, dial.is_probe ? kProbePort : link_.remote.port,
+                                            dial.is_probe ? kDialPatience / 4 : kDialPatience),
+                               dial);
   dial.line->socket->watch_output(true);
   // On a short path it has connected by now, and the next poll may be a long way off.
   converse(dial);
@@ -90,7 +91,7 @@ bool Caller::converse(Dial& dial) {
   Line& line = *dial.line;
   if (line.handshake.step() == Step::hello) {
     if (!line.socket->has_connected()) return false;
-    if (dial.knocks) throw Error(ECONNREFUSED);
+    if (dial.is_probe) throw Error(ECONNREFUSED);
     line.socket->watch_output(false);
     line.speak();
     line.socket->keep_alive();
@@ -114,36 +115,32 @@ bool Caller::converse(Dial& dial) {
 
 void Caller::redial(Dial& dial) noexcept {
   dial.line.reset();
-  dial.due_at = coarse_now() + (kFirstRetry << std::min(dial.retries++, kMostDoublings));
+  dial.due_at = transport_.context.clock.coarse_now() +
+                retry_pause(dial.retries++, transport_.context.self.id);
   ++transport_.stats().tcp_redials;
   transport_.visit_at_ticks(link_);
 }
 
-void Caller::on_knock_answered(Dial& dial) noexcept {
-  Error silence = Error::formatted(
-      FI_EHOSTUNREACH,
-      "%s answers, but not at TCP port %u: a firewall drops that (see FI_KEEL_PORT_RANGE), or the "
-      "peer computes while its backlog is full (net.core.somaxconn)",
-      dial.ip.text().c_str(), link_.remote.port);
-  if (++dial.answered_knocks == kMostAnsweredKnocks) return on_failure(dial, silence);
-  if (dial.answered_knocks == 1) log::tell_user(silence.what());
-  redial(dial);
-}
-
-void Caller::on_failure(Dial& dial, const Error& error) noexcept {
+void Caller::on_failure(Dial& dial, Error error) noexcept {
   // The link is opened again later.
   if (is_shortage(error)) return link_.abort(error);
   const int code = error.code();
-  if (std::exchange(dial.knocks, false)) {
-    if (code == ECONNREFUSED) return on_knock_answered(dial);
+  if (std::exchange(dial.is_probe, false)) {
+    if (code == ECONNREFUSED)
+      error = {FI_EHOSTUNREACH,
+               "its host answers, but not at that port: a firewall drops that (see "
+               "FI_KEEL_PORT_RANGE), or the peer computes "
+               "while its backlog is full (net.core.somaxconn)"};
   } else if (code == ETIMEDOUT) {
-    dial.knocks = true;
+    dial.is_probe = true;
     return redial(dial);
   } else if ((code == EPIPE || code == ECONNRESET) && ++dial.hang_ups < kMostHangUps) {
     return redial(dial);
   }
   dial.line.reset();
   dial.failure = error;
+  // No other address need be heard once the peer's own host has refused.
+  if (dial.ip == history_.reached_at && error.code() == FI_ECONNREFUSED) return give_up();
   if (std::ranges::all_of(dials_, [](const Dial& each) { return each.failure.code() != 0; }))
     return give_up();
   const auto next = std::ranges::find_if(
@@ -151,17 +148,21 @@ void Caller::on_failure(Dial& dial, const Error& error) noexcept {
   if (next != dials_.end()) next->due_at = 0;
 }
 
-// The most telling failure gives the code: a keel's refusal, then a kernel's, then silence.
+// The most telling failure gives the code: a keel's refusal, then a kernel's, then silence. An
+// address that has never led to the peer may be another host's, so one that has outweighs it.
 void Caller::give_up() noexcept {
   int code = FI_EHOSTUNREACH;
   std::string text;
   try {
     for (const Dial& dial : dials_) {
       const int own = dial.failure.code();
+      if (own == 0) continue;
+      const bool is_trusted =
+          dial.ip == history_.reached_at || dials_.front().ip != history_.reached_at;
       if (own == FI_EKEYREJECTED || own == FI_ENOPROTOOPT || own == FI_ECONNABORTED ||
           own == FI_EISCONN || own == FI_EADDRINUSE ||
           (own == FI_EACCES && dial.failure.text() == explain(Refusal::no_secret).text()) ||
-          (own == FI_ECONNREFUSED && code == FI_EHOSTUNREACH))
+          (own == FI_ECONNREFUSED && code == FI_EHOSTUNREACH && is_trusted))
         code = own;
       text += format("%s %s (%s)", text.empty() ? "TCP does not reach the peer at" : " or",
                      dial.ip.text().c_str(), dial.failure.what());
@@ -175,6 +176,13 @@ void Caller::give_up() noexcept {
   }
   // Before a connection stands, a peer that has closed and one that has died look the same.
   if (code == FI_ECONNREFUSED) link_.fate = Fate::unknown;
+  // No network will mend for a peer that has only a loopback address, and is not on ours.
+  const bool has_no_network =
+      history_.generation == 0 && std::ranges::all_of(dials_, [](const Dial& dial) {
+        return dial.ip.is_relative() &&
+               (dial.failure.code() == ENETUNREACH || dial.failure.code() == EADDRNOTAVAIL);
+      });
+  if (code == FI_EHOSTUNREACH && !has_no_network) link_.fate = Fate::cut_off;
   link_.abort({code, text});
 }
 

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "transport/tcp/line.h"
+#include "transport/transport.h"
 
 namespace keel::tcp {
 
@@ -14,7 +15,7 @@ class Transport;
 class Caller {
  public:
   // Throws for a shortage. It dials nothing until `tick`.
-  Caller(Transport& transport, Link& link, const std::vector<Ip>& ips);
+  Caller(Transport& transport, Link& link, std::vector<Ip> ips, const LinkHistory& history);
 
   // Starts the dials that are due. Returns whether some are still to start.
   bool tick(Nanos time) noexcept;
@@ -37,23 +38,22 @@ class Caller {
     Error failure;
     Nanos due_at;
     // It goes to the host's kernel, only to learn that it is there.
-    bool knocks = false;
+    bool is_probe = false;
     unsigned retries = 0;
     unsigned hang_ups = 0;
     unsigned old_links_met = 0;
-    unsigned answered_knocks = 0;
   };
 
   void start(Dial& dial);
   unsigned advance(Dial& dial) noexcept;
   bool converse(Dial& dial);
-  void on_failure(Dial& dial, const Error& error) noexcept;
-  void on_knock_answered(Dial& dial) noexcept;
+  void on_failure(Dial& dial, Error error) noexcept;
   void redial(Dial& dial) noexcept;
   void give_up() noexcept;
 
   Transport& transport_;
   Link& link_;
+  const LinkHistory history_;
   std::list<Dial> dials_;
 };
 

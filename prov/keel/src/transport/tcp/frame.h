@@ -7,7 +7,7 @@
 
 namespace keel::tcp {
 
-constexpr uint32_t kPacketLimit = 64 << 10;
+constexpr uint32_t kPacketLimit = kLargestPacketLimit;
 
 enum class FrameType : uint8_t {
   packet = 1,
@@ -83,8 +83,9 @@ class BufferPool {
   void take_if_empty(std::unique_ptr<Buffer>& holder) noexcept {
     if (!holder || holder->size() != 0) return;
     holder->begin = holder->end = 0;
-    if (count_ != spare_.size()) spare_[count_++] = std::move(holder);
-    holder.reset();
+    // This one is always kept, since its last packet may have yet to be copied for replay.
+    count_ = std::min(count_ + 1, spare_.size());
+    spare_[count_ - 1] = std::move(holder);
   }
 
  private:

@@ -28,11 +28,13 @@ Error explain(Refusal refusal) {
   }
 }
 
-Handshake::Handshake(const Address& self, const AuthKey& auth_key, const Address& callee)
+Handshake::Handshake(const Address& self, const AuthKey& auth_key, const Address& callee,
+                     uint8_t generation)
     : self_(self),
       auth_key_(auth_key),
       peer_(callee),
-      key_(ProofKey::for_calling(callee, auth_key)) {}
+      key_(ProofKey::for_calling(callee, auth_key)),
+      generation_(generation) {}
 
 Handshake::Handshake(const Address& self, const AuthKey& auth_key)
     : self_(self), auth_key_(auth_key) {}
@@ -45,6 +47,7 @@ void Handshake::advance(const Greeting& greeting) {
 Greeting Handshake::speak() {
   Greeting greeting;
   greeting.step = step_;
+  greeting.generation = generation_;
   greeting.credential = key_->credential();
   if (step_ == Step::proof) greeting.claim = self_.claim();
   greeting.to = peer_.id;
@@ -74,6 +77,7 @@ Refusal Handshake::hear(const Greeting& greeting) {
   if (step_ == Step::proof && Address::id_for(greeting.claim) != sender.id)
     return Refusal::not_its_address;
   peer_ = sender;
+  generation_ = greeting.generation;
   advance(greeting);
   return Refusal::none;
 }

@@ -35,7 +35,9 @@ struct Greeting {
   Refusal refusal = Refusal::none;
   Step step = Step::hello;
   Credential credential = Credential::none;
-  uint16_t reserved = 0;
+  // The caller's, as in LinkHistory.
+  uint8_t generation = 0;
+  uint8_t reserved = 0;
   // 0 if the caller knows only a service.
   uint64_t to = 0;
   Address::Bytes from{};
@@ -57,7 +59,8 @@ Error explain(Refusal refusal);
 class Handshake {
  public:
   // For a caller, and for a callee.
-  Handshake(const Address& self, const AuthKey& auth_key, const Address& callee);
+  Handshake(const Address& self, const AuthKey& auth_key, const Address& callee,
+            uint8_t generation = 0);
   Handshake(const Address& self, const AuthKey& auth_key);
 
   // The step of the next message, whichever side sends it.
@@ -67,6 +70,7 @@ class Handshake {
   Refusal hear(const Greeting& greeting);
   // Once `hear` has succeeded.
   const Address& peer() const { return peer_; }
+  uint8_t generation() const { return generation_; }
 
  private:
   void advance(const Greeting& greeting);
@@ -77,6 +81,7 @@ class Handshake {
   // A callee has it from the hello on.
   std::optional<ProofKey> key_;
   Step step_ = Step::hello;
+  uint8_t generation_ = 0;
   Digest last_proof_{};
 };
 

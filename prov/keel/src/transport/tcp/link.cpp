@@ -13,7 +13,8 @@ constexpr uint32_t kPromptLimit = 4096;
 constexpr Nanos kNudgePatience = 200 * kMicrosecond;
 // More than this has arrived while we waited: the bytes are flowing.
 constexpr uint64_t kFlowingBytes = 64 << 10;
-constexpr Nanos kLivenessInterval = kSecond;
+constexpr Nanos kLivenessInterval = 350 * kMillisecond;
+constexpr const char* kSilentHost = "the peer's host has stopped answering on the TCP connection";
 
 }  // namespace
 
@@ -25,7 +26,8 @@ Link::Link(Transport& transport, const Address& peer)
       static_cast<uint32_t>(transport.context.settings.eager_limit.value_or(kEagerLimit));
   caps.prompt_limit = kPromptLimit;
   caps.nudge_patience = kNudgePatience;
-  caps.direct_read = true;
+  caps.direct_read = caps.can_break = true;
+  direct = this;
 }
 
 Link::~Link() {
@@ -44,6 +46,7 @@ void Link::establish(std::unique_ptr<Socket> socket, const Address& peer) noexce
     remote.flags = peer.flags;
   }
   in_timed_.unlink();
+  reached_at = listening_ip();
   state = State::ready;
   is_receiving = true;
   ++transport_.stats().peers_connected;
@@ -143,10 +146,14 @@ void Link::finish(Bulk& bulk) noexcept {
 }
 
 // A peer that called us may have done so from an address at which it does not listen.
-Ip Link::listening_ip() const {
+Ip Link::listening_ip() const noexcept {
   const Ip connected = socket_->peer_ip();
-  const std::vector<Ip> ips = transport_.routes_.towards(remote);
-  return ips.empty() || std::ranges::find(ips, connected) != ips.end() ? connected : ips.front();
+  try {
+    const std::vector<Ip> ips = transport_.routes_.towards(remote);
+    return ips.empty() || std::ranges::find(ips, connected) != ips.end() ? connected : ips.front();
+  } catch (const std::exception&) {
+    return connected;
+  }
 }
 
 bool Link::nudge() noexcept {
@@ -157,16 +164,10 @@ bool Link::nudge() noexcept {
   if (state != State::ready) return false;
   ask_kernel_what_arrived();
   if (arrived_ - std::exchange(arrived_at_nudge_, arrived_) > kFlowingBytes) return false;
-  try {
-    return transport_.nudger_.nudge(listening_ip(), remote.port);
-  } catch (const std::exception&) {
-    return false;
-  }
+  return transport_.nudger_.nudge(reached_at, remote.port);
 }
 
-// The kernel's keepalive covers an idle connection. With data unsent it would wait for minutes,
-// and its own timeout would also end the connection to a peer that is only stopped. But such a
-// peer's kernel goes on sending keepalives, so silence is what counts.
+// The kernel would go on trying at ever longer intervals, and on this one path alone.
 void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
   if (has_dropped_buffers_ && (is_mid_chunk_ || write_count_ != 0) && settle()) {
     fate = Fate::closed;
@@ -174,14 +175,9 @@ void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
   }
   if (state != State::ready || time < next_liveness_check_) return;
   next_liveness_check_ = time + kLivenessInterval;
-  const uint32_t segments = socket_->segments_received();
-  if (std::exchange(segments_seen_, segments) != segments || segments == 0 || has_undelivered_) {
-    heard_at_ = time;
-    is_overdue_ = false;
-    // If we have been away, the peer may be waiting for us to read. So it gets one more check.
-  } else if (time - heard_at_ >= kSilenceLimit && std::exchange(is_overdue_, true)) {
-    broke(ETIMEDOUT);
-  }
+  if (!socket_->is_silent()) return;
+  silent_for = kSilenceLimit;
+  cut({FI_EHOSTUNREACH, kSilentHost});
 }
 
 void Link::reject(const char* what) noexcept {
@@ -189,25 +185,35 @@ void Link::reject(const char* what) noexcept {
 }
 
 void Link::broke(int error) noexcept {
-  if (error == EPIPE)
-    return abort({FI_ECONNRESET,
-                  "the peer's host closed the connection with no goodbye, as it does "
-                  "when a process has ended"});
-  if (error == ECONNRESET)
-    return abort({FI_ECONNRESET, "the connection was reset, as it is when a process has ended"});
   if (error == EFAULT) return abort({FI_EFAULT, "a buffer of a TCP transfer is not mapped"});
-  if (error == ENOMEM || error == ENOBUFS)
-    return abort(system_error("use a TCP connection", error));
-  // The kernel keeps what the network says of an open connection until its own keepalives time out.
-  if (error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH)
-    return abort(Error::formatted(FI_EHOSTUNREACH, "the peer's host has been silent for %d s",
-                                  static_cast<int>(kSilenceLimit / kSecond)));
-  abort({error == ECONNABORTED ? FI_ECONNRESET : FI_EHOSTUNREACH,
-         system_error("go on with the TCP connection", error).what()});
+  // The kernel keeps what the network says of an open connection until its own timers run out.
+  const bool is_silence = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+  fate = Fate::cut_off;
+  abort(failure          ? failure
+        : is_silence     ? Error(FI_EHOSTUNREACH, kSilentHost)
+        : error == EPIPE ? Error(FI_ECONNRESET, "the TCP connection was closed with no goodbye")
+        : error == ECONNRESET || error == ECONNABORTED
+            ? Error(FI_ECONNRESET, "the TCP connection was reset")
+            : Error(FI_ECONNRESET, system_error("go on with the TCP connection", error).what()));
+}
+
+// The peer takes what our kernel has acknowledged for delivered, and may have closed since. So that
+// is still read, up to the end which this brings about.
+void Link::cut(Error cause) noexcept {
+  if (state == State::connecting) {
+    fate = Fate::cut_off;
+    return abort(std::move(cause));
+  }
+  if (state == State::closing || failure) return;
+  failure = std::move(cause);
+  send_error_ = ECONNABORTED;
+  socket_->reset_on_close();
+  socket_->shut_down();
+  transport_.hurry();
 }
 
 // A host that has restarted, or taken the address over, answers any frame with a reset.
-bool Link::give_way() noexcept {
+bool Link::probe() noexcept {
   owes_ack_ = true;
   push_soon();
   return true;

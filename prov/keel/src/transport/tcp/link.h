@@ -12,7 +12,7 @@ namespace keel::tcp {
 
 class Transport;
 
-class Link final : public keel::Link, public Socket::Handler {
+class Link final : public keel::Link, public DirectIo, public Socket::Handler {
  public:
   Link(Transport& transport, const Address& peer);
   ~Link();
@@ -22,9 +22,7 @@ class Link final : public keel::Link, public Socket::Handler {
   bool offer(const PacketHeader& header, const IoList& message, Range part,
              Urgency urgency) noexcept override;
   // These count bytes of the stream.
-  uint64_t sent() const noexcept override { return staged_; }
-  uint64_t arrived() const noexcept override { return arrived_; }
-  bool has_left(uint64_t count) const noexcept override { return pushed_ >= count; }
+  LinkCounts counts() const noexcept override { return {staged_, pushed_, arrived_}; }
   bool settle() noexcept override;
 
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
@@ -36,8 +34,10 @@ class Link final : public keel::Link, public Socket::Handler {
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
   Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
 
-  uint64_t activity() const noexcept override { return received_ + (is_receiving ? 1 : 0); }
-  uint64_t progress() const noexcept override { return activity() + bulk_pushed_; }
+  LinkActivity activity() const noexcept override {
+    const uint64_t heard = received_ + (is_receiving ? 1 : 0);
+    return {heard, heard + bulk_pushed_, heard + staged_};
+  }
   bool nudge() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
@@ -45,7 +45,8 @@ class Link final : public keel::Link, public Socket::Handler {
   void drop_buffers() noexcept override;
   // It touches no buffer of the application's afterwards.
   void abort(Error cause) noexcept override;
-  bool give_way() noexcept override;
+  void cut(Error cause) noexcept override;
+  bool probe() noexcept override;
   PathReport describe() const override;
 
   // Ends the handshake, whichever side called.
@@ -110,7 +111,7 @@ class Link final : public keel::Link, public Socket::Handler {
   void on_receipt(uint64_t count) noexcept;
   void on_seal(uint64_t count) noexcept;
   void fill_sink(size_t size) noexcept;
-  Ip listening_ip() const;
+  Ip listening_ip() const noexcept;
   void reject(const char* what) noexcept;
   void broke(int error) noexcept;
   void finish(Bulk& bulk) noexcept;
@@ -164,10 +165,7 @@ class Link final : public keel::Link, public Socket::Handler {
   bool owes_quick_ack_ = false;
 
   uint64_t arrived_at_nudge_ = 0;
-  uint32_t segments_seen_ = 0;
-  Nanos heard_at_ = 0;
   Nanos next_liveness_check_ = 0;
-  bool is_overdue_ = false;
 
   ListHook in_transport_;
   // In the list of links that the next poll must visit, or in that of closing links.

@@ -29,8 +29,6 @@ UniqueFd open_stream(int family) {
   set_option(stream, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(stream, IPPROTO_TCP, TCP_KEEPIDLE, kKeepaliveIdle / kSecond);
   set_option(stream, IPPROTO_TCP, TCP_KEEPINTVL, kKeepaliveInterval / kSecond);
-  set_option(stream, IPPROTO_TCP, TCP_KEEPCNT,
-             (kSilenceLimit - kKeepaliveIdle) / kKeepaliveInterval);
   return stream;
 }
 
@@ -178,13 +176,18 @@ size_t Socket::unacknowledged() const noexcept {
   return static_cast<size_t>(bytes);
 }
 
-// 0 from a kernel that does not count them.
-uint32_t Socket::segments_received() const noexcept {
+// A peer that is stopped, or does not read, still has its kernel answer each probe. Counting the
+// tries makes the limit follow the round trip, and leaves out any time for which we were stopped.
+bool Socket::is_silent() const noexcept {
+  constexpr unsigned kTries = 3;
   tcp_info facts{};
   socklen_t length = sizeof facts;
   getsockopt(descriptor_.get(), IPPROTO_TCP, TCP_INFO, &facts, &length);
-  return facts.tcpi_segs_in;
+  return facts.tcpi_retransmits + facts.tcpi_probes >= kTries &&
+         facts.tcpi_last_ack_recv >= kSilenceLimit / kMillisecond;
 }
+
+void Socket::shut_down() const noexcept { shutdown(descriptor_.get(), SHUT_RDWR); }
 
 uint16_t Socket::own_port() const noexcept {
   return ntohs(name_by(getsockname, descriptor_).sin6_port);

@@ -13,7 +13,8 @@ namespace keel::tcp {
 
 // A live kernel is heard from at least every kKeepaliveIdle, whatever its process is doing.
 constexpr Nanos kKeepaliveIdle = 10 * kSecond;
-constexpr Nanos kSilenceLimit = 30 * kSecond;
+// A host that has not answered for this long, and in three tries, is sought by another connection.
+constexpr Nanos kSilenceLimit = 2 * kSecond;
 
 class Socket;
 
@@ -96,7 +97,10 @@ class Socket {
   };
   SendBuffer send_buffer() const noexcept;
   size_t unacknowledged() const noexcept;
-  uint32_t segments_received() const noexcept;
+  // Whether the kernel keeps asking the other host, and that does not answer.
+  bool is_silent() const noexcept;
+  // Nothing more is sent or acknowledged. What has been acknowledged can still be read.
+  void shut_down() const noexcept;
   int fd() const { return descriptor_.get(); }
   uint16_t own_port() const noexcept;
   Ip own_ip() const noexcept;

@@ -46,7 +46,7 @@ void Transport::destroy(Link& link) noexcept {
   delete &link;
 }
 
-keel::Link& Transport::connect(const Address& peer) {
+keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) {
   const std::vector<Ip> ips = routes_.towards(peer);
   if (ips.empty())
     throw Unreachable({FI_EHOSTUNREACH,
@@ -55,12 +55,12 @@ keel::Link& Transport::connect(const Address& peer) {
                       Fate::failed);
   Link& link = new_link(peer);
   try {
-    link.caller = std::make_unique<Caller>(*this, link, ips);
+    link.caller = std::make_unique<Caller>(*this, link, ips, history);
   } catch (...) {
     destroy(link);
     throw;
   }
-  if (link.caller->tick(coarse_now()) && link.state == Link::State::connecting)
+  if (link.caller->tick(context.clock.coarse_now()) && link.state == Link::State::connecting)
     visit_at_ticks(link);
   is_quiet_ = false;
   streak_ = polls_until_scan_ = 0;
@@ -138,7 +138,7 @@ void Transport::tick() noexcept {
     splicer_.close_if_idle();
   }
   if (listener_.is_short()) listener_.on_ready(EPOLLIN);
-  const Nanos time = coarse_now();
+  const Nanos time = context.clock.coarse_now();
   List<Link, &Link::in_timed_> turn;
   turn.swap(timed_);
   while (!turn.empty()) {

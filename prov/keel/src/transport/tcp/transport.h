@@ -17,7 +17,8 @@ class Transport final : public keel::Transport {
   std::string_view obstacle(const Address& peer) const noexcept override {
     return peer.has(Address::kTcp) ? "" : "the peer has no TCP";
   }
-  keel::Link& connect(const Address& peer) override;
+  keel::Link& connect(const Address& peer, const LinkHistory& history) override;
+  uint32_t replay_limit() const noexcept override { return kPacketLimit; }
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
   unsigned poll() noexcept override;

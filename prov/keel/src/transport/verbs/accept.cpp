@@ -37,6 +37,7 @@ void Transport::listen() {
   checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
   set_nonblocking(channel_->fd);
   context_.bells.add(channel_->fd);
+  if (is_spare_) return;
   context_.self.flags |= Address::kVerbs;
   context_.self.port = ntohs(rdma_get_src_port(listener_.get()));
   // Callers take a loopback address for that port's.
@@ -128,22 +129,22 @@ std::optional<Refusal> Transport::admit(Call& call) {
   open_queues();
 
   const Address& peer = call.peer;
-  keel::Link* known = context_.owner.link_to(peer);
-  auto* link = dynamic_cast<Link*>(known);
-  call.needs_room = known == nullptr;
-  if (known != nullptr && (known->state == Link::State::closing || known->is_retiring)) return {};
-  // We have turned to a later transport, and the peer will follow when our call reaches it.
-  if (known != link && known->state == Link::State::connecting) return Refusal::busy;
-  if (known != link || (link != nullptr && link->cards_))
-    throw Error(FI_EISCONN, "it is connected already");
+  const Admission admission = context_.owner.admit(*this, peer, call.event.hello().generation);
+  auto* link = static_cast<Link*>(admission.own);
+  call.needs_room = admission.verdict == Admission::accept;
+  if (admission.verdict == Admission::connected) return Refusal::busy;
+  if (admission.verdict == Admission::wait ||
+      (link != nullptr && (link->state == Link::State::closing || link->infos_)))
+    return {};
   // When both sides ask at once, the request of the higher id stands. A peer whose request we
   // have accepted asks again only after dropping that one.
-  const bool asks_too = link != nullptr && link->phase_ <= Link::Phase::requested && !link->knocks_;
-  if ((asks_too && context_.self.id > peer.id) ||
-      (link != nullptr && link->phase_ == Link::Phase::established))
-    return Refusal::crossed;
+  const bool asks_too =
+      link != nullptr && link->phase_ <= Link::Phase::requested && !link->is_probe_;
+  if (asks_too && context_.self.id > peer.id) return Refusal::crossed;
+  const std::optional<Refusal> lacks_room =
+      is_spare_ ? std::optional(Refusal::no_memory) : std::nullopt;
   if (link == nullptr) {
-    if (!budget_.quota.has_vacancy()) return {};
+    if (!budget_.quota.has_vacancy()) return lacks_room;
     link = &new_link(peer);
     try {
       link->open_queue_pair();
@@ -152,7 +153,7 @@ std::optional<Refusal> Transport::admit(Call& call) {
                                           : Error(FI_ECONNABORTED, "it has been given up");
     } catch (...) {
       destroy(*link);
-      if (!budget_.quota.has_vacancy()) return {};
+      if (!budget_.quota.has_vacancy()) return lacks_room;
       throw;
     }
     ++budget_.quota.answered_in_a_row;
@@ -173,7 +174,7 @@ void Transport::accept(Link& link, const Call& call, const Hello& hello) {
   const CmEvent& event = call.event;
   link.has_accepted_ = true;
   link.challenge_.reset();
-  link.knocks_ = link.is_overdue_ = false;
+  link.is_probe_ = link.is_overdue_ = false;
   // Our own request may still be with the peer's kernel. That would take a second mention of the
   // queue pair for a stale connection, and refuse this one or end it.
   if (link.phase_ == Link::Phase::requested || link.phase_ == Link::Phase::accepted)
@@ -188,8 +189,8 @@ void Transport::accept(Link& link, const Call& call, const Hello& hello) {
   wanted.initiator_depth = std::min(wanted.initiator_depth, event.peer.initiator_depth);
   checked(rdma_accept(link.id_.get(), &wanted), "accept the connection");
   // If the requester dies now, its kernel's word of that can be lost.
-  link.deadline_ =
-      coarse_now() + (kAttemptTime << std::min(hello.restarts, kMostDoublings)) + kAcceptanceMargin;
+  link.deadline_ = context_.clock.coarse_now() +
+                   (kAttemptTime << std::min(hello.restarts, kMostDoublings)) + kAcceptanceMargin;
   timed_.push_back(link);
 }
 
@@ -217,7 +218,7 @@ void Transport::break_standstill(Nanos time) {
   standstill_ends_.reset();
   const auto own = std::ranges::find_if(links_, [](const Link& link) {
     return link.state == Link::State::connecting && link.phase_ < Link::Phase::accepted &&
-           !link.cards_;
+           !link.infos_;
   });
   if (own != links_.end()) close(*own, {FI_ENOMEM, "the device has too few queue pairs left"});
 }

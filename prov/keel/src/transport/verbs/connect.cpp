@@ -5,16 +5,15 @@
 // as long as the peer's kernel answers. Failures with no such answer count against a deadline.
 #include "base/hash.h"
 #include "base/log.h"
+#include "base/retry.h"
 #include "base/shortage.h"
 #include "transport/verbs/transport.h"
 
 namespace keel::verbs {
 namespace {
 
-constexpr Nanos kCrossedPatience = 2 * kSecond;
-// Pauses double from the first to the longest.
-constexpr Nanos kFirstPause = 20 * kMillisecond;
-constexpr Nanos kLongestPause = kSecond;
+constexpr Nanos kCrossedPatience = 500 * kMillisecond;
+constexpr Nanos kProbeTime = 750 * kMillisecond;
 // The deadline may have passed while we were computing, so one failure is never enough.
 constexpr unsigned kFewestFailures = 2;
 constexpr Nanos kOverdueGrace = 100 * kMillisecond;
@@ -22,7 +21,7 @@ constexpr Nanos kOverdueGrace = 100 * kMillisecond;
 // The others get them at first use, which keeps a large job from tripling its queue pairs.
 constexpr size_t kMostEarlyChannels = 16;
 // Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
-constexpr uint16_t kKnockPort = 0;
+constexpr uint16_t kProbePort = 0;
 
 // The host's own tables say so, and would say the same again.
 bool has_no_route(int code) {
@@ -99,16 +98,22 @@ rdma_conn_param Transport::parameters(const Link& link, const Hello& hello) cons
   return wanted;
 }
 
-keel::Link& Transport::connect(const Address& peer) {
+keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) {
+  if (is_spare_ && history.spare_ip == Ip())
+    throw Unreachable({FI_EHOSTUNREACH, "no second RDMA port of the peer's is known"},
+                      Fate::unknown);
   budget_.quota.answered_in_a_row = 0;
   Link& link = new_link(peer);
+  if (is_spare_) link.remote.ip = history.spare_ip;
+  link.generation_ = history.generation;
   try {
     resolve(link);
   } catch (...) {
     destroy(link);
     const Error error = current_error();
-    if (is_shortage(error)) throw;
-    throw Unreachable(error, Fate::failed);
+    if (is_shortage(error) && !is_spare_) throw;
+    if (is_spare_) throw Unreachable({FI_EHOSTUNREACH, error.what()}, Fate::cut_off);
+    throw Unreachable(error, error.code() == FI_EHOSTUNREACH ? Fate::cut_off : Fate::failed);
   }
   return link;
 }
@@ -119,7 +124,7 @@ void Transport::resolve(Link& link) {
   // RDMA has no loopback interface, so "localhost" means one of our ports.
   sockaddr_storage from = own_ip.with_port(0);
   sockaddr_storage to = (link.remote.ip.is_relative() ? device_.servers_ip : link.remote.ip)
-                            .with_port(link.knocks_ ? kKnockPort : link.remote.port);
+                            .with_port(link.is_probe_ ? kProbePort : link.remote.port);
   link.phase_ = Link::Phase::resolving;
   link.id_ = create_id(&link);
   if (rdma_resolve_addr(link.id_.get(), reinterpret_cast<sockaddr*>(&from),
@@ -176,9 +181,7 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
       if (link.state == Link::State::connecting) return on_silence(link);
       [[fallthrough]];
     case RDMA_CM_EVENT_DISCONNECTED:
-      throw Error(FI_ECONNRESET,
-                  "the peer's host closed the connection with no goodbye, as it does when a "
-                  "process has ended");
+      throw Error(FI_ECONNRESET, "the peer's host closed the RDMA connection with no goodbye");
     case RDMA_CM_EVENT_ADDR_CHANGE:
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
       return;
@@ -195,7 +198,7 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
 
 void Transport::request(Link& link) {
   Hello hello;
-  if (!link.knocks_) {
+  if (!link.is_probe_) {
     const ProofKey key = ProofKey::for_calling(link.remote, context_.auth_key);
     // A caller's hello brings no secret. The worker calls if it has the peer's, and has a need.
     if (link.has_accepted_ && key.credential() == Credential::none &&
@@ -203,6 +206,7 @@ void Transport::request(Link& link) {
       throw Error(FI_EAGAIN, "the peer has not finished its call");
     hello = own_hello(&link, Refusal::none);
     hello.restarts = link.restarts_;
+    hello.generation = link.generation_;
     hello.credential = key.credential();
     link.awaits_challenge_ = !link.challenge_;
     hello.answers_challenge = link.challenge_ ? 1 : 0;
@@ -212,43 +216,39 @@ void Transport::request(Link& link) {
         key.proof_of(hello, link.awaits_challenge_ ? Digest() : link.last_proof_);
   }
   rdma_conn_param wanted = parameters(link, hello);
-  if (link.knocks_) wanted.qp_num = kNoQueuePair;
+  if (link.is_probe_) wanted.qp_num = kNoQueuePair;
   if (rdma_connect(link.id_.get(), &wanted) != 0)
     return on_failure(link, system_error("send a request").text());
   link.phase_ = Link::Phase::requested;
-  link.deadline_ = coarse_now() + (link.knocks_ ? kAttemptTime : kAttemptTime << link.restarts_);
+  link.deadline_ =
+      context_.clock.coarse_now() + (link.is_probe_ ? kProbeTime : kAttemptTime << link.restarts_);
   timed_.push_back(link);
 }
 
 void Transport::postpone(Link& link, Nanos delay) {
   // Nothing has been sent on the queue pair, but the peer may remember its number.
-  const bool was_named = link.phase_ >= Link::Phase::requested && !link.knocks_;
+  const bool was_named = link.phase_ >= Link::Phase::requested && !link.is_probe_;
   link.id_.reset();
   link.phase_ = Link::Phase::postponed;
-  link.deadline_ = coarse_now() + delay;
+  link.deadline_ = context_.clock.coarse_now() + delay;
   move_to(timed_, link);
   if (was_named) link.replace_queue_pair();
 }
 
-// The ranks of a job fail together, and must not all come back together.
-void Transport::back_off(Link& link) {
-  const Nanos longest = std::min(kFirstPause << std::min(link.pauses_++, 16U), kLongestPause);
-  postpone(link,
-           longest / 2 + static_cast<Nanos>(random_id() % static_cast<uint64_t>(longest / 2)));
-}
+void Transport::back_off(Link& link) { postpone(link, retry_pause(link.pauses_++, random_id())); }
 
 // The peer's host has answered, so the peer is only busy.
 void Transport::start_over(Link& link) {
   link.failures_ = 0;
-  link.give_up_at_ = coarse_now() + context_.settings.connect_timeout;
+  link.give_up_at_ = context_.clock.coarse_now() + context_.settings.connect_timeout;
   link.restarts_ = std::min<uint8_t>(link.restarts_ + 1, kMostDoublings);
   ++context_.stats.verbs_handshake_restarts;
   back_off(link);
-  link.knocks_ = false;
+  link.is_probe_ = false;
 }
 
 void Transport::on_failure(Link& link, const std::string& cause) {
-  if (++link.failures_ >= kFewestFailures && coarse_now() >= link.give_up_at_) {
+  if (++link.failures_ >= kFewestFailures && context_.clock.coarse_now() >= link.give_up_at_) {
     const std::string tries =
         link.give_up_at_ == 0 ? ""
                               : format(", in %u tries (FI_KEEL_CONNECT_TIMEOUT)", link.failures_);
@@ -264,23 +264,23 @@ void Transport::on_failure(Link& link, const std::string& cause) {
 
 // It counts as a failure only if the peer's kernel is silent too.
 void Transport::on_silence(Link& link) {
-  if (link.knocks_) return on_failure(link, "its device does not answer");
+  if (link.is_probe_) return on_failure(link, "its device does not answer");
   back_off(link);
-  link.knocks_ = true;
+  link.is_probe_ = true;
 }
 
 void Transport::on_deadline(Link& link) {
   if (link.phase_ == Link::Phase::postponed) return resolve(link);
   // We may have been stopped since the events were read, and the requester be sending by now.
   if (link.phase_ == Link::Phase::accepted && !std::exchange(link.is_overdue_, true)) {
-    link.deadline_ = coarse_now() + kOverdueGrace;
+    link.deadline_ = context_.clock.coarse_now() + kOverdueGrace;
     return timed_.push_back(link);
   }
   on_silence(link);
 }
 
 void Transport::check_deadlines() {
-  const Nanos time = coarse_now();
+  const Nanos time = context_.clock.coarse_now();
   for (auto each = timed_.begin(); each != timed_.end();) {
     Link& link = *each++;
     if (time <= link.deadline_) continue;
@@ -304,7 +304,7 @@ void Transport::verify(Link& link, const Hello& hello) const {
 
 // After the deadline the peer may withdraw, and the first packets would then be lost.
 void Transport::on_accepted(Link& link, const CmEvent& event) {
-  if (coarse_now() > link.deadline_) return start_over(link);
+  if (context_.clock.coarse_now() > link.deadline_) return start_over(link);
   const Hello hello = event.hello();
   verify(link, hello);
   try {
@@ -312,7 +312,8 @@ void Transport::on_accepted(Link& link, const CmEvent& event) {
     checked(rdma_establish(link.id_.get()), "establish the connection");
   } catch (const Error& error) {
     // EINVAL is how the kernel says that the peer has withdrawn since it accepted.
-    if (error.code() == FI_EINVAL || coarse_now() > link.deadline_) return start_over(link);
+    if (error.code() == FI_EINVAL || context_.clock.coarse_now() > link.deadline_)
+      return start_over(link);
     throw;
   }
   established(link);
@@ -325,7 +326,7 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
   const bool was_dropped =
       link.phase_ == Link::Phase::accepted ||
       (event.status == kRejectedByConsumer && !event.has_hello() && link.remote.id != 0);
-  if (link.knocks_ || was_dropped) return start_over(link);
+  if (link.is_probe_ || was_dropped) return start_over(link);
   if (event.status == kNoListener)
     throw Error(FI_ECONNREFUSED,
                 format("nothing listens at %s port %u, as when the peer has closed",
@@ -360,9 +361,9 @@ void Transport::greeted(Link& link, const Hello& hello) {
   }
   link.credits_ = hello.credits;
   link.caps.packet_limit = std::min(hello.packet_limit, queues_->packet_limit());
-  link.caps.eager_limit = static_cast<uint32_t>(eager_limit_);
+  link.caps.eager_limit = static_cast<uint32_t>(eager_limit());
   if (!context_.settings.eager_limit) link.caps.pinned_eager_limit = kCachedEagerLimit;
-  link.caps.one_sided = context_.one_sided.initiator && hello.serves_alone != 0;
+  link.device_rma = context_.one_sided.initiator && hello.serves_alone != 0 ? &link : nullptr;
   link.enable(*link.queue_pair_, [](ibv_qp_attr& /*wanted*/) {});
   link.phase_ = Link::Phase::accepted;
 }
@@ -378,7 +379,7 @@ void Transport::established(Link& link) {
   --budget_.quota.connecting;
   has_news_ = true;
   // Before any packet, so a peer that has had one from us has also done its part.
-  if (link.caps.one_sided && early_channels_ < kMostEarlyChannels && budget_.has_plenty()) {
+  if (link.device_rma != nullptr && early_channels_ < kMostEarlyChannels && budget_.has_plenty()) {
     if (RmaChannel* channel = link.rma_channel()) {
       ++early_channels_;
       channel->is_early = true;

@@ -38,6 +38,29 @@ class WithoutDevice : public Driver {
 
 #if KEEL_HAVE_VERBS
 
+// It pins nothing until it has a link. The regions' keys are the first device's, so it serves no
+// RMA alone.
+class Spare final : public WithoutDevice {
+ public:
+  Spare(const Port& port, const Settings& settings)
+      : WithoutDevice("a server listens on one RDMA port alone", false), device_(port, settings) {
+    device_.servers_ip = port.ip;
+    log::info("spare verbs port " + port.text());
+  }
+
+  const char* title() const override { return "verbs on the second port"; }
+  std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
+    if (context.self.has(Address::kNamed) || !context.self.has(Address::kVerbs)) return {};
+    TransportContext own = context;
+    own.one_sided = {};
+    return std::make_unique<Transport>(own, device_, true);
+  }
+  memory::Cache* cache() override { return &device_.cache(); }
+
+ private:
+  Device device_;
+};
+
 class WithDevice final : public WithoutDevice {
  public:
   WithDevice(const DriverContext& context, const std::vector<Port>& ports)
@@ -54,7 +77,7 @@ class WithDevice final : public WithoutDevice {
         context.settings.use_tcp || (context.settings.use_shm && only.is_relative());
     if (only != Ip() && device_.port().has_ip() && only != device_.port().ip && has_other_way)
       return {};
-    return std::make_unique<Transport>(context, device_);
+    return std::make_unique<Transport>(context, device_, false);
   }
   bool needs_introductions() const override { return !device_.port().has_ip(); }
   memory::Cache* cache() override { return &device_.cache(); }
@@ -72,6 +95,19 @@ class WithDevice final : public WithoutDevice {
   }
   void stop_serving_alone() noexcept override { device_.serves_alone = false; }
 
+  // Null if there is no other port that can be opened.
+  std::unique_ptr<Driver> open_spare(const Settings& settings,
+                                     const std::vector<Port>& ports) const {
+    const std::optional<Port> spare =
+        device_.port().has_ip() ? choose_spare(ports, settings, device_.port()) : std::nullopt;
+    try {
+      return spare ? std::make_unique<Spare>(*spare, settings) : nullptr;
+    } catch (const Error& error) {
+      log::info("no spare verbs port: " + error.text());
+      return {};
+    }
+  }
+
  private:
   const bool shares_node_;
   Device device_;
@@ -82,6 +118,10 @@ class WithDevice final : public WithoutDevice {
 struct WithDevice final : WithoutDevice {
   WithDevice(const DriverContext& /*context*/, const std::vector<Port>& /*ports*/)
       : WithoutDevice({}, false) {}
+  static std::unique_ptr<Driver> open_spare(const Settings& /*settings*/,
+                                            const std::vector<Port>& /*ports*/) {
+    return {};
+  }
 };
 
 #endif
@@ -116,14 +156,21 @@ std::optional<Nic> find_nic(const DriverContext& context) {
   }
 }
 
-std::unique_ptr<Driver> open_driver(const DriverContext& context) {
+std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) {
   const Settings& settings = context.settings;
-  if (!settings.use_verbs)
-    return std::make_unique<WithoutDevice>("FI_KEEL_TRANSPORTS excludes verbs", false);
+  std::vector<std::unique_ptr<Driver>> drivers(1);
+  if (!settings.use_verbs) {
+    drivers[0] = std::make_unique<WithoutDevice>("FI_KEEL_TRANSPORTS excludes verbs", false);
+    return drivers;
+  }
   std::vector<Port> ports;
   try {
     ports = find_ports();
-    return std::make_unique<WithDevice>(context, ports);
+    auto chosen = std::make_unique<WithDevice>(context, ports);
+    if (std::unique_ptr<Driver> spare = chosen->open_spare(settings, ports))
+      drivers.push_back(std::move(spare));
+    drivers[0] = std::move(chosen);
+    return drivers;
   } catch (const Error& error) {
     // Going on without the device would slow or cut off other nodes for good.
     if (is_shortage(error)) throw;
@@ -132,7 +179,9 @@ std::unique_ptr<Driver> open_driver(const DriverContext& context) {
       const auto is_missed = [&](const Port& port) {
         return port.is_active && is_wanted(port, settings);
       };
-      return std::make_unique<WithoutDevice>(error.text(), std::ranges::any_of(ports, is_missed));
+      drivers[0] =
+          std::make_unique<WithoutDevice>(error.text(), std::ranges::any_of(ports, is_missed));
+      return drivers;
     }
     std::string text = error.text();
     if (!settings.use_shm && !settings.use_tcp) {

@@ -6,7 +6,8 @@
 namespace keel::verbs {
 
 // Throws if the settings insist on a device and there is none.
-std::unique_ptr<Driver> open_driver(const DriverContext& context);
+// The second, if there is one, is for a spare port.
+std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context);
 std::optional<Nic> find_nic(const DriverContext& context);
 
 }  // namespace keel::verbs

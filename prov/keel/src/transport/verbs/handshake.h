@@ -13,8 +13,6 @@
 
 namespace keel::verbs {
 
-constexpr uint32_t kLargestPacketLimit = 64 << 10;
-
 enum class Refusal : uint8_t {
   none,
   crossed,
@@ -49,12 +47,14 @@ struct Hello {
   uint32_t to = 0;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
-  // Whether the sender's device may serve RMA alone.
-  uint8_t serves_alone = 0;
+  // The caller's, as in LinkHistory.
+  uint8_t generation = 0;
   // The packets that it has set buffers aside for.
   uint8_t credits = 0;
   Credential credential = Credential::none;
-  uint8_t answers_challenge = 0;
+  uint8_t answers_challenge : 4 = 0;
+  // Whether the sender's device may serve RMA alone.
+  uint8_t serves_alone : 4 = 0;
   // New in the first two messages. The third repeats the challenge's.
   uint64_t nonce = 0;
   Digest proof{};
@@ -85,7 +85,7 @@ struct Hello {
 static_assert(sizeof(Hello) == 56 && kLargestWindow <= UINT8_MAX);
 
 // What the connection manager would have told the other end, for a link that is introduced.
-struct Card {
+struct QpInfo {
   // Without a proof, which the carrier has had.
   Hello hello;
   std::array<uint8_t, 16> gid{};
@@ -98,7 +98,7 @@ struct Card {
   uint8_t reads = 0;
   uint32_t needs_global_route = 0;
 };
-static_assert(sizeof(Card) == 88);
+static_assert(sizeof(QpInfo) == 88);
 
 // What a refusal means to the caller.
 Error explain(Refusal refusal);

@@ -1,5 +1,5 @@
 // Links on InfiniBand that need neither an IP address nor the subnet administrator. The two ends
-// swap cards through another transport, and address each other by LID.
+// swap a QpInfo through another transport, and address each other by LID.
 #include "base/hash.h"
 #include "transport/verbs/transport.h"
 
@@ -19,13 +19,14 @@ keel::Link& Transport::introduce(const Address& peer) {
   require_success(ibv_query_gid(device_.context(), number, 0, &gid), "query the port's GID");
   Link& link = new_link(peer);
   try {
-    link.cards_ = std::make_unique<std::array<Card, 2>>();
+    link.infos_ = std::make_unique<std::array<QpInfo, 2>>();
     link.open_queue_pair();
   } catch (...) {
     destroy(link);
     throw;
   }
-  Card& own = link.cards_->front();
+  link.introduction = &link;
+  QpInfo& own = link.infos_->front();
   own.hello = own_hello(&link, Refusal::none);
   std::ranges::copy(gid.raw, own.gid.begin());
   own.queue_pair = link.queue_pair_->qp_num;
@@ -39,30 +40,26 @@ keel::Link& Transport::introduce(const Address& peer) {
   return link;
 }
 
-std::vector<std::byte> Link::card() {
-  const std::span bytes = std::as_bytes(std::span(cards_->data(), 1));
+std::vector<std::byte> Link::own_info() {
+  const std::span bytes = std::as_bytes(std::span(infos_->data(), 1));
   return {bytes.begin(), bytes.end()};
 }
 
 void Link::meet(std::span<const std::byte> bytes) {
-  auto& [own, peer] = *cards_;
+  auto& [own, peer] = *infos_;
   const Hello hello = Hello::parse(bytes.data(), bytes.size());
   if (bytes.size() == sizeof peer)
     std::memcpy(static_cast<void*>(&peer), bytes.data(), sizeof peer);
   if (peer.mtu < IBV_MTU_256 || peer.mtu > IBV_MTU_4096 || hello.from != remote.id ||
       (peer.queue_pair | peer.first_sequence_number) > kLargest24Bits)
-    throw Error(FI_EINVAL, "the peer's card is malformed");
+    throw Error(FI_EINVAL, "the peer's queue pair address is malformed");
   if (std::memcmp(own.gid.data(), peer.gid.data(), kSubnetPrefixBytes) != 0)
     throw Error(FI_EHOSTUNREACH, "the peer's InfiniBand port is in another subnet");
   transport_.greeted(*this, hello);
 }
 
-void Link::take_over() noexcept {
-  if (phase_ == Phase::accepted) transport_.established(*this);
-}
-
-int Link::attributes_by_cards(ibv_qp_attr& wanted) const {
-  const auto& [own, peer] = *cards_;
+int Link::attributes_by_info(ibv_qp_attr& wanted) const {
+  const auto& [own, peer] = *infos_;
   const auto port = static_cast<uint8_t>(transport_.device_.port().number);
   if (wanted.qp_state == IBV_QPS_INIT) {
     wanted.port_num = port;

@@ -20,7 +20,8 @@ constexpr uint64_t kWindowKey = uint64_t{1} << 32;
 Link::Link(Transport& transport, const Address& peer, Stats& stats)
     : keel::Link(peer, stats.verbs_eager_bytes, stats.verbs_pipelined_bytes),
       transport_(transport) {
-  caps.direct_read = caps.can_suspend = caps.keeps_pages = true;
+  caps.direct_read = caps.can_break = caps.keeps_pages = true;
+  direct = this;
 }
 
 // The queue pair has stopped by now, so nothing touches the memory that is released here.
@@ -328,8 +329,7 @@ OneSided Link::access(Access access, LocalBuffer local, RemoteBuffer region,
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.
 void Link::check_liveness(Nanos time, bool awaited) noexcept {
-  // Without the connection manager, nothing else says that the peer has closed its end.
-  if (!(awaited || (cards_ && is_retiring)) || state != State::ready || time < deadline_) return;
+  if (!awaited || state != State::ready || time < deadline_) return;
   deadline_ = time + kProbeInterval;
   // A request in flight is already being retried by the device.
   if (!std::exchange(heard_from_, false) && last_signalled_ <= completed_) post_marker();
@@ -338,7 +338,7 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
 // The goodbye is an empty send, which no packet can be.
 bool Link::say_goodbye() noexcept {
   // The requester may hold the link to be up already, and would take its end for our death.
-  if (state == State::connecting && phase_ == Phase::accepted && !cards_) return false;
+  if (state == State::connecting && phase_ == Phase::accepted && !infos_) return false;
   if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
   // The peer may close its end at once, and RMA keeps no order with this.
   if (!has_room() || !waiting_.empty() || (rma_ && !rma_->is_idle())) {
@@ -353,11 +353,17 @@ bool Link::say_goodbye() noexcept {
 
 void Link::abort(Error cause) noexcept {
   aborted_ = true;
+  if (fate == Fate::cut_off) fate = Fate::failed;
+  transport_.close(*this, std::move(cause));
+}
+
+void Link::cut(Error cause) noexcept {
+  if (state != State::closing && fate != Fate::closed) fate = Fate::cut_off;
   transport_.close(*this, std::move(cause));
 }
 
 // The device must get an answer for this, from the very queue pair that it knows.
-bool Link::give_way() noexcept {
+bool Link::probe() noexcept {
   if (state == State::ready && last_signalled_ <= completed_) post_marker();
   return true;
 }
@@ -378,7 +384,7 @@ std::string Link::reason() const {
   return format(
       "%s; through %s%s, with %u bytes inline, %smemory windows, %s receive queue and up to %zu "
       "queue pairs",
-      why_chosen.c_str(), device.port().text().c_str(), cards_ ? " by LID" : "", inline_limit_,
+      why_chosen.c_str(), device.port().text().c_str(), infos_ ? " by LID" : "", inline_limit_,
       device.has_windows() ? "" : "no ", device.has_shared_queues() ? "a shared" : "its own",
       transport_.budget_.planned());
 }

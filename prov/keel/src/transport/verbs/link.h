@@ -17,7 +17,7 @@ namespace keel::verbs {
 
 class Transport;
 
-class Link final : public keel::Link {
+class Link final : public keel::Link, public DirectIo, public DeviceRma, public Introduction {
  public:
   Link(Transport& transport, const Address& peer, Stats& stats);
   ~Link();
@@ -25,8 +25,7 @@ class Link final : public keel::Link {
   std::byte* reserve(size_t size) noexcept override;
   void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
   // Counts of work requests: those handed over, and those that the peer's device has confirmed.
-  uint64_t sent() const noexcept override { return posted_; }
-  uint64_t arrived() const noexcept override { return confirmed_; }
+  LinkCounts counts() const noexcept override { return {posted_, UINT64_MAX, confirmed_}; }
   bool settle() noexcept override;
 
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
@@ -41,20 +40,19 @@ class Link final : public keel::Link {
   OneSided access(Access access, LocalBuffer local, RemoteBuffer region,
                   void* request) noexcept override;
 
-  uint64_t activity() const noexcept override { return activity_; }
+  LinkActivity activity() const noexcept override { return {activity_, activity_, traffic_}; }
   bool nudge() noexcept override;
-  uint64_t traffic() const noexcept override { return traffic_; }
 
   // These are in introduction.cpp.
-  std::vector<std::byte> card() override;
+  std::vector<std::byte> own_info() override;
   void meet(std::span<const std::byte> bytes) override;
   void test_path() noexcept override { post_marker(); }
-  void take_over() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
   void abort(Error cause) noexcept override;
-  bool give_way() noexcept override;
+  void cut(Error cause) noexcept override;
+  bool probe() noexcept override;
   PathReport describe() const override {
     return {FI_KEEL_PATH_VERBS, FI_KEEL_STAGING_RING, reason()};
   }
@@ -99,8 +97,8 @@ class Link final : public keel::Link {
   void destroy_queue_pair() noexcept;
   void replace_queue_pair();
   void enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust);
-  // Fills in the attributes for `wanted.qp_state` from the two cards, and returns their mask.
-  int attributes_by_cards(ibv_qp_attr& wanted) const;
+  // Fills in the attributes for `wanted.qp_state` from both QpInfos, and returns their mask.
+  int attributes_by_info(ibv_qp_attr& wanted) const;
   // Null if there is no memory for it.
   RmaChannel* rma_channel() noexcept;
   bool is_idle() const { return posted_ == completed_ && (!rma_ || rma_->is_idle()); }
@@ -167,7 +165,7 @@ class Link final : public keel::Link {
   // Until the peer is heard from, or until then, another nudge would only take another buffer.
   Nanos next_nudge_ = 0;
   // Ours and the peer's, if the connection manager has no part in the link.
-  std::unique_ptr<std::array<Card, 2>> cards_;
+  std::unique_ptr<std::array<QpInfo, 2>> infos_;
 
   Phase phase_ = Phase::resolving;
   // Pauses and failures since the peer's host last answered, and when such failures become final.
@@ -176,13 +174,14 @@ class Link final : public keel::Link {
   Nanos give_up_at_ = 0;
   // Attempts that were abandoned because one side was away.
   uint8_t restarts_ = 0;
+  uint8_t generation_ = 0;
   // The proof of the handshake's last message, and the nonce of a challenge that we are to answer.
   Digest last_proof_{};
   std::optional<uint64_t> challenge_;
   bool awaits_challenge_ = false;
   bool has_accepted_ = false;
   // This request goes to the peer's kernel, only to learn that it is there.
-  bool knocks_ = false;
+  bool is_probe_ = false;
   bool is_overdue_ = false;
   bool aborted_ = false;
   bool receives_ended_ = false;

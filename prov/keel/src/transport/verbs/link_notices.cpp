@@ -90,10 +90,11 @@ bool Link::replenish() noexcept {
 
 // While the device is at work, a nudge would only wait behind that.
 bool Link::nudge() noexcept {
-  if (last_signalled_ > completed_ || (next_nudge_ != 0 && coarse_now() < next_nudge_) ||
+  if (last_signalled_ > completed_ ||
+      (next_nudge_ != 0 && transport_.context_.clock.coarse_now() < next_nudge_) ||
       !send_notice({Notice::Type::nudge}, true))
     return false;
-  next_nudge_ = coarse_now() + kUnansweredNudgeInterval;
+  next_nudge_ = transport_.context_.clock.coarse_now() + kUnansweredNudgeInterval;
   return true;
 }
 

@@ -63,8 +63,8 @@ void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& a
     ibv_qp_attr wanted{};
     wanted.qp_state = next;
     int mask = 0;
-    if (cards_) {
-      mask = attributes_by_cards(wanted);
+    if (infos_) {
+      mask = attributes_by_info(wanted);
     } else {
       checked(rdma_init_qp_attr(id_.get(), &wanted, &mask), "get queue pair attributes");
     }

@@ -85,6 +85,20 @@ Port choose_port(const std::vector<Port>& ports, const Settings& settings, const
   throw Error(FI_ENODEV, "no RDMA device was found that can be used: " + seen);
 }
 
+std::optional<Port> choose_spare(const std::vector<Port>& ports, const Settings& settings,
+                                 const Port& chosen) {
+  std::vector<const Port*> usable;
+  for (const Port& port : ports)
+    if (port.problem.empty() && port.has_ip() && !port.is_same_port(chosen) &&
+        is_wanted(port, settings) && (settings.iface.empty() || is_named(port, settings.iface)))
+      usable.push_back(&port);
+  const std::vector<const Port*> best = best_of(usable, [&](const Port& port) {
+    return std::tuple(!port.is_soft_roce, port.gigabits, port.device != chosen.device,
+                      port.ip.is_v4());
+  });
+  return best.empty() ? std::nullopt : std::optional(*best.front());
+}
+
 bool can_do_without_device(const Settings& settings) {
   if (settings.iface.empty()) return settings.use_shm || settings.use_tcp;
   return settings.use_tcp && std::ranges::any_of(find_interfaces(), [&](const Interface& each) {

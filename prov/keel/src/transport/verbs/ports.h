@@ -45,6 +45,11 @@ bool is_wanted(const Port& port, const Settings& settings);
 Port choose_port(const std::vector<Port>& ports, const Settings& settings, const Ip& source,
                  const Placement& placement = Placement::of_this_thread());
 
+// The best of the others that the settings allow and that have an IP address, on another device if
+// there is one.
+std::optional<Port> choose_spare(const std::vector<Port>& ports, const Settings& settings,
+                                 const Port& chosen);
+
 // Whether the settings can be met by the other transports alone.
 bool can_do_without_device(const Settings& settings);
 

@@ -19,7 +19,8 @@ constexpr Nanos kShortageMemory = kSecond;
 
 void CountedDestroy::operator()(ibv_qp* queue_pair) const {
   ibv_destroy_qp(queue_pair);
-  budget->stats_.verbs_queue_pairs = --budget->quota.used;
+  --budget->quota.used;
+  --budget->stats_.verbs_queue_pairs;
 }
 
 void QueuePairBudget::plan(const Settings& settings, size_t link_bytes) {
@@ -69,7 +70,8 @@ QueuePair QueuePairBudget::create(QueuePairShape& shape) {
     failure = errno;
   }
   if (made != nullptr) {
-    stats_.verbs_queue_pairs = ++quota.used;
+    ++quota.used;
+    ++stats_.verbs_queue_pairs;
     return QueuePair(made, {this});
   }
   // Drivers differ in how they say it.
@@ -92,7 +94,7 @@ void QueuePairBudget::note_shortage() noexcept {
 
 void QueuePairBudget::lower_to(size_t limit) noexcept {
   quota.limit = limit;
-  lowered_until_ = coarse_now() + kShortageMemory;
+  lowered_until_ = clock_.coarse_now() + kShortageMemory;
 }
 
 void QueuePairBudget::tick(Nanos time) noexcept {

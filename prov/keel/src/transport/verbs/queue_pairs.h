@@ -25,8 +25,8 @@ struct QueuePairShape {
 
 class QueuePairBudget {
  public:
-  QueuePairBudget(Device& device, EventMailbox& mailbox, Stats& stats)
-      : device_(device), mailbox_(mailbox), stats_(stats) {}
+  QueuePairBudget(Device& device, EventMailbox& mailbox, Stats& stats, Clock clock)
+      : device_(device), mailbox_(mailbox), stats_(stats), clock_(clock) {}
 
   // `link_bytes` is what a link pins besides its queues.
   void plan(const Settings& settings, size_t link_bytes);
@@ -53,6 +53,7 @@ class QueuePairBudget {
   Device& device_;
   EventMailbox& mailbox_;
   Stats& stats_;
+  const Clock clock_;
   size_t planned_ = quota.limit;
   Nanos lowered_until_ = 0;
   // The device has refused more.

@@ -17,6 +17,7 @@ constexpr Nanos kStarvationPatience = 10 * kMillisecond;
 Queues::Queues(Device& device, size_t packet_limit, size_t most_links,
                const TransportContext& context, EventMailbox& mailbox)
     : device_(device),
+      clock_(context.clock),
       events_(context.bells),
       mailbox_(mailbox),
       packet_limit_(static_cast<uint32_t>(packet_limit)),
@@ -47,15 +48,15 @@ void Queues::add_send_slab(size_t count, size_t fewest) {
 Buffer Queues::next_send_buffer(size_t held) noexcept {
   if (free_.size() <= held &&
       (send_buffers_ + std::max<size_t>(buffers_per_slab(), 1)) * stride_ <= budget_ &&
-      coarse_now() >= next_growth_) {
+      clock_.coarse_now() >= next_growth_) {
     try {
       add_send_slab(buffers_per_slab(), 1);
     } catch (const std::exception&) {
-      next_growth_ = coarse_now() + kSecond;
+      next_growth_ = clock_.coarse_now() + kSecond;
     }
   }
   if (free_.size() <= held) {
-    if (held == 0 && !starved_since_) starved_since_ = coarse_now();
+    if (held == 0 && !starved_since_) starved_since_ = clock_.coarse_now();
     return {};
   }
   return free_.back();
@@ -64,12 +65,12 @@ Buffer Queues::next_send_buffer(size_t held) noexcept {
 // Only a link that holds none can take the new one, so this exceeds the budget by at most one
 // buffer for each stalled peer.
 void Queues::relieve_starvation() noexcept {
-  if (!starved_since_ || coarse_now() - *starved_since_ < kStarvationPatience) return;
+  if (!starved_since_ || clock_.coarse_now() - *starved_since_ < kStarvationPatience) return;
   try {
     add_send_slab(1, 1);
   } catch (const std::exception&) {
     device_.cache().evict_idle();
-    starved_since_ = coarse_now();
+    starved_since_ = clock_.coarse_now();
   }
 }
 

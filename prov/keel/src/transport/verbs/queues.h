@@ -68,6 +68,7 @@ class Queues {
   void add_send_slab(size_t count, size_t fewest);
 
   Device& device_;
+  const Clock clock_;
   EventSet& events_;
   EventMailbox& mailbox_;
   const uint32_t packet_limit_;

@@ -22,7 +22,7 @@ size_t ReceivePool::link_cost(const Device& device) {
 
 ReceivePool::ReceivePool(Device& device, size_t stride, size_t budget, size_t most_links,
                          EventMailbox& mailbox, Stats& stats)
-    : device_(device), stats_(stats), stride_(stride) {
+    : device_(device), bytes_{stats.verbs_receive_bytes}, stride_(stride) {
   if (!device.has_shared_queues()) return;
   const ibv_device_attr& limits = device.limits();
   const auto deepest = static_cast<size_t>(std::min(limits.max_srq_wr - 1, limits.max_cqe / 2));
@@ -51,8 +51,9 @@ void ReceivePool::grow(size_t count, size_t fewest) {
     records_[index].index = static_cast<uint32_t>(index);
     idle_.push_back(records_[index]);
   }
+  bytes_.own += slab.count() * stride_;
+  bytes_.total += slab.count() * stride_;
   slabs_.push_back(std::move(slab));
-  stats_.verbs_receive_bytes = records_.size() * stride_;
 }
 
 size_t ReceivePool::post(List<Received>& records, ibv_qp* own_queue,

@@ -57,7 +57,12 @@ class ReceivePool {
   void adjust(Window& window, bool streams) noexcept;
 
   Device& device_;
-  Stats& stats_;
+  // Its share of a counter that an endpoint's pools have in common.
+  struct Share {
+    ~Share() { total -= own; }
+    uint64_t& total;
+    uint64_t own = 0;
+  } bytes_;
   const size_t stride_;
   size_t capacity_ = 0;
   std::vector<Slab> slabs_;

@@ -17,6 +17,19 @@ constexpr Nanos kLongPause = 60 * kSecond;
 // from the last.
 constexpr uint32_t kSequenceStride = 0x3779b1;
 
+bool is_refusal(ibv_wc_status status) {
+  return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
+}
+
+// Its attributes are those of an unused one if the device will not say.
+ibv_qp_attr query(ibv_qp& queue_pair) {
+  ibv_qp_attr found{};
+  ibv_qp_init_attr shape{};
+  return ibv_query_qp(&queue_pair, &found, IBV_QP_STATE | IBV_QP_RQ_PSN, &shape) == 0
+             ? found
+             : ibv_qp_attr{};
+}
+
 }  // namespace
 
 RmaChannel::~RmaChannel() {
@@ -24,6 +37,10 @@ RmaChannel::~RmaChannel() {
   close(0);
   // The queue pair has gone, so nothing touches the memory that is released here.
   while (!is_idle()) retire(operations_[++completed_ % operations_.size()]);
+}
+
+bool RmaChannel::is_paused() const {
+  return state_ == State::closed && transport_.context_.clock.coarse_now() < next_try_;
 }
 
 uint32_t RmaChannel::depth() const { return std::min(kDeepest, transport_.queues_->send_depth()); }
@@ -41,12 +58,15 @@ QueuePair RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
 }
 
 // It takes the link's own path.
-void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) const {
+void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) {
   link_.enable(own, [&](ibv_qp_attr& wanted) {
     wanted.dest_qp_num = other;
     wanted.rq_psn = (wanted.rq_psn + generation * kSequenceStride) & 0xffffff;
     wanted.sq_psn = (wanted.sq_psn + generation * kSequenceStride) & 0xffffff;
     if (!is_target) wanted.qp_access_flags = 0;
+    if (is_target && wanted.qp_state == IBV_QPS_RTR) peer_start_ = {other, wanted.rq_psn};
+    if (!is_target && wanted.qp_state == IBV_QPS_RTR) mtu_ = 128U << wanted.path_mtu;
+    if (!is_target && wanted.qp_state == IBV_QPS_RTS) own_start_ = {own.qp_num, wanted.sq_psn};
   });
 }
 
@@ -73,7 +93,7 @@ void RmaChannel::close(Nanos pause) noexcept {
   if (completion_queue_ != nullptr)
     transport_.queues_->release_completion_queue(std::exchange(completion_queue_, nullptr));
   state_ = State::closed;
-  next_try_ = coarse_now() + pause;
+  next_try_ = transport_.context_.clock.coarse_now() + pause;
 }
 
 void RmaChannel::answer(uint32_t initiator) noexcept {
@@ -103,10 +123,17 @@ void RmaChannel::on_notice(Notice notice) noexcept {
   if (notice.type != Notice::Type::opened) return close(kShortPause);
   try {
     connect(*initiator_, notice.value, own_generation_, false);
-    state_ = State::open;
   } catch (...) {
-    close(kShortPause);
+    return close(kShortPause);
   }
+  state_ = State::open;
+  packets_ = confirmed_packets_ = 0;
+  // Some drivers only repeat the sequence number that they were given. An empty write moves a true
+  // one, so that the two can be told apart.
+  ibv_send_wr work{};
+  work.opcode = IBV_WR_RDMA_WRITE;
+  work.send_flags = IBV_SEND_SIGNALED;
+  post(work, {}, {});
 }
 
 OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer region,
@@ -123,7 +150,7 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   const bool writes = access == Access::write;
   const bool is_inline = writes && local.size <= inline_limit_;
   const bool fits_buffer = local.size <= queues.packet_limit();
-  Operation operation{request, {}, {}, {}, {}, writes ? LocalBuffer() : local};
+  Operation operation{request, {}, {}, {}, {}, writes ? LocalBuffer() : local, 0, writes};
   Buffer source{local.data, 0};
   if (!is_inline) {
     operation.lease =
@@ -158,8 +185,9 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
     const ibv_sge piece{reinterpret_cast<uintptr_t>(source.data + done),
                         static_cast<uint32_t>(size), source.key};
     done += size;
+    ++transport_.context_.stats.verbs_rma_requests;
     if (post(work, piece, done == local.size ? operation : Operation())) continue;
-    // The link is closing, and that fails the operation.
+    // The link is closing, and leaves the operation in doubt.
     retire(operation);
     break;
   }
@@ -169,10 +197,11 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
   return OneSided::started;
 }
 
-bool RmaChannel::post(ibv_send_wr work, ibv_sge piece, const Operation& operation) noexcept {
+bool RmaChannel::post(ibv_send_wr work, ibv_sge piece, Operation operation) noexcept {
   work.wr_id = (posted_ + 1) | Queues::kOneSidedFlag;
   work.sg_list = &piece;
-  work.num_sge = 1;
+  work.num_sge = piece.length != 0 ? 1 : 0;
+  operation.packets = packets_ += std::max((piece.length + mtu_ - 1) / mtu_, 1U);
   ibv_send_wr* rejected = nullptr;
   if (const int failure = ibv_post_send(initiator_.get(), &work, &rejected)) {
     transport_.close(link_, system_error("post to the send queue", std::abs(failure)));
@@ -182,7 +211,6 @@ bool RmaChannel::post(ibv_send_wr work, ibv_sge piece, const Operation& operatio
   Stats& stats = transport_.context_.stats;
   ++stats.verbs_post_calls;
   ++stats.verbs_work_requests;
-  ++stats.verbs_rma_requests;
   return true;
 }
 
@@ -193,6 +221,12 @@ void RmaChannel::retire(const Operation& operation) noexcept {
   --link_.buffers_held_;
 }
 
+bool RmaChannel::has_put() const {
+  for (uint64_t number = completed_ + 1; number <= posted_; ++number)
+    if (operations_[number % operations_.size()].is_put) return true;
+  return false;
+}
+
 // Only a refusal shows that nothing behind it has landed. After silence, or an error at our end,
 // any of the puts may have, with only its acknowledgement lost.
 OneSidedEnd RmaChannel::judge(ibv_wc_status status, bool is_unread) noexcept {
@@ -200,7 +234,7 @@ OneSidedEnd RmaChannel::judge(ibv_wc_status status, bool is_unread) noexcept {
   // The queue pair is left alone after a doubtful read, since later puts may have landed.
   if (status == IBV_WC_SUCCESS) return is_unread ? OneSidedEnd::doubtful : OneSidedEnd::done;
   state_ = State::flushing;
-  was_refused_ = status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
+  was_refused_ = is_refusal(status);
   pause_after_flush_ = status == IBV_WC_RETRY_EXC_ERR ? kLongPause : 0;
   halt(initiator_.get());
   return was_refused_ ? OneSidedEnd::refused : OneSidedEnd::doubtful;
@@ -209,7 +243,12 @@ OneSidedEnd RmaChannel::judge(ibv_wc_status status, bool is_unread) noexcept {
 // Every request is signalled, so each has a completion, and they come in order.
 void RmaChannel::digest(const ibv_wc& completion) noexcept {
   if (is_idle()) return;
+  // Only the peer can say what became of a put, and it does so on the next link.
+  if (state_ == State::open && completion.status != IBV_WC_SUCCESS &&
+      !is_refusal(completion.status) && has_put())
+    transport_.close(link_, completion_error(completion.status, transport_.device_));
   const Operation operation = operations_[++completed_ % operations_.size()];
+  if (completion.status == IBV_WC_SUCCESS) confirmed_packets_ = operation.packets;
   // Once the endpoint is closing, the application may have freed its buffer.
   const bool may_touch = !link_.aborted_ && !transport_.context_.owner.is_closing();
   const bool is_unread = operation.mark && may_touch && operation.mark.take_back(operation.request);
@@ -217,7 +256,7 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   const bool succeeded = end == OneSidedEnd::done;
   if (is_unread && completion.status == IBV_WC_SUCCESS && operation.lease)
     link_.distrust(operation.local);
-  // What fails on a link that is closing is failed with the link.
+  // What fails on a link that is closing ends with the link.
   const bool reports = operation.request != nullptr && !link_.aborted_ &&
                        (succeeded || link_.state == Link::State::ready);
   if (succeeded && may_touch && !operation.copy_to.empty())
@@ -238,8 +277,26 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
 }
 
 void RmaChannel::stop() noexcept {
-  target_.reset();
+  // A queue pair that has refused a request may or may not have counted it.
+  if (target_ && (link_.aborted_ || query(*target_).qp_state != IBV_QPS_RTS)) target_.reset();
+  halt(target_.get());
   halt(initiator_.get());
+  const uint64_t unconfirmed = packets_ - confirmed_packets_;
+  if (state_ != State::open || link_.aborted_ || unconfirmed > RmaMark::kSequenceMask / 2) return;
+  const RmaMark confirmed{own_start_.channel,
+                          static_cast<uint32_t>(own_start_.sequence + confirmed_packets_)};
+  for (uint64_t number = completed_ + 1; number <= posted_; ++number)
+    if (const Operation& operation = operations_[number % operations_.size()]; operation.is_put)
+      transport_.context_.owner.one_sided_in_doubt(
+          operation.request,
+          {confirmed, static_cast<uint32_t>(operation.packets - confirmed_packets_),
+           static_cast<uint32_t>(unconfirmed)});
+}
+
+RmaMark RmaChannel::served() const noexcept {
+  const ibv_qp_attr found = target_ ? query(*target_) : ibv_qp_attr{};
+  const bool is_true = found.qp_state == IBV_QPS_ERR && found.rq_psn != peer_start_.sequence;
+  return is_true ? RmaMark{peer_start_.channel, found.rq_psn} : RmaMark();
 }
 
 }  // namespace keel::verbs

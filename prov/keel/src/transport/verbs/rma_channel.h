@@ -32,10 +32,12 @@ class RmaChannel {
 
   OneSided access(Access access, LocalBuffer local, RemoteBuffer region, void* request) noexcept;
   void digest(const ibv_wc& completion) noexcept;
-  bool is_paused() const { return state_ == State::closed && coarse_now() < next_try_; }
+  bool is_paused() const;
   bool is_idle() const { return posted_ == completed_; }
   // Ends the peer's access, and flushes ours.
   void stop() noexcept;
+  // Some time after that, when the device has finished any packet that it had begun.
+  RmaMark served() const noexcept;
 
   // It was opened before any operation asked for it.
   bool is_early = false;
@@ -55,14 +57,18 @@ class RmaChannel {
     std::span<std::byte> copy_to;
     ReadMark mark;
     LocalBuffer local{};
+    // The packets that the queue pair has been given, up to the end of this request.
+    uint64_t packets = 0;
+    bool is_put = false;
   };
 
   QueuePair create_queue_pair(ibv_cq* completions, uint32_t depth, uint32_t& inline_limit) const;
   uint32_t depth() const;
-  void connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) const;
+  void connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target);
+  bool has_put() const;
   void answer(uint32_t initiator) noexcept;
   void close(Nanos pause) noexcept;
-  bool post(ibv_send_wr work, ibv_sge piece, const Operation& operation) noexcept;
+  bool post(ibv_send_wr work, ibv_sge piece, Operation operation) noexcept;
   void retire(const Operation& operation) noexcept;
   OneSidedEnd judge(ibv_wc_status status, bool is_unread) noexcept;
 
@@ -78,6 +84,13 @@ class RmaChannel {
   uint32_t inline_limit_ = 0;
   uint64_t posted_ = 0;
   uint64_t completed_ = 0;
+  // Each packet of a put, and of a get's response, takes one sequence number. These are where each
+  // direction began, and the packets that ours has been given and has had confirmed.
+  RmaMark own_start_;
+  RmaMark peer_start_;
+  uint32_t mtu_ = 0;
+  uint64_t packets_ = 0;
+  uint64_t confirmed_packets_ = 0;
   std::array<Operation, kDeepest + 1> operations_;
   ibv_cq* completion_queue_ = nullptr;
   QueuePair initiator_;

@@ -1,6 +1,8 @@
 // Posting, completions and the end of links. connect.cpp and accept.cpp have their beginning.
 #include "transport/verbs/transport.h"
 
+#include "base/shortage.h"
+
 namespace keel::verbs {
 namespace {
 
@@ -18,20 +20,31 @@ constexpr Nanos kSharingInterval = 100 * kMillisecond;
 // reliable connection reports those.
 constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
 
-Error completion_error(ibv_wc_status status, const Device& device) {
-  const char* hint =
-      device.stops_under_congestion() ? "; on soft RoCE, congestion can cause that" : "";
-  if (status == IBV_WC_RETRY_EXC_ERR)
-    return Error::formatted(
-        FI_EHOSTUNREACH, "the peer's device does not answer: the peer or the link is down%s", hint);
-  return Error::formatted(FI_EIO, "the connection failed: %s%s", ibv_wc_status_str(status),
-                          status == IBV_WC_WR_FLUSH_ERR ? hint : "");
+// For a link that has ended with neither a goodbye nor a verdict of ours.
+Fate fate_after(const Link& link) {
+  const int code = link.failure.code();
+  // Before a connection stands, a peer that has closed and one that has died look the same.
+  if (!link.is_receiving && code == FI_ECONNREFUSED) return Fate::unknown;
+  constexpr int kFaultsOfPath[] = {EHOSTUNREACH, ECONNRESET, EIO,    ETIMEDOUT,
+                                   ENETUNREACH,  ENETDOWN,   ENODEV, EADDRNOTAVAIL};
+  return link.is_receiving || std::ranges::count(kFaultsOfPath, code) != 0 ? Fate::cut_off
+                                                                           : Fate::failed;
 }
 
 }  // namespace
 
-Transport::Transport(const TransportContext& context, Device& device)
-    : context_(context), device_(device) {
+Error completion_error(ibv_wc_status status, const Device& device) {
+  const char* hint =
+      device.stops_under_congestion() ? "; on soft RoCE, congestion can cause that" : "";
+  if (status == IBV_WC_RETRY_EXC_ERR)
+    return Error::formatted(FI_EHOSTUNREACH, "the peer's RDMA device has stopped answering%s",
+                            hint);
+  return Error::formatted(FI_EIO, "the connection failed: %s%s", ibv_wc_status_str(status),
+                          status == IBV_WC_WR_FLUSH_ERR ? hint : "");
+}
+
+Transport::Transport(const TransportContext& context, Device& device, bool is_spare)
+    : context_(context), device_(device), is_spare_(is_spare) {
   if (device.port().has_ip()) listen();
   context.bells.add(mailbox_.fd());
   context.bells.add(device.context()->async_fd);
@@ -47,15 +60,24 @@ Transport::~Transport() {
   context_.bells.remove(device_.context()->async_fd);
 }
 
+size_t Transport::eager_limit() const noexcept {
+  return context_.settings.eager_limit.value_or(device_.cache().enabled() ? kCachedEagerLimit
+                                                                          : kUncachedEagerLimit);
+}
+
+// Where each peer needs buffers of its own, many small ones serve better than a few large.
+uint32_t Transport::replay_limit() const noexcept {
+  if (queues_) return queues_->packet_limit();
+  const size_t payload = device_.has_shared_queues() || context_.settings.eager_limit
+                             ? eager_limit() + kPacketSlack
+                             : 0;
+  return static_cast<uint32_t>(
+      std::clamp<size_t>(payload, kSmallestPacketLimit, kLargestPacketLimit));
+}
+
 Queues& Transport::open_queues() {
   if (queues_) return *queues_;
-  const std::optional<size_t>& chosen = context_.settings.eager_limit;
-  eager_limit_ =
-      chosen.value_or(device_.cache().enabled() ? kCachedEagerLimit : kUncachedEagerLimit);
-  // Where each peer needs buffers of its own, many small ones serve better than a few large.
-  const size_t payload = device_.has_shared_queues() || chosen ? eager_limit_ + kPacketSlack : 0;
-  const size_t packet_limit =
-      std::clamp<size_t>(payload, kSmallestPacketLimit, kLargestPacketLimit);
+  const size_t packet_limit = replay_limit();
   budget_.plan(context_.settings,
                ReceivePool::link_cost(device_) * Queues::stride_of(packet_limit));
   return queues_.emplace(device_, packet_limit, budget_.planned(), context_, mailbox_);
@@ -157,13 +179,16 @@ void Transport::digest(const ibv_wc& completion) {
   if (is_receive) return receive(link, completion);
   if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
   if (completion.status != IBV_WC_SUCCESS) {
+    if (completion.status == IBV_WC_RETRY_EXC_ERR)
+      link.silent_for = (kTransportRetries + 1) * (Nanos{4096} << kAckTimeout);
     close(link, completion_error(completion.status, device_));
     return link.retire_through(completion.wr_id, false);
   }
   link.heard_from_ = true;
   link.retire_through(completion.wr_id, true);
   link.confirmed_ = completion.wr_id;
-  if (link.state == Link::State::connecting) has_news_ = true;
+  // Only an introduced link sends before it is up, and that is to test its path.
+  if (link.state == Link::State::connecting) established(link);
 }
 
 void Transport::receive(Link& link, const ibv_wc& completion) {
@@ -212,7 +237,7 @@ unsigned Transport::deliver(Link& link) {
     if (!link.aborted_ && record.length == 0) {
       link.fate = Fate::closed;
       // No connection manager will say when the peer's end has gone.
-      if (link.cards_) close(link, Error(FI_ESHUTDOWN));
+      if (link.infos_) close(link, Error(FI_ESHUTDOWN));
     } else if (!link.aborted_) {
       const std::byte* data = record.buffer.data;
       Packet packet{{}, data + sizeof packet.header, record.length - sizeof packet.header};
@@ -231,8 +256,9 @@ unsigned Transport::deliver(Link& link) {
 Link& Transport::new_link(const Address& peer) {
   auto* link = new Link(*this, peer, context_.stats);
   links_.push_back(*link);
+  link->caps.can_suspend = !is_spare_;
   ++budget_.quota.connecting;
-  link->give_up_at_ = coarse_now() + context_.settings.connect_timeout;
+  link->give_up_at_ = context_.clock.coarse_now() + context_.settings.connect_timeout;
   return *link;
 }
 
@@ -250,7 +276,7 @@ void Transport::close(Link& link, Error cause) {
   if (!was_ready) --budget_.quota.connecting;
   link.state = Link::State::closing;
   link.failure = std::move(cause);
-  link.closed_at_ = now();
+  link.closed_at_ = context_.clock.now();
   link.unsettled_.unlink();
   closing_.push_back(link);
   if (link.phase_ < Link::Phase::accepted || !link.queue_pair_) {
@@ -287,7 +313,7 @@ void Transport::read_mailbox() {
 
 // Runs only when the completion queues have just been emptied.
 unsigned Transport::reap() {
-  const Nanos time = now();
+  const Nanos time = context_.clock.now();
   unsigned reaped = 0;
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
@@ -298,10 +324,10 @@ unsigned Transport::reap() {
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
     if (!link.undelivered_.empty()) continue;
     if (link.fate == Fate::closed) link.failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
-    // Before a connection stands, a peer that has closed and one that has died look the same.
-    const int code = link.failure.code();
-    if (!link.is_receiving && (code == FI_ECONNREFUSED || code == FI_ECONNRESET))
-      link.fate = Fate::unknown;
+    if (is_spare_ && is_shortage(link.failure))
+      link.failure = {FI_EHOSTUNREACH, link.failure.what()};
+    if (link.rma_) link.served = link.rma_->served();
+    if (link.fate == Fate::failed && !link.aborted_) link.fate = fate_after(link);
     context_.owner.link_down(link);
     destroy(link);
     has_news_ = true;
@@ -319,7 +345,7 @@ void Transport::service() noexcept {
 }
 
 void Transport::tick() noexcept {
-  const Nanos time = coarse_now();
+  const Nanos time = context_.clock.coarse_now();
   read_mailbox();
   if (queues_) {
     queues_->relieve_starvation();

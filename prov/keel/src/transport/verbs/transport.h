@@ -12,15 +12,24 @@
 
 namespace keel::verbs {
 
+Error completion_error(ibv_wc_status status, const Device& device);
+
 class Transport final : public keel::Transport {
  public:
-  Transport(const TransportContext& context, Device& device);
+  // A spare is on a second port, and carries the associations that the first cannot.
+  Transport(const TransportContext& context, Device& device, bool is_spare);
   ~Transport() override;
 
   std::string_view obstacle(const Address& peer) const noexcept override;
-  keel::Link& connect(const Address& peer) override;
-  const LinkQuota* quota() const noexcept override { return &budget_.quota; }
-  bool takes_introductions() const noexcept override { return device_.port().is_infiniband(); }
+  keel::Link& connect(const Address& peer, const LinkHistory& history) override;
+  uint32_t replay_limit() const noexcept override;
+  Ip spare_ip() const noexcept override { return is_spare_ ? device_.port().ip : Ip(); }
+  // A spare closes no link to make room, and passes the peers that do not fit on to the next
+  // transport.
+  const LinkQuota* quota() const noexcept override { return is_spare_ ? nullptr : &budget_.quota; }
+  bool takes_introductions() const noexcept override {
+    return !is_spare_ && device_.port().is_infiniband();
+  }
   keel::Link& introduce(const Address& peer) override;
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
@@ -39,21 +48,22 @@ class Transport final : public keel::Transport {
   static constexpr size_t kBatchSize = 16;
   // With the device's own fields, this makes a request of 256 bytes on common hardware.
   static constexpr size_t kLargestInline = 216;
-  // 4.096 us << 18 is 1.07 s, so seven tries give up on a silent peer after 7.5 s. The connection
-  // manager's choice varies with the kernel and the subnet, from half to twice that or more.
-  static constexpr uint8_t kAckTimeout = 18;
+  // 4.096 us << 16 is 0.27 s, so seven tries find a path silent after 1.9 s, and another is sought.
+  // The connection manager's choice varies with the kernel and the subnet, and is 4 times that or
+  // more.
+  static constexpr uint8_t kAckTimeout = 16;
 
   static constexpr uint8_t kMostReadsInFlight = 16;
   // 7 would mean for ever on some devices.
   static constexpr uint8_t kTransportRetries = 6;
   // Here 7 does mean for ever: a receiver that is slow or stopped is not dead.
   static constexpr uint8_t kReceiverNotReadyRetries = 7;
-  // Enough for the kernel to send a request twice. It doubles with each restart, but stays well
+  // The kernel would repeat a request only after 4 s. It doubles with each restart, but stays well
   // below the 17 minutes for which an accepting kernel waits for us.
-  static constexpr Nanos kAttemptTime = 5 * kSecond;
+  static constexpr Nanos kAttemptTime = 2 * kSecond;
   static constexpr uint8_t kMostDoublings = 6;
 
-  static constexpr int kResolveTimeoutMs = 5000;
+  static constexpr int kResolveTimeoutMs = 1500;
   // The connection manager's reasons for a rejection: nothing has that port, and the listener
   // itself.
   static constexpr int kNoListener = 8;
@@ -78,6 +88,7 @@ class Transport final : public keel::Transport {
   void listen();
   Handle<rdma_cm_id> create_id(Link* link);
   Queues& open_queues();
+  size_t eager_limit() const noexcept;
   Handle<ibv_mw> take_window();
   // Takes it for later use, if there is memory for that.
   void keep_window(Handle<ibv_mw>& window) noexcept;
@@ -139,12 +150,12 @@ class Transport final : public keel::Transport {
 
   const TransportContext context_;
   Device& device_;
+  const bool is_spare_;
   EventMailbox mailbox_;
-  QueuePairBudget budget_{device_, mailbox_, context_.stats};
+  QueuePairBudget budget_{device_, mailbox_, context_.stats, context_.clock};
   // Null if the port has no IP address.
   Handle<rdma_event_channel> channel_;
   Handle<rdma_cm_id> listener_;
-  size_t eager_limit_ = 0;
   std::optional<Queues> queues_;
   std::vector<Handle<ibv_mw>> free_windows_;
 

@@ -46,15 +46,15 @@ TEST(single_copy_needs_the_token_and_an_open_guard) {
   WriteGuards guards;
   auto from = std::byte{1};
   auto to = std::byte{0};
-  const auto write = [&](uint64_t ticket) {
-    return peer.write(WriteGuards::guard_of(segment, ticket), ticket, &from,
+  const auto write = [&](uint64_t key) {
+    return peer.write(WriteGuards::guard_of(segment, key), key, &from,
                       reinterpret_cast<uintptr_t>(&to), 1);
   };
   const uint64_t old = guards.open(segment);
   guards.release(segment, old);
-  const uint64_t ticket = guards.open(segment);
+  const uint64_t key = guards.open(segment);
   CHECK(!write(old) && to == std::byte{0});
-  CHECK(write(ticket) && to == from && !write(ticket) && !WriteGuards::recall(segment, ticket));
+  CHECK(write(key) && to == from && !write(key) && !WriteGuards::recall(segment, key));
 
   token = 0;
   CHECK(!peer.read(&to, reinterpret_cast<uintptr_t>(&from), 1) && !peer.allowed());

@@ -77,12 +77,12 @@ TEST(a_revoked_writer_is_waited_for_unless_it_is_stopped) {
   const Mapping memory = Mapping::anonymous(sizeof(RingSegment));
   RingSegment& segment = *memory.as<RingSegment>();
   WriteGuards guards;
-  const uint64_t ticket = guards.open(segment);
-  WriteGuard& guard = WriteGuards::guard_of(segment, ticket);
-  guard.state = ticket | kWriting;
+  const uint64_t key = guards.open(segment);
+  WriteGuard& guard = WriteGuards::guard_of(segment, key);
+  guard.state = key | kWriting;
   guard.size = 1;
   guards.revoke_all(segment);
-  guards.release(segment, ticket);
+  guards.release(segment, key);
   CHECK(guards.has_writer(segment) && guard.size == 0);
   guard.state = 0;
   CHECK(!guards.has_writer(segment));

@@ -1,0 +1,66 @@
+// What becomes of an incoming connection, on whichever transport it comes.
+#include "association/associations.h"
+
+namespace keel::association {
+
+Admission Associations::admit(Transport& transport, const Address& initiator, uint8_t generation) {
+  admitted_ = user.association_for(initiator);
+  if (admitted_ == nullptr) return {Admission::wait};
+  Association& association = *admitted_;
+  Link* link = association.link;
+  if (association.state != State::lost) make_connection(association);
+  if (link == nullptr) return {Admission::accept};
+
+  const uint8_t slot = slot_of(transport);
+  if (slot == association.transport && !link->is_receiving) return {Admission::crossed, link};
+  if (link->state == Link::State::closing) return {Admission::wait};
+  if (slot < association.transport && transport.replay_limit() != 0)
+    return upgrades_.admit(association, slot);
+  if (slot > association.transport && link->state == Link::State::connecting) {
+    // The peer has found no way by the transport that we are trying.
+    if (!link->is_receiving)
+      link->cut(Error::formatted(FI_EHOSTUNREACH, "the peer could only connect by %s",
+                                 transports[slot].driver->title()));
+    return {Admission::wait};
+  }
+  // The peer has connected since this link came up at its end, so that end is gone.
+  const OnLink& on_link = association.on_link();
+  if (link->caps.can_break && on_link.is_joined && generation == on_link.peer_generation) {
+    link->cut({slot > association.transport ? FI_EHOSTUNREACH : FI_ECONNRESET,
+               "the peer has found the link broken"});
+    return {Admission::wait};
+  }
+  link->probe();
+  const bool will_end = link->state == Link::State::closing ||
+                        association.state == State::draining || on_link.heard_drain ||
+                        (link->caps.can_break && !on_link.is_joined);
+  return {will_end ? Admission::wait : Admission::connected};
+}
+
+bool Associations::adopt(Transport& transport, Link& link) noexcept {
+  Association& association = *admitted_;
+  if (association.state == State::lost) return false;
+  const uint8_t slot = slot_of(transport);
+  if (association.link != nullptr) {
+    upgrades_.adopt(link);
+    return true;
+  }
+  explain_choice(link, slot);
+  attach(association, slot, link);
+  return true;
+}
+
+void Associations::explain_choice(Link& link, uint8_t slot) const noexcept {
+  try {
+    for (const TransportSlot& earlier : std::span(transports).first(slot)) {
+      const std::string obstacle = earlier.obstacle(link.remote);
+      add_reason(link.why_chosen,
+                 !obstacle.empty() ? obstacle
+                                   : format("the peer could not use %s", earlier.driver->title()));
+    }
+  } catch (const std::bad_alloc&) {
+    // The link works without its explanation.
+  }
+}
+
+}  // namespace keel::association

@@ -1,0 +1,248 @@
+// Gives an endpoint's associations their links, and keeps them going when those end.
+//
+// connect.cpp finds a link and admit.cpp takes a peer's. hello.cpp joins it to its association, and
+// counts.cpp frees the copies for replay. link_end.cpp has the drain and the break, outage.cpp the
+// wait that follows, and associations.cpp the timers.
+#pragma once
+
+#include <set>
+
+#include "association/association.h"
+#include "association/link_budget.h"
+#include "association/upgrades.h"
+#include "base/whoami.h"
+#include "transport/transport.h"
+
+namespace keel::association {
+
+// A driver, and its transport for this endpoint if it has one.
+struct TransportSlot {
+  const Driver* driver;
+  std::unique_ptr<Transport> transport;
+
+  // Why it cannot lead to this peer, or nothing.
+  std::string obstacle(const Address& peer) const {
+    return transport ? std::string(transport->obstacle(peer)) : driver->absence();
+  }
+};
+
+// The rest of the endpoint, as its associations see it.
+class User {
+ public:
+  // Null if that peer must wait until another endpoint's link has gone. Throws std::bad_alloc.
+  virtual Association* association_for(const Address& initiator) = 0;
+  virtual std::string describe(Association& association) const = 0;
+  // Whether the protocols would lose nothing if the peer forgot them.
+  virtual bool is_clean(Association& association) const noexcept = 0;
+
+  // The next polls are to call Associations::advance, or `connect` if there is no link.
+  virtual void attend_to(Association& association) noexcept = 0;
+  // The same, and the peer's process has to act.
+  virtual void await(Association& association) noexcept = 0;
+  // Whether there is work that no event will start: at once, and within a check or two.
+  virtual void note_backlog(bool is_urgent, bool can_wait) noexcept = 0;
+  virtual void start_polling(Transport& transport) noexcept = 0;
+
+  // An attempt to connect is about to be made.
+  virtual void connecting(Association& association) noexcept = 0;
+  // The protocols are to start with nothing outstanding.
+  virtual void begin_afresh(Association& association) noexcept = 0;
+  // The peer's hello has come. What that has not acknowledged was lost with an earlier link.
+  virtual void resuming(Association& association, RmaMark served) noexcept = 0;
+  // It has become ready.
+  virtual void opened(Association& association) noexcept = 0;
+  // The peer has delivered more of our packets.
+  virtual void acknowledged(Association& association) noexcept = 0;
+  // Its link, which is halted, is about to go. If it has broken, direct transfers may be
+  // incomplete.
+  virtual void link_ending(Association& association, bool has_broken) noexcept = 0;
+
+  // Not even an attempt could be begun.
+  virtual void lacked_memory() noexcept = 0;
+  // An attempt has failed, and will be made again. `last_obstacle` names the resource.
+  virtual void lacked_resource(Association& association) noexcept = 0;
+  // A peer that was never met is out of reach, and idle again. What waits for it fails.
+  virtual void out_of_reach(Association& association, const Error& cause) noexcept = 0;
+  // What depends on the peer fails, and `failure` is set. It then becomes lost.
+  virtual void losing(Association& association, const Error& cause, Fate fate) noexcept = 0;
+  // At each check. It may destroy an association that has no link.
+  virtual void review(Association& association, Nanos time) noexcept = 0;
+
+ protected:
+  ~User() = default;
+};
+
+class Associations {
+ public:
+  // Each is checked this often.
+  static constexpr Nanos kCheckInterval = 200 * kMillisecond;
+
+  Associations(User& own_user, const std::vector<TransportSlot>& own_transports,
+               const Address& own_address, const Settings& settings, Clock own_clock,
+               Stats& own_stats);
+
+  // Must come once the transports are open.
+  void survey_transports() noexcept;
+  // For a new one. It leaves by being destroyed.
+  void add(Association& association) noexcept;
+
+  // Gives it a link or a failure, unless that has to wait.
+  void connect(Association& association) noexcept;
+  // Sends what the association itself has to. Returns whether it must be called again.
+  bool advance(Association& association, unsigned& work) noexcept;
+  // Closes the link of one that is ready, in the middle of whatever the two are doing. With
+  // `releases`, both then forget the association if neither would lose by that.
+  void drain(Association& association, bool releases) noexcept;
+  // Gives the peer up. Its link, if it has one, must be halted.
+  void lose(Association& association, const Error& cause, Fate fate) noexcept;
+  // Makes one that has no link idle, for whichever endpoint has the peer's address now.
+  void forget(Association& association) noexcept;
+  bool is_clean(Association& association) const noexcept {
+    return association.replay.empty() && user.is_clean(association);
+  }
+
+  // These are as in LinkOwner.
+  Admission admit(Transport& transport, const Address& initiator, uint8_t generation);
+  bool adopt(Transport& transport, Link& link) noexcept;
+  void link_ready(Link& link) noexcept;
+  void link_down(Link& link) noexcept;
+  // For a link that can break. It passes the protocols' packets to `dispatch`, which may throw
+  // std::bad_alloc.
+  template <class Dispatch>
+  bool deliver(Link& link, Packet packet, Dispatch dispatch);
+  // Throws std::bad_alloc, having taken nothing.
+  void on_control(Association& association, const Packet& packet);
+
+  // Sets `why_chosen` for a link that no search of ours has found.
+  void explain_choice(Link& link, uint8_t slot) const noexcept;
+
+  // Asks for the peer's count. With `insists`, an answer that is on its way will not do.
+  void ask_for_count(Association& association, bool insists = false) noexcept;
+  // A packet has been sent or delivered.
+  void watch(Association& association) noexcept {
+    association.connection->quiet_checks = 0;
+    if (!association.connection->in_watched.is_linked()) [[unlikely]]
+      begin_watch(association);
+  }
+
+  // Gives what room there is to those who wait for it, and makes more.
+  void share_out_room() noexcept;
+  bool has_room() const noexcept { return budget_.has_room(); }
+  bool is_short_of_room() const noexcept { return budget_.is_pressed(); }
+  // Whether that has work to do as time passes.
+  bool needs_ticks() const noexcept { return budget_.is_pressed() || upgrades_.needs_ticks(); }
+
+  // Checks some of those that are due, so that the checks of many are spread over time.
+  void tick(Nanos time, size_t count) noexcept;
+  // How long a sleeper may leave that undone.
+  Nanos time_to_next_check() const noexcept;
+  bool has_overdue_checks() const noexcept {
+    return !timers_.empty() && timers_.begin()->due <= last_tick_;
+  }
+
+  User& user;
+  const std::vector<TransportSlot>& transports;
+  const Address& self;
+  const Clock clock;
+  Stats& stats;
+  ReplayPool pool;
+  // The room that Association::reserve has last given out.
+  std::byte* reserved = nullptr;
+  // Set when the endpoint begins to close.
+  std::optional<Nanos> closing_since;
+
+ private:
+  static Association& owner_of(const Link& link) { return *static_cast<Association*>(link.owner); }
+  uint8_t slot_of(const Transport& transport) const noexcept;
+
+  void schedule(Association& association, Nanos time) noexcept;
+  void check(Association& association, Nanos time) noexcept;
+  void note_backlog() noexcept;
+
+  void attempt(Association& association, bool has_waited) noexcept;
+  void open_link(Association& association, bool has_waited);
+  // Throws std::bad_alloc.
+  void make_connection(Association& association) const;
+  void want_link(Association& association) noexcept;
+  void attach(Association& association, uint8_t slot, Link& link) noexcept;
+  uint8_t last_transport(const Association& association) const noexcept;
+  bool pass_over(Association& association, const Error& cause, Fate fate) noexcept;
+  void round_failed(Association& association, const Error& cause, Fate fate) noexcept;
+  void try_later(Association& association, const Error& cause) noexcept;
+
+  Outage& begin_outage(Association& association, const Error& cause, Nanos silence = 0) noexcept;
+  void count_silence(Association& association) const noexcept;
+  void wait_out(Association& association, const Error& cause) noexcept;
+  void tell_of_silence(Association& association) noexcept;
+  void end_outage(Association& association) noexcept;
+
+  bool greet(Association& association) noexcept;
+  uint32_t packet_limit_for(const Association& association) const noexcept;
+  const char* keep_host_name(std::string_view name);
+  void on_hello(Association& association, const Packet& packet);
+  void reset_counts(Association& association) noexcept;
+  bool resend(Association& association, unsigned& work) noexcept;
+  void open(Association& association) noexcept;
+
+  void begin_watch(Association& association) noexcept;
+  void check_counts(Association& association) noexcept;
+  bool take_count(Association& association, uint64_t count) noexcept;
+  static bool send_count(Association& association) noexcept;
+
+  bool continue_drain(Association& association, unsigned& work) noexcept;
+  void on_drain(Association& association, const Packet& packet) noexcept;
+  void detach(Association& association, bool has_broken) noexcept;
+  void link_drained(Association& association) noexcept;
+  void link_broke(Association& association, const Link& link) noexcept;
+  void attempt_ended(Association& association, const Link& link) noexcept;
+
+  const Nanos peer_timeout_;
+  // The most that one attempt to connect adds to a silence.
+  const Nanos longest_attempt_;
+  const Whoami whoami_;
+  std::set<std::string, std::less<>> host_names_;
+  uint64_t last_id_;
+  // It advances only while this endpoint is being driven.
+  Nanos run_time_ = 0;
+  Nanos last_tick_ = 0;
+  Index<Association, &Association::in_timers, KeyIn<Association, Nanos, &Association::due>> timers_;
+  List<Connection, &Connection::in_watched> watched_;
+  List<Connection, &Connection::in_watched> in_outage_;
+  LinkBudget budget_{*this};
+  Upgrades upgrades_{*this};
+  // Between `admit` and `adopt`.
+  Association* admitted_ = nullptr;
+  bool is_sharing_out_ = false;
+};
+
+template <class Dispatch>
+bool Associations::deliver(Link& link, Packet packet, Dispatch dispatch) {
+  Association& association = owner_of(link);
+  PacketHeader& header = packet.header;
+  // A faster link waits until the one that it replaces has delivered all.
+  if (&link != association.link) [[unlikely]]
+    return false;
+  if (is_control(header)) [[unlikely]] {
+    on_control(association, packet);
+    return true;
+  }
+  if (!association.on_link().is_joined) [[unlikely]] {
+    association.reject("a packet before its hello");
+    return true;
+  }
+  if ((header.flags & kCarriesCount) != 0) {
+    uint16_t low = 0;
+    std::memcpy(&low, header.detail, sizeof low);
+    const uint64_t before = association.replay.acknowledged();
+    const auto more = static_cast<uint16_t>(low - before);
+    if (more != 0 && !take_count(association, before + more)) return true;
+    header.flags &= ~kCarriesCount;
+    header.detail[0] = header.detail[1] = 0;
+  }
+  dispatch(association, packet);
+  ++association.delivered;
+  watch(association);
+  return true;
+}
+
+}  // namespace keel::association

@@ -1,0 +1,112 @@
+// Copies of the packets that the peer has not acknowledged, for the link after this one.
+#pragma once
+
+#include <memory>
+
+#include "base/list.h"
+#include "base/stats.h"
+#include "transport/link.h"
+
+namespace keel::association {
+
+// Packets, one after another, each with its size and header in front.
+struct ReplayBlock {
+  ListHook hook;
+  std::unique_ptr<std::byte[]> bytes;
+  uint32_t capacity = 0;
+  uint32_t used = 0;
+  // The number of its last packet, and how many it has.
+  uint64_t last = 0;
+  uint64_t count = 0;
+};
+
+// An endpoint's blocks. Those that come back are used again first, while they are in a cache.
+class ReplayPool {
+ public:
+  // Beyond this, only a peer that has no block gets one. So a stalled peer holds up no other.
+  static constexpr size_t kMostBytes = size_t{64} << 20;
+
+  explicit ReplayPool(Stats& stats) : in_use_(stats.replay_bytes) {}
+  ReplayPool(const ReplayPool&) = delete;
+  ReplayPool& operator=(const ReplayPool&) = delete;
+  ~ReplayPool() { trim(); }
+
+  size_t in_use() const { return in_use_; }
+  // Null if there is no memory.
+  ReplayBlock* take(size_t room) noexcept;
+  void give_back(ReplayBlock& block) noexcept;
+  void trim() noexcept;
+
+ private:
+  uint64_t& in_use_;
+  List<ReplayBlock> spare_[2];
+};
+
+// Packets are numbered from 1, by counting. No number travels with them.
+class Replay {
+ public:
+  static constexpr size_t kMostBytes = size_t{4} << 20;
+  // So that the low 16 bits of a count say which packet it means.
+  static constexpr uint64_t kMostPackets = 1 << 15;
+
+  Replay() = default;
+  Replay(const Replay&) = delete;
+  Replay& operator=(const Replay&) = delete;
+  ~Replay() { blocks_.clear_and_dispose(std::default_delete<ReplayBlock>()); }
+
+  uint64_t sent() const { return sent_; }
+  uint64_t acknowledged() const { return acknowledged_; }
+  bool empty() const { return acknowledged_ == sent_; }
+  // It is time to ask for the peer's count, if that is to come before the room runs out.
+  bool is_half_full() const {
+    return bytes_ > kMostBytes / 2 || sent_ - acknowledged_ > kMostPackets / 2;
+  }
+
+  // Returns false if the peer must acknowledge some first, or there is no memory.
+  bool make_room(ReplayPool& pool, size_t size) noexcept {
+    return sent_ - acknowledged_ < kMostPackets &&
+           ((!blocks_.empty() && blocks_.back().capacity - blocks_.back().used >= room_for(size)) ||
+            grow(pool, size));
+  }
+  // Takes that room, and returns the place for the payload.
+  std::byte* append(const PacketHeader& header, size_t size) noexcept;
+  // Frees the packets up to that count, which must lie between the two above.
+  void acknowledge(ReplayPool& pool, uint64_t count) noexcept;
+  void reset(ReplayPool& pool) noexcept;
+
+  // Offers `send(packet, is_last)` those after number `resent`, until it returns false, and counts
+  // them there.
+  template <class Send>
+  void resend(uint64_t& resent, Send send) const {
+    for (const ReplayBlock& block : blocks_) {
+      if (block.last <= resent) continue;
+      const std::byte* next = block.bytes.get();
+      for (uint64_t number = block.last - block.count + 1; number <= block.last; ++number) {
+        Record record;
+        std::memcpy(&record, next, sizeof record);
+        if (number > resent) {
+          if (!send(Packet{record.header, next + sizeof record, record.size}, number == sent_))
+            return;
+          resent = number;
+        }
+        next += room_for(record.size);
+      }
+    }
+  }
+
+ private:
+  struct Record {
+    PacketHeader header;
+    size_t size;
+  };
+
+  static size_t room_for(size_t size) { return sizeof(Record) + (size + 31) / 32 * 32; }
+  bool grow(ReplayPool& pool, size_t size) noexcept;
+
+  List<ReplayBlock> blocks_;
+  uint64_t sent_ = 0;
+  uint64_t acknowledged_ = 0;
+  size_t bytes_ = 0;
+};
+
+}  // namespace keel::association

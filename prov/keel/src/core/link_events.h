@@ -1,0 +1,84 @@
+// Takes what the transports report to the associations and the protocols.
+#pragma once
+
+#include "core/peer_events.h"
+#include "proto/fast_path.h"
+
+namespace keel::core {
+
+class LinkEvents final : public LinkOwner {
+ public:
+  LinkEvents(PeerTable& peers, proto::Protocols& protocols, association::Associations& associations,
+             Error& shortage)
+      : peers_(peers), protocols_(protocols), associations_(associations), shortage_(shortage) {}
+
+  Admission admit(Transport& transport, const Address& initiator, uint8_t generation) override {
+    return associations_.admit(transport, initiator, generation);
+  }
+  bool doubts_address(const Address& initiator) noexcept override {
+    return protocols_.is_server && initiator.has(Address::kNamed) && !peers_.has_met(initiator);
+  }
+  bool adopt(Transport& transport, Link& link) noexcept override {
+    return associations_.adopt(transport, link);
+  }
+  void identified(Link& link) noexcept override {
+    if (link.owner != nullptr) peers_.identify(peer_of(link), link.remote);
+  }
+  void link_ready(Link& link) noexcept override {
+    if (link.owner != nullptr) associations_.link_ready(link);
+  }
+  void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
+  void quota_changed() noexcept override { associations_.share_out_room(); }
+  void link_down(Link& link) noexcept override { associations_.link_down(link); }
+
+  bool deliver(Link& link, const Packet& packet) noexcept override {
+    try {
+      if (link.caps.can_break) return deliver_counted(link, packet);
+      protocols_.dispatch(peer_of(link), packet);
+      return true;
+    } catch (const std::bad_alloc&) {
+      cannot_accept(Error(FI_ENOMEM));
+      return false;
+    }
+  }
+  void holds_back(Link& link) noexcept override { protocols_.await(peer_of(link)); }
+  void direct_finished(void* request) noexcept override {
+    protocols_.rendezvous.direct_finished(request_of(request));
+  }
+  void one_sided_finished(void* request, OneSidedEnd end) noexcept override {
+    protocols_.one_sided.finished(request_of(request), end);
+  }
+  void one_sided_in_doubt(void* request, RmaDoubt doubt) noexcept override {
+    request_of(request).extras().doubt = doubt;
+  }
+
+  bool is_closing() const noexcept override { return protocols_.is_closing(); }
+  bool counts_remote_access() noexcept override {
+    return protocols_.completions.counter_for(FI_REMOTE_READ) != nullptr ||
+           protocols_.completions.counter_for(FI_REMOTE_WRITE) != nullptr;
+  }
+
+  static PeerEntry& peer_of(const Link& link) {
+    return entry_of(*static_cast<association::Association*>(link.owner));
+  }
+
+ private:
+  static proto::Request& request_of(void* request) {
+    return *static_cast<proto::Request*>(request);
+  }
+
+  // Apart, so that the inlined transport gets only one copy of the protocols' code.
+  [[gnu::noinline]] bool deliver_counted(Link& link, const Packet& packet) {
+    return associations_.deliver(link, packet,
+                                 [this](association::Association& peer, const Packet& own) {
+                                   protocols_.dispatch(entry_of(peer), own);
+                                 });
+  }
+
+  PeerTable& peers_;
+  proto::Protocols& protocols_;
+  association::Associations& associations_;
+  Error& shortage_;
+};
+
+}  // namespace keel::core

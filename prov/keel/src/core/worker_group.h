@@ -1,0 +1,48 @@
+// A domain's workers, and the steps that need all of them.
+#pragma once
+
+#include <mutex>
+
+#include "core/worker_set.h"
+
+namespace keel::core {
+
+// Its calls take the domain's mutex themselves, unless they say otherwise.
+class WorkerGroup {
+ public:
+  WorkerGroup(Resources& resources, std::mutex& mutex) : resources_(resources), mutex_(mutex) {}
+
+  // These two need a visit and the mutex. After `withdraw`, the worker is only to be closed.
+  void add(Worker& worker);
+  void withdraw(Worker& worker) noexcept;
+  // This may take long. Meanwhile the others are driven, here and by `drive_elsewhere`, since they
+  // may be the ones that have to take what it sends.
+  void close(Worker& worker, const std::function<void()>& drive_elsewhere) noexcept;
+  void drive_open_ones() noexcept;
+
+  // A follower is attached to every worker, as a region's counter must be.
+  void follow(WorkerSet& follower);
+  void stop_following(WorkerSet& follower) noexcept;
+
+  // Returns once no peer can reach a region that has left the table.
+  void revoke(const memory::Region& region) noexcept;
+  // Returns once no device serves the region.
+  void unpin(const memory::Region& region, memory::Unpin what = memory::Unpin::all) noexcept;
+
+  // These two need the mutex. The first has those that are closing too.
+  const std::vector<Worker*>& all() const { return workers_; }
+  // Without locks, the workers' counters may be slightly behind, and the caches' are left out.
+  Stats stats(bool may_lock) const;
+
+ private:
+  Resources& resources_;
+  std::mutex& mutex_;
+  std::vector<Worker*> workers_;
+  // Those that have not been withdrawn.
+  std::vector<Worker*> followed_;
+  std::vector<WorkerSet*> followers_;
+  // The counters of those that have closed.
+  Stats closed_stats_;
+};
+
+}  // namespace keel::core
