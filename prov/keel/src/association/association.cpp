@@ -39,11 +39,6 @@ const Transition& transition_to(State state) {
   return kTransitions[static_cast<size_t>(state)];
 }
 
-// A count can ride on any packet that has no use for these two bytes.
-bool has_room_for_count(const PacketHeader& header) {
-  return (header.detail[0] | header.detail[1]) == 0;
-}
-
 }  // namespace
 
 const char* name_of(State state) { return transition_to(state).name; }
@@ -77,30 +72,14 @@ bool Association::say(const PacketHeader& header, std::span<const std::byte> byt
   return true;
 }
 
+bool Association::grow_replay(size_t size) noexcept {
+  const bool has_grown = replay.grow(owner->pool, size);
+  if (!has_grown || replay.is_half_full()) owner->ask_for_count(*this);
+  return has_grown;
+}
+
 std::byte* Association::reserve_with_copy(size_t size) noexcept {
-  if (replay.make_room(owner->pool, size)) [[likely]]
-    return owner->reserved = link->reserve(size);
-  owner->ask_for_count(*this);
-  return nullptr;
-}
-
-PacketHeader Association::with_count(PacketHeader header) const noexcept {
-  if (!has_room_for_count(header)) return header;
-  const auto low = static_cast<uint16_t>(delivered);
-  std::memcpy(header.detail, &low, sizeof low);
-  header.flags |= kCarriesCount;
-  return header;
-}
-
-// The copy is made once the packet is on its way, so the peer does not wait for it.
-std::byte* Association::keep(const PacketHeader& header, size_t size) noexcept {
-  if (has_room_for_count(header)) on_link().told = delivered;
-  on_link().last_packet = link->counts().sent;
-  owner->watch(*this);
-  std::byte* copy = replay.append(header, size);
-  if (replay.is_half_full()) [[unlikely]]
-    owner->ask_for_count(*this);
-  return copy;
+  return owner->reserved = make_room(size) ? link->reserve(size) : nullptr;
 }
 
 void Association::commit_with_copy(const PacketHeader& header, size_t size,
@@ -111,8 +90,7 @@ void Association::commit_with_copy(const PacketHeader& header, size_t size,
 
 bool Association::offer_with_copy(const PacketHeader& header, const IoList& message, Range part,
                                   Urgency urgency) noexcept {
-  if (!replay.make_room(owner->pool, part.size()) ||
-      !link->offer(with_count(header), message, part, urgency))
+  if (!make_room(part.size()) || !link->offer(with_count(header), message, part, urgency))
     return false;
   message.copy_out(part.start, keep(header, part.size()), part.size());
   return true;

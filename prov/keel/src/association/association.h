@@ -72,7 +72,9 @@ struct Association {
            (is_open() ? link->counts().arrived < on_link().last_packet : !has_all_arrived);
   }
 
-  // These four are as in Link, and also keep the copy for replay.
+  // These five are as in Link, and also keep the copy for replay. The first is for one that is
+  // ready and can break, and is defined in associations.h.
+  inline bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept;
   std::byte* reserve(size_t size) noexcept {
     if (state != State::ready) return nullptr;
     return link->caps.can_break ? reserve_with_copy(size) : link->reserve(size);
@@ -154,8 +156,20 @@ struct Association {
   void commit_with_copy(const PacketHeader& header, size_t size, Urgency urgency) noexcept;
   bool offer_with_copy(const PacketHeader& header, const IoList& message, Range part,
                        Urgency urgency) noexcept;
-  PacketHeader with_count(PacketHeader header) const noexcept;
-  std::byte* keep(const PacketHeader& header, size_t size) noexcept;
+  bool make_room(size_t size) noexcept { return replay.has_room(size) || grow_replay(size); }
+  [[gnu::noinline]] bool grow_replay(size_t size) noexcept;
+  // A count can ride on any packet that has no use for these two bytes.
+  static bool has_room_for_count(const PacketHeader& header) {
+    return (header.detail[0] | header.detail[1]) == 0;
+  }
+  PacketHeader with_count(PacketHeader header) const noexcept {
+    if (!has_room_for_count(header)) return header;
+    const auto low = static_cast<uint16_t>(delivered);
+    std::memcpy(header.detail, &low, sizeof low);
+    header.flags |= kCarriesCount;
+    return header;
+  }
+  inline std::byte* keep(const PacketHeader& header, size_t size) noexcept;
 };
 
 }  // namespace keel::association

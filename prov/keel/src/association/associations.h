@@ -110,6 +110,10 @@ class Associations {
   // std::bad_alloc.
   template <class Dispatch>
   bool deliver(Link& link, Packet packet, Dispatch dispatch);
+  // The same for the protocols' fast path. `take` is given a run of the packets, in the form that
+  // Protocols::receive_at_once wants. Returns how many it took.
+  template <class Take>
+  uint32_t deliver_small(Link& link, std::span<const Packet> packets, Take take) noexcept;
   // Throws std::bad_alloc, having taken nothing.
   void on_control(Association& association, const Packet& packet);
 
@@ -187,6 +191,13 @@ class Associations {
   void begin_watch(Association& association) noexcept;
   void check_counts(Association& association) noexcept;
   bool take_count(Association& association, uint64_t count) noexcept;
+  bool take_count(Association& association, const PacketHeader& header) noexcept {
+    uint16_t low = 0;
+    std::memcpy(&low, header.detail, sizeof low);
+    const uint64_t before = association.replay.acknowledged();
+    const auto more = static_cast<uint16_t>(low - before);
+    return more == 0 || take_count(association, before + more);
+  }
   static bool send_count(Association& association) noexcept;
 
   bool continue_drain(Association& association, unsigned& work) noexcept;
@@ -215,6 +226,43 @@ class Associations {
   bool is_sharing_out_ = false;
 };
 
+// The copy is made once the packet is on its way, so the peer does not wait for it.
+inline std::byte* Association::keep(const PacketHeader& header, size_t size) noexcept {
+  if (has_room_for_count(header)) on_link().told = delivered;
+  on_link().last_packet = link->counts().sent;
+  owner->watch(*this);
+  return replay.append(header, size);
+}
+
+inline bool Association::put_small(const PacketHeader& header, const std::byte* payload,
+                                   size_t size) noexcept {
+  if (!make_room(size) || !link->put_small(with_count(header), payload, size)) return false;
+  copy_bytes(keep(header, size), payload, size);
+  return true;
+}
+
+// Counts only grow, so the last one of the run will do.
+template <class Take>
+uint32_t Associations::deliver_small(Link& link, std::span<const Packet> packets,
+                                     Take take) noexcept {
+  Association& association = owner_of(link);
+  if (&link != association.link || !association.on_link().is_joined) return 0;
+  const uint32_t count = take([&](uint32_t most, auto take_one) {
+    const Packet* next = packets.data();
+    const Packet* end = next + std::min<size_t>(most, packets.size());
+    while (next != end && next->size <= kSmallPayload &&
+           take_one(next->header, next->payload, next->size))
+      ++next;
+    association.delivered += static_cast<uint64_t>(next - packets.data());
+    return static_cast<uint32_t>(next - packets.data());
+  });
+  if (count == 0) return 0;
+  watch(association);
+  if (const PacketHeader& last = packets[count - 1].header; (last.flags & kCarriesCount) != 0)
+    take_count(association, last);
+  return count;
+}
+
 template <class Dispatch>
 bool Associations::deliver(Link& link, Packet packet, Dispatch dispatch) {
   Association& association = owner_of(link);
@@ -231,11 +279,7 @@ bool Associations::deliver(Link& link, Packet packet, Dispatch dispatch) {
     return true;
   }
   if ((header.flags & kCarriesCount) != 0) {
-    uint16_t low = 0;
-    std::memcpy(&low, header.detail, sizeof low);
-    const uint64_t before = association.replay.acknowledged();
-    const auto more = static_cast<uint16_t>(low - before);
-    if (more != 0 && !take_count(association, before + more)) return true;
+    if (!take_count(association, header)) return true;
     header.flags &= ~kCarriesCount;
     header.detail[0] = header.detail[1] = 0;
   }

@@ -62,8 +62,7 @@ void Associations::begin_watch(Association& association) noexcept {
 
 void Associations::check_counts(Association& association) noexcept {
   if (association.state != State::ready) return;
-  // Room that was made for a packet which then did not go.
-  if (association.replay.empty()) association.replay.acknowledge(pool, association.replay.sent());
+  association.replay.trim(pool);
   if (!association.connection->in_watched.is_linked() ||
       association.connection->quiet_checks++ == 0)
     return;

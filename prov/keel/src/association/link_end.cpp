@@ -87,6 +87,7 @@ void Associations::detach(Association& association, bool has_broken) noexcept {
   }
   if (association.link->served.channel != 0) association.served = association.link->served;
   LinkBudget::forget(association);
+  association.replay.trim(pool);
   association.link = nullptr;
   association.on_link() = {};
 }

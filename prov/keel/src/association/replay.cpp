@@ -26,7 +26,6 @@ ReplayBlock* ReplayPool::take(size_t room) noexcept {
 
 void ReplayPool::give_back(ReplayBlock& block) noexcept {
   in_use_ -= block.capacity;
-  block.last = block.count = block.used = 0;
   move_to(spare_[block.capacity == kBlockSizes[0] ? 0 : 1], block);
 }
 
@@ -35,43 +34,51 @@ void ReplayPool::trim() noexcept {
     spare.clear_and_dispose(std::default_delete<ReplayBlock>());
 }
 
+void Replay::give_back(ReplayPool& pool, ReplayBlock& block) noexcept {
+  if (&block == &blocks_.back()) room_ = 0;
+  bytes_ -= block.capacity;
+  pool.give_back(block);
+}
+
+// The bounds are checked only here, so they allow for a whole block of empty packets.
 bool Replay::grow(ReplayPool& pool, size_t size) noexcept {
-  if (!empty() && (bytes_ >= kMostBytes || pool.in_use() >= ReplayPool::kMostBytes)) return false;
+  if (!empty() && (bytes_ >= kMostBytes || pool.in_use() >= ReplayPool::kMostBytes ||
+                   sent_ - acknowledged_ + kBlockSizes[1] / room_for(0) > kMostPackets))
+    return false;
   // Room that was made and not used would otherwise stay behind the new block.
-  if (!blocks_.empty() && blocks_.back().count == 0) {
-    bytes_ -= blocks_.back().capacity;
-    pool.give_back(blocks_.back());
-  }
+  if (!blocks_.empty() && blocks_.back().start == sent_) give_back(pool, blocks_.back());
   ReplayBlock* block = pool.take(room_for(size));
   if (block == nullptr) return false;
-  block->last = sent_;
+  block->start = sent_;
   blocks_.push_back(*block);
+  next_ = block->bytes.get();
+  room_ = block->capacity;
   bytes_ += block->capacity;
   return true;
 }
 
-std::byte* Replay::append(const PacketHeader& header, size_t size) noexcept {
-  ReplayBlock& block = blocks_.back();
-  std::byte* place = &block.bytes[block.used];
-  const Record record{header, size};
-  std::memcpy(place, &record, sizeof record);
-  block.used += static_cast<uint32_t>(room_for(size));
-  block.last = ++sent_;
-  ++block.count;
-  return place + sizeof record;
-}
-
 void Replay::acknowledge(ReplayPool& pool, uint64_t count) noexcept {
   acknowledged_ = count;
-  while (!blocks_.empty() && blocks_.front().last <= count) {
-    bytes_ -= blocks_.front().capacity;
-    pool.give_back(blocks_.front());
+  while (!blocks_.empty() && last_of(blocks_.begin()) <= count) {
+    ReplayBlock& block = blocks_.front();
+    // In a conversation, each answer frees the block that the next packet would take.
+    if (&block == &blocks_.back() && pool.in_use() < ReplayPool::kMostBytes / 4) {
+      block.start = sent_;
+      next_ = block.bytes.get();
+      room_ = block.capacity;
+      return;
+    }
+    give_back(pool, block);
   }
 }
 
+void Replay::trim(ReplayPool& pool) noexcept {
+  while (empty() && !blocks_.empty()) give_back(pool, blocks_.front());
+}
+
 void Replay::reset(ReplayPool& pool) noexcept {
-  acknowledge(pool, sent_);
   sent_ = acknowledged_ = 0;
+  trim(pool);
 }
 
 }  // namespace keel::association

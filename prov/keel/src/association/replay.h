@@ -14,10 +14,8 @@ struct ReplayBlock {
   ListHook hook;
   std::unique_ptr<std::byte[]> bytes;
   uint32_t capacity = 0;
-  uint32_t used = 0;
-  // The number of its last packet, and how many it has.
-  uint64_t last = 0;
-  uint64_t count = 0;
+  // The numbers of its packets begin after this one. They end at the next block's, or the latest.
+  uint64_t start = 0;
 };
 
 // An endpoint's blocks. Those that come back are used again first, while they are in a cache.
@@ -62,26 +60,31 @@ class Replay {
     return bytes_ > kMostBytes / 2 || sent_ - acknowledged_ > kMostPackets / 2;
   }
 
-  // Returns false if the peer must acknowledge some first, or there is no memory.
-  bool make_room(ReplayPool& pool, size_t size) noexcept {
-    return sent_ - acknowledged_ < kMostPackets &&
-           ((!blocks_.empty() && blocks_.back().capacity - blocks_.back().used >= room_for(size)) ||
-            grow(pool, size));
+  bool has_room(size_t size) const { return room_ >= room_for(size); }
+  // Makes that room. Returns false if the peer must acknowledge some first, or there is no memory.
+  bool grow(ReplayPool& pool, size_t size) noexcept;
+  // Takes it, and returns the place for the payload.
+  std::byte* append(const PacketHeader& header, size_t size) noexcept {
+    auto* record = new (next_) Record{header, size};
+    next_ += room_for(size);
+    room_ -= room_for(size);
+    ++sent_;
+    return reinterpret_cast<std::byte*>(record + 1);
   }
-  // Takes that room, and returns the place for the payload.
-  std::byte* append(const PacketHeader& header, size_t size) noexcept;
-  // Frees the packets up to that count, which must lie between the two above.
+  // Frees the packets up to that count, which must lie between the two above. It may keep one block
+  // for the next, until `trim`.
   void acknowledge(ReplayPool& pool, uint64_t count) noexcept;
+  void trim(ReplayPool& pool) noexcept;
   void reset(ReplayPool& pool) noexcept;
 
   // Offers `send(packet, is_last)` those after number `resent`, until it returns false, and counts
   // them there.
   template <class Send>
   void resend(uint64_t& resent, Send send) const {
-    for (const ReplayBlock& block : blocks_) {
-      if (block.last <= resent) continue;
-      const std::byte* next = block.bytes.get();
-      for (uint64_t number = block.last - block.count + 1; number <= block.last; ++number) {
+    for (auto block = blocks_.begin(); block != blocks_.end(); ++block) {
+      const uint64_t last = last_of(block);
+      const std::byte* next = block->bytes.get();
+      for (uint64_t number = block->start + 1; number <= last && resent < last; ++number) {
         Record record;
         std::memcpy(&record, next, sizeof record);
         if (number > resent) {
@@ -101,12 +104,18 @@ class Replay {
   };
 
   static size_t room_for(size_t size) { return sizeof(Record) + (size + 31) / 32 * 32; }
-  bool grow(ReplayPool& pool, size_t size) noexcept;
+  uint64_t last_of(List<ReplayBlock>::const_iterator block) const {
+    return ++block != blocks_.end() ? block->start : sent_;
+  }
+  void give_back(ReplayPool& pool, ReplayBlock& block) noexcept;
 
   List<ReplayBlock> blocks_;
+  // What is left of the last block.
+  std::byte* next_ = nullptr;
+  uint32_t room_ = 0;
+  uint32_t bytes_ = 0;
   uint64_t sent_ = 0;
   uint64_t acknowledged_ = 0;
-  size_t bytes_ = 0;
 };
 
 }  // namespace keel::association

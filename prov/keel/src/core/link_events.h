@@ -31,9 +31,10 @@ class LinkEvents final : public LinkOwner {
   void quota_changed() noexcept override { associations_.share_out_room(); }
   void link_down(Link& link) noexcept override { associations_.link_down(link); }
 
-  bool deliver(Link& link, const Packet& packet) noexcept override {
+  size_t deliver(Link& link, std::span<const Packet> packets) noexcept override;
+  // For a link that cannot break. Returns false if there is no memory for the packet.
+  bool deliver(Link& link, const Packet& packet) noexcept {
     try {
-      if (link.caps.can_break) return deliver_counted(link, packet);
       protocols_.dispatch(peer_of(link), packet);
       return true;
     } catch (const std::bad_alloc&) {
@@ -67,13 +68,7 @@ class LinkEvents final : public LinkOwner {
     return *static_cast<proto::Request*>(request);
   }
 
-  // Apart, so that the inlined transport gets only one copy of the protocols' code.
-  [[gnu::noinline]] bool deliver_counted(Link& link, const Packet& packet) {
-    return associations_.deliver(link, packet,
-                                 [this](association::Association& peer, const Packet& own) {
-                                   protocols_.dispatch(entry_of(peer), own);
-                                 });
-  }
+  [[gnu::noinline]] bool deliver_any(Link& link, const Packet& packet) noexcept;
 
   PeerTable& peers_;
   proto::Protocols& protocols_;

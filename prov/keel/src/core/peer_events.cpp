@@ -29,7 +29,7 @@ void PeerEvents::start_polling(Transport& transport) noexcept {
   if (&transport == inlined_transport || std::ranges::find(polled_, &transport) != polled_.end())
     return;
   polled_.push_back(&transport);
-  protocols_.glances = 0;
+  protocols_.glances = {};
 }
 
 bool PeerEvents::revive_if_due(PeerEntry& peer) noexcept {

@@ -50,7 +50,7 @@ Worker::Worker(Resources& resources, const Options& options)
 
 void Worker::open_transports(Resources& resources, const Options& options) {
   peer_events_.inlined_transport = shm_ = nullptr;
-  protocols_.glances = 0;
+  protocols_.glances = {};
   others_.clear();
   transports_.clear();
   associations_.survey_transports();
@@ -163,7 +163,7 @@ unsigned Worker::flush() noexcept {
 
 bool Worker::progress() noexcept {
   unsigned work = 0;
-  protocols_.glances = 0;
+  protocols_.glances = {};
   if (shm_ != nullptr) [[likely]]
     work = shm_->poll(*this, idle_polls_ != 0);
   if (!others_.empty()) work += poll_others();

@@ -67,20 +67,16 @@ class Worker final {
   // none.
   void open_transports(Resources& resources, const Options& options);
 
-  // Small messages within the node get a copy of the code in which most conditions are known.
-  // Returns false, having done nothing, if the message needs `send`. It must be in one piece.
+  // Small messages get a copy of the code in which most conditions are known. Returns false, having
+  // done nothing, if the message needs `send`. It must be in one piece.
   bool try_send(fi_addr_t to, const proto::SendCall& call) noexcept {
     PeerEntry* peer = peers_.known(to);
-    if (call.data.size() > shm::kSlotPayload || peer == nullptr ||
-        (peer->detours | memory::Monitor::events_behind()) != 0 || !peer->is_inlined ||
-        !protocols_.may_send_at_once(*peer, call))
+    if (call.data.size() > kSmallPayload || peer == nullptr ||
+        (peer->detours | memory::Monitor::events_behind()) != 0)
       return false;
-    auto& link = static_cast<shm::Link&>(*peer->link);
-    if (!link.put_small(proto::Eager::header_of(call), call.data.front(), call.data.size()))
-      return false;
-    protocols_.sent_at_once(*peer, link, call);
-    rouse_if_needed();
-    return true;
+    if (peer->is_inlined) [[likely]]
+      return try_send_by(static_cast<shm::Link&>(*peer->link), *peer, call);
+    return peer->link->caps.can_break && try_send_by(*peer, *peer, call);
   }
   int send(fi_addr_t to, const proto::SendCall& call);
   // Takes what proto::Tx has prepared.
@@ -99,11 +95,13 @@ class Worker final {
   // In a tight loop, most polls need only glance at the rings. After an idle `progress`, this
   // counts up to `most` such polls in advance, and returns how many it allows.
   unsigned allow_glances(unsigned most) noexcept {
-    if (!others_.empty() || shm_ == nullptr || shm_->has_closing_links() ||
-        protocols_.has_busy_peers())
+    if ((shm_ != nullptr && shm_->has_closing_links()) || protocols_.has_busy_peers() ||
+        (others_.empty() ? shm_ == nullptr
+                         : others_.size() != 1 || !others_.front()->allows_glances()))
       return 0;
     const unsigned allowed = std::min(most, clock_mask_ & ~idle_polls_);
-    protocols_.glances = static_cast<int>(allowed);
+    (others_.empty() ? protocols_.glances.at_rings : protocols_.glances.at_device) =
+        static_cast<int>(allowed);
     idle_polls_ += allowed;
     return allowed;
   }
@@ -115,10 +113,17 @@ class Worker final {
     return cost;
   }
   // If true, that was a poll which found nothing. If false, the caller must call `progress`.
-  bool glance() noexcept { return --protocols_.glances >= 0 && shm_->looks_idle(); }
+  bool glance() noexcept { return --protocols_.glances.at_rings >= 0 && shm_->looks_idle(); }
+  // The same while a device has links too. It is apart so that the first makes no call.
+  bool may_glance_at_device() const noexcept { return protocols_.glances.at_device > 0; }
+  bool glance_at_device() noexcept {
+    --protocols_.glances.at_device;
+    return (shm_ == nullptr || shm_->looks_idle()) && others_.front()->looks_idle();
+  }
   // Whichever of the two is due, for a caller that never yields.
   void poll() noexcept {
-    if (!glance() && !progress()) allow_glances(UINT_MAX);
+    if (!glance() && !(may_glance_at_device() && glance_at_device()) && !progress())
+      allow_glances(UINT_MAX);
   }
   // Ends peers' access to a region that has left the table. Until it returns true, the caller
   // must drive progress and call it again. `insists` cuts the links that are in the way.
@@ -178,7 +183,8 @@ class Worker final {
   // The first part of closing, but with no goodbye, for a process that ends without fi_close.
   bool exit_step() noexcept;
 
-  // These two are for the transport that is inlined.
+  // These are for the transport that is inlined.
+  static constexpr bool kTakesRuns = true;
   bool deliver(Link& link, const Packet& packet) noexcept {
     return link_events_.deliver(link, packet);
   }
@@ -190,6 +196,15 @@ class Worker final {
  private:
   enum class Phase : uint8_t { open, flushing, halting, closed };
 
+  bool try_send_by(auto& out, PeerEntry& peer, const proto::SendCall& call) noexcept {
+    Link& link = *peer.link;
+    if (!protocols_.may_send_at_once(peer, call) ||
+        !out.put_small(proto::Eager::header_of(call), call.data.front(), call.data.size()))
+      return false;
+    protocols_.sent_at_once(peer, link, call);
+    rouse_if_needed();
+    return true;
+  }
   [[gnu::cold]] int refuse(PeerEntry& peer, const Error& cause) noexcept;
 
   [[gnu::noinline]] unsigned poll_others() noexcept;

@@ -142,10 +142,18 @@ inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sou
       gate.leave_alone();
       return -FI_EAGAIN;
     }
-    if (sources == nullptr) return poll_into(entries, count);
+    if (sources == nullptr)
+      return worker->may_glance_at_device() ? glance_or_poll_into(entries, count)
+                                            : poll_into(entries, count);
   }
   gate.leave_alone();
   return poll_and_take(entries, count, sources);
+}
+
+ssize_t CompletionQueue::glance_or_poll_into(void* entries, size_t count) noexcept {
+  if (!workers().sole()->glance_at_device()) return poll_into(entries, count);
+  workers().gate.leave_alone();
+  return -FI_EAGAIN;
 }
 
 ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {

@@ -36,6 +36,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   bool is_progress_due();
   // For an empty queue with a sole worker, whose completions then go straight to the caller. The
   // caller has entered the gate, and this leaves it.
+  [[gnu::noinline]] ssize_t glance_or_poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_and_take(void* entries, size_t count, fi_addr_t* sources) noexcept;
   [[gnu::noinline]] void describe_failure(fi_cq_err_entry& entry);

@@ -30,7 +30,10 @@ void Replies::send_acks(Peer& peer, ConcreteLink& link) noexcept {
   uint64_t& owed = peer.replies.acks_owed_;
   if (owed == 0) return;
   // With no detour, no earlier answer is waiting.
-  if (peer.detours == 0 && link.put_small(make_header(Kind::ack, owed), nullptr, 0)) {
+  const PacketHeader header = make_header(Kind::ack, owed);
+  if (peer.detours == 0 &&
+      (std::is_final_v<ConcreteLink> ? link.put_small(header, nullptr, 0)
+                                     : peer.try_send(header, {}, {}, Urgency::unhurried))) {
     owed = 0;
   } else {
     protocols_.mark_busy(peer);

@@ -49,7 +49,7 @@ class Protocols {
     if ((peer.detours & Peer::kBusy) != 0) return;
     peer.detours |= Peer::kBusy;
     busy_.push_back(peer);
-    glances = 0;
+    glances = {};
   }
   // For a peer that an operation now waits for.
   void await(Peer& peer) noexcept { nudges.await(peer, peer.nudges); }
@@ -91,8 +91,12 @@ class Protocols {
            peer.has_unarrived();
   }
 
-  // The polls that the worker may yet make without asking `has_busy_peers`.
-  int glances = 0;
+  // The polls that the worker may yet make without asking `has_busy_peers`: those that need
+  // only check the rings, and those that must also check a device.
+  struct alignas(8) {
+    int at_rings = 0;
+    int at_device = 0;
+  } glances;
   // Who drives them now. Beside a thread of ours, the application may be doing anything else.
   enum class Poller : uint8_t { application, automatic_progress, async_progress };
   Poller poller = Poller::application;

@@ -57,7 +57,8 @@ unsigned Replies::flush(Peer& peer) noexcept {
     if (!peer.try_send(reply.header, {reply.payload.data(), size}, {0, size})) return packets;
     state.held_bytes_ -= size;
   }
-  if (state.acks_owed_ != 0 && peer.try_send(make_header(Kind::ack, state.acks_owed_)))
+  if (state.acks_owed_ != 0 &&
+      peer.try_send(make_header(Kind::ack, state.acks_owed_), {}, {}, Urgency::unhurried))
     state.acks_owed_ = 0;
   return packets;
 }

@@ -29,6 +29,9 @@ static_assert(sizeof(PacketHeader) == 24);
 constexpr size_t kSmallestPacketLimit = 4096 + 128;
 constexpr uint32_t kLargestPacketLimit = 64 << 10;
 
+// Up to here, a payload can take the fast path on any link.
+constexpr size_t kSmallPayload = 32;
+
 struct Packet {
   PacketHeader header;
   // Valid until the handler returns. A peer may still change these bytes, so copy, then check.
@@ -42,6 +45,9 @@ enum class Urgency {
   more,
   // The sender will wait for the link's `arrived` count to cover this packet.
   confirm,
+  // An answer that may share the way with what the application sends next, if the link expects
+  // that.
+  unhurried,
 };
 
 // What the end of a link, or of an attempt to make one, says of the peer.
@@ -157,6 +163,11 @@ class Link {
   }
   // If the link can break, the room can still be read afterwards, until the transport's next call.
   virtual void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept = 0;
+  // Those three at once, for up to kSmallPayload bytes. Returns false if `reserve` must decide.
+  virtual bool put_small(const PacketHeader& header, const std::byte* payload,
+                         size_t size) noexcept {
+    return put_by(*this, header, payload, size);
+  }
   // May send a packet of an eager message in a faster way than those three. The payload is free
   // again when it returns. Returns false, having sent nothing, if it has none.
   virtual bool offer(const PacketHeader& /*header*/, const IoList& /*message*/, Range /*part*/,
@@ -196,6 +207,7 @@ class Link {
   State state = State::connecting;
   // Set once packets from the peer can arrive.
   bool is_receiving = false;
+  bool is_aborted = false;
   // Set by the time the link is ready, as are the optional parts.
   LinkCaps caps;
   DirectIo* direct = &DirectIo::none();
@@ -221,6 +233,16 @@ class Link {
   RmaMark served;
 
  protected:
+  // For a link that wants its own two steps inlined.
+  static bool put_by(auto& link, const PacketHeader& header, const std::byte* payload,
+                     size_t size) noexcept {
+    std::byte* room = link.reserve(size);
+    if (room == nullptr) return false;
+    copy_bytes(room, payload, size);
+    link.commit(header, size, Urgency::normal);
+    return true;
+  }
+
   Link(const Address& peer, uint64_t& eager_counter, uint64_t& pipelined_counter)
       : eager_bytes(eager_counter), pipelined_bytes(pipelined_counter), remote(peer) {}
   ~Link() = default;

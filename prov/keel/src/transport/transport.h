@@ -80,9 +80,9 @@ class LinkOwner {
   virtual void identified(Link& link) noexcept = 0;
   // It can now take packets. Not needed before `connect` has returned it, but allowed.
   virtual void link_ready(Link& link) noexcept = 0;
-  // Returns false if there is no memory for the packet. The link must offer it again later, and
-  // before any that follows it.
-  virtual bool deliver(Link& link, const Packet& packet) noexcept = 0;
+  // Returns how many it has taken. The link must offer the rest again later, and before any that
+  // follow, unless it has been aborted meanwhile.
+  virtual size_t deliver(Link& link, std::span<const Packet> packets) noexcept = 0;
   // A packet waits for more, or else for the next poll. The application may make neither call.
   virtual void holds_back(Link& link) noexcept = 0;
   virtual void direct_finished(void* request) noexcept = 0;
@@ -162,6 +162,10 @@ class Transport {
   virtual bool needs_polls() const noexcept { return true; }
   // Delivers what has arrived. Returns how much happened.
   virtual unsigned poll() noexcept = 0;
+  // After a poll that found nothing: whether the next few may be `looks_idle` alone. If that says
+  // no, a poll follows.
+  virtual bool allows_glances() const noexcept { return false; }
+  virtual bool looks_idle() noexcept { return false; }
   // The next poll must not leave out what a tight loop looks at only now and then.
   virtual void hurry() noexcept {}
   // What the last poll cost beyond a glance at memory, in such glances.

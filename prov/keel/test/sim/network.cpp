@@ -273,7 +273,6 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
   std::shared_ptr<Pipe> in;
   std::shared_ptr<Pipe> rma;
   uint64_t delivered = 0;
-  bool is_aborted = false;
 
  private:
   // The last acknowledgements are lost with the link.
@@ -552,7 +551,7 @@ class SimTransport final : public Transport {
       const Packet packet{item.header, item.payload.data(), item.payload.size()};
       if (const auto key = network_.keys_.find(item.returned_key); key != network_.keys_.end())
         key->second.is_returned = true;
-      if (!in_keel([&] { return context_.owner.deliver(link, packet); })) {
+      if (!in_keel([&] { return context_.owner.deliver(link, {&packet, 1}) != 0; })) {
         ++network_.redeliveries;
         break;
       }

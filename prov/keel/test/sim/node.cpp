@@ -47,7 +47,11 @@ void Node::remove_address(uint64_t peer) {
 
 int Node::send(uint64_t to, const proto::SendCall& message) {
   const fi_addr_t index = index_of(to);
-  return call([&] { return worker->send(index, message); });
+  return call([&] {
+    return message.data.contiguous() && worker->try_send(index, message)
+               ? 0
+               : worker->send(index, message);
+  });
 }
 
 int Node::receive(uint64_t source, proto::ReceiveCall wanted) {
@@ -88,7 +92,11 @@ int Node::access(uint64_t target, const RmaCall& rma) {
 
 void Node::progress() {
   const InKeel keel;
+  // Every other poll is as fi_cq_read makes it, and so can take the fast path.
+  const bool lends = ++polls_ % 2 == 0 && queue_.empty() && loaned_.empty();
+  if (lends) queue_.lend(loan_, std::size(loan_));
   worker->progress();
+  if (lends) loaned_ = {loan_, queue_.reclaim()};
 }
 
 void Node::progress_in_background() {
@@ -111,6 +119,7 @@ bool Node::close_step() {
 }
 
 std::optional<Event> Node::next_event() {
+  if (!loaned_.empty()) return Event{std::exchange(loaned_, loaned_.subspan(1)).front(), {}, 0};
   if (queue_.empty()) return std::nullopt;
   Event event{queue_.front().entry, {}, 0};
   if (queue_.front().outcome == proto::Outcome::missed) {

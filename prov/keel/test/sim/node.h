@@ -69,6 +69,9 @@ class Node {
   Network& network_;
   core::AddressTable addresses_;
   proto::CompletionQueue queue_{false};
+  unsigned polls_ = 0;
+  fi_cq_tagged_entry loan_[4];
+  std::span<fi_cq_tagged_entry> loaned_;
 };
 
 }  // namespace keel::sim

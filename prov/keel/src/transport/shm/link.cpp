@@ -122,7 +122,7 @@ void Link::drop_buffers() noexcept {
 }
 
 void Link::abort(Error cause) noexcept {
-  aborted_ = true;
+  is_aborted = true;
   transport_.close(*this, std::move(cause));
 }
 

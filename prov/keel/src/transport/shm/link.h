@@ -46,9 +46,9 @@ class Link final : public keel::Link, public DirectIo {
     return part.size() >= kSmallestOffer && try_offer(header, message, part);
   }
 
-  // Reserves, fills and commits at once, for a ready link and a payload that fits in a slot.
-  // Returns false if `reserve` must decide.
-  bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept {
+  bool put_small(const PacketHeader& header, const std::byte* payload,
+                 size_t size) noexcept override {
+    static_assert(kSmallPayload <= kSlotPayload);
     const std::atomic<uint32_t>& attention = out_.segment()->attention;
     if (state != State::ready ||
         attention.load(std::memory_order_relaxed) == RingSegment::kReaderGone ||
@@ -124,7 +124,6 @@ class Link final : public keel::Link, public DirectIo {
   Attention watch_ = Attention::parked;
   // A reservation has failed since the endpoint last prepared to sleep.
   bool blocked_ = false;
-  bool aborted_ = false;
   bool hello_sent_ = false;
   // The peer no longer reads this link; and what its socket last showed.
   bool has_peer_left_ = false;

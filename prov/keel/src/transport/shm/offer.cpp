@@ -76,7 +76,7 @@ bool Link::fetch(Packet& packet, uint64_t address) noexcept {
   });
   if (outcome == Fetch::pending) {
     // Its writer has died in the call, and so has reported nothing as sent.
-    if (state == State::closing) aborted_ = true;
+    if (state == State::closing) is_aborted = true;
     return false;
   }
   std::optional<Nanos> elapsed;

@@ -83,8 +83,8 @@ unsigned Transport::reap() noexcept {
   unsigned reaped = 0;
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
-    if (!link.aborted_ && !link.is_receiving && accept_shortage_) continue;
-    if (!link.aborted_ && link.is_receiving && link.in_.has_packet()) {
+    if (!link.is_aborted && !link.is_receiving && accept_shortage_) continue;
+    if (!link.is_aborted && link.is_receiving && link.in_.has_packet()) {
       start_polling(link);
       continue;
     }
@@ -100,7 +100,15 @@ unsigned Transport::reap() noexcept {
   return reaped;
 }
 
-unsigned Transport::poll() noexcept { return poll(context_.owner, false); }
+unsigned Transport::poll() noexcept {
+  struct {
+    bool deliver(Link& link, const Packet& packet) {
+      return owner.deliver(link, {&packet, 1}) != 0;
+    }
+    LinkOwner& owner;
+  } sink{context_.owner};
+  return poll(sink, false);
+}
 
 void Transport::start_polling(Link& link) noexcept {
   if (link.watch_ == Link::Attention::parked) polled_.push_back(&link);

@@ -18,8 +18,8 @@ class Transport final : public keel::Transport {
   std::string_view obstacle(const Address& peer) const noexcept override;
   keel::Link& connect(const Address& peer, const LinkHistory& history) override;
 
-  // For the worker to inline. `sink` has LinkOwner's `deliver`, and `receive_small(link, packets)`,
-  // which is offered the small packets first.
+  // For the worker to inline. `sink` has `deliver(link, packet)`. With kTakesRuns it also has
+  // `receive_small(link, packets)`, which is offered the small packets first.
   // After a wait, the first packet is probably the awaited one, and looking for a second would
   // delay it by a cache miss.
   template <class Sink>
@@ -65,7 +65,7 @@ class Transport final : public keel::Transport {
   [[gnu::noinline, gnu::flatten]] static unsigned deliver_any(Link& link, Sink& sink,
                                                               size_t budget) noexcept {
     unsigned packets = 0;
-    for (size_t spent = 0; spent < budget && !link.aborted_ && link.in_.has_packet(); ++packets) {
+    for (size_t spent = 0; spent < budget && !link.is_aborted && link.in_.has_packet(); ++packets) {
       Packet packet;
       BulkNote note;
       if (!link.in_.take(packet, note)) [[unlikely]] {
@@ -97,8 +97,8 @@ class Transport final : public keel::Transport {
   template <class Sink>
   [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Sink& sink, uint32_t budget) noexcept {
     unsigned packets = 0;
-    if constexpr (!std::is_same_v<Sink, LinkOwner>) {
-      if (!link.aborted_)
+    if constexpr (requires { Sink::kTakesRuns; }) {
+      if (!link.is_aborted)
         packets = sink.receive_small(link, [&](uint32_t most, auto take) {
           return link.in_.take_small(std::min(most, budget), take);
         });

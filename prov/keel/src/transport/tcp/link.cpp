@@ -220,6 +220,7 @@ bool Link::probe() noexcept {
 }
 
 void Link::abort(Error cause) noexcept {
+  is_aborted = true;
   if (state == State::closing) return;
   if (socket_) {
     ask_kernel_what_arrived();

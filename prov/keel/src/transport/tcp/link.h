@@ -106,6 +106,8 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   unsigned receive() noexcept;
   size_t bytes_to_ask_for() const noexcept;
   unsigned parse() noexcept;
+  unsigned deliver_run() noexcept;
+  void heed(uint8_t frame_flags) noexcept;
   void on_frame(const Frame& frame) noexcept;
   Grant* admit(const Span& span, Access access, std::span<std::byte>& bytes) noexcept;
   void on_receipt(uint64_t count) noexcept;

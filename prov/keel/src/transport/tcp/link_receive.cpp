@@ -9,6 +9,7 @@ namespace {
 
 // Then other links get their turn.
 constexpr unsigned kReadsPerTurn = 4;
+constexpr size_t kLongestRun = 32;
 // While a chunk may come, this bounds how much of it passes through the buffer.
 constexpr size_t kCautiousRead = 1 << 10;
 
@@ -63,6 +64,38 @@ unsigned Link::receive() noexcept {
   return work;
 }
 
+void Link::heed(uint8_t frame_flags) noexcept {
+  if ((frame_flags & kWantsQuickAck) != 0) owes_quick_ack_ = true;
+  if ((frame_flags & kWantsAckFrame) == 0) return;
+  owes_ack_ = true;
+  push_soon();
+}
+
+// Delivers the whole packets that lead the buffer, of which there must be one. Returns how many.
+unsigned Link::deliver_run() noexcept {
+  Packet run[kLongestRun];
+  uint8_t flags[kLongestRun];
+  size_t count = 0;
+  const std::byte* next = in_->front();
+  for (Frame frame; count != kLongestRun && in_->back() - next >= ssize_t{sizeof frame}; ++count) {
+    std::memcpy(&frame, next, sizeof frame);
+    next += sizeof frame;
+    if (frame.type != FrameType::packet || frame.size > kPacketLimit ||
+        in_->back() - next < frame.size)
+      break;
+    run[count] = {frame.header, next, frame.size};
+    flags[count] = frame.flags;
+    next += frame.size;
+  }
+  const size_t taken = transport_.context.owner.deliver(*this, {run, count});
+  for (size_t index = 0; index != taken; ++index) {
+    in_->begin += sizeof(Frame) + run[index].size;
+    heed(flags[index]);
+  }
+  has_undelivered_ = taken != count;
+  return static_cast<unsigned>(taken);
+}
+
 // Leaves less than one frame in the buffer, and room for the rest of it.
 unsigned Link::parse() noexcept {
   unsigned frames = 0;
@@ -84,22 +117,16 @@ unsigned Link::parse() noexcept {
     if (frame.type != FrameType::packet) {
       in.begin += sizeof frame;
       on_frame(frame);
+      heed(frame.flags);
+      ++frames;
     } else if (frame.size > kPacketLimit) {
       reject("a packet that is too large");
     } else if (in.size() < sizeof frame + frame.size) {
       break;
-    } else if (transport_.context.owner.deliver(
-                   *this, {frame.header, in.front() + sizeof frame, frame.size})) {
-      in.begin += sizeof frame + frame.size;
     } else {
-      has_undelivered_ = true;
-      return frames;
+      frames += deliver_run();
+      if (has_undelivered_) return frames;
     }
-    ++frames;
-    if ((frame.flags & kWantsQuickAck) != 0) owes_quick_ack_ = true;
-    if ((frame.flags & kWantsAckFrame) == 0) continue;
-    owes_ack_ = true;
-    push_soon();
   }
   if (in.size() == 0 || in.begin > Buffer::kCapacity / 2) {
     std::memmove(in.bytes, in.front(), in.size());

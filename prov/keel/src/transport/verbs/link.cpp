@@ -65,50 +65,62 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   const bool shuts_window = (returned & kWindowKey) != 0;
   const bool clears_way =
       (std::exchange(has_just_bound_, false) || shuts_window) && transport_.device_.repeats_binds();
-  const bool signalled = !is_inline || clears_way || urgency == Urgency::confirm ||
-                         posted_ - last_signalled_ + 1 >= signal_interval_;
+  const bool is_signalled = !is_inline || clears_way || urgency == Urgency::confirm;
   std::memcpy(reserved_.data, &header, sizeof header);
 
-  WorkRequest request;
-  request.work.opcode = IBV_WR_SEND;
+  ibv_send_wr& work =
+      next_work({reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key},
+                (is_inline ? IBV_SEND_INLINE : 0) | (is_signalled ? IBV_SEND_SIGNALED : 0));
+  work.opcode = IBV_WR_SEND;
   if (shuts_window) {
-    request.work.opcode = IBV_WR_SEND_WITH_INV;
-    request.work.invalidate_rkey = static_cast<uint32_t>(returned);
+    work.opcode = IBV_WR_SEND_WITH_INV;
+    work.invalidate_rkey = static_cast<uint32_t>(returned);
   } else if (const uint32_t owed = inbox_->window.owed(); owed != 0) {
-    request.work.opcode = IBV_WR_SEND_WITH_IMM;
-    request.work.imm_data = Notice{Notice::Type::credit, owed}.immediate();
+    work.opcode = IBV_WR_SEND_WITH_IMM;
+    work.imm_data = Notice{Notice::Type::credit, owed}.immediate();
     inbox_->window.repaid(owed);
   }
   --credits_;
   ++traffic_;
-  request.work.send_flags = (is_inline ? IBV_SEND_INLINE : 0) | (signalled ? IBV_SEND_SIGNALED : 0);
-  request.piece = {reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key};
   if (!is_inline) {
-    request.buffer = transport_.queues_->take_send_buffer();
+    buffers_[posted_ % kSlots] = transport_.queues_->take_send_buffer();
     ++buffers_held_;
   }
-  post(request);
+  Stats& stats = transport_.context_.stats;
+  ++stats.verbs_sends;
+  stats.verbs_inline_sends += is_inline ? 1 : 0;
+  if (last_signalled_ == posted_) ++stats.verbs_signalled_sends;
   if (urgency == Urgency::more) {
     transport_.context_.owner.holds_back(*this);
   } else {
     transport_.flush_batch();
   }
+}
 
-  Stats& stats = transport_.context_.stats;
-  ++stats.verbs_sends;
-  stats.verbs_inline_sends += is_inline ? 1 : 0;
-  stats.verbs_signalled_sends += signalled ? 1 : 0;
+// The conditions let the compiler drop all but the usual case from the two steps.
+[[gnu::flatten]] bool Link::put_small(const PacketHeader& header, const std::byte* payload,
+                                      size_t size) noexcept {
+  if (size > kSmallPayload || sizeof header + size > inline_limit_ || returned_key_ != 0 ||
+      has_just_bound_ || transport_.batch_size_ != 0) [[unlikely]]
+    return false;
+  return put_by(*this, header, payload, size);
+}
+
+// The batch must be this link's, and have room.
+ibv_send_wr& Link::next_work(const ibv_sge& piece, unsigned flags) {
+  ibv_send_wr& work = transport_.add_to_batch(piece);
+  work.wr_id = ++posted_;
+  if (posted_ - last_signalled_ >= signal_interval_) flags |= IBV_SEND_SIGNALED;
+  if ((flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
+  work.send_flags = flags;
+  return work;
 }
 
 void Link::post(const WorkRequest& request) {
   transport_.stage_for(*this);
-  const size_t slot = ++posted_ % kSlots;
-  buffers_[slot] = request.buffer;
-  if (aftermaths_) aftermaths_[slot] = request.aftermath;
-  ibv_send_wr& work = transport_.add_to_batch(request.work, request.piece);
-  work.wr_id = posted_;
-  if (posted_ - last_signalled_ >= signal_interval_) work.send_flags |= IBV_SEND_SIGNALED;
-  if ((work.send_flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
+  transport_.batch_[transport_.batch_size_] = request.work;
+  next_work(request.piece, request.work.send_flags);
+  if (aftermaths_) aftermaths_[posted_ % kSlots] = request.aftermath;
 }
 
 // One more place is kept for the answer to a notice, which cannot be declined.
@@ -169,13 +181,13 @@ void Link::retire_through(uint64_t id, bool succeeded) {
   while (completed_ < std::min(id, posted_)) {
     const size_t slot = ++completed_ % kSlots;
     if (buffers_[slot].data != nullptr) {
-      transport_.queues_->give_back(buffers_[slot]);
+      transport_.queues_->give_back(std::exchange(buffers_[slot], {}));
       --buffers_held_;
     }
     if (!aftermaths_) continue;
-    const Aftermath aftermath = aftermaths_[slot];
+    const Aftermath aftermath = std::exchange(aftermaths_[slot], {});
     if (aftermath.lease) transport_.device_.end_lease(aftermath.lease);
-    if (aftermath.finished != nullptr && succeeded && !aborted_) finish_transfer(aftermath);
+    if (aftermath.finished != nullptr && succeeded && !is_aborted) finish_transfer(aftermath);
   }
   for (; state == State::ready && !waiting_.empty() && may_post(waiting_.front());
        waiting_.pop_front())
@@ -352,7 +364,7 @@ bool Link::say_goodbye() noexcept {
 }
 
 void Link::abort(Error cause) noexcept {
-  aborted_ = true;
+  is_aborted = true;
   if (fate == Fate::cut_off) fate = Fate::failed;
   transport_.close(*this, std::move(cause));
 }

@@ -24,6 +24,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
 
   std::byte* reserve(size_t size) noexcept override;
   void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
+  bool put_small(const PacketHeader& header, const std::byte* payload,
+                 size_t size) noexcept override;
   // Counts of work requests: those handed over, and those that the peer's device has confirmed.
   LinkCounts counts() const noexcept override { return {posted_, UINT64_MAX, confirmed_}; }
   bool settle() noexcept override;
@@ -84,7 +86,6 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   struct WorkRequest {
     ibv_send_wr work{};
     ibv_sge piece{};
-    Buffer buffer;
     Aftermath aftermath;
   };
 
@@ -108,6 +109,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   bool may_post(const WorkRequest& request) const;
   void submit(const WorkRequest& request, bool signalled);
   void post(const WorkRequest& request);
+  ibv_send_wr& next_work(const ibv_sge& piece, unsigned flags);
   static WorkRequest marker(const Aftermath& aftermath);
   void post_marker();
   bool send_notice(Notice notice, bool is_solicited) noexcept;
@@ -143,7 +145,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   Buffer reserved_;
   // Requests that could not be posted yet. Packets wait until it is empty, which keeps order.
   boost::circular_buffer<WorkRequest> waiting_;
-  // Both are by the request's number. Most links never read or write, and do without the second.
+  // Both are by the request's number, and empty once it has ended. Most links never read or write,
+  // and do without the second.
   Buffer buffers_[kSlots];
   std::unique_ptr<Aftermath[]> aftermaths_;
   List<KeyGrant> grants_;
@@ -183,7 +186,6 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   // This request goes to the peer's kernel, only to learn that it is there.
   bool is_probe_ = false;
   bool is_overdue_ = false;
-  bool aborted_ = false;
   bool receives_ended_ = false;
   bool drained_ = false;
   bool heard_from_ = false;

@@ -99,6 +99,12 @@ class Inbox {
   // The buffer of a completion, or null if that is left over from an earlier queue pair.
   Received* take(const ibv_wc& completion) noexcept;
   void recycle(Received& record, bool had_credit) noexcept;
+  // The same for the first so many of a list.
+  void recycle(List<Received>& records, size_t count, bool had_credit) noexcept {
+    spent_.splice(spent_.begin(), records, records.begin(),
+                  std::next(records.begin(), static_cast<ptrdiff_t>(count)));
+    spent_credits_ += had_credit ? static_cast<uint32_t>(count) : 0;
+  }
   // Posts what has been recycled. Returns false if it must be called again.
   bool refill(bool is_open) noexcept;
   // Gives the pool what the sender has no credit for.

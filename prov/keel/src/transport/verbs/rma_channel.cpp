@@ -250,14 +250,14 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   const Operation operation = operations_[++completed_ % operations_.size()];
   if (completion.status == IBV_WC_SUCCESS) confirmed_packets_ = operation.packets;
   // Once the endpoint is closing, the application may have freed its buffer.
-  const bool may_touch = !link_.aborted_ && !transport_.context_.owner.is_closing();
+  const bool may_touch = !link_.is_aborted && !transport_.context_.owner.is_closing();
   const bool is_unread = operation.mark && may_touch && operation.mark.take_back(operation.request);
   const OneSidedEnd end = judge(completion.status, is_unread);
   const bool succeeded = end == OneSidedEnd::done;
   if (is_unread && completion.status == IBV_WC_SUCCESS && operation.lease)
     link_.distrust(operation.local);
   // What fails on a link that is closing ends with the link.
-  const bool reports = operation.request != nullptr && !link_.aborted_ &&
+  const bool reports = operation.request != nullptr && !link_.is_aborted &&
                        (succeeded || link_.state == Link::State::ready);
   if (succeeded && may_touch && !operation.copy_to.empty())
     std::memcpy(operation.copy_to.data(), operation.bounce.data, operation.copy_to.size());
@@ -278,11 +278,11 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
 
 void RmaChannel::stop() noexcept {
   // A queue pair that has refused a request may or may not have counted it.
-  if (target_ && (link_.aborted_ || query(*target_).qp_state != IBV_QPS_RTS)) target_.reset();
+  if (target_ && (link_.is_aborted || query(*target_).qp_state != IBV_QPS_RTS)) target_.reset();
   halt(target_.get());
   halt(initiator_.get());
   const uint64_t unconfirmed = packets_ - confirmed_packets_;
-  if (state_ != State::open || link_.aborted_ || unconfirmed > RmaMark::kSequenceMask / 2) return;
+  if (state_ != State::open || link_.is_aborted || unconfirmed > RmaMark::kSequenceMask / 2) return;
   const RmaMark confirmed{own_start_.channel,
                           static_cast<uint32_t>(own_start_.sequence + confirmed_packets_)};
   for (uint64_t number = completed_ + 1; number <= posted_; ++number)

@@ -105,12 +105,14 @@ std::byte* Transport::stage_for(Link& link) {
   return batch_payloads_[batch_size_];
 }
 
-ibv_send_wr& Transport::add_to_batch(const ibv_send_wr& work, const ibv_sge& piece) {
-  ibv_send_wr& added = batch_[batch_size_] = work;
-  added.sg_list = &(batch_pieces_[batch_size_] = piece);
+ibv_send_wr& Transport::add_to_batch(const ibv_sge& piece) {
+  const size_t index = batch_size_++;
+  ibv_send_wr& added = batch_[index];
+  added.next = nullptr;
+  added.sg_list = &(batch_pieces_[index] = piece);
   // To some devices a piece of length 0 means 2 GiB.
   added.num_sge = piece.length != 0 ? 1 : 0;
-  if (batch_size_++ != 0) batch_[batch_size_ - 2].next = &added;
+  if (index != 0) batch_[index - 1].next = &added;
   return added;
 }
 
@@ -125,32 +127,42 @@ void Transport::post_batch() {
 unsigned Transport::poll() noexcept {
   if (links_.empty()) return 0;
   flush_batch();
-  unsigned seen = 0;
-  if (std::exchange(has_undelivered_, false)) [[unlikely]]
-    for (Link& link : links_) seen += deliver(link);
+  // A glance has just been at the only queue, and its packets should not wait for a second look.
+  const bool has_glanced = polled_count_ != 0;
+  unsigned seen = has_glanced ? digest_polled() : 0;
   // A link can go only once the queues have been empty, which other links' traffic must not put
   // off. That traffic gets no credit meanwhile, so it does end.
   const bool reaps = !closing_.empty();
-  for (size_t index = 0; queues_ && index < queues_->completion_queue_count(); ++index) {
-    int count = 0;
+  const size_t queues = queues_ && (reaps || !has_glanced) ? queues_->completion_queue_count() : 0;
+  for (size_t index = 0; index < queues; ++index) {
+    unsigned count = 0;
     do {
-      ibv_wc completions[kPollBatch];
-      count = ibv_poll_cq(queues_->completion_queue(index), kPollBatch, completions);
-      if (count < 0) fail_all("the completion queue cannot be polled");
-      for (int i = 0; i < count; ++i, ++seen) digest(completions[i]);
+      polled_count_ = ibv_poll_cq(queues_->completion_queue(index), kPollBatch, polled_);
+      seen += count = polled_count_ != 0 ? digest_polled() : 0;
     } while (reaps && count == kPollBatch);
   }
+  if (!spent_.empty()) seen += take_arrivals();
   if (reaps) seen += reap();
-  if (!spent_.empty()) replenish();
   if (seen != 0) flush_batch();
   if (has_news_) [[unlikely]]
     answer_calls();
   return seen;
 }
 
-void Transport::replenish() {
-  for (auto each = spent_.begin(); each != spent_.end();)
-    if (Link& link = *each++; link.replenish()) link.in_spent_.unlink();
+bool Transport::looks_idle() noexcept {
+  if (batch_size_ != 0 || polled_count_ != 0) return false;
+  polled_count_ = ibv_poll_cq(queues_->completion_queue(0), kPollBatch, polled_);
+  return polled_count_ == 0;
+}
+
+unsigned Transport::take_arrivals() {
+  unsigned packets = 0;
+  for (auto each = spent_.begin(); each != spent_.end();) {
+    Link& link = *each++;
+    packets += deliver(link);
+    if (link.replenish() && link.undelivered_.empty()) link.in_spent_.unlink();
+  }
+  return packets;
 }
 
 void Transport::share_out_credit(Nanos time) {
@@ -167,16 +179,36 @@ void Transport::share_out_credit(Nanos time) {
   queues_->receives().share_among(streaming);
 }
 
-void Transport::digest(const ibv_wc& completion) {
-  const bool is_receive = (completion.wr_id & Received::kFlag) != 0;
-  const auto found = by_number_.find(completion.qp_num);
-  if (found == by_number_.end()) {
-    ReceivePool& pool = queues_->receives();
-    if (is_receive && pool.shared_queue() != nullptr) pool.repost(pool.record_of(completion.wr_id));
-    return;
+[[gnu::flatten]] unsigned Transport::digest_polled() {
+  const int count = std::exchange(polled_count_, 0);
+  if (count < 0) return fail_all("the completion queue cannot be polled"), 0;
+  Link* link = nullptr;
+  uint32_t number = 0;
+  for (const ibv_wc& completion : std::span(polled_, static_cast<size_t>(count))) {
+    if (link == nullptr || completion.qp_num != number) {
+      const auto found = by_number_.find(number = completion.qp_num);
+      link = found != by_number_.end() ? found->second : nullptr;
+    }
+    if (link == nullptr) [[unlikely]] {
+      recycle_orphan(completion);
+    } else if ((completion.wr_id & Received::kFlag) != 0) {
+      receive(*link, completion);
+    } else {
+      digest(*link, completion);
+      // That may have ended a queue pair.
+      link = nullptr;
+    }
   }
-  Link& link = *found->second;
-  if (is_receive) return receive(link, completion);
+  return static_cast<unsigned>(count);
+}
+
+[[gnu::noinline]] void Transport::recycle_orphan(const ibv_wc& completion) {
+  ReceivePool& pool = queues_->receives();
+  if ((completion.wr_id & Received::kFlag) != 0 && pool.shared_queue() != nullptr)
+    pool.repost(pool.record_of(completion.wr_id));
+}
+
+[[gnu::noinline]] void Transport::digest(Link& link, const ibv_wc& completion) {
   if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
   if (completion.status != IBV_WC_SUCCESS) {
     if (completion.status == IBV_WC_RETRY_EXC_ERR)
@@ -227,30 +259,33 @@ void Transport::receive(Link& link, const ibv_wc& completion) {
     return link.abort({FI_EIO, "the peer sent a packet of an impossible size, or without credit"});
   }
   link.undelivered_.push_back(*record);
-  deliver(link);
 }
 
 unsigned Transport::deliver(Link& link) {
-  unsigned packets = 0;
-  for (; !link.undelivered_.empty(); ++packets) {
-    Received& record = link.undelivered_.front();
-    if (!link.aborted_ && record.length == 0) {
-      link.fate = Fate::closed;
-      // No connection manager will say when the peer's end has gone.
-      if (link.infos_) close(link, Error(FI_ESHUTDOWN));
-    } else if (!link.aborted_) {
-      const std::byte* data = record.buffer.data;
-      Packet packet{{}, data + sizeof packet.header, record.length - sizeof packet.header};
-      std::memcpy(&packet.header, data, sizeof packet.header);
-      if (!context_.owner.deliver(link, packet)) {
-        has_undelivered_ = true;
-        break;
-      }
+  unsigned total = 0;
+  while (!link.undelivered_.empty()) {
+    Packet run[kPollBatch];
+    Packet* end = run;
+    for (const Received& record : link.undelivered_) {
+      if (record.length == 0) break;
+      std::memcpy(&end->header, record.buffer.data, sizeof(PacketHeader));
+      end->payload = record.buffer.data + sizeof(PacketHeader);
+      end->size = record.length - sizeof(PacketHeader);
+      if (++end == std::end(run)) break;
     }
-    link.inbox_->recycle(record, record.length != 0);
-    if (!link.in_spent_.is_linked()) spent_.push_back(link);
+    const bool is_goodbye = end == run;
+    const size_t offered = is_goodbye ? 1 : static_cast<size_t>(end - run);
+    const size_t taken =
+        is_goodbye || link.is_aborted ? offered : context_.owner.deliver(link, {run, end});
+    link.inbox_->recycle(link.undelivered_, taken, !is_goodbye);
+    total += static_cast<unsigned>(taken);
+    if (taken != offered && !link.is_aborted) break;
+    if (!is_goodbye || link.is_aborted) continue;
+    link.fate = Fate::closed;
+    // No connection manager will say when the peer's end has gone.
+    if (link.infos_) close(link, Error(FI_ESHUTDOWN));
   }
-  return packets;
+  return total;
 }
 
 Link& Transport::new_link(const Address& peer) {
@@ -327,7 +362,7 @@ unsigned Transport::reap() {
     if (is_spare_ && is_shortage(link.failure))
       link.failure = {FI_EHOSTUNREACH, link.failure.what()};
     if (link.rma_) link.served = link.rma_->served();
-    if (link.fate == Fate::failed && !link.aborted_) link.fate = fate_after(link);
+    if (link.fate == Fate::failed && !link.is_aborted) link.fate = fate_after(link);
     context_.owner.link_down(link);
     destroy(link);
     has_news_ = true;

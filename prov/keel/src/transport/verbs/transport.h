@@ -34,11 +34,18 @@ class Transport final : public keel::Transport {
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
   unsigned poll() noexcept override;
+  bool allows_glances() const noexcept override {
+    return closing_.empty() && spent_.empty() && !has_news_ && queues_ &&
+           queues_->completion_queue_count() == 1;
+  }
+  bool looks_idle() noexcept override;
   void service() noexcept override;
   void tick() noexcept override;
   bool needs_ticks() const noexcept override;
   void request_wakeups() noexcept override;
-  bool has_packets() const noexcept override { return !calls_.empty() || !closing_.empty(); }
+  bool has_packets() const noexcept override {
+    return !calls_.empty() || !closing_.empty() || polled_count_ != 0;
+  }
 
  private:
   friend class Link;
@@ -94,22 +101,25 @@ class Transport final : public keel::Transport {
   void keep_window(Handle<ibv_mw>& window) noexcept;
   // Starts or continues a batch for this link, and returns room for its next inline payload.
   std::byte* stage_for(Link& link);
-  ibv_send_wr& add_to_batch(const ibv_send_wr& work, const ibv_sge& piece);
+  // Its caller sets the opcode and flags, and whatever else those use.
+  ibv_send_wr& add_to_batch(const ibv_sge& piece);
   // Posts the requests that were held back for more.
   void flush_batch() {
     if (batch_size_ != 0) post_batch();
   }
   void post_batch();
-  void digest(const ibv_wc& completion);
+  unsigned digest_polled();
+  void digest(Link& link, const ibv_wc& completion);
+  void recycle_orphan(const ibv_wc& completion);
   void receive(Link& link, const ibv_wc& completion);
   unsigned deliver(Link& link);
-  void replenish();
+  unsigned take_arrivals();
   void share_out_credit(Nanos time);
   void read_mailbox();
 
   Link& new_link(const Address& peer);
   void destroy(Link& link);
-  void close(Link& link, Error cause);
+  [[gnu::noinline]] void close(Link& link, Error cause);
   void fail_all(const char* cause);
   unsigned reap();
 
@@ -165,7 +175,7 @@ class Transport final : public keel::Transport {
   List<Link, &Link::unsettled_> closing_;
   std::unordered_map<uint32_t, Link*> by_number_;
 
-  // Those with buffers to post again, or credit to return.
+  // Those with packets to deliver, buffers to post again, or credit to return.
   List<Link, &Link::in_spent_> spent_;
   std::list<Call> calls_;
   // The proofs of the challenges that have not been answered, by their nonces, which count up.
@@ -175,7 +185,9 @@ class Transport final : public keel::Transport {
   std::optional<Nanos> standstill_ends_;
   Nanos next_sharing_out_ = 0;
 
-  bool has_undelivered_ = false;
+  // What has been taken from a completion queue, and not yet digested. Negative for an error.
+  int polled_count_ = 0;
+  ibv_wc polled_[kPollBatch];
   // The owner has yet to hear of something that may let a call go on.
   bool has_news_ = false;
   size_t early_channels_ = 0;
