@@ -44,7 +44,7 @@ unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
         hang_up(silent_.front());
         continue;
       }
-      if (std::exchange(spare_, {})) continue;
+      if (transport_.nudger.give_way() || std::exchange(spare_, {})) continue;
       is_short_ = true;
       transport_.context.owner.cannot_accept(current_error());
       break;
@@ -61,6 +61,12 @@ bool Listener::accept() {
   Call& call = fresh.emplace_back(*this, Handshake(context.self, context.auth_key));
   UniqueFd stream = socket_.accept();
   if (!stream) return false;
+  if (Nudger::is_nudge(stream)) {
+    if (spare_) transport_.nudger.adopt(std::move(stream));
+    stream = {};
+    regain_spare();
+    return true;
+  }
   call.line.socket = std::make_unique<Socket>(transport_.sockets, std::move(stream), call);
   call.place = fresh.begin();
   silent_.splice(silent_.end(), fresh);
@@ -74,7 +80,11 @@ bool Listener::accept() {
 
 void Listener::hang_up(Call& call) noexcept {
   (call.is_challenged ? challenged_ : silent_).erase(call.place);
-  // Before another thread takes the descriptor.
+  regain_spare();
+}
+
+// Before another thread takes a descriptor that has just been freed.
+void Listener::regain_spare() noexcept {
   if (!spare_) spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
 }
 

@@ -35,6 +35,7 @@ class Listener final : public Socket::Handler {
 
   bool accept();
   void take_spare();
+  void regain_spare() noexcept;
   unsigned answer(Call& call) noexcept;
   std::optional<Refusal> converse(Call& call);
   std::optional<Refusal> check_address(Call& call, const Address& peer);

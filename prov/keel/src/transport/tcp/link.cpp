@@ -9,7 +9,7 @@ namespace {
 constexpr uint32_t kEagerLimit = 128 << 10;
 // An inject, for which even a small socket buffer has room once a third of it is free.
 constexpr uint32_t kPromptLimit = 4096;
-// A nudge costs both sides a connection, and Ethernet takes its time.
+// A nudge costs both sides a segment or a connection, and Ethernet takes its time.
 constexpr Nanos kNudgePatience = 200 * kMicrosecond;
 // More than this has arrived while we waited: the bytes are flowing.
 constexpr uint64_t kFlowingBytes = 64 << 10;
@@ -159,12 +159,14 @@ Ip Link::listening_ip() const noexcept {
 bool Link::nudge() noexcept {
   if (state == State::connecting) {
     const std::optional<Ip> ip = caller ? caller->awaited_ip() : std::nullopt;
-    return ip && transport_.nudger_.nudge(*ip, remote.port);
+    return ip && transport_.nudger.nudge(*ip, remote.port, false);
   }
   if (state != State::ready) return false;
   ask_kernel_what_arrived();
   if (arrived_ - std::exchange(arrived_at_nudge_, arrived_) > kFlowingBytes) return false;
-  return transport_.nudger_.nudge(reached_at, remote.port);
+  const Nanos time = transport_.context.clock.coarse_now();
+  return transport_.nudger.nudge(reached_at, remote.port,
+                                 time - std::exchange(nudged_at_, time) < Nudger::kIdleTime);
 }
 
 // The kernel would go on trying at ever longer intervals, and on this one path alone.

@@ -167,6 +167,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   bool owes_quick_ack_ = false;
 
   uint64_t arrived_at_nudge_ = 0;
+  Nanos nudged_at_ = 0;
   Nanos next_liveness_check_ = 0;
 
   ListHook in_transport_;

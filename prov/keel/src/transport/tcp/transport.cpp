@@ -137,6 +137,7 @@ void Transport::tick() noexcept {
     streak_ = 0;
     splicer_.close_if_idle();
   }
+  nudger.close_idle();
   if (listener_.is_short()) listener_.on_ready(EPOLLIN);
   const Nanos time = context.clock.coarse_now();
   List<Link, &Link::in_timed_> turn;

@@ -39,6 +39,7 @@ class Transport final : public keel::Transport {
 
   const TransportContext context;
   SocketSet sockets;
+  Nudger nudger{sockets, context};
 
  private:
   friend class Link;
@@ -53,7 +54,6 @@ class Transport final : public keel::Transport {
   Listener listener_;
   BufferPool buffers_;
   Splicer splicer_;
-  Nudger nudger_{sockets};
   IdTable<Link::Grant, Link::Key> grants_;
 
   // Owns every link.
