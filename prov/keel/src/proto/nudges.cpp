@@ -17,6 +17,11 @@ constexpr Nanos kLongestPostponement = 4 * kMillisecond;
 // A send that waits for its receive may wait for hours, and the peer's thread cannot help that.
 constexpr uint8_t kMostNudgesForMatch = 2;
 
+bool holds_back(const Link& link) {
+  const LinkCounts counts = link.counts();
+  return counts.left < counts.sent;
+}
+
 }  // namespace
 
 void Nudges::enlist(Peer& peer) noexcept {
@@ -43,7 +48,7 @@ void Nudges::note_refusal(Peer& peer) noexcept {
 bool Nudges::is_waiting(Peer& peer) noexcept {
   const bool is_held_up = std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy();
   return peer.replies.awaits_any() || peer.state == association::State::draining ||
-         (peer.is_open() && peer.on_link().awaits_count()) ||
+         (peer.is_open() && (peer.on_link().awaits_count() || holds_back(*peer.link))) ||
          (peer.is_between_links() && (peer.link != nullptr || Protocols::is_busy(peer))) ||
          (is_held_up && (!peer.one_sided.is_active() || peer.flow.is_waiting()));
 }

@@ -72,7 +72,9 @@ unsigned Link::on_ready(uint32_t events) noexcept {
     push_soon();
   }
   if ((events & ~EPOLLOUT) != 0 || has_undelivered_) work += receive();
-  return state == State::ready && in_due_.is_linked() ? work + transmit() : work;
+  // A held answer waits for the next poll, which visits this link with no events.
+  const bool is_due = in_due_.is_linked() && (!holds_answer_ || events == 0);
+  return state == State::ready && is_due ? work + transmit() : work;
 }
 
 RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {

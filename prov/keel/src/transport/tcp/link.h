@@ -91,6 +91,8 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   bool has_kernel_room(size_t size) noexcept;
   void stage(Frame frame, Urgency urgency = Urgency::normal) noexcept;
   void end_burst() noexcept;
+  bool may_hold_answer() noexcept;
+  void note_send() noexcept;
   bool stage_control() noexcept;
   size_t stage_chunk() noexcept;
   bool push() noexcept;
@@ -149,6 +151,12 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   // While packets are delivered, so that their answers share a system call.
   bool is_corked_ = false;
   bool owes_ack_ = false;
+  // An unhurried answer waits for the next send or poll, if the application followed the last with
+  // a send at once. The time is that of the last, or 0 once it has been judged.
+  bool holds_answer_ = false;
+  bool sends_after_answers_ = false;
+  Nanos answered_at_ = 0;
+  uint64_t poll_of_answer_ = 0;
   bool has_said_goodbye_ = false;
   bool has_dropped_buffers_ = false;
   // Why nothing more can be sent. What the peer sent before that is still read.

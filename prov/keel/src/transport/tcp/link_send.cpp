@@ -14,6 +14,8 @@ constexpr size_t kSmallestUncopied = 2 << 10;
 constexpr size_t kSegmentOverhead = 1 << 10;
 // So many packets with no poll between them are a burst.
 constexpr uint8_t kBurstLength = 4;
+// A few times what a segment costs.
+constexpr Nanos kPromptSend = 20 * kMicrosecond;
 
 }  // namespace
 
@@ -63,15 +65,35 @@ void Link::stage(Frame frame, Urgency urgency) noexcept {
 // acknowledgement does, so nothing depends on the application. For that reason Urgency::more holds
 // nothing back: the send that follows may be for another peer.
 void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept {
-  const bool goes_now = !is_corked_;
+  const bool holds = urgency == Urgency::unhurried && may_hold_answer();
+  const bool goes_now = !is_corked_ && !holds;
+  if (goes_now && urgency != Urgency::unhurried) note_send();
   if (goes_now && std::exchange(poll_of_burst_, transport_.polls_) != transport_.polls_)
     end_burst();
   const bool begins_burst = goes_now && burst_ < kBurstLength && ++burst_ == kBurstLength;
   stage({FrameType::packet, 0, 0, static_cast<uint32_t>(size), {header}}, urgency);
   out_->end += size;
   if (!goes_now || !push() || begins_burst) push_soon();
+  holds_answer_ = holds;
+  if (holds) transport_.context.owner.holds_back(*this);
   // Only now, since the packet that asks for a quick acknowledgement must not itself be held.
   if (begins_burst && state == State::ready) socket_->hold_small_segments(true);
+}
+
+// Only the thread of asynchronous progress can make up for a wrong guess.
+bool Link::may_hold_answer() noexcept {
+  answered_at_ = transport_.context.clock.now();
+  poll_of_answer_ = transport_.polls_;
+  return sends_after_answers_ && transport_.context.settings.async_progress &&
+         !in_due_.is_linked() && !has_unpushed();
+}
+
+void Link::note_send() noexcept {
+  if (answered_at_ == 0) return;
+  sends_after_answers_ = poll_of_answer_ == transport_.polls_ &&
+                         transport_.context.clock.now() - answered_at_ < kPromptSend;
+  answered_at_ = 0;
+  holds_answer_ = false;
 }
 
 void Link::end_burst() noexcept {
@@ -83,6 +105,7 @@ bool Link::offer(const PacketHeader& header, const IoList& message, Range part,
                  Urgency urgency) noexcept {
   if (part.size() < kSmallestUncopied || !message.contiguous() || reserve(part.size()) == nullptr)
     return false;
+  note_send();
   stage({FrameType::packet, 0, 0, static_cast<uint32_t>(part.size()), {header}}, urgency);
   chunk_ = {message.front() + part.start, part.size()};
   if (push() || chunk_.empty()) return true;
@@ -141,6 +164,7 @@ void Link::stop_sending(int error) noexcept {
 }
 
 void Link::push_soon() noexcept {
+  holds_answer_ = false;
   if (state == State::ready && !in_due_.is_linked()) transport_.due_.push_back(*this);
 }
 
@@ -186,6 +210,7 @@ size_t Link::stage_chunk() noexcept {
 // Only a poll calls this, since it reports finished writes.
 unsigned Link::transmit() noexcept {
   if (!has_undelivered_) in_due_.unlink();
+  if (std::exchange(holds_answer_, false)) sends_after_answers_ = false;
   end_burst();
   const uint64_t before = pushed_;
   while (state == State::ready && send_error_ == 0 && !socket_->watches_output()) {
