@@ -174,6 +174,11 @@ constexpr SettingSpec kSpecs[] = {
      [](std::string_view text, Settings& settings) {
        return lowered(text) == "auto" || assign(parse_switch(text), settings.async_progress);
      }},
+    {"FI_KEEL_HUGE_PAGES", "huge_pages", "on", "on or off",
+     "Buffers that large transfers use again and again are moved into huge pages",
+     [](std::string_view text, Settings& settings) {
+       return lowered(text) == "auto" || assign(parse_switch(text), settings.huge_pages);
+     }},
     {"FI_KEEL_SHM_DIR", "shm_dir", "/dev/shm", "an absolute path",
      "Directory where processes in different network namespaces meet", parse_shm_dir},
     {"FI_KEEL_AUTH_KEY_FILE", "auth_key_file", "none", "the path of a file that holds a key",

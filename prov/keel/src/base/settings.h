@@ -45,6 +45,7 @@ struct Settings {
   SingleCopy single_copy = SingleCopy::automatic;
   std::optional<size_t> eager_limit;
   bool async_progress = true;
+  bool huge_pages = true;
   bool print_stats = false;
 
   std::string cache_monitor = "userfaultfd";

@@ -72,7 +72,8 @@ namespace keel {
   STAT(outage_ms) \
   STAT(path_changes) \
   STAT(packets_replayed) \
-  STAT(replay_bytes)
+  STAT(replay_bytes) \
+  STAT(huge_pages)
 // clang-format on
 
 // Each worker and the cache has its own, written under its lock.

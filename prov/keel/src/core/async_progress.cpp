@@ -45,10 +45,12 @@ AsyncProgress::AsyncProgress(Resources& resources, bool is_automatic)
   thread_ = start_thread(is_automatic ? "keel-progress" : "keel-async", [this] { run(); });
   if (!has_fence) resources.bias.give_up();
   if (memory::Cache* cache = resources.cache()) cache->remind_with(&reminder_);
+  if (resources.settings.huge_pages) resources.huge_pages.remind_with(&reminder_);
 }
 
 AsyncProgress::~AsyncProgress() {
   if (memory::Cache* cache = resources_.cache()) cache->remind_with(nullptr);
+  resources_.huge_pages.remind_with(nullptr);
   is_stopping_ = true;
   reminder_.ring_now();
   thread_.join();
@@ -94,6 +96,8 @@ void AsyncProgress::run() noexcept {
     if (!driven_) ask_for_prompt_wakeups();
     if (!resources_.threaded) LockBias::prepare();
     for (std::optional<Nanos> due; !is_stopping_; due = take_turn()) {
+      // Between two turns it holds no lock.
+      if (due != 0) resources_.huge_pages.collapse_next();
       if (due != 0) events_.wait_precisely(due ? std::optional(*due - now()) : std::nullopt);
       give_way(lock_, is_stopping_);
     }

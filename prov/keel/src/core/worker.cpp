@@ -44,6 +44,7 @@ Worker::Worker(Resources& resources, const Options& options)
       protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock, stats_),
       associations_(peer_events_, transports_, self_, resources.settings, resources.clock, stats_) {
   events_.add(bells_.fd());
+  protocols_.huge_pages = &resources.huge_pages;
   protocols_.rx.note_time(last_seen_at_work_, last_seen_at_work_);
   open_transports(resources, options);
 }

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "core/link_events.h"
+#include "memory/huge_pages.h"
 #include "memory/monitor.h"
 #include "transport/shm/transport.h"
 
@@ -26,6 +27,7 @@ struct Resources {
   Clock clock;
   LockBias bias;
   memory::RegionTable regions;
+  memory::HugePages huge_pages;
   std::vector<std::unique_ptr<Driver>> drivers;
 };
 

@@ -96,6 +96,7 @@ void WorkerGroup::unpin(const memory::Region& region, memory::Unpin what) noexce
 
 Stats WorkerGroup::stats(bool may_lock) const {
   Stats sum = closed_stats_;
+  sum.huge_pages += resources_.huge_pages.blocks_made();
   for (Worker* worker : workers_) {
     std::unique_lock guard(worker->lock, std::defer_lock);
     if (may_lock) guard.lock();

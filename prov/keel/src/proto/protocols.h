@@ -4,6 +4,7 @@
 // std::bad_alloc can be made again, and a packet whose handler throws can be delivered again.
 #pragma once
 
+#include "memory/huge_pages.h"
 #include "proto/cancellations.h"
 #include "proto/completions.h"
 #include "proto/peer.h"
@@ -103,6 +104,7 @@ class Protocols {
   bool is_in_background() const { return poller != Poller::application; }
   // Anyone may be a server's peer, so what a peer can hold up or make it keep has a bound.
   bool is_server = false;
+  memory::HugePages* huge_pages = nullptr;
   Stats& stats;
   const Windows windows;
   const Clock clock;

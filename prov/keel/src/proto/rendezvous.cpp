@@ -48,6 +48,16 @@ RendezvousEnd* Rendezvous::find(const Peer& peer, RequestId id, End::Role role) 
   return fits ? end : nullptr;
 }
 
+// Only the kernel's copies gain from huge pages, and a device keeps the old ones pinned.
+void Rendezvous::note_use(const End& end) const noexcept {
+  const IoList& data = end.request.data;
+  const Link* link = end.request.peer->link;
+  const size_t size = end.role == End::Role::sink ? end.size : data.size();
+  if (size >= memory::HugePages::kSmallestUse && data.contiguous() && link != nullptr &&
+      link->caps.direct_read && !link->caps.keeps_pages && protocols_.huge_pages != nullptr)
+    protocols_.huge_pages->note_use(Range::of(data.front(), size));
+}
+
 // The buffer is the application's again. The partner may have yet to hear of that.
 void Rendezvous::conclude(End& end, Status status) noexcept {
   KEEL_ASSERT(!end.outcome && !end.is_in_flight);
@@ -57,6 +67,7 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
   end.in_checked.unlink();
   end.in_stealable.unlink();
   if (end.rkey) request.peer->link->direct->release_rkey(std::exchange(end.rkey, {}));
+  if (status == Status::ok) note_use(end);
   if (end.purpose != End::Purpose::peer_rma) {
     if (status != Status::ok) request.extras().failure = status_error(status);
     if (status != Status::ok) OneSidedRma::note_refusal(*request.peer);
