@@ -34,6 +34,55 @@ unsigned most_patience() {
 std::atomic<unsigned> yields{0};
 std::atomic<pthread_t> last_thread{};
 
+// Beside one task that computes, a yield gives the core away for a whole time slice, in which the
+// awaited message goes unread. It is then better to poll on, if messages come meanwhile. They do
+// not if that task is their sender, so this tries it and keeps score.
+//
+// All pacers share it. Its numbers are only hints, so races do no harm.
+class Neighbour {
+ public:
+  void note_yield(Nanos start, Nanos elapsed) {
+    // A crowd of ranks takes less, since they yield too, or much more.
+    if (elapsed < kPollersYield || elapsed > kLongestSlice) return void(slices_ = 0);
+    if (++slices_ < kSlicesToTry || score_ > 0 || start < next_try_) return;
+    score_ = 1;
+    waiting_since_ = start + elapsed;
+    next_try_ = start + pause_;
+    pause_ = std::min<Nanos>(2 * pause_, kLongestPause);
+  }
+
+  // For a thread that would yield now. `has_worked` says that a message has come since it last
+  // asked.
+  bool is_worth_polling(bool has_worked) {
+    if (score_ <= 0) return false;
+    const Nanos time = now();
+    if (has_worked) {
+      waiting_since_ = time;
+      score_ < kBestScore ? void(++score_) : void(pause_ = kShortestPause);
+    }
+    if (time - waiting_since_ < kLongestPoll) return true;
+    waiting_since_ = time;
+    score_ -= kCostOfFailure;
+    return false;
+  }
+
+ private:
+  static constexpr Nanos kLongestSlice = 12 * kMillisecond;
+  static constexpr Nanos kLongestPoll = 2 * kMillisecond;
+  static constexpr unsigned kSlicesToTry = 4;
+  static constexpr int kBestScore = 32;
+  static constexpr int kCostOfFailure = 4;
+  static constexpr Nanos kShortestPause = 25 * kMillisecond;
+  static constexpr Nanos kLongestPause = 1600 * kMillisecond;
+
+  std::atomic<unsigned> slices_{0};
+  std::atomic<int> score_{0};
+  std::atomic<Nanos> waiting_since_{0};
+  std::atomic<Nanos> next_try_{0};
+  std::atomic<Nanos> pause_{kShortestPause};
+};
+Neighbour neighbour;
+
 long switches() {
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
@@ -65,9 +114,10 @@ bool Pacer::has_just_yielded_elsewhere() {
 void Pacer::yield() {
   unsigned patience = std::min(patience_.load(std::memory_order_relaxed), most_patience());
   const unsigned skips = skips_.load(std::memory_order_relaxed);
-  if (skips < kMostSkips && has_any_worked_.load(std::memory_order_relaxed)) {
-    has_any_worked_.store(false, std::memory_order_relaxed);
-    skips_.store(skips + 1, std::memory_order_relaxed);
+  const bool has_worked = has_any_worked_.load(std::memory_order_relaxed);
+  if (neighbour.is_worth_polling(has_worked) || (skips < kMostSkips && has_worked)) {
+    if (has_worked) has_any_worked_.store(false, std::memory_order_relaxed);
+    skips_.store(std::min(skips + 1, kMostSkips), std::memory_order_relaxed);
   } else if (!has_just_yielded_elsewhere()) {
     skips_.store(0, std::memory_order_relaxed);
     patience = yield_and_judge(patience);
@@ -94,6 +144,7 @@ unsigned Pacer::yield_and_judge(unsigned patience) {
     trusted_.store(0, std::memory_order_relaxed);
     return std::min(2 * patience + 1, most_patience());
   }
+  neighbour.note_yield(start, elapsed);
   if (elapsed >= kPollersYield) return most_patience();
   const unsigned trusted = checks ? kYieldsPerCheck : trusted_.load(std::memory_order_relaxed);
   if (trusted == 0) {
