@@ -1,4 +1,5 @@
-// Takes 8-byte messages through each step of the fast path, for scripts/instructions to count.
+// Takes 8-byte messages through each step of the fast path, for scripts/instructions to count. With
+// an argument it does so between nodes, for scripts/verbs, and dumps each step's count itself.
 #include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -65,6 +66,49 @@ inline void expect(bool holds, const char* what) {
   }
 }
 
+// A counted poll finds its packets there already, so the network's speed does not matter.
+void count_between_nodes(Endpoint& sender, fi_addr_t to, Endpoint& receiver, fi_addr_t from) {
+  constexpr int kBatch = 16;
+  constexpr int kBatches = 12;
+  constexpr int kIdlePolls = 1024;
+  for (const std::string step : {"warm-up", "send", "receive", "poll"}) {
+    const auto repeat = [&](const char* own_step, int times, auto action) {
+      if (step == own_step) CALLGRIND_TOGGLE_COLLECT;
+      for (int i = 0; i < times; ++i) action();
+      if (step == own_step) CALLGRIND_TOGGLE_COLLECT;
+    };
+    for (int batch = 0; batch < kBatches; ++batch) {
+      ++sent;
+      repeat("receive", kBatch, [&] {
+        expect(fi_trecv(receiver.get(), &received, 8, nullptr, from, kTag, 0, &context) == 0,
+               "fi_trecv");
+      });
+      repeat("send", kBatch,
+             [&] { expect(fi_tinject(sender.get(), &sent, 8, to, kTag) == 0, "fi_tinject"); });
+      // When the receiver's device has this one, it has those before it.
+      keel::client::Request last;
+      const fi_msg_tagged call{nullptr, nullptr, 0, to, kTag + 1, 0, &last, 0};
+      expect(fi_tsendmsg(sender.get(), &call, FI_COMPLETION | FI_TRANSMIT_COMPLETE) == 0, "a send");
+      sender.wait(last);
+      keel::client::Patience patience("the messages");
+      for (ssize_t left = kBatch; left > 0; patience.spend())
+        repeat("receive", 1, [&] {
+          left -= std::max<ssize_t>(fi_cq_read(receiver.queue(), entries, kBatch), 0);
+        });
+      expect(received == sent, "the wrong data was received");
+      receiver.receive_now(from, nullptr, 0, kTag + 1);
+      repeat("poll", kIdlePolls, [&] { fi_cq_read(receiver.queue(), entries, kBatch); });
+      // This brings the sender its credit.
+      keel::client::Request answer;
+      sender.receive(to, nullptr, 0, kTag, answer);
+      receiver.inject(from, nullptr, 0, kTag);
+      sender.wait(answer);
+    }
+    const int count = kBatches * (step == "poll" ? kIdlePolls : kBatch);
+    CALLGRIND_DUMP_STATS_AT((step + " " + std::to_string(count)).c_str());
+  }
+}
+
 // Closing an endpoint waits for its progress thread.
 struct ReleasesThreads {
   ~ReleasesThreads() {
@@ -96,7 +140,7 @@ extern "C" [[gnu::visibility("default")]] int ppoll(pollfd* set, nfds_t count,
   return poll(set, count, timeout != nullptr ? 0 : -1);
 }
 
-int main() try {
+int main(int count, char** /*arguments*/) try {
   Endpoint sender;
   Endpoint receiver;
   const ReleasesThreads at_the_end;
@@ -112,10 +156,13 @@ int main() try {
     receiver.poll();
   }
 
-  for (keel::client::Patience patience("the progress threads"); held_threads != 2; patience.spend())
+  const int threads = count > 1 ? 0 : 2;
+  for (keel::client::Patience patience("the progress threads"); held_threads != threads;
+       patience.spend())
     usleep(100);
 
   clock_gettime(CLOCK_MONOTONIC_COARSE, &stopped_clock);
+  if (count > 1) return count_between_nodes(sender, to, receiver, from), 0;
   for (int round = -kWarmUpRounds; round < kRounds; ++round) {
     if (round == 0) CALLGRIND_ZERO_STATS;
     ++sent;

@@ -108,7 +108,8 @@ void die_in_the_outage(Host& host) {
   greet(endpoint, host.peer);
   rank.barrier();
   if (rank.index == 1) {
-    // A child keeps the host alive.
+    // A child keeps the host alive. It must not poll its parent's endpoint.
+    rank.while_waiting = nullptr;
     if (fork() == 0) thrown_by([&] { rank.await(0, 2); }), _exit(0);
     rank.await(0, 1);
     rank.kill(1);

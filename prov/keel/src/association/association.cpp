@@ -78,6 +78,13 @@ bool Association::grow_replay(size_t size) noexcept {
   return has_grown;
 }
 
+// The copy is made once the packet is on its way, so the peer does not wait for it.
+std::byte* Association::keep(const PacketHeader& header, size_t size) noexcept {
+  PacketHeader* copy = replay.prepare(header, size);
+  note_sent(has_room_for_count(header), size, link->counts().sent);
+  return reinterpret_cast<std::byte*>(copy + 1);
+}
+
 std::byte* Association::reserve_with_copy(size_t size) noexcept {
   return owner->reserved = make_room(size) ? link->reserve(size) : nullptr;
 }

@@ -73,7 +73,7 @@ struct Association {
   }
 
   // These five are as in Link, and also keep the copy for replay. The first is for one that is
-  // ready and can break, and is defined in associations.h.
+  // ready, and fails if its links cannot break. It is defined in associations.h.
   inline bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept;
   std::byte* reserve(size_t size) noexcept {
     if (state != State::ready) return nullptr;
@@ -100,6 +100,12 @@ struct Association {
     if (!part.empty()) fill(payload, data, part.start, part.size());
     commit(header, part.size(), urgency);
     return true;
+  }
+
+  static void strip_count(PacketHeader& header) noexcept {
+    if ((header.flags & kCarriesCount) == 0) return;
+    header.flags &= ~kCarriesCount;
+    header.detail[0] = header.detail[1] = 0;
   }
 
   // Sends a packet of the association's own, in any state, unless the link has no room.
@@ -169,7 +175,8 @@ struct Association {
     header.flags |= kCarriesCount;
     return header;
   }
-  inline std::byte* keep(const PacketHeader& header, size_t size) noexcept;
+  std::byte* keep(const PacketHeader& header, size_t size) noexcept;
+  inline void note_sent(bool has_told_count, size_t size, uint64_t place) noexcept;
 };
 
 }  // namespace keel::association

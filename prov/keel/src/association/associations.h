@@ -125,7 +125,7 @@ class Associations {
   // A packet has been sent or delivered.
   void watch(Association& association) noexcept {
     association.connection->quiet_checks = 0;
-    if (!association.connection->in_watched.is_linked()) [[unlikely]]
+    if (!is_listed(association.connection->in_watched)) [[unlikely]]
       begin_watch(association);
   }
 
@@ -226,19 +226,22 @@ class Associations {
   bool is_sharing_out_ = false;
 };
 
-// The copy is made once the packet is on its way, so the peer does not wait for it.
-inline std::byte* Association::keep(const PacketHeader& header, size_t size) noexcept {
-  if (has_room_for_count(header)) on_link().told = delivered;
-  on_link().last_packet = link->counts().sent;
+inline void Association::note_sent(bool has_told_count, size_t size, uint64_t place) noexcept {
+  if (has_told_count) on_link().told = delivered;
+  on_link().last_packet = place;
+  replay.append(size);
   owner->watch(*this);
-  return replay.append(header, size);
 }
 
+// The link sends the copy itself, which is then the only one that we make.
 inline bool Association::put_small(const PacketHeader& header, const std::byte* payload,
                                    size_t size) noexcept {
-  if (!make_room(size) || !link->put_small(with_count(header), payload, size)) return false;
-  copy_bytes(keep(header, size), payload, size);
-  return true;
+  if (!replay.has_room(size)) return false;
+  PacketHeader* packet = replay.prepare(with_count(header), size);
+  copy_bytes(reinterpret_cast<std::byte*>(packet + 1), payload, size);
+  const uint64_t place = link->send_whole(packet, size);
+  if (place != 0) note_sent(has_room_for_count(header), size, place);
+  return place != 0;
 }
 
 // Counts only grow, so the last one of the run will do.
@@ -278,11 +281,8 @@ bool Associations::deliver(Link& link, Packet packet, Dispatch dispatch) {
     association.reject("a packet before its hello");
     return true;
   }
-  if ((header.flags & kCarriesCount) != 0) {
-    if (!take_count(association, header)) return true;
-    header.flags &= ~kCarriesCount;
-    header.detail[0] = header.detail[1] = 0;
-  }
+  if ((header.flags & kCarriesCount) != 0 && !take_count(association, header)) return true;
+  Association::strip_count(header);
   dispatch(association, packet);
   ++association.delivered;
   watch(association);

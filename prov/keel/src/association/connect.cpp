@@ -82,7 +82,7 @@ void Associations::open_link(Association& association, bool has_waited) {
                                                    !address.has(Address::kNamed))
     return wait_out(association, outage->cause);
   std::string reasons = search.passed_over ? search.passed_over.text() : "";
-  int code = FI_EHOSTUNREACH;
+  int code = search.passed_over.code() == FI_ECONNREFUSED ? FI_ECONNREFUSED : FI_EHOSTUNREACH;
   if (search.first_transport == 0) search.evidence.reset();
   for (uint8_t index = search.first_transport; index < transports.size(); ++index) {
     const TransportSlot& slot = transports[index];
@@ -104,6 +104,8 @@ void Associations::open_link(Association& association, bool has_waited) {
       // A peer that has gone may have left us a link, with messages in it.
       if (!still_seeks(association)) return;
       add_reason(reasons, error.what());
+      // It has not even tried, so what the others have learnt stands.
+      if (error.fate == Fate::unknown && error.code() == FI_EHOSTUNREACH) continue;
       code = error.code();
       error.fate == Fate::cut_off ? void(search.met_silence = true)
                                   : void(search.evidence = error.fate);

@@ -122,7 +122,8 @@ void Associations::on_hello(Association& association, const Packet& packet) {
 // Returns whether all has gone.
 bool Associations::resend(Association& association, unsigned& work) noexcept {
   OnLink& on_link = association.on_link();
-  association.replay.resend(on_link.resent, [&](const Packet& packet, bool is_last) {
+  association.replay.resend(on_link.resent, [&](Packet packet, bool is_last) {
+    Association::strip_count(packet.header);
     if (!association.say(packet.header, {packet.payload, packet.size},
                          is_last ? Urgency::confirm : Urgency::normal))
       return false;

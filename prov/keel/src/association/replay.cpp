@@ -1,15 +1,22 @@
 #include "association/replay.h"
 
+#include <algorithm>
+
 namespace keel::association {
 namespace {
 
-// The first holds an inject, and the second any packet.
-constexpr uint32_t kBlockSizes[] = {8 << 10, kLargestPacketLimit + 64};
+// For a few small packets, which is all that most peers have outstanding; for an inject; and for
+// any packet.
+constexpr uint32_t kBlockSizes[] = {1 << 10, 8 << 10, kLargestPacketLimit + 64};
+
+size_t kind_for(size_t room) {
+  return static_cast<size_t>(std::ranges::lower_bound(kBlockSizes, room) - kBlockSizes);
+}
 
 }  // namespace
 
 ReplayBlock* ReplayPool::take(size_t room) noexcept {
-  const size_t kind = room > kBlockSizes[0] ? 1 : 0;
+  const size_t kind = kind_for(room);
   if (spare_[kind].empty()) {
     try {
       spare_[kind].push_back(*new ReplayBlock{
@@ -26,7 +33,7 @@ ReplayBlock* ReplayPool::take(size_t room) noexcept {
 
 void ReplayPool::give_back(ReplayBlock& block) noexcept {
   in_use_ -= block.capacity;
-  move_to(spare_[block.capacity == kBlockSizes[0] ? 0 : 1], block);
+  move_to(spare_[kind_for(block.capacity)], block);
 }
 
 void ReplayPool::trim() noexcept {
@@ -43,11 +50,12 @@ void Replay::give_back(ReplayPool& pool, ReplayBlock& block) noexcept {
 // The bounds are checked only here, so they allow for a whole block of empty packets.
 bool Replay::grow(ReplayPool& pool, size_t size) noexcept {
   if (!empty() && (bytes_ >= kMostBytes || pool.in_use() >= ReplayPool::kMostBytes ||
-                   sent_ - acknowledged_ + kBlockSizes[1] / room_for(0) > kMostPackets))
+                   sent_ - acknowledged_ + kBlockSizes[2] / room_for(0) > kMostPackets))
     return false;
   // Room that was made and not used would otherwise stay behind the new block.
   if (!blocks_.empty() && blocks_.back().start == sent_) give_back(pool, blocks_.back());
-  ReplayBlock* block = pool.take(room_for(size));
+  ReplayBlock* block =
+      pool.take(std::max<size_t>(room_for(size), blocks_.empty() ? 0 : kBlockSizes[1]));
   if (block == nullptr) return false;
   block->start = sent_;
   blocks_.push_back(*block);

@@ -37,7 +37,7 @@ class ReplayPool {
 
  private:
   uint64_t& in_use_;
-  List<ReplayBlock> spare_[2];
+  List<ReplayBlock> spare_[3];
 };
 
 // Packets are numbered from 1, by counting. No number travels with them.
@@ -63,13 +63,15 @@ class Replay {
   bool has_room(size_t size) const { return room_ >= room_for(size); }
   // Makes that room. Returns false if the peer must acknowledge some first, or there is no memory.
   bool grow(ReplayPool& pool, size_t size) noexcept;
-  // Takes it, and returns the place for the payload.
-  std::byte* append(const PacketHeader& header, size_t size) noexcept {
-    auto* record = new (next_) Record{header, size};
+  // Puts a header in that room. The payload's place follows it.
+  PacketHeader* prepare(const PacketHeader& header, size_t size) noexcept {
+    return &(new (next_) Record{size, header})->header;
+  }
+  // Takes the room, with what has been prepared there.
+  void append(size_t size) noexcept {
     next_ += room_for(size);
     room_ -= room_for(size);
     ++sent_;
-    return reinterpret_cast<std::byte*>(record + 1);
   }
   // Frees the packets up to that count, which must lie between the two above. It may keep one block
   // for the next, until `trim`.
@@ -99,8 +101,8 @@ class Replay {
 
  private:
   struct Record {
-    PacketHeader header;
     size_t size;
+    PacketHeader header;
   };
 
   static size_t room_for(size_t size) { return sizeof(Record) + (size + 31) / 32 * 32; }

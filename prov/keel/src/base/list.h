@@ -24,7 +24,8 @@ using Queue = boost::intrusive::list<T, boost::intrusive::base_hook<BaseHook>,
 
 // The same for elements that are kept in the order of a key, which several may share.
 using SetHook =
-    boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+    boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>,
+                                      boost::intrusive::optimize_size<true>>;
 template <class T, class Key, Key T::*Member>
 struct KeyIn {
   using type = Key;
@@ -35,16 +36,19 @@ using Index = boost::intrusive::multiset<T, boost::intrusive::member_hook<T, Set
                                          boost::intrusive::key_of_value<KeyOf>,
                                          boost::intrusive::constant_time_size<false>>;
 
+// As `is_linked`, but in one comparison: a hook that has left its list points nowhere.
+inline bool is_listed(const ListHook& hook) {
+  return !boost::intrusive::circular_list_algorithms<
+      boost::intrusive::list_node_traits<void*>>::inited(hook.this_ptr());
+}
+
 // Takes the element out of any list that it is in, and appends it to this one.
 template <class AnyList>
 void move_to(AnyList& list, typename AnyList::reference element) {
   using Algorithms = typename AnyList::node_algorithms;
   auto* node = AnyList::value_traits::to_node_ptr(element);
-  if (!Algorithms::inited(node)) {
-    Algorithms::unlink(node);
-    Algorithms::init(node);
-  }
-  list.push_back(element);
+  if (!Algorithms::inited(node)) Algorithms::unlink(node);
+  Algorithms::link_before(list.end().pointed_node(), node);
 }
 
 }  // namespace keel

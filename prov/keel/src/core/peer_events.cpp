@@ -29,6 +29,7 @@ void PeerEvents::start_polling(Transport& transport) noexcept {
   if (&transport == inlined_transport || std::ranges::find(polled_, &transport) != polled_.end())
     return;
   polled_.push_back(&transport);
+  has_used_network = true;
   protocols_.glances = {};
 }
 

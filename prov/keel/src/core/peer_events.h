@@ -17,6 +17,7 @@ class PeerEvents final : public association::User {
 
   // Its links get PeerEntry::is_inlined.
   const Transport* inlined_transport = nullptr;
+  bool has_used_network = false;
   // What has held up arrivals, completions or connections since the worker's last tick.
   Error shortage;
 

@@ -71,15 +71,19 @@ class Worker final {
 
   // Small messages get a copy of the code in which most conditions are known. Returns false, having
   // done nothing, if the message needs `send`. It must be in one piece.
+  // `AnyLink` must be set once it has used a network.
+  template <bool AnyLink = true>
   bool try_send(fi_addr_t to, const proto::SendCall& call) noexcept {
     PeerEntry* peer = peers_.known(to);
     if (call.data.size() > kSmallPayload || peer == nullptr ||
         (peer->detours | memory::Monitor::events_behind()) != 0)
       return false;
-    if (peer->is_inlined) [[likely]]
-      return try_send_by(static_cast<shm::Link&>(*peer->link), *peer, call);
-    return peer->link->caps.can_break && try_send_by(*peer, *peer, call);
+    return !AnyLink || peer->is_inlined
+               ? try_send_by(static_cast<shm::Link&>(*peer->link), *peer, call)
+               : try_send_by(*peer, *peer, call);
   }
+  // Until then, all its links are of the transport that is inlined.
+  bool has_used_network() const noexcept { return peer_events_.has_used_network; }
   int send(fi_addr_t to, const proto::SendCall& call);
   // Takes what proto::Tx has prepared.
   int submit(proto::Request& request);

@@ -40,9 +40,10 @@ class PostedQueue {
 
   Posted* find(uint64_t tag, const void* source) noexcept {
     if (receives_.empty()) return nullptr;
+    // A search starts the count again.
+    ++in_order_;
     if (!receives_.front().pattern.takes(tag, source)) [[unlikely]]
       return search(tag, source);
-    ++in_order_;
     return &receives_.front();
   }
 

@@ -29,17 +29,35 @@ ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::SendCall& message) {
 
 // `Extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts. Each call gets a
 // copy of the fast path, in which its flags are known.
-template <uint64_t Extra>
+template <uint64_t Extra, bool AnyLink = false>
 [[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc,
-                                     fi_addr_t to, uint64_t tag, uint64_t data, void* context) {
+                                     fi_addr_t to, uint64_t tag, uint64_t data, void* context);
+
+// A call to a device makes a function save registers, so a job on one node has a copy without it.
+template <uint64_t Extra>
+[[gnu::flatten, gnu::noinline]] ssize_t send_by_any_link(fid_ep* handle, const void* buffer,
+                                                         size_t size, void* desc, fi_addr_t to,
+                                                         uint64_t tag, uint64_t data,
+                                                         void* context) {
+  return send_buffer<Extra, true>(handle, buffer, size, desc, to, tag, data, context);
+}
+
+template <uint64_t Extra, bool AnyLink>
+ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc, fi_addr_t to,
+                    uint64_t tag, uint64_t data, void* context) {
+  bool is_wrong_copy = false;
   const auto try_send = [&](Endpoint& endpoint) {
-    return endpoint.worker().try_send(
-        to, {{buffer, size}, tag, data, context, implied_send_flags(endpoint, Extra)});
+    is_wrong_copy = !AnyLink && endpoint.worker().has_used_network();
+    return !is_wrong_copy &&
+           endpoint.worker().try_send<AnyLink>(
+               to, {{buffer, size}, tag, data, context, implied_send_flags(endpoint, Extra)});
   };
-  if ((buffer != nullptr || size == 0) && Endpoint::try_transfer<kTransmitSide>(handle, try_send))
-      [[likely]]
+  // One comparison passes a null buffer if it is empty, and any other that is small.
+  if (size <= reinterpret_cast<uintptr_t>(buffer) &&
+      Endpoint::try_transfer<kTransmitSide>(handle, try_send)) [[likely]]
     return 0;
-  return send_any_buffer(handle, buffer, size, desc, to, tag, data, context, Extra);
+  return is_wrong_copy ? send_by_any_link<Extra>(handle, buffer, size, desc, to, tag, data, context)
+                       : send_any_buffer(handle, buffer, size, desc, to, tag, data, context, Extra);
 }
 
 // Without flags of its own, a call takes the endpoint's.

@@ -30,10 +30,11 @@ void Replies::send_acks(Peer& peer, ConcreteLink& link) noexcept {
   uint64_t& owed = peer.replies.acks_owed_;
   if (owed == 0) return;
   // With no detour, no earlier answer is waiting.
-  const PacketHeader header = make_header(Kind::ack, owed);
-  if (peer.detours == 0 &&
-      (std::is_final_v<ConcreteLink> ? link.put_small(header, nullptr, 0)
-                                     : peer.try_send(header, {}, {}, Urgency::unhurried))) {
+  const auto try_send = [&](const PacketHeader& header) {
+    if constexpr (std::is_final_v<ConcreteLink>) return link.put_small(header, nullptr, 0);
+    return peer.try_send(header, {}, {}, Urgency::unhurried);
+  };
+  if (peer.detours == 0 && try_send(make_header(Kind::ack, owed))) {
     owed = 0;
   } else {
     protocols_.mark_busy(peer);

@@ -163,10 +163,14 @@ class Link {
   }
   // If the link can break, the room can still be read afterwards, until the transport's next call.
   virtual void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept = 0;
-  // Those three at once, for up to kSmallPayload bytes. Returns false if `reserve` must decide.
-  virtual bool put_small(const PacketHeader& header, const std::byte* payload,
-                         size_t size) noexcept {
-    return put_by(*this, header, payload, size);
+  // Those three at once, for a link that can break and a payload of up to kSmallPayload bytes that
+  // follows its header in memory. Returns the new `sent` count, or 0 if `reserve` must decide.
+  virtual uint64_t send_whole(const PacketHeader* packet, size_t size) noexcept {
+    std::byte* room = reserve(size);
+    if (room == nullptr) return 0;
+    copy_bytes(room, reinterpret_cast<const std::byte*>(packet + 1), size);
+    commit(*packet, size, Urgency::normal);
+    return counts().sent;
   }
   // May send a packet of an eager message in a faster way than those three. The payload is free
   // again when it returns. Returns false, having sent nothing, if it has none.
@@ -233,16 +237,6 @@ class Link {
   RmaMark served;
 
  protected:
-  // For a link that wants its own two steps inlined.
-  static bool put_by(auto& link, const PacketHeader& header, const std::byte* payload,
-                     size_t size) noexcept {
-    std::byte* room = link.reserve(size);
-    if (room == nullptr) return false;
-    copy_bytes(room, payload, size);
-    link.commit(header, size, Urgency::normal);
-    return true;
-  }
-
   Link(const Address& peer, uint64_t& eager_counter, uint64_t& pipelined_counter)
       : eager_bytes(eager_counter), pipelined_bytes(pipelined_counter), remote(peer) {}
   ~Link() = default;

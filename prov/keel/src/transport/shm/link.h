@@ -46,8 +46,7 @@ class Link final : public keel::Link, public DirectIo {
     return part.size() >= kSmallestOffer && try_offer(header, message, part);
   }
 
-  bool put_small(const PacketHeader& header, const std::byte* payload,
-                 size_t size) noexcept override {
+  bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept {
     static_assert(kSmallPayload <= kSlotPayload);
     const std::atomic<uint32_t>& attention = out_.segment()->attention;
     if (state != State::ready ||

@@ -18,12 +18,12 @@ constexpr uint32_t kLargestWindow = 128;
 // The receiver's account of one sender.
 class Window {
  public:
-  explicit Window(uint32_t size) : size_(size), granted_(size) {}
+  explicit Window(uint32_t size) : size_(size), granted_(size), in_use_(size) {}
 
   // The buffers that are set aside for the sender.
   uint32_t size() const { return size_; }
   // Those of them that it may still fill, or has filled and we have yet to post again.
-  uint32_t in_use() const { return granted_ + held_; }
+  uint32_t in_use() const { return in_use_; }
   uint32_t owed() const { return size_ - in_use(); }
   // Whether that is worth a notice. Any packet takes along what there is.
   bool is_due() const { return owed() > size_ / 2 || (granted_ == 0 && owed() != 0); }
@@ -32,15 +32,18 @@ class Window {
   bool charge() {
     if (granted_ == 0) return false;
     --granted_;
-    ++held_;
     return true;
   }
-  void reposted(uint32_t count) { held_ -= count; }
-  void repaid(uint32_t count) { granted_ += count; }
+  void reposted(uint32_t count) { in_use_ -= count; }
+  void repaid(uint32_t count) {
+    granted_ += count;
+    in_use_ += count;
+  }
   // Returns false if the sender never had so many to spare.
   bool surrendered(uint32_t count) {
     if (count > granted_ || granted_ - count < kLeastWindow) return false;
     granted_ -= count;
+    in_use_ -= count;
     return true;
   }
   // Comes as near to that size as it can at once.
@@ -49,7 +52,7 @@ class Window {
  private:
   uint32_t size_;
   uint32_t granted_;
-  uint32_t held_ = 0;
+  uint32_t in_use_;
 };
 
 }  // namespace keel::verbs

@@ -19,7 +19,8 @@ constexpr uint64_t kWindowKey = uint64_t{1} << 32;
 
 Link::Link(Transport& transport, const Address& peer, Stats& stats)
     : keel::Link(peer, stats.verbs_eager_bytes, stats.verbs_pipelined_bytes),
-      transport_(transport) {
+      transport_(transport),
+      stats_(stats) {
   caps.direct_read = caps.can_break = caps.keeps_pages = true;
   direct = this;
 }
@@ -41,9 +42,9 @@ std::byte* Link::reserve(size_t size) noexcept {
     transport_.flush_batch();
     return nullptr;
   };
-  if (state != State::ready || !has_room() || !waiting_.empty()) return refuse();
+  if (!can_send()) return refuse();
   if (credits_ == 0) [[unlikely]] {
-    transport_.context_.stats.verbs_credit_waits += std::exchange(lacks_credit_, true) ? 0 : 1;
+    stats_.verbs_credit_waits += std::exchange(lacks_credit_, true) ? 0 : 1;
     return refuse();
   }
   std::byte* staging = transport_.stage_for(*this);
@@ -68,28 +69,14 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   const bool is_signalled = !is_inline || clears_way || urgency == Urgency::confirm;
   std::memcpy(reserved_.data, &header, sizeof header);
 
-  ibv_send_wr& work =
-      next_work({reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key},
-                (is_inline ? IBV_SEND_INLINE : 0) | (is_signalled ? IBV_SEND_SIGNALED : 0));
-  work.opcode = IBV_WR_SEND;
-  if (shuts_window) {
-    work.opcode = IBV_WR_SEND_WITH_INV;
-    work.invalidate_rkey = static_cast<uint32_t>(returned);
-  } else if (const uint32_t owed = inbox_->window.owed(); owed != 0) {
-    work.opcode = IBV_WR_SEND_WITH_IMM;
-    work.imm_data = Notice{Notice::Type::credit, owed}.immediate();
-    inbox_->window.repaid(owed);
-  }
-  --credits_;
-  ++traffic_;
+  make_send(
+      transport_.add_to_batch({reinterpret_cast<uintptr_t>(reserved_.data), length, reserved_.key}),
+      (is_inline ? IBV_SEND_INLINE : 0) | (is_signalled ? IBV_SEND_SIGNALED : 0),
+      shuts_window ? std::optional(static_cast<uint32_t>(returned)) : std::nullopt);
   if (!is_inline) {
     buffers_[posted_ % kSlots] = transport_.queues_->take_send_buffer();
     ++buffers_held_;
   }
-  Stats& stats = transport_.context_.stats;
-  ++stats.verbs_sends;
-  stats.verbs_inline_sends += is_inline ? 1 : 0;
-  if (last_signalled_ == posted_) ++stats.verbs_signalled_sends;
   if (urgency == Urgency::more) {
     transport_.context_.owner.holds_back(*this);
   } else {
@@ -97,29 +84,63 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   }
 }
 
-// The conditions let the compiler drop all but the usual case from the two steps.
-[[gnu::flatten]] bool Link::put_small(const PacketHeader& header, const std::byte* payload,
-                                      size_t size) noexcept {
-  if (size > kSmallPayload || sizeof header + size > inline_limit_ || returned_key_ != 0 ||
-      has_just_bound_ || transport_.batch_size_ != 0) [[unlikely]]
-    return false;
-  return put_by(*this, header, payload, size);
+[[gnu::flatten]] uint64_t Link::send_whole(const PacketHeader* packet, size_t size) noexcept {
+  const auto length = static_cast<uint32_t>(sizeof *packet + size);
+  if (length > inline_limit_ || credits_ == 0 || (returned_key_ | transport_.batch_size_) != 0 ||
+      has_just_bound_ || !can_send()) [[unlikely]]
+    return 0;
+  ibv_send_wr& work = transport_.lone_send_;
+  transport_.lone_piece_.addr = reinterpret_cast<uintptr_t>(packet);
+  transport_.lone_piece_.length = length;
+  make_send(work, IBV_SEND_INLINE, {});
+  post_chain(work, 1);
+  return posted_;
 }
 
-// The batch must be this link's, and have room.
-ibv_send_wr& Link::next_work(const ibv_sge& piece, unsigned flags) {
-  ibv_send_wr& work = transport_.add_to_batch(piece);
+void Link::make_send(ibv_send_wr& work, unsigned flags, std::optional<uint32_t> window_to_shut) {
+  work.opcode = IBV_WR_SEND;
+  if (window_to_shut) {
+    work.opcode = IBV_WR_SEND_WITH_INV;
+    work.invalidate_rkey = *window_to_shut;
+  } else if (const uint32_t owed = inbox_->window.owed(); owed != 0) {
+    work.opcode = IBV_WR_SEND_WITH_IMM;
+    work.imm_data = Notice{Notice::Type::credit, owed}.immediate();
+    inbox_->window.repaid(owed);
+  }
+  --credits_;
+  ++traffic_;
+  ++stats_.verbs_sends;
+  if ((flags & IBV_SEND_INLINE) != 0) ++stats_.verbs_inline_sends;
+  if (number(work, flags)) ++stats_.verbs_signalled_sends;
+}
+
+// Returns whether it is signalled.
+bool Link::number(ibv_send_wr& work, unsigned flags) {
   work.wr_id = ++posted_;
-  if (posted_ - last_signalled_ >= signal_interval_) flags |= IBV_SEND_SIGNALED;
-  if ((flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
   work.send_flags = flags;
-  return work;
+  if ((flags & IBV_SEND_SIGNALED) == 0 && posted_ - last_signalled_ < signal_interval_)
+    return false;
+  work.send_flags |= IBV_SEND_SIGNALED;
+  last_signalled_ = posted_;
+  return true;
+}
+
+void Link::post_chain(ibv_send_wr& first, size_t count) {
+  stats_.verbs_work_requests += count;
+  ++stats_.verbs_post_calls;
+  ibv_send_wr* rejected;
+  if (const int failure = ibv_post_send(queue_pair_.get(), &first, &rejected)) [[unlikely]]
+    cannot_post(failure);
+}
+
+void Link::cannot_post(int failure) {
+  transport_.close(*this, system_error("post to the send queue", std::abs(failure)));
 }
 
 void Link::post(const WorkRequest& request) {
   transport_.stage_for(*this);
   transport_.batch_[transport_.batch_size_] = request.work;
-  next_work(request.piece, request.work.send_flags);
+  number(transport_.add_to_batch(request.piece), request.work.send_flags);
   if (aftermaths_) aftermaths_[posted_ % kSlots] = request.aftermath;
 }
 

@@ -24,8 +24,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
 
   std::byte* reserve(size_t size) noexcept override;
   void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
-  bool put_small(const PacketHeader& header, const std::byte* payload,
-                 size_t size) noexcept override;
+  uint64_t send_whole(const PacketHeader* packet, size_t size) noexcept override;
   // Counts of work requests: those handed over, and those that the peer's device has confirmed.
   LinkCounts counts() const noexcept override { return {posted_, UINT64_MAX, confirmed_}; }
   bool settle() noexcept override;
@@ -109,7 +108,11 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   bool may_post(const WorkRequest& request) const;
   void submit(const WorkRequest& request, bool signalled);
   void post(const WorkRequest& request);
-  ibv_send_wr& next_work(const ibv_sge& piece, unsigned flags);
+  bool can_send() const { return state == State::ready && has_room() && waiting_.empty(); }
+  bool number(ibv_send_wr& work, unsigned flags);
+  void post_chain(ibv_send_wr& first, size_t count);
+  [[gnu::cold, gnu::noinline]] void cannot_post(int failure);
+  void make_send(ibv_send_wr& work, unsigned flags, std::optional<uint32_t> window_to_shut);
   static WorkRequest marker(const Aftermath& aftermath);
   void post_marker();
   bool send_notice(Notice notice, bool is_solicited) noexcept;
@@ -129,6 +132,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   void end_grant(KeyGrant& grant);
 
   Transport& transport_;
+  Stats& stats_;
   uint64_t posted_ = 0;
   uint64_t completed_ = 0;
   uint64_t confirmed_ = 0;

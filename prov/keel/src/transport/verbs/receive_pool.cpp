@@ -10,7 +10,6 @@ constexpr size_t kSharedLinkCost = kLeastWindow + 1;
 constexpr size_t kLinksPerSlab = 16;
 // A window of 32, and an eighth more for notices.
 constexpr size_t kOwnQueueDepth = 36;
-constexpr size_t kPostBatch = 16;
 
 }  // namespace
 
@@ -47,9 +46,13 @@ void ReceivePool::grow(size_t count, size_t fewest) {
   const size_t first = records_.size();
   records_.resize(first + slab.count());
   for (size_t index = first; index < records_.size(); ++index) {
-    records_[index].buffer = slab.at(index - first);
-    records_[index].index = static_cast<uint32_t>(index);
-    idle_.push_back(records_[index]);
+    Received& record = records_[index];
+    const Buffer buffer = slab.at(index - first);
+    record.piece = {reinterpret_cast<uintptr_t>(buffer.data), static_cast<uint32_t>(stride_),
+                    buffer.key};
+    record.request = {reinterpret_cast<uintptr_t>(&record) + Received::kFlag, nullptr,
+                      &record.piece, 1};
+    idle_.push_back(record);
   }
   bytes_.own += slab.count() * stride_;
   bytes_.total += slab.count() * stride_;
@@ -58,37 +61,30 @@ void ReceivePool::grow(size_t count, size_t fewest) {
 
 size_t ReceivePool::post(List<Received>& records, ibv_qp* own_queue,
                          List<Received>* posted) noexcept {
-  size_t total = 0;
-  while (!records.empty()) {
-    ibv_sge pieces[kPostBatch];
-    ibv_recv_wr requests[kPostBatch];
-    size_t count = 0;
-    for (auto each = records.begin(); each != records.end() && count < kPostBatch;
-         ++each, ++count) {
-      pieces[count] = {reinterpret_cast<uintptr_t>(each->buffer.data),
-                       static_cast<uint32_t>(stride_), each->buffer.key};
-      requests[count] = {each->index | Received::kFlag, &requests[count] + 1, &pieces[count], 1};
-    }
-    requests[count - 1].next = nullptr;
-    ibv_recv_wr* rejected = requests;
-    const int failure = own_queue != nullptr
-                            ? ibv_post_recv(own_queue, requests, &rejected)
-                            : ibv_post_srq_recv(shared_queue(), requests, &rejected);
-    if (failure != 0) count = static_cast<size_t>(rejected - requests);
-    for (total += count; count != 0; --count) {
-      Received& record = records.front();
-      record.hook.unlink();
-      if (own_queue == nullptr) continue;
-      record.queue_pair = own_queue->qp_num;
-      posted->push_back(record);
-    }
-    if (failure != 0) break;
+  if (records.empty()) return 0;
+  const uint32_t number = own_queue != nullptr ? own_queue->qp_num : Received::kNoQueuePair;
+  size_t count = 0;
+  ibv_recv_wr* first = nullptr;
+  ibv_recv_wr** last = &first;
+  for (Received& record : records) {
+    *std::exchange(last, &record.request.next) = &record.request;
+    record.queue_pair = number;
+    ++count;
   }
-  return total;
+  *last = nullptr;
+  ibv_recv_wr* rejected = first;
+  const int failure = own_queue != nullptr ? ibv_post_recv(own_queue, first, &rejected)
+                                           : ibv_post_srq_recv(shared_queue(), first, &rejected);
+  auto end = records.end();
+  for (; failure != 0 && rejected != nullptr; rejected = rejected->next, --count)
+    (--end)->queue_pair = Received::kNoQueuePair;
+  List<Received>& target = own_queue != nullptr ? *posted : shared_;
+  target.splice(target.end(), records, records.begin(), end, count);
+  return count;
 }
 
 void ReceivePool::repost(Received& record) noexcept {
-  idle_.push_back(record);
+  move_to(idle_, record);
   post(idle_, nullptr, nullptr);
 }
 
@@ -166,17 +162,8 @@ void Inbox::attach(ibv_qp& queue_pair) {
 
 void Inbox::detach() noexcept {
   queue_pair_ = nullptr;
-  for (Received& record : posted_) record.queue_pair.reset();
+  for (Received& record : posted_) record.queue_pair = Received::kNoQueuePair;
   spent_.splice(spent_.end(), posted_);
-}
-
-Received* Inbox::take(const ibv_wc& completion) noexcept {
-  Received& record = pool_.record_of(completion.wr_id);
-  if (own_count_ != 0 && record.queue_pair != completion.qp_num) return nullptr;
-  record.queue_pair.reset();
-  record.hook.unlink();
-  record.length = completion.byte_len;
-  return &record;
 }
 
 // The buffer that was used last is the likeliest to be in a cache still.

@@ -16,14 +16,24 @@ namespace keel::verbs {
 
 struct Received {
   // Set in the id of every receive request, since a failed completion has no valid opcode.
+  // The rest is the record's address.
   static constexpr uint64_t kFlag = uint64_t{1} << 63;
 
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  static Received& of(const ibv_wc& completion) {
+    return *reinterpret_cast<Received*>(completion.wr_id - kFlag);
+  }
+  const std::byte* data() const { return reinterpret_cast<const std::byte*>(piece.addr); }
+  // NOLINTEND(performance-no-int-to-ptr)
+
   ListHook hook;
-  Buffer buffer;
-  uint32_t index = 0;
+  // Both are filled in once, so that posting only has to link the requests.
+  ibv_sge piece{};
+  ibv_recv_wr request{};
   uint32_t length = 0;
-  // The queue pair that it is posted to, if that has a queue of its own.
-  std::optional<uint32_t> queue_pair;
+  // The number of the queue pair that it is posted to, if that has a queue of its own.
+  uint32_t queue_pair = kNoQueuePair;
+  static constexpr uint32_t kNoQueuePair = UINT32_MAX;
 };
 
 class ReceivePool {
@@ -39,7 +49,6 @@ class ReceivePool {
   ibv_srq* shared_queue() const { return shared_queue_.get(); }
   // The most buffers that can be in that queue.
   size_t capacity() const { return capacity_; }
-  Received& record_of(uint64_t id) { return records_[id & ~Received::kFlag]; }
   // For a buffer of the shared queue whose link has gone.
   void repost(Received& record) noexcept;
 
@@ -51,7 +60,7 @@ class ReceivePool {
   friend class Inbox;
 
   void grow(size_t count, size_t fewest);
-  // Returns how many it posted, and moves those to `posted` if that is given.
+  // Returns how many it posted. Those move to `posted`, or for the shared queue to `shared_`.
   size_t post(List<Received>& records, ibv_qp* own_queue, List<Received>* posted) noexcept;
   uint32_t join_shared_queue();
   void adjust(Window& window, bool streams) noexcept;
@@ -70,6 +79,7 @@ class ReceivePool {
   std::deque<Received> records_;
   // Those that are in no queue and no link's hands.
   List<Received> idle_;
+  List<Received> shared_;
   // Of the shared queue's buffers: those kept for new links, and the surplus, unused and in all.
   size_t reserve_ = 0;
   size_t surplus_ = 0;
@@ -96,14 +106,25 @@ class Inbox {
   // Whether the device has given back every buffer, if that can be told.
   bool is_flushed() const { return own_count_ != 0 && posted_.empty(); }
 
-  // The buffer of a completion, or null if that is left over from an earlier queue pair.
-  Received* take(const ibv_wc& completion) noexcept;
+  // What `Received::queue_pair` must be for a completion of that queue pair. Any other is left over
+  // from an earlier one.
+  uint32_t mark_of(uint32_t number) const {
+    return own_count_ != 0 ? number : Received::kNoQueuePair;
+  }
+  // The buffer of a completion, if it has that mark. The caller moves it to another list.
+  static Received* take(const ibv_wc& completion, uint32_t mark) noexcept {
+    Received& record = Received::of(completion);
+    if (record.queue_pair != mark) [[unlikely]]
+      return nullptr;
+    record.length = completion.byte_len;
+    record.queue_pair = Received::kNoQueuePair;
+    return &record;
+  }
   void recycle(Received& record, bool had_credit) noexcept;
-  // The same for the first so many of a list.
-  void recycle(List<Received>& records, size_t count, bool had_credit) noexcept {
-    spent_.splice(spent_.begin(), records, records.begin(),
-                  std::next(records.begin(), static_cast<ptrdiff_t>(count)));
-    spent_credits_ += had_credit ? static_cast<uint32_t>(count) : 0;
+  // The same for a list up to `end`, of which so many had credit.
+  void recycle(List<Received>& records, List<Received>::iterator end, size_t credits) noexcept {
+    spent_.splice(spent_.begin(), records, records.begin(), end);
+    spent_credits_ += static_cast<uint32_t>(credits);
   }
   // Posts what has been recycled. Returns false if it must be called again.
   bool refill(bool is_open) noexcept;

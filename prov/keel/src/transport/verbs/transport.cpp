@@ -116,14 +116,6 @@ ibv_send_wr& Transport::add_to_batch(const ibv_sge& piece) {
   return added;
 }
 
-void Transport::post_batch() {
-  context_.stats.verbs_work_requests += std::exchange(batch_size_, 0);
-  ++context_.stats.verbs_post_calls;
-  ibv_send_wr* rejected = nullptr;
-  if (const int failure = ibv_post_send(batch_link_->queue_pair_.get(), batch_, &rejected))
-    close(*batch_link_, system_error("post to the send queue", std::abs(failure)));
-}
-
 unsigned Transport::poll() noexcept {
   if (links_.empty()) return 0;
   flush_batch();
@@ -182,21 +174,16 @@ void Transport::share_out_credit(Nanos time) {
 [[gnu::flatten]] unsigned Transport::digest_polled() {
   const int count = std::exchange(polled_count_, 0);
   if (count < 0) return fail_all("the completion queue cannot be polled"), 0;
-  Link* link = nullptr;
-  uint32_t number = 0;
-  for (const ibv_wc& completion : std::span(polled_, static_cast<size_t>(count))) {
-    if (link == nullptr || completion.qp_num != number) {
-      const auto found = by_number_.find(number = completion.qp_num);
-      link = found != by_number_.end() ? found->second : nullptr;
-    }
-    if (link == nullptr) [[unlikely]] {
-      recycle_orphan(completion);
-    } else if ((completion.wr_id & Received::kFlag) != 0) {
-      receive(*link, completion);
+  for (const ibv_wc *next = polled_, *end = next + count; next != end;) {
+    const auto found = by_number_.find(next->qp_num);
+    if (found == by_number_.end()) [[unlikely]] {
+      recycle_orphan(*next++);
+    } else if ((next->wr_id & Received::kFlag) == 0) {
+      digest(*found->second, *next++);
+    } else if (next->status != IBV_WC_SUCCESS) [[unlikely]] {
+      receive_failed(*found->second, *next++);
     } else {
-      digest(*link, completion);
-      // That may have ended a queue pair.
-      link = nullptr;
+      next = receive(*found->second, next, end);
     }
   }
   return static_cast<unsigned>(count);
@@ -205,7 +192,7 @@ void Transport::share_out_credit(Nanos time) {
 [[gnu::noinline]] void Transport::recycle_orphan(const ibv_wc& completion) {
   ReceivePool& pool = queues_->receives();
   if ((completion.wr_id & Received::kFlag) != 0 && pool.shared_queue() != nullptr)
-    pool.repost(pool.record_of(completion.wr_id));
+    pool.repost(Received::of(completion));
 }
 
 [[gnu::noinline]] void Transport::digest(Link& link, const ibv_wc& completion) {
@@ -223,42 +210,66 @@ void Transport::share_out_credit(Nanos time) {
   if (link.state == Link::State::connecting) established(link);
 }
 
-void Transport::receive(Link& link, const ibv_wc& completion) {
-  Inbox& inbox = *link.inbox_;
-  Received* record = inbox.take(completion);
+void Transport::receive_failed(Link& link, const ibv_wc& completion) {
+  Received* record = Inbox::take(completion, link.inbox_->mark_of(completion.qp_num));
   if (record == nullptr) return;
   if (!link.in_spent_.is_linked()) spent_.push_back(link);
-  if (completion.status != IBV_WC_SUCCESS) {
-    inbox.recycle(*record, false);
-    // A flush has a cause, which a send will report.
-    if (completion.status == IBV_WC_WR_FLUSH_ERR && link.posted_ != link.completed_) return;
-    return close(link, completion_error(completion.status, device_));
-  }
+  link.inbox_->recycle(*record, false);
+  // A flush has a cause, which a send will report.
+  if (completion.status != IBV_WC_WR_FLUSH_ERR || link.posted_ == link.completed_)
+    close(link, completion_error(completion.status, device_));
+}
+
+// Takes a run of good receives of one link, which the first must be. Returns the end of the run.
+const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* end) {
+  Inbox& inbox = *link.inbox_;
+  const uint32_t number = first->qp_num;
+  const uint32_t mark = inbox.mark_of(number);
+  if (Received::of(*first).queue_pair != mark) return first + 1;
+  if (!link.in_spent_.is_linked()) spent_.push_back(link);
   // A packet can overtake the last message of the handshake.
-  if (link.state == Link::State::connecting) {
+  if (link.state == Link::State::connecting) [[unlikely]] {
     if (link.id_) rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
     established(link);
   }
   link.heard_from_ = link.is_receiving = true;
   link.next_nudge_ = 0;
-  if ((completion.wc_flags & IBV_WC_WITH_IMM) != 0) {
-    link.on_notice(Notice::of(completion.imm_data));
-    if (record->length == 0) return inbox.recycle(*record, false);
+  const size_t most_payload = Queues::stride_of(queues_->packet_limit()) - sizeof(PacketHeader);
+  uint64_t packets = 0;
+  const ibv_wc* next = first;
+  do {
+    Received* record = Inbox::take(*next, mark);
+    if (record == nullptr) continue;
+    const uint32_t length = next->byte_len;
+    if ((next->wc_flags & (IBV_WC_WITH_IMM | kInvalidated)) != 0) [[unlikely]] {
+      if ((next->wc_flags & kInvalidated) != 0) link.note_shut(next->invalidated_rkey);
+      // The opcode is no use: older irdma calls any receive with immediate data a write.
+      if ((next->wc_flags & IBV_WC_WITH_IMM) != 0) {
+        link.on_notice(Notice::of(next->imm_data));
+        if (length == 0) {
+          inbox.recycle(*record, false);
+          continue;
+        }
+      }
+    }
+    // An empty one is a goodbye.
+    if ((length - sizeof(PacketHeader) > most_payload || !inbox.window.charge()) && length != 0)
+        [[unlikely]] {
+      inbox.recycle(*record, false);
+      link.abort({FI_EIO, "the peer sent a packet of an impossible size, or without credit"});
+      continue;
+    }
+    ++packets;
+    move_to(link.undelivered_, *record);
+  } while (++next != end && next->qp_num == number && next->status == IBV_WC_SUCCESS &&
+           (next->wr_id & Received::kFlag) != 0);
+  if (packets != 0) {
+    link.activity_ += packets;
+    link.traffic_ += packets;
+    link.has_streamed_ = true;
+    link.was_recalled_ = false;
   }
-  ++link.activity_;
-  ++link.traffic_;
-  link.has_streamed_ = true;
-  link.was_recalled_ = false;
-  if ((completion.wc_flags & kInvalidated) != 0) link.note_shut(completion.invalidated_rkey);
-  const bool is_goodbye = record->length == 0;
-  // The opcode is no use: older irdma calls any receive with immediate data a write.
-  if (!is_goodbye &&
-      (record->length < sizeof(PacketHeader) ||
-       record->length > Queues::stride_of(queues_->packet_limit()) || !inbox.window.charge())) {
-    inbox.recycle(*record, false);
-    return link.abort({FI_EIO, "the peer sent a packet of an impossible size, or without credit"});
-  }
-  link.undelivered_.push_back(*record);
+  return next;
 }
 
 unsigned Transport::deliver(Link& link) {
@@ -266,18 +277,22 @@ unsigned Transport::deliver(Link& link) {
   while (!link.undelivered_.empty()) {
     Packet run[kPollBatch];
     Packet* end = run;
-    for (const Received& record : link.undelivered_) {
-      if (record.length == 0) break;
-      std::memcpy(&end->header, record.buffer.data, sizeof(PacketHeader));
-      end->payload = record.buffer.data + sizeof(PacketHeader);
-      end->size = record.length - sizeof(PacketHeader);
-      if (++end == std::end(run)) break;
+    const auto first = link.undelivered_.begin();
+    auto after = first;
+    for (size_t room = kPollBatch;
+         room != 0 && after != link.undelivered_.end() && after->length != 0;
+         --room, ++after, ++end) {
+      const std::byte* data = after->data();
+      end->size = after->length - sizeof(PacketHeader);
+      end->payload = data + sizeof(PacketHeader);
+      std::memcpy(&end->header, data, sizeof(PacketHeader));
     }
     const bool is_goodbye = end == run;
     const size_t offered = is_goodbye ? 1 : static_cast<size_t>(end - run);
     const size_t taken =
         is_goodbye || link.is_aborted ? offered : context_.owner.deliver(link, {run, end});
-    link.inbox_->recycle(link.undelivered_, taken, !is_goodbye);
+    if (is_goodbye || taken != offered) after = std::next(first, static_cast<ptrdiff_t>(taken));
+    link.inbox_->recycle(link.undelivered_, after, is_goodbye ? 0 : taken);
     total += static_cast<unsigned>(taken);
     if (taken != offered && !link.is_aborted) break;
     if (!is_goodbye || link.is_aborted) continue;

@@ -105,13 +105,13 @@ class Transport final : public keel::Transport {
   ibv_send_wr& add_to_batch(const ibv_sge& piece);
   // Posts the requests that were held back for more.
   void flush_batch() {
-    if (batch_size_ != 0) post_batch();
+    if (batch_size_ != 0) batch_link_->post_chain(*batch_, std::exchange(batch_size_, 0));
   }
-  void post_batch();
   unsigned digest_polled();
   void digest(Link& link, const ibv_wc& completion);
   void recycle_orphan(const ibv_wc& completion);
-  void receive(Link& link, const ibv_wc& completion);
+  const ibv_wc* receive(Link& link, const ibv_wc* first, const ibv_wc* end);
+  [[gnu::noinline]] void receive_failed(Link& link, const ibv_wc& completion);
   unsigned deliver(Link& link);
   unsigned take_arrivals();
   void share_out_credit(Nanos time);
@@ -192,6 +192,14 @@ class Transport final : public keel::Transport {
   bool has_news_ = false;
   size_t early_channels_ = 0;
 
+  // For an inline send that is in no batch.
+  ibv_sge lone_piece_{};
+  ibv_send_wr lone_send_ = [this] {
+    ibv_send_wr work{};
+    work.sg_list = &lone_piece_;
+    work.num_sge = 1;
+    return work;
+  }();
   Link* batch_link_ = nullptr;
   size_t batch_size_ = 0;
   ibv_send_wr batch_[kBatchSize];
