@@ -73,6 +73,27 @@ TEST_IN(kAll, every_size_arrives_exactly) {
   });
 }
 
+// It moves four times what a block needs to be due.
+TEST_IN(kShm, reused_buffers_get_huge_pages_unless_that_is_off) {
+  const auto is_never = [](const std::string& name) {
+    const std::string choice = read_file("/sys/kernel/mm/transparent_hugepage/" + name);
+    return choice.empty() || choice.find("[never]") != std::string::npos;
+  };
+  // A kernel that knows MADV_COLLAPSE accepts it for no bytes.
+  const bool can = !is_never("enabled") && !is_never("defrag") && madvise(nullptr, 0, 25) == 0;
+  for (const bool is_on : {true, false}) {
+    run_pair_with("FI_KEEL_HUGE_PAGES", is_on ? "on" : "off", [&](Rank& rank, Endpoint& endpoint) {
+      Bytes bytes(6 * kMiB, rank.index);
+      for (int round = 0; round < 400; ++round)
+        rank.index == 0 ? endpoint.send_now(1, bytes.data(), bytes.size())
+                        : endpoint.receive_now(0, bytes.data(), bytes.size());
+      const auto has_some = [&] { return endpoint.counter("huge_pages") != 0; };
+      if (is_on && can) rank.wait_until("a huge page", has_some);
+      CHECK(has_some() == (is_on && can) && bytes.has(0));
+    });
+  }
+}
+
 TEST_IN(kShm, every_size_arrives_by_single_copy) {
   run_pair_with("FI_KEEL_SINGLE_COPY", "ON", [](Rank& rank, Endpoint& endpoint) {
     const size_t total = send_every_size(rank, endpoint);

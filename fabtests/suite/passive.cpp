@@ -72,6 +72,61 @@ TEST_IN(kAll, a_computing_target_serves_puts_gets_and_atomics) {
   }
 }
 
+// A connection is kept from the second nudge within a second, so a slow host may need more turns.
+TEST_IN(kTcp, nudges_that_follow_each_other_share_a_connection) {
+  run(2, by_software(), [&](Rank& rank, Endpoint& endpoint) {
+    const Shared shared(rank, endpoint, 8, 1);
+    greet(endpoint, 1 - rank.index);
+    const auto saved = [&] {
+      return endpoint.counter("nudges_sent") - endpoint.counter("tcp_nudge_dials");
+    };
+    beside_computing(
+        rank, [] {},
+        [&] {
+          for (Patience patience("nudges without a dial"); saved() < 10; patience.check_clock()) {
+            Bytes bytes(8, 0);
+            Request request;
+            endpoint.read(1, bytes.data(), bytes.size(), shared.at(1), request);
+            endpoint.wait(request);
+            CHECK(bytes.has(1));
+            rest();
+          }
+          CHECK_THAT(endpoint.counter("tcp_nudge_dials"), >, 0);
+        });
+  });
+}
+
+// Rank 1 answers each message at once, until its link holds an acknowledgement for an answer that
+// then never comes.
+TEST_IN(kTcp, an_acknowledgement_that_waits_for_a_send_leaves_though_its_sender_computes) {
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    char token = 0;
+    for (Patience patience("a held answer"); rank.step_of(1) == 0; patience.check_clock()) {
+      Request sent;
+      Request received;
+      endpoint.receive(1 - rank.index, &token, 1, 0, received);
+      if (rank.index == 0) {
+        send_with(endpoint, 1, "x", 1, 0, sent, FI_DELIVERY_COMPLETE);
+        endpoint.wait(sent);
+        rank.wait_until("the answer", [&] { return received.done || rank.step_of(1) != 0; });
+        if (received.done) continue;
+        CHECK_EQ(fi_cancel(&endpoint.get()->fid, &received), 0);
+        CHECK_EQ(endpoint.outcome(received), FI_ECANCELED);
+        return rank.reach(1);
+      }
+      const uint64_t held = endpoint.counter("tcp_held_answers");
+      endpoint.wait(received);
+      if (endpoint.counter("tcp_held_answers") == held) {
+        endpoint.inject(0, "y", 1, 0);
+      } else {
+        rank.reach(1);
+        while_computing(rank, [&] { rank.await(0, 1); });
+      }
+    }
+    rank.reach(1);
+  });
+}
+
 TEST_IN(kAll, a_large_send_ends_while_its_receiver_computes) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Bytes bytes(large(4 * kMiB, 256 * kKiB), rank.index);

@@ -62,4 +62,19 @@ double overlap(Messenger& link, bool first_sends, size_t size, size_t steps) {
   return 100 * std::clamp(1 - left / alone, 0.0, 1.0);
 }
 
+// Both sides start an exchange, compute for 60 ms, and then wait for it.
+template <class Messenger>
+double exchange_beside_computing(Messenger& link, size_t size, size_t steps) {
+  const Buffer out(size, link.is_first() ? 1 : 2);
+  const Buffer in(size, 0);
+  const double time = time_steps(steps, [&] {
+    link.receive(in.data(), size, 0);
+    link.send(out.data(), size, 0);
+    compute_for(std::chrono::milliseconds(60));
+    link.wait_all();
+  });
+  in.expect(link.is_first() ? 2 : 1);
+  return time;
+}
+
 }  // namespace keel::bench

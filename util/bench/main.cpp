@@ -18,12 +18,14 @@ namespace keel::bench {
 namespace {
 
 constexpr const char* kUsage = R"(usage: keel-bench [OPTION...] [SUITE | WORK:SIZE ...]
-Suites: quick (the default), table, mpi, crowd, busy, sizes, steps, every, scale, cache, verbs.
+Suites: quick (the default), table, calls, mpi, crowd, busy, sizes, steps, odd, every, scale, cache,
+verbs.
   -p, --provider '[VAR=VALUE ...] NAME'  a contender; by default keel, and shm with CMA on and off
   -l, --launch 'LABEL=COMMAND'           a contender that runs the MPI twin
       --remote 'ssh HOST'                run each provider's second process through this command
   -r, --rounds N                         rounds of which the best counts (default 10)
       --median                           take the median round instead
+      --thread-safe                      ask each provider for FI_THREAD_SAFE
       --json                             print JSON
 The ratio is the first contender's time over the best of the others'. See keel-bench(1).
 )";
@@ -39,12 +41,15 @@ struct Plan {
   std::string remote;
   size_t rounds = 10;
   bool by_median = false;
+  bool is_thread_safe = false;
   bool json = false;
 };
 
 // "A=1 B=2 name" becomes the command that starts the first worker, which starts the second.
-std::string worker_command(const std::string& contender, const std::string& remote) {
+std::string worker_command(const std::string& contender, const Plan& plan) {
+  const std::string& remote = plan.remote;
   std::string command = "env";
+  if (plan.is_thread_safe) command += std::string(" ") + kThreadSafeVariable + "=1";
   if (const char* path = std::getenv("FI_PROVIDER_PATH"))
     command += " FI_PROVIDER_PATH=" + shell_quoted(path);
   std::string provider;
@@ -80,7 +85,7 @@ class Contender {
   // Doubles the steps until a round lasts long enough. This warms the contender up, too.
   size_t calibrate(const Row& row) {
     if (row.is_count() || row.is_memory()) return 4;
-    if (row.work == "checked") return 1;
+    if (row.work == "checked" || row.work == "exchange") return 1;
     // These take the median of their steps, each of which is long.
     if (row.is_share() || row.work.starts_with("busy")) return 9;
     size_t steps = 1;
@@ -115,7 +120,7 @@ Results measure_all(const Plan& plan) {
   results.rounds.assign(plan.rows.size(), std::vector<std::vector<double>>(plan.contenders.size()));
   std::list<Contender> contenders;
   for (const auto& [label, command] : plan.contenders) {
-    contenders.emplace_back(label, command.empty() ? worker_command(label, plan.remote) : command);
+    contenders.emplace_back(label, command.empty() ? worker_command(label, plan) : command);
     results.contenders.push_back(label);
   }
   std::vector<size_t> steps;
@@ -138,15 +143,12 @@ Results measure_all(const Plan& plan) {
 
 // Returns nothing after printing the usage on request.
 std::optional<Plan> parse(int count, char** arguments) {
-  static const option kOptions[] = {{"provider", required_argument, nullptr, 'p'},
-                                    {"launch", required_argument, nullptr, 'l'},
-                                    {"remote", required_argument, nullptr, 'R'},
-                                    {"rounds", required_argument, nullptr, 'r'},
-                                    {"median", no_argument, nullptr, 'm'},
-                                    {"json", no_argument, nullptr, 'j'},
-                                    {"help", no_argument, nullptr, 'h'},
-                                    {"version", no_argument, nullptr, 'V'},
-                                    {}};
+  static const option kOptions[] = {
+      {"provider", required_argument, nullptr, 'p'}, {"launch", required_argument, nullptr, 'l'},
+      {"remote", required_argument, nullptr, 'R'},   {"rounds", required_argument, nullptr, 'r'},
+      {"median", no_argument, nullptr, 'm'},         {"thread-safe", no_argument, nullptr, 't'},
+      {"json", no_argument, nullptr, 'j'},           {"help", no_argument, nullptr, 'h'},
+      {"version", no_argument, nullptr, 'V'},        {}};
   Plan plan;
   for (int choice = 0;
        (choice = getopt_long(count, arguments, "p:l:r:h", kOptions, nullptr)) != -1;) {
@@ -158,6 +160,7 @@ std::optional<Plan> parse(int count, char** arguments) {
     if (choice == 'p') plan.contenders.emplace_back(value, "");
     if (choice == 'R') plan.remote = value;
     if (choice == 'm') plan.by_median = true;
+    if (choice == 't') plan.is_thread_safe = true;
     if (choice == 'j') plan.json = true;
     if (choice == 'r' && (plan.rounds = parse_size(value).value_or(0)) == 0)
       throw std::runtime_error("--rounds takes a number from 1 up, not \"" + value + "\"");

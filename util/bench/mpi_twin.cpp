@@ -41,6 +41,9 @@ class MpiMessenger {
     MPI_Irecv(data, static_cast<int>(size), MPI_BYTE, 1 - rank_, static_cast<int>(tag),
               MPI_COMM_WORLD, &requests_.emplace_back());
   }
+  void probe(size_t tag) const {
+    MPI_Probe(1 - rank_, static_cast<int>(tag), MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  }
   void wait_all() {
     MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE);
     requests_.clear();
@@ -168,6 +171,7 @@ double run(const World& world, const std::string& work, size_t size, size_t step
   MpiMessenger link(world.rank);
   if (work.starts_with("overlap-"))
     return keel::bench::overlap(link, work == "overlap-send", size, steps);
+  if (work == "exchange") return keel::bench::exchange_beside_computing(link, size, steps);
   return keel::bench::run_two_sided(link, work, size, steps);
 }
 

@@ -22,6 +22,17 @@ struct Work {
 constexpr Work kWorks[] = {
     {"pingpong", "ping-pong, @", 0, 1024 * kMiB},
     {"touched", "ping-pong, written and read, @", 64, 1024 * kMiB},
+    {"reused", "ping-pong within reused arrays, @", 64 * kKiB, 1024 * kMiB},
+    {"probed", "ping-pong, probed first, @", 0, 1024 * kMiB},
+    {"pieces", "ping-pong, in two pieces, @", 65, 1024 * kMiB},
+    {"counters", "ping-pong, by counters, @", 0, 1024 * kMiB},
+    {"blocking", "ping-pong, by blocking reads, @", 0, 1024 * kMiB},
+    {"late-window", "windows of 64, unexpected, @", 0, 1024 * kMiB},
+    {"multi-receive", "windows of 64, multi-receive, @", 1, 16 * kMiB},
+    {"read-window", "windows of 64 RMA reads, @", 1, 1024 * kMiB},
+    {"write-window", "windows of 64 RMA writes, @", 1, 1024 * kMiB},
+    {"fetch-add-window", "windows of 64 fetch-and-adds, @", 8, 8},
+    {"exchange", "an exchange beside 60 ms of computing, @", 1, 1024 * kMiB},
     {"swap", "both write, swap and read, @", 64, 1024 * kMiB},
     {"fresh", "the same in new pages, @", 64, 1024 * kMiB},
     {"delivered", "ping-pong, FI_DELIVERY_COMPLETE, @", 0, 1024 * kMiB},
@@ -84,6 +95,14 @@ std::vector<Row> steps() {
   return rows;
 }
 
+// From 33 B to 100 MB, each about twice the last, and none a power of two.
+std::vector<Row> odd() {
+  std::vector<Row> rows;
+  for (size_t size = 100'000'000; size >= 33; size = size * 100 / 203)
+    rows.insert(rows.begin(), {"pingpong", size});
+  return rows;
+}
+
 // Both sides of each power of two.
 std::vector<Row> every(size_t largest) {
   std::vector<Row> rows{{"checked", 0}};
@@ -127,30 +146,27 @@ std::vector<Row> rows_of(const std::string& name) {
             {"pingpong", kMiB}, {"touched", 64 * kKiB}, {"touched", 4 * kMiB},
             {"window", 8},      {"window", kMiB},       {"reverse", 1000},
             {"read", 8},        {"write", kMiB},        {"fetch-add", 8}};
+  if (name == "calls")
+    return {
+        {"window", 100},        {"probed", 8},      {"probed", 10000},     {"late-window", 8},
+        {"late-window", 3000},  {"pieces", 200},    {"pieces", 200000},    {"write-window", 8},
+        {"write-window", 3000}, {"read-window", 8}, {"read-window", 3000}, {"fetch-add-window", 8},
+        {"multi-receive", 100}, {"counters", 8},    {"blocking", 8},       {"delivered", 8}};
+  if (name == "odd") return odd();
   if (name == "mpi")
-    return {{"pingpong", 8},
-            {"pingpong", kKiB},
-            {"pingpong", 16 * kKiB},
-            {"pingpong", kMiB},
-            {"touched", 64 * kKiB},
-            {"touched", 4 * kMiB},
-            {"window", 8},
-            {"window", kMiB},
-            {"reverse", 1000},
-            {"barrier", 0},
-            {"allreduce", 8},
-            {"allreduce", kMiB},
-            {"swap", 512},
-            {"swap", 16 * kKiB},
-            {"swap", kMiB},
-            {"alltoall", 32 * kKiB},
-            {"strided", 64 * kKiB},
-            {"fresh", kMiB},
-            {"write", 8},
-            {"write", 64 * kKiB},
-            {"read", 8},
-            {"read", 64 * kKiB},
-            {"fetch-add", 8}};
+    return {{"pingpong", 8},         {"pingpong", kKiB},
+            {"pingpong", 16 * kKiB}, {"pingpong", kMiB},
+            {"reused", 512 * kKiB},  {"reused", 2 * kMiB},
+            {"reused", 8 * kMiB},    {"touched", 64 * kKiB},
+            {"touched", 4 * kMiB},   {"window", 8},
+            {"window", kMiB},        {"reverse", 1000},
+            {"barrier", 0},          {"allreduce", 8},
+            {"allreduce", kMiB},     {"swap", 512},
+            {"swap", 16 * kKiB},     {"swap", kMiB},
+            {"alltoall", 32 * kKiB}, {"strided", 64 * kKiB},
+            {"fresh", kMiB},         {"write", 8},
+            {"write", 64 * kKiB},    {"read", 8},
+            {"read", 64 * kKiB},     {"fetch-add", 8}};
   if (name == "crowd")
     return {{"token-ring", 24}, {"allreduce", 8}, {"alltoall", 32 * kKiB}, {"resident", 0}};
   if (name == "busy")
@@ -178,9 +194,10 @@ std::vector<Row> rows_of(const std::string& name) {
   const size_t colon = name.find(':');
   const Work* work = find_work(name.substr(0, colon));
   if (work == nullptr || colon == std::string::npos)
-    throw std::runtime_error("\"" + name +
-                             "\" is not quick, table, mpi, crowd, busy, sizes, steps, every, "
-                             "scale, cache, verbs or WORK:SIZE");
+    throw std::runtime_error(
+        "\"" + name +
+        "\" is not quick, table, calls, mpi, crowd, busy, sizes, steps, odd, every, "
+        "scale, cache, verbs or WORK:SIZE");
   const std::optional<size_t> size = parse_size(name.substr(colon + 1));
   if (!size || *size < work->least || *size > work->most)
     throw std::runtime_error("the size in \"" + name + "\" must be from " +

@@ -1,13 +1,15 @@
 // The two-sided workloads, written once for libfabric and for MPI.
 //
 // A Messenger joins two processes and has: is_first(); send(data, size, tag) and
-// receive(data, size, tag), which start operations; and wait_all().
+// receive(data, size, tag), which start operations; wait_all(); and probe(tag), which waits for a
+// message.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <chrono>
 #include <cstdlib>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -63,20 +65,24 @@ inline void expect_filled(const char* data, size_t size, unsigned char value) {
               std::memcmp(data, data + 64, size - 64) == 0);
 }
 
-// With `touches`, the sender writes and the receiver reads the whole buffer each time.
+// With `touched`, the sender writes and the receiver reads the whole buffer each time.
+enum class Manner { plain, touched, probed };
+
 template <class Messenger>
-double ping_pong(Messenger& link, size_t size, size_t steps, bool touches) {
-  const Buffer out(size, link.is_first() ? 1 : 2);
-  const Buffer in(size, 0);
+double ping_pong(Messenger& link, char* out, char* in, size_t size, size_t steps, Manner manner) {
+  const bool touches = manner == Manner::touched;
+  client::fill_pattern(out, size, link.is_first() ? 1 : 2);
+  client::fill_pattern(in, size, 0);
   unsigned char round = 0;
   const auto send = [&] {
-    if (touches) std::memset(out.data(), round, size);
-    link.send(out.data(), size, 0);
+    if (touches) std::memset(out, round, size);
+    link.send(out, size, 0);
   };
   const auto receive = [&] {
-    link.receive(in.data(), size, 0);
+    if (manner == Manner::probed) link.probe(0);
+    link.receive(in, size, 0);
     link.wait_all();
-    if (touches) expect_filled(in.data(), size, round);
+    if (touches) expect_filled(in, size, round);
   };
   const double time = time_steps(steps, [&] {
     ++round;
@@ -89,8 +95,20 @@ double ping_pong(Messenger& link, size_t size, size_t steps, bool touches) {
       link.wait_all();
     }
   });
-  if (!touches) in.expect(link.is_first() ? 2 : 1);
+  expect_data(touches || client::has_pattern(in, size, link.is_first() ? 2 : 1));
   return time / 2;
+}
+
+// The buffers are parts of an array that lasts as long as the process, and has carried 10 GB.
+template <class Messenger>
+double reused_ping_pong(Messenger& link, size_t size, size_t steps) {
+  constexpr size_t kMargin = size_t{3} << 20;
+  static std::map<size_t, Buffer> arrays;
+  const auto [array, is_new] = arrays.try_emplace(size, 2 * size + 3 * kMargin, 0);
+  char* out = array->second.data() + kMargin;
+  char* in = out + size + kMargin;
+  if (is_new) ping_pong(link, out, in, size, 10'000'000'000 / size, Manner::plain);
+  return ping_pong(link, out, in, size, steps, Manner::plain);
 }
 
 // Both sides write a buffer, exchange it and read what came, as in a halo exchange.
@@ -139,6 +157,29 @@ double windows(Messenger& link, size_t size, size_t steps) {
   return time / kWindow;
 }
 
+// The receives are posted only once a later message has come.
+template <class Messenger>
+double unexpected_windows(Messenger& link, size_t size, size_t steps) {
+  const Buffer buffer(size, link.is_first() ? 1 : 0);
+  char tokens[2] = {};
+  const double time = time_steps(steps, [&] {
+    if (link.is_first()) {
+      for (size_t i = 0; i < kWindow; ++i) link.send(buffer.data(), size, 0);
+      link.send(&tokens[0], 1, 1);
+      link.receive(&tokens[1], 1, 1);
+    } else {
+      link.receive(&tokens[0], 1, 1);
+      link.wait_all();
+      for (size_t i = 0; i < kWindow; ++i) link.receive(buffer.data(), size, 0);
+      link.wait_all();
+      link.send(&tokens[1], 1, 1);
+    }
+    link.wait_all();
+  });
+  buffer.expect(1);
+  return time / kWindow;
+}
+
 // Times the matching alone: the receives are posted before the clock starts.
 template <class Messenger>
 double reverse_matches(Messenger& link, size_t count, size_t steps) {
@@ -166,8 +207,13 @@ double reverse_matches(Messenger& link, size_t count, size_t steps) {
 // Returns nanoseconds per operation, or a negative number if `work` is not two-sided.
 template <class Messenger>
 double run_two_sided(Messenger& link, const std::string& work, size_t size, size_t steps) {
-  if (work == "pingpong" || work == "touched")
-    return ping_pong(link, size, steps, work == "touched");
+  if (work == "pingpong" || work == "touched" || work == "probed")
+    return ping_pong(link, Buffer(size, 0).data(), Buffer(size, 0).data(), size, steps,
+                     work == "touched"  ? Manner::touched
+                     : work == "probed" ? Manner::probed
+                                        : Manner::plain);
+  if (work == "reused") return reused_ping_pong(link, size, steps);
+  if (work == "late-window") return unexpected_windows(link, size, steps);
   if (work == "swap") return swaps(link, size, steps);
   if (work == "fresh") return fresh_swaps(link, size, steps);
   if (work == "window") return windows(link, size, steps);

@@ -1,57 +1,35 @@
 #include "bench/worker.h"
 
 #include <boost/algorithm/hex.hpp>
+#include <map>
 #include <sstream>
 
 #include "base/path_name.h"
 #include "bench/checked.h"
 #include "bench/child.h"
 #include "bench/computing.h"
+#include "bench/messenger.h"
 #include "client/job.h"
 
 namespace keel::bench {
 namespace {
 
 using client::Endpoint;
-using client::Request;
-
-constexpr size_t kMostRequests = 2048;
 
 class Pair {
  public:
   Pair(const client::Options& options, const Lines& partner, bool is_first)
-      : options_(options),
-        partner_(partner),
-        is_first_(is_first),
-        endpoint_(options),
-        inject_size_(endpoint_.info().tx_attr->inject_size),
-        peer_(endpoint_.insert(trade(endpoint_.name()))) {}
-
-  bool is_first() const { return is_first_; }
-  // As in an MPI, what can be injected is.
-  void send(const void* data, size_t size, uint64_t tag) {
-    if (awaits_delivery_) return send_delivered(data, size, tag);
-    size <= inject_size_ ? endpoint_.inject(peer_, data, size, tag)
-                         : endpoint_.send(peer_, data, size, tag, next_request());
-  }
-  void receive(void* data, size_t size, uint64_t tag) {
-    endpoint_.receive(peer_, data, size, tag, next_request());
-  }
-  void wait_all() {
-    for (size_t i = 0; i < started_; ++i) endpoint_.wait(requests_[i]);
-    started_ = 0;
-  }
+      : options_(options), partner_(partner), is_first_(is_first) {}
 
   double run(const std::string& work, size_t size, size_t steps);
   std::string path();
 
  private:
-  Request& next_request() { return requests_.at(started_++); }
+  Messenger& messenger(Messenger::Kind kind);
   template <class Value>
   Value trade(const Value& value) const;
-  void meet();
-  void send_delivered(const void* data, size_t size, uint64_t tag);
-  double delivered(const std::string& work, size_t size, size_t steps);
+  double in_style(Messenger::Style style, const std::string& work, size_t size, size_t steps);
+  double on_own_endpoint(Messenger::Kind kind, size_t size, size_t steps);
   double one_sided(const std::string& name, size_t size, size_t steps);
   double with_idle_peers(size_t count, size_t steps);
   double counted(const std::string& work, size_t size, size_t steps);
@@ -59,12 +37,10 @@ class Pair {
   const client::Options options_;
   const Lines& partner_;
   const bool is_first_;
-  Endpoint endpoint_;
-  const size_t inject_size_;
-  const fi_addr_t peer_;
-  std::vector<Request> requests_ = std::vector<Request>(kMostRequests);
-  size_t started_ = 0;
-  bool awaits_delivery_ = false;
+  std::map<Messenger::Kind, Messenger> messengers_;
+  Messenger& link_ = messenger(Messenger::Kind::plain);
+  Endpoint& endpoint_ = link_.endpoint;
+  const fi_addr_t peer_ = link_.peer;
 };
 
 // As hexadecimal text, since the partner may be at the far end of ssh.
@@ -79,35 +55,35 @@ Value Pair::trade(const Value& value) const {
   return theirs;
 }
 
-// Unlike an inject, the send's completion shows that the other side is not left waiting.
-void Pair::meet() {
-  char tokens[2] = {};
-  receive(&tokens[0], 1, UINT32_MAX);
-  endpoint_.send(peer_, &tokens[1], 1, UINT32_MAX, next_request());
-  wait_all();
+Messenger& Pair::messenger(Messenger::Kind kind) {
+  const auto [place, is_new] = messengers_.try_emplace(kind, options_, kind, is_first_);
+  if (is_new) place->second.connect(trade(place->second.endpoint.name()));
+  return place->second;
 }
 
-void Pair::send_delivered(const void* data, size_t size, uint64_t tag) {
-  Request& request = next_request();
-  const iovec part{const_cast<void*>(data), size};
-  const fi_msg_tagged call{&part, nullptr, 1, peer_, tag, 0, &request, 0};
-  endpoint_.start("fi_tsendmsg", request, [&] {
-    return fi_tsendmsg(endpoint_.get(), &call, FI_COMPLETION | FI_DELIVERY_COMPLETE);
-  });
+double Pair::in_style(Messenger::Style style, const std::string& work, size_t size, size_t steps) {
+  link_.style = style;
+  const double time = run_two_sided(link_, work, size, steps);
+  link_.style = Messenger::Style::plain;
+  return time;
 }
 
-double Pair::delivered(const std::string& work, size_t size, size_t steps) {
-  awaits_delivery_ = true;
-  const double time =
-      run_two_sided(*this, work == "delivered" ? "pingpong" : "window", size, steps);
-  awaits_delivery_ = false;
+double Pair::on_own_endpoint(Messenger::Kind kind, size_t size, size_t steps) {
+  Messenger& link = messenger(kind);
+  link.meet();
+  const double time = kind == Messenger::Kind::multi_receive
+                          ? multi_receives(link, size, steps)
+                          : run_two_sided(link, "pingpong", size, steps);
+  link.meet();
   return time;
 }
 
 double Pair::one_sided(const std::string& name, size_t size, size_t steps) {
   const bool is_target_busy = name.starts_with("busy-");
-  const std::string work = name.substr(is_target_busy ? 5 : 0);
+  const size_t at_once = name.ends_with("-window") ? kWindow : 1;
+  const std::string work = name.substr(is_target_busy ? 5 : 0, name.rfind("-window"));
   const bool writes = work == "write";
+  const bool adds = work == "fetch-add";
   const Buffer buffer(size, is_first_ == writes ? 1 : 0);
   client::Window window{};
   const auto region =
@@ -116,23 +92,27 @@ double Pair::one_sided(const std::string& name, size_t size, size_t steps) {
   uint64_t expected = client::pattern_word(1, 0);
   const auto step = [&] {
     const uint64_t one = 1;
-    uint64_t previous = 0;
-    if (work == "fetch-add") {
-      endpoint_.fetch_add(peer_, one, previous, window, next_request());
-    } else {
-      writes ? endpoint_.write(peer_, buffer.data(), size, window, next_request())
-             : endpoint_.read(peer_, buffer.data(), size, window, next_request());
+    uint64_t previous[kWindow];
+    for (size_t i = 0; i < at_once; ++i) {
+      if (adds) {
+        endpoint_.fetch_add(peer_, one, previous[i], window, link_.next_request());
+      } else {
+        writes ? endpoint_.write(peer_, buffer.data(), size, window, link_.next_request())
+               : endpoint_.read(peer_, buffer.data(), size, window, link_.next_request());
+      }
     }
-    wait_all();
-    if (work == "fetch-add") expect_data(previous == expected++);
+    link_.wait_all();
+    // They may take effect in any order.
+    for (size_t i = 0; adds && i < at_once; ++i) expect_data(previous[i] - expected < at_once);
+    expected += at_once;
   };
   const double time = is_target_busy ? access_to_busy_target(
-                                           is_first_, steps, [&] { meet(); }, step)
+                                           is_first_, steps, [&] { link_.meet(); }, step)
                       : is_first_ ? time_steps(steps, step)
                                   : 0;
-  meet();
-  if (work != "fetch-add") buffer.expect(1);
-  return time;
+  link_.meet();
+  if (!adds) buffer.expect(1);
+  return time / static_cast<double>(at_once);
 }
 
 double Pair::with_idle_peers(size_t count, size_t steps) {
@@ -154,9 +134,9 @@ double Pair::with_idle_peers(size_t count, size_t steps) {
   for (const auto end = client::Clock::now() + std::chrono::milliseconds(30);
        client::Clock::now() < end;)
     endpoint_.poll();
-  meet();
-  const double time = ping_pong(*this, 8, steps, false);
-  meet();
+  link_.meet();
+  const double time = run_two_sided(link_, "pingpong", 8, steps);
+  link_.meet();
   return time;
 }
 
@@ -166,28 +146,37 @@ double Pair::counted(const std::string& work, size_t size, size_t steps) {
   const std::string name = work.substr(0, work.find('/'));
   const uint64_t before = endpoint_.counter(name);
   const uint64_t sent_before = endpoint_.counter("messages_sent");
-  run_two_sided(*this, work.substr(name.size() + 1), size, steps);
+  run_two_sided(link_, work.substr(name.size() + 1), size, steps);
   return static_cast<double>(endpoint_.counter(name) - before) /
          static_cast<double>(endpoint_.counter("messages_sent") - sent_before);
 }
 
 double Pair::run(const std::string& work, size_t size, size_t steps) {
-  meet();
-  double result = run_two_sided(*this, work, size, steps);
-  if (work == "read" || work == "write" || work == "fetch-add" || work.starts_with("busy-"))
+  link_.meet();
+  double result = run_two_sided(link_, work, size, steps);
+  if (work.starts_with("read") || work.starts_with("write") || work.starts_with("fetch-add") ||
+      work.starts_with("busy-"))
     result = one_sided(work, size, steps);
-  if (work.starts_with("overlap-")) result = overlap(*this, work == "overlap-send", size, steps);
-  if (work.starts_with("delivered")) result = delivered(work, size, steps);
+  if (work.starts_with("overlap-")) result = overlap(link_, work == "overlap-send", size, steps);
+  if (work == "exchange") result = exchange_beside_computing(link_, size, steps);
+  if (work.starts_with("delivered"))
+    result = in_style(Messenger::Style::delivered, work == "delivered" ? "pingpong" : "window",
+                      size, steps);
+  if (work == "pieces") result = in_style(Messenger::Style::pieces, "pingpong", size, steps);
+  if (work == "counters") result = on_own_endpoint(Messenger::Kind::counters, size, steps);
+  if (work == "blocking") result = on_own_endpoint(Messenger::Kind::blocking, size, steps);
+  if (work == "multi-receive")
+    result = on_own_endpoint(Messenger::Kind::multi_receive, size, steps);
   if (work == "checked") result = nanoseconds_of([&] { check_operations(endpoint_, peer_, size); });
   if (work == "idle-peers" && options_.provider == "keel") result = with_idle_peers(size, steps);
   if (work.find('/') != std::string::npos) result = counted(work, size, steps);
-  meet();
+  link_.meet();
   return result < 0 && is_first_ ? run_solo(options_, work, size, steps) : result;
 }
 
 std::string Pair::path() {
   if (options_.provider != "keel") return {};
-  meet();
+  link_.meet();
   const fi_keel_peer peer = endpoint_.path(peer_);
   return std::string(path_name(peer.path)) + " (" + peer.reason + ")";
 }
@@ -202,6 +191,8 @@ void run_worker(const std::string& provider, const std::string& second_command) 
   client::pin_to_core(is_first ? 0 : 1);
   client::Options options;
   options.provider = provider;
+  if (std::getenv(kThreadSafeVariable) != nullptr)
+    options.adjust_hints = [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_SAFE; };
   Pair pair(options, second ? *second : orders, is_first);
   if (const std::string path = pair.path(); is_first && !path.empty()) orders.write("path " + path);
 

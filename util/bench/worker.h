@@ -10,6 +10,9 @@
 
 namespace keel::bench {
 
+// If it is set, a worker asks for FI_THREAD_SAFE.
+constexpr const char* kThreadSafeVariable = "KEEL_BENCH_THREAD_SAFE";
+
 // `second_command` starts the second worker; it is empty in the second worker itself.
 void run_worker(const std::string& provider, const std::string& second_command);
 

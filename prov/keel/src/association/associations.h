@@ -236,7 +236,8 @@ inline void Association::note_sent(bool has_told_count, size_t size, uint64_t pl
 // The link sends the copy itself, which is then the only one that we make.
 inline bool Association::put_small(const PacketHeader& header, const std::byte* payload,
                                    size_t size) noexcept {
-  if (!replay.has_room(size)) return false;
+  if (!replay.has_room(size) && !(can_break && grow_replay(size))) [[unlikely]]
+    return false;
   PacketHeader* packet = replay.prepare(with_count(header), size);
   copy_bytes(reinterpret_cast<std::byte*>(packet + 1), payload, size);
   const uint64_t place = link->send_whole(packet, size);

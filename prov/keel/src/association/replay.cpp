@@ -9,6 +9,8 @@ namespace {
 // any packet.
 constexpr uint32_t kBlockSizes[] = {1 << 10, 8 << 10, kLargestPacketLimit + 64};
 
+constexpr uint64_t kFewPackets = 8;
+
 size_t kind_for(size_t room) {
   return static_cast<size_t>(std::ranges::lower_bound(kBlockSizes, room) - kBlockSizes);
 }
@@ -54,8 +56,8 @@ bool Replay::grow(ReplayPool& pool, size_t size) noexcept {
     return false;
   // Room that was made and not used would otherwise stay behind the new block.
   if (!blocks_.empty() && blocks_.back().start == sent_) give_back(pool, blocks_.back());
-  ReplayBlock* block =
-      pool.take(std::max<size_t>(room_for(size), blocks_.empty() ? 0 : kBlockSizes[1]));
+  ReplayBlock* block = pool.take(
+      std::max<size_t>(room_for(size), sent_ - acknowledged_ < kFewPackets ? 0 : kBlockSizes[1]));
   if (block == nullptr) return false;
   block->start = sent_;
   blocks_.push_back(*block);

@@ -75,7 +75,10 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   out_->end += size;
   if (!goes_now || !push() || begins_burst) push_soon();
   holds_answer_ = holds;
-  if (holds) transport_.context.owner.holds_back(*this);
+  if (holds) {
+    ++transport_.stats().tcp_held_answers;
+    transport_.context.owner.holds_back(*this);
+  }
   // Only now, since the packet that asks for a quick acknowledgement must not itself be held.
   if (begins_burst && state == State::ready) socket_->hold_small_segments(true);
 }

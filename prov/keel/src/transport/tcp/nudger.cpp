@@ -32,7 +32,9 @@ bool Nudger::nudge(const Ip& ip, uint16_t port, bool expects_more) noexcept {
     channel.socket =
         std::make_unique<Socket>(sockets_, Socket::dial(ip, port, kNudgePatience), channel);
     channel.socket->reset_on_close();
+    ++context_.stats.tcp_nudge_dials;
     // On a short path it has connected by now.
+
     if (channel.ring()) outgoing_.splice(outgoing_.end(), fresh);
     return true;
   } catch (const std::exception&) {
