@@ -73,9 +73,10 @@ void count_between_nodes(Endpoint& sender, fi_addr_t to, Endpoint& receiver, fi_
   constexpr int kIdlePolls = 1024;
   for (const std::string step : {"warm-up", "send", "receive", "poll"}) {
     const auto repeat = [&](const char* own_step, int times, auto action) {
-      if (step == own_step) CALLGRIND_TOGGLE_COLLECT;
+      const bool counts = step == own_step;
+      if (counts) CALLGRIND_TOGGLE_COLLECT;
       for (int i = 0; i < times; ++i) action();
-      if (step == own_step) CALLGRIND_TOGGLE_COLLECT;
+      if (counts) CALLGRIND_TOGGLE_COLLECT;
     };
     for (int batch = 0; batch < kBatches; ++batch) {
       ++sent;

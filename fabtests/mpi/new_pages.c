@@ -1,6 +1,8 @@
 /* Puts and gets whose memory has new pages in each round, by ways that an MPI's own cache of
  * registrations does not see. */
+#include <errno.h>
 #include <mpi.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,7 +13,12 @@ enum { kSize = 128 << 10, kRounds = 6, kDontNeedLocked = 24 };
 
 static char* map_at(char* place) {
   return mmap(place, kSize, PROT_READ | PROT_WRITE,
-              MAP_PRIVATE | MAP_ANONYMOUS | (place != NULL ? MAP_FIXED_NOREPLACE : 0), -1, 0);
+              MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+}
+
+/* The kernel fills the highest gap first, so no other thread takes a place this far down. */
+static char* map_apart(long gibibytes) {
+  return map_at((char*)&errno - (uintptr_t)&errno % kSize - (gibibytes << 30));
 }
 
 static void replace(char* memory, int round) {
@@ -27,8 +34,8 @@ int main(int argc, char** argv) {
   MPI_Win window = MPI_WIN_NULL;
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  char* exposed = map_at(NULL);
-  char* memory = rank == 0 ? map_at(NULL) : exposed;
+  char* exposed = map_apart(64);
+  char* memory = rank == 0 ? map_apart(65) : exposed;
   MPI_Win_create(exposed, kSize, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
   for (int round = 1; round <= kRounds; ++round) {
     for (int source = 0; source < 2; ++source) {

@@ -45,14 +45,16 @@ static int reset_connections(void) {
   for (int descriptor = 0; descriptor < kMostDescriptors; ++descriptor) {
     struct tcp_info facts = {0};
     socklen_t size = sizeof facts;
-    if (getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &facts, &size) == 0 && facts.tcpi_state == TCP_ESTABLISHED &&
+    if (getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &facts, &size) == 0 &&
+        facts.tcpi_state == TCP_ESTABLISHED &&
         (is_keels(descriptor, getsockname) || is_keels(descriptor, getpeername)))
       has_reset |= connect(descriptor, &nowhere, sizeof nowhere) == 0;
   }
   return has_reset;
 }
 
-/* Returns whether it has reset a connection, which it does after so many tests, if that is not negative. */
+/* Returns whether it has reset a connection, which it does after so many tests, if that is not
+ * negative. */
 static int go_round(int kinds, int tests) {
   const int next = (rank + 1) % ranks, previous = (rank + ranks - 1) % ranks;
   const long one = 1;
@@ -64,14 +66,16 @@ static int go_round(int kinds, int tests) {
     MPI_Irecv(in[kind], kSizes[kind], MPI_BYTE, previous, 0, MPI_COMM_WORLD, &requests[kind][0]);
     MPI_Isend(out[kind], kSizes[kind], MPI_BYTE, next, 0, MPI_COMM_WORLD, &requests[kind][1]);
   }
-  for (int test = 0; test < tests && !is_done; ++test) MPI_Testall(2 * kinds, requests[0], &is_done, MPI_STATUSES_IGNORE);
+  for (int test = 0; test < tests && !is_done; ++test)
+    MPI_Testall(2 * kinds, requests[0], &is_done, MPI_STATUSES_IGNORE);
   if (tests >= 0) has_reset = reset_connections();
   MPI_Fetch_and_op(&one, &before, MPI_LONG, next, 0, MPI_SUM, window);
   MPI_Win_flush(next, window);
   require(before == rounds, "an addition was lost or repeated");
   MPI_Waitall(2 * kinds, requests[0], MPI_STATUSES_IGNORE);
   for (int kind = 0; kind < kinds; ++kind)
-    for (int index = 0; index < kSizes[kind]; ++index) require(in[kind][index] == byte_of(previous, index), "a byte is wrong");
+    for (int index = 0; index < kSizes[kind]; ++index)
+      require(in[kind][index] == byte_of(previous, index), "a byte is wrong");
   ++rounds;
   return has_reset;
 }
@@ -102,7 +106,8 @@ int main(int argc, char** argv) {
   *total = 0;
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Win_lock_all(0, window);
-  strcmp(argv[1], "resets") == 0 ? go_through_resets(strtol(argv[2], NULL, 10)) : go_through_commands(argv + 2, argc - 2);
+  strcmp(argv[1], "resets") == 0 ? go_through_resets(strtol(argv[2], NULL, 10))
+                                 : go_through_commands(argv + 2, argc - 2);
   MPI_Win_unlock_all(window);
   MPI_Win_free(&window);
   MPI_Finalize();

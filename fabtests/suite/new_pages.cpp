@@ -3,6 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "client/map_apart.h"
 #include "fabtests/suite/suite.h"
 
 using namespace keel::test;
@@ -31,10 +32,10 @@ class Replaceable {
 
  private:
   std::byte* map(void* at) const {
-    void* made = mmap(at, kReplacedSize, PROT_READ | PROT_WRITE,
-                      MAP_ANONYMOUS | (change_ == Change::shared_unmap ? MAP_SHARED : MAP_PRIVATE) |
-                          (at != nullptr ? MAP_FIXED_NOREPLACE : 0),
-                      -1, 0);
+    const int flags = MAP_ANONYMOUS | (change_ == Change::shared_unmap ? MAP_SHARED : MAP_PRIVATE);
+    void* made = at == nullptr ? map_apart(kReplacedSize, flags)
+                               : mmap(at, kReplacedSize, PROT_READ | PROT_WRITE,
+                                      flags | MAP_FIXED_NOREPLACE, -1, 0);
     CHECK(made != MAP_FAILED);
     return static_cast<std::byte*>(made);
   }

@@ -1,4 +1,6 @@
 // Links that break while both endpoints live: TCP resets, and queue pairs in error.
+#include <sys/uio.h>
+
 #include <random>
 
 #include "fabtests/suite/suite.h"
@@ -62,7 +64,13 @@ TEST_IN(kTcp | kVerbs, a_break_is_mended_while_both_applications_compute) {
         break_links();
         endpoint.send(1, bytes.data(), bytes.size(), 0, request);
       }
-      rank.wait_until("the bytes", [&] { return bytes.has(0); });
+      // The kernel reads them for us, since keel's thread may be writing.
+      Bytes seen(bytes.size(), 1);
+      const iovec to{seen.data(), seen.size()};
+      const iovec from{bytes.data(), bytes.size()};
+      rank.wait_until("the bytes", [&] {
+        return process_vm_readv(getpid(), &to, 1, &from, 1, 0) > 0 && seen.has(0);
+      });
       rank.barrier();
     });
     endpoint.wait(request);

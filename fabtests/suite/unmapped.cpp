@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "client/map_apart.h"
 #include "fabtests/suite/suite.h"
 
 using namespace keel::test;
@@ -16,7 +17,7 @@ constexpr size_t kPartSize = 256 * kKiB;
 Options changeable() { return with_mr_mode(FI_MR_VIRT_ADDR | FI_MR_PROV_KEY); }
 
 std::byte* map(size_t size, int sharing = MAP_PRIVATE) {
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+  void* data = map_apart(size, sharing | MAP_ANONYMOUS);
   CHECK(data != MAP_FAILED);
   return static_cast<std::byte*>(data);
 }

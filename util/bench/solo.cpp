@@ -1,9 +1,14 @@
 // Work that needs no partner, or brings its own.
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <future>
 #include <latch>
 #include <numeric>
+#include <system_error>
 
 #include "bench/footprint.h"
 #include "bench/two_sided.h"
@@ -128,6 +133,52 @@ double bare_lines(size_t steps) {
   });
 }
 
+class Socket {
+ public:
+  explicit Socket(int descriptor) : descriptor_(descriptor) {}
+  Socket(const Socket&) = delete;
+  Socket& operator=(const Socket&) = delete;
+  ~Socket() { close(descriptor_); }
+  int get() const { return descriptor_; }
+
+ private:
+  const int descriptor_;
+};
+
+// The least that a message over TCP takes: each side polls one socket on loopback.
+double bare_sockets(size_t size, size_t steps) {
+  const auto must = [](auto result) {
+    if (result < 0) throw std::system_error(errno, std::generic_category(), "a bare socket");
+    return result;
+  };
+  const Socket listener(must(socket(AF_INET, SOCK_STREAM, 0)));
+  sockaddr_in place{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  auto* address = reinterpret_cast<sockaddr*>(&place);
+  socklen_t length = sizeof place;
+  const int on = 1;
+  must(bind(listener.get(), address, length));
+  must(listen(listener.get(), 1));
+  must(getsockname(listener.get(), address, &length));
+  const Socket first(must(socket(AF_INET, SOCK_STREAM, 0)));
+  must(connect(first.get(), address, length));
+  const Socket second(must(accept(listener.get(), nullptr, nullptr)));
+  return client::job_result(2, [&](client::Rank& rank) {
+    client::pin_to_core(rank.index);
+    const int own = rank.index == 0 ? first.get() : second.get();
+    must(setsockopt(own, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on));
+    const Buffer buffer(size, 0);
+    const double time = time_steps(steps, [&] {
+      if (rank.index == 0) must(send(own, buffer.data(), size, 0));
+      for (size_t done = 0; done < size;) {
+        const ssize_t got = recv(own, buffer.data() + done, size - done, MSG_DONTWAIT);
+        if (got >= 0 || errno != EAGAIN) done += static_cast<size_t>(must(got));
+      }
+      if (rank.index == 1) must(send(own, buffer.data(), size, 0));
+    });
+    return time / 2;
+  });
+}
+
 // A shared page counts once, divided among those who have touched it.
 double own_kib() {
   return kib_in("/proc/self/smaps_rollup", "Pss:") + kib_in("/proc/self/status", "VmPTE:");
@@ -196,6 +247,7 @@ double run_solo(const client::Options& options, const std::string& work, size_t 
   if (work.starts_with("threads"))
     return threaded_windows(options, size, work == "threads-together", steps);
   if (work == "bare-line") return bare_lines(steps);
+  if (work == "bare-socket") return bare_sockets(size, steps);
   if (work == "crowd-cost") return crowd_cost(options, size);
   if (work == "lifetime") return lifetimes(options, steps);
   if (work == "cache-hit") return cache_hits(options, size);

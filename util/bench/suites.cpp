@@ -65,6 +65,7 @@ constexpr Work kWorks[] = {
     {"threads-together", "8 B to self, # threads, one domain", 1, 64},
     {"crowd-cost", "KiB of a rank among #, all to all", 2, 256},
     {"bare-line", "a bare cache line, one way", 0, 0},
+    {"bare-socket", "a bare socket, one way, @", 1, 1024 * kMiB},
     {"lifetime", "open, first message and close", 0, 0},
     {"cache-hit", "validated cache hit, # entries", 1, kMiB},
 };

@@ -1,14 +1,13 @@
 #include "run/job.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <set>
 #include <sstream>
 
 #include "base/words.h"
+#include "run/program.h"
 
 namespace keel::run {
 namespace {
@@ -19,14 +18,6 @@ constexpr std::string_view kMcaPrefix = "OMPI_MCA_";
 bool is_launcher(const std::filesystem::path& path) {
   const std::string name = path.filename();
   return is_one_of(name.substr(0, name.find_first_of(".-")), {"mpirun", "mpiexec", "orterun"});
-}
-
-std::string version_of(const std::string& launcher) {
-  const std::string command = shell_quoted(launcher) + " --version 2>/dev/null </dev/null";
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"), pclose);
-  std::string text(16384, '\0');
-  text.resize(output ? std::fread(text.data(), 1, text.size(), output.get()) : 0);
-  return lowered(text);
 }
 
 // Each entry is a name, and then perhaps slots or a comment.
@@ -54,17 +45,23 @@ Job::Job(std::vector<std::string> command) : command_(std::move(command)) {
 }
 
 void Job::recognise(const std::string& launcher) {
-  const std::string version = version_of(launcher);
+  const std::string version = lowered(output_of(shell_quoted(launcher) + " --version"));
   const auto mentions = [&](const char* words) { return version.find(words) != std::string::npos; };
   mpi_ = mentions("intel(r) mpi library")              ? kIntelMpi
          : mentions("hydra")                           ? (mentions("mvapich") ? kMvapich : kMpich)
          : mentions("open mpi") || mentions("openrte") ? kOpenMpi
                                                        : kAnyMpi;
+  is_open_mpi_4_ = mpi_ == kOpenMpi && mentions(") 4.");
   if (const size_t start = version.find("--with-device="); start != std::string::npos) {
     const std::string device = version.substr(start, version.find_first_of("' ", start) - start);
     // Plain "ch4" leaves the choice to MPICH's configure script.
     lacks_libfabric_ = device.find("ofi") == std::string::npos && !device.ends_with("=ch4");
   }
+}
+
+bool Job::makes_no_windows() const {
+  return launcher_ < command_.size() &&
+         run::makes_no_windows(std::span(command_).subspan(launcher_ + 1));
 }
 
 bool Job::has_one_node() const {

@@ -23,7 +23,9 @@ class Job {
   Mpi mpi() const { return mpi_; }
   // A wrapper may change the PATH or the root, and so start another launcher of the same name.
   bool has_wrapper() const { return launcher_ != 0; }
-  // Both are false if that cannot be told.
+  // These four are false if that cannot be told.
+  bool is_open_mpi_4() const { return is_open_mpi_4_; }
+  bool makes_no_windows() const;
   bool lacks_libfabric() const { return lacks_libfabric_; }
   bool has_one_node() const;
   // What the ranks will get for a variable, from the launcher's options or else the environment.
@@ -36,6 +38,7 @@ class Job {
   size_t launcher_ = 0;
   Mpi mpi_ = kAnyMpi;
   bool lacks_libfabric_ = false;
+  bool is_open_mpi_4_ = false;
 };
 
 }  // namespace keel::run

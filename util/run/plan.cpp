@@ -104,6 +104,14 @@ bool keeps_node_to_itself(const Job& job, bool all_traffic) {
   });
 }
 
+// Only the windows of `osc rdma` use `btl ofi`, and version 4 sleeps for a second as it closes
+// that.
+bool is_better_without_btl(const Job& job) {
+  return job.is_open_mpi_4() && !job.has_wrapper() &&
+         (!list_allows(job.value_of("OMPI_MCA_osc").value_or("rdma"), "rdma") ||
+          job.makes_no_windows());
+}
+
 }  // namespace
 
 Plan plan_for(const Job& job, bool all_traffic) {
@@ -137,6 +145,8 @@ Plan plan_for(const Job& job, bool all_traffic) {
   for (const Setting& setting : kSettings)
     if ((setting.mpi & possible & ~left_alone) != 0 && (setting.role != kTakesNode || all_traffic))
       plan.variables[setting.name] = own_value(setting.name, setting.value);
+  if (plan.variables.contains("OMPI_MCA_btl") && is_better_without_btl(job))
+    plan.variables["OMPI_MCA_btl"] = own_value("OMPI_MCA_btl", "self");
   plan.variables["FI_PROVIDER_PATH"] = provider_path(is_keel_chosen);
   if ((possible & ~left_alone & kOpenMpi) != 0) forward_to_other_nodes(plan);
   return plan;

@@ -13,6 +13,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "client/map_apart.h"
+
 namespace keel::stale {
 namespace {
 
@@ -34,7 +36,7 @@ void* map(void* at, size_t size, int flags, int fd = -1) {
 // `change` gets one mapping, and says whether this system could change it.
 template <class Changer>
 bool on_mapping(const Trial& trial, size_t size, int flags, int fd, Changer change) {
-  void* memory = map(nullptr, size, flags, fd);
+  void* memory = client::map_apart(size, flags, fd);
   if (memory == MAP_FAILED) return false;
   bool possible = true;
   for (size_t round = 0; possible && round < trial.rounds; ++round)
@@ -49,7 +51,7 @@ bool on_private(const Trial& trial, Changer change) {
   return on_mapping(trial, trial.size, kPrivate, -1, change);
 }
 
-// Nothing else maps memory in this process meanwhile, but it must never be overwritten.
+// Nothing else should have taken the place, but it must never be overwritten.
 bool refill(void* at, size_t size) { return map(at, size, kPrivate | MAP_FIXED_NOREPLACE) == at; }
 
 template <int Advice>

@@ -121,8 +121,8 @@ void Associations::on_control(Association& association, const Packet& packet) {
 }
 
 bool Associations::advance(Association& association, unsigned& work) noexcept {
-  const OnLink& on_link = association.on_link();
   if (association.link == nullptr || association.link->state != Link::State::ready) return false;
+  const OnLink& on_link = association.on_link();
   if (!on_link.has_greeted && !greet(association)) return true;
   if (association.state == State::connecting || association.state == State::recovering) {
     // Nothing is at stake on a link that cannot break, so the first packets need not wait.

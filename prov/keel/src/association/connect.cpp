@@ -84,7 +84,7 @@ void Associations::open_link(Association& association, bool has_waited) {
   std::string reasons = search.passed_over ? search.passed_over.text() : "";
   int code = search.passed_over.code() == FI_ECONNREFUSED ? FI_ECONNREFUSED : FI_EHOSTUNREACH;
   if (search.first_transport == 0) search.evidence.reset();
-  for (uint8_t index = search.first_transport; index < transports.size(); ++index) {
+  for (size_t index = search.first_transport; index < transports.size(); ++index) {
     const TransportSlot& slot = transports[index];
     std::string obstacle = slot.obstacle(address);
     if (obstacle.empty() && association.has_begun() &&
@@ -99,7 +99,7 @@ void Associations::open_link(Association& association, bool has_waited) {
     try {
       Link& link = slot.transport->connect(address, association.history);
       link.why_chosen = std::move(reasons);
-      return attach(association, index, link);
+      return attach(association, static_cast<uint8_t>(index), link);
     } catch (const Unreachable& error) {
       // A peer that has gone may have left us a link, with messages in it.
       if (!still_seeks(association)) return;

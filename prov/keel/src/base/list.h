@@ -23,9 +23,12 @@ using Queue = boost::intrusive::list<T, boost::intrusive::base_hook<BaseHook>,
                                      boost::intrusive::constant_time_size<false>>;
 
 // The same for elements that are kept in the order of a key, which several may share.
-using SetHook =
-    boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>,
-                                      boost::intrusive::optimize_size<true>>;
+struct SetHook
+    : boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>,
+                                        boost::intrusive::optimize_size<true>> {
+  // The colour is a bit of a pointer. Boost leaves it unset, and memcheck then distrusts the rest.
+  SetHook() { hooktags::node_traits::set_color(this_ptr(), hooktags::node_traits::red()); }
+};
 template <class T, class Key, Key T::*Member>
 struct KeyIn {
   using type = Key;

@@ -6,12 +6,11 @@ namespace keel::core {
   // Any packet may be the cause of an abort, after which no other must be delivered.
   size_t taken = 0;
   while (taken != packets.size() && !link.is_aborted) {
-    const uint32_t run =
-        link.caps.can_break
-            ? associations_.deliver_small(link, packets.subspan(taken), [&](auto source) {
-                return protocols_.receive_at_once(peer_of(link), link, source);
-              })
-            : 0;
+    uint32_t run = 0;
+    if (link.caps.can_break)
+      run = associations_.deliver_small(link, packets.subspan(taken), [&](auto source) {
+        return protocols_.receive_at_once(peer_of(link), link, source);
+      });
     if (run == 0 && !deliver_any(link, packets[taken])) break;
     taken += std::max(run, 1U);
   }

@@ -39,7 +39,8 @@ class PostedQueue {
   }
 
   Posted* find(uint64_t tag, const void* source) noexcept {
-    if (receives_.empty()) return nullptr;
+    // This takes fewer instructions than `empty`.
+    if (receives_.begin() == receives_.end()) return nullptr;
     // A search starts the count again.
     ++in_order_;
     if (!receives_.front().pattern.takes(tag, source)) [[unlikely]]

@@ -9,7 +9,9 @@ Attempt Eager::send(Request& request) {
   const CreditCost cost = CreditCost::of_eager(size);
   const bool wants_ack = (request.header.flags & kWantsAck) != 0;
   if (request.sent == 0) {
-    const bool is_large = (size > std::max<size_t>(link.caps.eager_limit, kFreePayload) ||
+    const size_t limit =
+        std::max(link.caps.eager_limit, request.data.contiguous() ? 0 : link.caps.scattered_limit);
+    const bool is_large = (size > std::max<size_t>(limit, kFreePayload) ||
                            link.caps.spares_copy(size, request.desc)) &&
                           (request.flags & FI_INJECT) == 0;
     // An inject's sender may end at once, so its payload cannot stay behind.

@@ -121,9 +121,13 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
   for (; packets < kPacketsPerTurn && !streams.empty(); ++packets) {
     End& source = streams.front().rendezvous();
     const size_t start = source.pushed.start;
-    const Range part{start,
-                     std::min<size_t>(source.pushed.end, start + peer.link->caps.packet_limit)};
+    const LinkCaps& caps = peer.link->caps;
+    Range part{start, std::min<size_t>(source.pushed.end, start + caps.stream_packet())};
     std::byte* payload = peer.reserve(part.size());
+    if (payload == nullptr && part.size() > caps.stream_packet()) {
+      part.end = start + caps.stream_packet();
+      payload = peer.reserve(part.size());
+    }
     if (payload == nullptr) break;
     if (source.purpose != End::Purpose::peer_rma) {
       peer.link->fill(payload, source.request.data, start, part.size());

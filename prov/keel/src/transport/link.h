@@ -69,6 +69,10 @@ struct LinkCaps {
   // The largest payload of a packet, and of a message that is sent before it is matched.
   uint32_t packet_limit = 0;
   uint32_t eager_limit = 0;
+  // If they are larger, these replace two of those: for the fragments of a rendezvous, and for a
+  // message in several pieces. A `reserve` that fails may lower the first.
+  uint32_t stream_limit = 0;
+  uint32_t scattered_limit = 0;
   // Whether `read` may work. It can change.
   bool direct_read = false;
   // Direct access is a copy by this processor, and is over when the call returns. Packets then
@@ -94,6 +98,7 @@ struct LinkCaps {
   bool spares_copy(size_t size, memory::Desc desc) const {
     return size > pinned_eager_limit && memory::may_be_pinned(desc);
   }
+  size_t stream_packet() const { return std::max(packet_limit, stream_limit); }
   // The next packet's share of what is left of an eager message. A short end is not cut off.
   size_t eager_packet(size_t left) const {
     return eager_fragment != 0 && left > eager_fragment + eager_fragment / 2

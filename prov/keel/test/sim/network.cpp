@@ -63,9 +63,10 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
         owner_(context.owner),
         self_(context.self.id),
         fabric_(fabric) {
-    caps = {packet_limit_of(fabric), network.shape.eager_limit,
-            network.shape.direct != DirectAccess::none,
-            network.shape.direct == DirectAccess::by_cpu};
+    caps.packet_limit = packet_limit_of(fabric);
+    caps.eager_limit = network.shape.eager_limit;
+    caps.direct_read = network.shape.direct != DirectAccess::none;
+    caps.direct_needs_cpu = network.shape.direct == DirectAccess::by_cpu;
     direct = this;
     if (network.shape.direct == DirectAccess::by_device && network.serve_alone && fabric == 0)
       device_rma = this;
@@ -438,7 +439,7 @@ class SimTransport final : public Transport {
   }
 
   std::shared_ptr<Pipe> make_pipe(const Address& from, uint64_t to) const {
-    const auto pipe = network_.pipes_.emplace_back(std::make_shared<Pipe>());
+    auto pipe = network_.pipes_.emplace_back(std::make_shared<Pipe>());
     pipe->from = from;
     pipe->to = to;
     pipe->fabric = fabric_;

@@ -578,6 +578,14 @@ void name_seed(int signal_number) {
   std::raise(signal_number);
 }
 
+// KEEL_SEEDS is one seed, or a range such as 0-299. Returns whether it is set.
+bool choose_seeds(uint64_t& first, uint64_t& last) {
+  const char* chosen = std::getenv("KEEL_SEEDS");
+  if (chosen != nullptr && std::sscanf(chosen, "%" SCNu64 "-%" SCNu64, &first, &last) == 1)
+    last = first;
+  return chosen != nullptr;
+}
+
 }  // namespace
 
 // A reset, an outage of the first transport, and one of both.
@@ -585,7 +593,10 @@ TEST(a_fault_at_any_step_loses_nothing) {
   Coverage coverage;
   size_t steps = 0;
   // These seeds have two transports, with and without a device, and every other shape.
-  for (uint64_t seed = 1513; seed < 2016; seed += seed % 3 == 1 ? 1 : 26)
+  uint64_t first = 1513;
+  uint64_t last = 2015;
+  const bool is_chosen = choose_seeds(first, last);
+  for (uint64_t seed = first; seed <= last; seed += seed % 3 == 1 ? 1 : 26)
     for (const unsigned fabrics : {0, 1, 3})
       for (size_t moves = 0;; ++moves, ++steps) {
         bool goes_on = false;
@@ -596,6 +607,7 @@ TEST(a_fault_at_any_step_loses_nothing) {
                                           problem.c_str(), seed, fabrics, moves));
         if (!goes_on) break;
       }
+  if (is_chosen) return CHECK_THAT(steps, >, 0);
   CHECK_THAT(steps, >, 5000);
   CHECK(coverage.torn_copies > 50 && coverage.stats.path_changes > 1000 &&
         coverage.stats.packets_replayed > 1000);
@@ -604,9 +616,7 @@ TEST(a_fault_at_any_step_loses_nothing) {
 TEST(seeded_schedules_agree_with_the_model) {
   uint64_t first = 0;
   uint64_t last = 3999;
-  const char* chosen = std::getenv("KEEL_SEEDS");
-  if (chosen != nullptr && std::sscanf(chosen, "%" SCNu64 "-%" SCNu64, &first, &last) == 1)
-    last = first;
+  const bool is_chosen = choose_seeds(first, last);
   std::signal(SIGABRT, name_seed);
   std::signal(SIGSEGV, name_seed);
 
@@ -625,7 +635,7 @@ TEST(seeded_schedules_agree_with_the_model) {
   }
   seed_line[0] = '\0';
   // A short range of other seeds may well have fewer of the rarest case.
-  if (chosen != nullptr && last - first < 19999) return;
+  if (is_chosen && last - first < 19999) return;
   size_t number = 0;
   for (const size_t count : {heap.failures,
                              coverage.redeliveries,

@@ -26,7 +26,7 @@ class BounceBuffer {
     // Its reader was given up, but may only seem dead, and must not find another's bytes there.
     bool abandoned = false;
   };
-  static constexpr uint32_t kBlockBytes = kPacketLimit;
+  static constexpr uint32_t kBlockBytes = kBouncePacketLimit;
 
   std::byte* const memory_;
   // Empty until its first use.

@@ -30,19 +30,24 @@ void stream(std::byte* to, const std::byte* from, size_t size) {
 
 }  // namespace
 
-std::byte* BulkWriter::reserve(RingWriter& ring, uint32_t size) {
+std::byte* BulkWriter::reserve(RingWriter& ring, uint32_t size, uint32_t& next_limit) {
+  const auto in_ring = [&] {
+    next_limit = 0;
+    return size <= kPacketLimit ? ring.reserve(size) : nullptr;
+  };
   note_ = {};
   started_ = 0;
-  if (bounce_ == nullptr) return ring.reserve(size);
+  if (bounce_ == nullptr) return in_ring();
 
   const StagingTrials::Plan plan = trials_.plan(ring.advice().leader);
   std::byte* payload = nullptr;
   if (plan.staging == Staging::ring) {
-    payload = ring.reserve(size);
+    payload = in_ring();
   } else if (ring.admits_to_bounce(size)) {
     const std::optional<uint32_t> offset = bounce_->place(ring, size);
-    if (!offset) return ring.reserve(size);
+    if (!offset) return in_ring();
     note_ = {plan.staging, *offset, 0};
+    next_limit = kBouncePacketLimit;
     payload = bounce_->at(*offset);
   }
   if (plan.timed && payload != nullptr) started_ = now();

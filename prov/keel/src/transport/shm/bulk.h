@@ -13,7 +13,8 @@ class BulkWriter {
   void use(BounceBuffer& bounce) { bounce_ = &bounce; }
 
   // As the ring's own, for kSmallestBulk bytes and more.
-  std::byte* reserve(RingWriter& ring, uint32_t size);
+  // Sets `next_limit` as LinkCaps::stream_limit.
+  std::byte* reserve(RingWriter& ring, uint32_t size, uint32_t& next_limit);
   void fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const;
   void commit(RingWriter& ring, const PacketHeader& header, uint32_t size, Stats& stats);
 

@@ -22,7 +22,7 @@ constexpr uint32_t kMostTransfersPerTrial = 1024;
 // Single copy takes the lines of a buffer out of its owner's cache. An application that writes it
 // for each message then pays to get them back, which is after the transfer has been timed.
 constexpr float kRewriteCost = 1.5F;
-constexpr size_t kLargestCached = 256 << 10;
+constexpr size_t kLargestCached = 2 << 20;
 
 constexpr int32_t kTimedBytes = 3 * kPacketLimit;
 // With these, trials of stagings take under 1% of the bytes, and one packet in 32 is timed.

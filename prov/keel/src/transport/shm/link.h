@@ -23,7 +23,8 @@ class Link final : public keel::Link, public DirectIo {
       return nullptr;
     }
     const auto bytes = static_cast<uint32_t>(size);
-    std::byte* payload = size < kSmallestBulk ? out_.reserve(bytes) : bulk_.reserve(out_, bytes);
+    std::byte* payload =
+        size < kSmallestBulk ? out_.reserve(bytes) : bulk_.reserve(out_, bytes, caps.stream_limit);
     if (payload == nullptr) [[unlikely]]
       blocked_ = true;
     return payload;

@@ -26,10 +26,14 @@ constexpr uint32_t kEagerFragment = 8 << 10;
 constexpr size_t kGuardCount = 4;
 // From this size on, a slot holds a BulkNote.
 constexpr uint32_t kSmallestBulk = 1025;
+// The lines of a larger payload would hold up those of a message that comes the other way.
+constexpr uint32_t kMostPrefetched = 256;
 // Twice a large L2 cache.
 constexpr uint32_t kBounceBytes = 2 << 20;
 // What one ring may have unread in the bounce buffer.
 constexpr uint32_t kBounceWindow = 256 << 10;
+// A packet that lies there may be this large. Long copies are faster, but the ring has no room.
+constexpr uint32_t kBouncePacketLimit = 32 << 10;
 
 // Where a large payload waits for its reader; copy_chooser.h chooses.
 enum class Staging : uint32_t {
@@ -66,7 +70,7 @@ struct alignas(kLine) Slot {
 };
 static_assert(sizeof(Slot) == kLine);
 
-inline void prefetch_to_write(const Slot& slot) {
+inline void prefetch_to_write(const auto& slot) {
 #ifdef __x86_64__
   // The builtin emits this only with -mprfchw, though older processors just ignore it.
   asm volatile("prefetchw %0" : : "m"(slot));
@@ -194,8 +198,13 @@ class RingWriter {
 
   // For a payload below kSmallestBulk.
   void commit(const PacketHeader& header, uint32_t size) {
-    if (size > kSlotPayload) cursor_.advance(size);
     publish(position(), header, size);
+    if (size <= kSlotPayload) return;
+    cursor_.advance(size);
+    // The next payload is likely to be of the same size, and the reader has long left its place.
+    const std::byte* next = segment_->data + cursor_.offset_for(size);
+    if (size <= kMostPrefetched && fits(2 * size))
+      for (uint32_t at = 0; at < size; at += kLine) prefetch_to_write(next[at]);
   }
   void commit(const PacketHeader& header, uint32_t size, const BulkNote& note) {
     note.staging == Staging::ring ? cursor_.advance(size) : void(bounce_written_ += size);
@@ -284,7 +293,16 @@ class RingReader {
   uint32_t bounce_read() const { return bounce_read_; }
   bool has_packet() const { return next_->stamp.load(std::memory_order_acquire) == awaited_; }
 
-  void prefetch() const { __builtin_prefetch(next_); }
+  // In a stream, the next packets' lines can be on their way while this one is delivered. A payload
+  // is fetched only once it has been written, or its writer would have to take the lines back.
+  void prefetch() const {
+    const uint32_t size = next_->size.load(std::memory_order_relaxed);
+    if (!has_packet()) return;
+    __builtin_prefetch(&segment_->slots[awaited_ % kSlotCount]);
+    if (size <= kSlotPayload || size >= kSmallestBulk) return;
+    const std::byte* payload = segment_->data + cursor_.offset_for(size);
+    for (uint32_t at = 0; at < size; at += kLine) __builtin_prefetch(payload + at);
+  }
 
   // Offers packets that lie whole in their slots to `take(header, payload, size)`, until it returns
   // false or has taken `most`. There must be a next packet. Returns how many it took.
@@ -357,7 +375,8 @@ class RingReader {
     // The peer can change the slot, so the compiler must not read it again after the checks.
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (note.staging != Staging::ring || note.bounce_offset != kOfferMark) note.offered = 0;
-    return size <= kPacketLimit && static_cast<uint32_t>(note.staging) < kStagings &&
+    return size <= (note.staging == Staging::ring ? kPacketLimit : kBouncePacketLimit) &&
+           static_cast<uint32_t>(note.staging) < kStagings &&
            note.bounce_offset <= kBounceBytes - size;
   }
 

@@ -35,7 +35,7 @@ class Transport final : public keel::Transport {
   }
   unsigned poll() noexcept override;
   // Whether no ring has a packet. It does not see links that are closing.
-  bool looks_idle() const noexcept {
+  bool looks_idle() noexcept override {
     if (doorbell_->bits.load(std::memory_order_relaxed) != 0) return false;
     // NOLINTNEXTLINE(readability-use-anyofallof): that unrolls, and there is often one link.
     for (const Link* link : polled_)
@@ -88,7 +88,7 @@ class Transport final : public keel::Transport {
         break;
       }
       // The writer may be waiting for these bytes, whereas slots can go back together.
-      if (packet.size > kSlotPayload) link.in_.release();
+      if (packet.size >= kSmallestBulk) link.in_.release();
       spent += 1 + packet.size / 1024;
     }
     return packets;

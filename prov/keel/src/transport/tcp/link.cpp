@@ -7,6 +7,8 @@ namespace {
 
 // Up to here, a copy at the receiver costs less than a round trip.
 constexpr uint32_t kEagerLimit = 128 << 10;
+// A message in several pieces is copied in either case.
+constexpr uint32_t kScatteredLimit = 512 << 10;
 // An inject, for which even a small socket buffer has room once a third of it is free.
 constexpr uint32_t kPromptLimit = 4096;
 // A nudge costs both sides a segment or a connection, and Ethernet takes its time.
@@ -24,6 +26,7 @@ Link::Link(Transport& transport, const Address& peer)
   caps.packet_limit = kPacketLimit;
   caps.eager_limit =
       static_cast<uint32_t>(transport.context.settings.eager_limit.value_or(kEagerLimit));
+  caps.scattered_limit = transport.context.settings.eager_limit ? 0 : kScatteredLimit;
   caps.prompt_limit = kPromptLimit;
   caps.nudge_patience = kNudgePatience;
   caps.direct_read = caps.can_break = true;

@@ -90,6 +90,8 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
 
   bool has_kernel_room(size_t size) noexcept;
   void stage(Frame frame, Urgency urgency = Urgency::normal) noexcept;
+  bool count_in_burst() noexcept;
+  void begin_burst() noexcept;
   void end_burst() noexcept;
   bool may_hold_answer() noexcept;
   void note_send() noexcept;

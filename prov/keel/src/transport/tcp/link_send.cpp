@@ -68,19 +68,28 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   const bool holds = urgency == Urgency::unhurried && may_hold_answer();
   const bool goes_now = !is_corked_ && !holds;
   if (goes_now && urgency != Urgency::unhurried) note_send();
-  if (goes_now && std::exchange(poll_of_burst_, transport_.polls_) != transport_.polls_)
-    end_burst();
-  const bool begins_burst = goes_now && burst_ < kBurstLength && ++burst_ == kBurstLength;
+  const bool begins_burst = goes_now && count_in_burst();
   stage({FrameType::packet, 0, 0, static_cast<uint32_t>(size), {header}}, urgency);
   out_->end += size;
-  if (!goes_now || !push() || begins_burst) push_soon();
+  if (!goes_now || !push()) push_soon();
   holds_answer_ = holds;
   if (holds) {
     ++transport_.stats().tcp_held_answers;
     transport_.context.owner.holds_back(*this);
   }
-  // Only now, since the packet that asks for a quick acknowledgement must not itself be held.
-  if (begins_burst && state == State::ready) socket_->hold_small_segments(true);
+  if (begins_burst) begin_burst();
+}
+
+// Returns whether this packet makes it a burst.
+bool Link::count_in_burst() noexcept {
+  if (std::exchange(poll_of_burst_, transport_.polls_) != transport_.polls_) end_burst();
+  return burst_ < kBurstLength && ++burst_ == kBurstLength;
+}
+
+// After that packet has gone: it asks for a quick acknowledgement, and must not itself be held.
+void Link::begin_burst() noexcept {
+  push_soon();
+  if (state == State::ready) socket_->hold_small_segments(true);
 }
 
 // Only the thread of asynchronous progress can make up for a wrong guess.
@@ -106,15 +115,22 @@ void Link::end_burst() noexcept {
 // The kernel copies from the caller's buffer. We copy only what it does not take.
 bool Link::offer(const PacketHeader& header, const IoList& message, Range part,
                  Urgency urgency) noexcept {
-  if (part.size() < kSmallestUncopied || !message.contiguous() || reserve(part.size()) == nullptr)
-    return false;
+  if (part.size() < kSmallestUncopied) return false;
+  std::byte* whole = nullptr;
+  message.visit(part.start, part.size(), [&](std::byte* piece, size_t /*done*/, size_t size) {
+    if (size == part.size()) whole = piece;
+  });
+  if (whole == nullptr || reserve(part.size()) == nullptr) return false;
   note_send();
+  const bool begins_burst = part.size() < kPacketLimit / 2 && count_in_burst();
   stage({FrameType::packet, 0, 0, static_cast<uint32_t>(part.size()), {header}}, urgency);
-  chunk_ = {message.front() + part.start, part.size()};
-  if (push() || chunk_.empty()) return true;
-  transport_.buffers_.fill(out_);
-  std::memcpy(out_->back(), chunk_.data(), chunk_.size());
-  out_->end += std::exchange(chunk_, {}).size();
+  chunk_ = {whole, part.size()};
+  if (!push() && !chunk_.empty()) {
+    transport_.buffers_.fill(out_);
+    std::memcpy(out_->back(), chunk_.data(), chunk_.size());
+    out_->end += std::exchange(chunk_, {}).size();
+  }
+  if (begins_burst) begin_burst();
   return true;
 }
 

@@ -6,7 +6,7 @@ namespace {
 // For each direction. Each holds a descriptor.
 constexpr size_t kMostChannels = 16;
 // The kernel ends a connection whose bytes go unanswered for this long.
-constexpr Nanos kNudgePatience = kSecond;
+constexpr Nanos kAnswerPatience = kSecond;
 // No handshake begins with it.
 constexpr char kNudgeByte = 0;
 
@@ -30,7 +30,7 @@ bool Nudger::nudge(const Ip& ip, uint16_t port, bool expects_more) noexcept {
     Channel& channel = fresh.emplace_back(*this, ip, port);
     channel.stays = expects_more;
     channel.socket =
-        std::make_unique<Socket>(sockets_, Socket::dial(ip, port, kNudgePatience), channel);
+        std::make_unique<Socket>(sockets_, Socket::dial(ip, port, kAnswerPatience), channel);
     channel.socket->reset_on_close();
     ++context_.stats.tcp_nudge_dials;
     // On a short path it has connected by now.

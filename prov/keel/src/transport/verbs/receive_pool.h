@@ -122,7 +122,8 @@ class Inbox {
   }
   void recycle(Received& record, bool had_credit) noexcept;
   // The same for a list up to `end`, of which so many had credit.
-  void recycle(List<Received>& records, List<Received>::iterator end, size_t credits) noexcept {
+  void recycle(List<Received>& records, const List<Received>::iterator& end,
+               size_t credits) noexcept {
     spent_.splice(spent_.begin(), records, records.begin(), end);
     spent_credits_ += static_cast<uint32_t>(credits);
   }

@@ -36,7 +36,7 @@ RmaChannel::~RmaChannel() {
   if (is_early) --transport_.early_channels_;
   close(0);
   // The queue pair has gone, so nothing touches the memory that is released here.
-  while (!is_idle()) retire(operations_[++completed_ % operations_.size()]);
+  while (!is_idle()) retire(operation_at(++completed_));
 }
 
 bool RmaChannel::is_paused() const {
@@ -72,6 +72,7 @@ void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool 
 
 void RmaChannel::open() noexcept {
   try {
+    if (!operations_) operations_ = std::make_unique<Operation[]>(kDeepest + 1);
     completion_queue_ = transport_.queues_->claim_completion_queue();
     inline_limit_ = kWantedInline;
     initiator_ = create_queue_pair(completion_queue_, depth(), inline_limit_);
@@ -207,7 +208,7 @@ bool RmaChannel::post(ibv_send_wr work, ibv_sge piece, Operation operation) noex
     transport_.close(link_, system_error("post to the send queue", std::abs(failure)));
     return false;
   }
-  operations_[++posted_ % operations_.size()] = operation;
+  operation_at(++posted_) = operation;
   Stats& stats = transport_.context_.stats;
   ++stats.verbs_post_calls;
   ++stats.verbs_work_requests;
@@ -223,7 +224,7 @@ void RmaChannel::retire(const Operation& operation) noexcept {
 
 bool RmaChannel::has_put() const {
   for (uint64_t number = completed_ + 1; number <= posted_; ++number)
-    if (operations_[number % operations_.size()].is_put) return true;
+    if (operation_at(number).is_put) return true;
   return false;
 }
 
@@ -247,7 +248,7 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   if (state_ == State::open && completion.status != IBV_WC_SUCCESS &&
       !is_refusal(completion.status) && has_put())
     transport_.close(link_, completion_error(completion.status, transport_.device_));
-  const Operation operation = operations_[++completed_ % operations_.size()];
+  const Operation operation = operation_at(++completed_);
   if (completion.status == IBV_WC_SUCCESS) confirmed_packets_ = operation.packets;
   // Once the endpoint is closing, the application may have freed its buffer.
   const bool may_touch = !link_.is_aborted && !transport_.context_.owner.is_closing();
@@ -286,7 +287,7 @@ void RmaChannel::stop() noexcept {
   const RmaMark confirmed{own_start_.channel,
                           static_cast<uint32_t>(own_start_.sequence + confirmed_packets_)};
   for (uint64_t number = completed_ + 1; number <= posted_; ++number)
-    if (const Operation& operation = operations_[number % operations_.size()]; operation.is_put)
+    if (const Operation& operation = operation_at(number); operation.is_put)
       transport_.context_.owner.one_sided_in_doubt(
           operation.request,
           {confirmed, static_cast<uint32_t>(operation.packets - confirmed_packets_),

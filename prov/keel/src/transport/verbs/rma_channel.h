@@ -63,6 +63,7 @@ class RmaChannel {
   };
 
   QueuePair create_queue_pair(ibv_cq* completions, uint32_t depth, uint32_t& inline_limit) const;
+  Operation& operation_at(uint64_t number) const { return operations_[number % (kDeepest + 1)]; }
   uint32_t depth() const;
   void connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target);
   bool has_put() const;
@@ -91,7 +92,8 @@ class RmaChannel {
   uint32_t mtu_ = 0;
   uint64_t packets_ = 0;
   uint64_t confirmed_packets_ = 0;
-  std::array<Operation, kDeepest + 1> operations_;
+  // `open` makes it, since many channels only ever serve the peer.
+  std::unique_ptr<Operation[]> operations_;
   ibv_cq* completion_queue_ = nullptr;
   QueuePair initiator_;
   QueuePair target_;

@@ -252,9 +252,9 @@ const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* 
         }
       }
     }
+    const bool is_charged = length - sizeof(PacketHeader) <= most_payload && inbox.window.charge();
     // An empty one is a goodbye.
-    if ((length - sizeof(PacketHeader) > most_payload || !inbox.window.charge()) && length != 0)
-        [[unlikely]] {
+    if (__builtin_expect(!is_charged, false) && length != 0) {
       inbox.recycle(*record, false);
       link.abort({FI_EIO, "the peer sent a packet of an impossible size, or without credit"});
       continue;

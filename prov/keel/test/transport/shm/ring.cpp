@@ -20,11 +20,11 @@ struct Pipe {
 
   bool write(uint32_t size, uint64_t serial) {
     const bool is_bulk = size >= kSmallestBulk;
-    std::byte* payload = is_bulk ? bulk.reserve(writer, size) : writer.reserve(size);
-    // An empty ring must take any packet.
-    CHECK(payload != nullptr || !unread.empty());
+    std::byte* payload = is_bulk ? bulk.reserve(writer, size, stream_limit) : writer.reserve(size);
+    // An empty ring must take any packet, or else withdraw its offer of larger ones.
+    CHECK(payload != nullptr || !unread.empty() || (size > kPacketLimit && stream_limit == 0));
     if (payload == nullptr) return false;
-    std::byte bytes[kPacketLimit];
+    std::byte bytes[kBouncePacketLimit];
     client::fill_pattern(bytes, size, serial);
     is_bulk ? bulk.fill(payload, {bytes, size}, 0, size) : void(std::memcpy(payload, bytes, size));
     const PacketHeader header{0, 0, {}, 0, serial, 0};
@@ -54,6 +54,7 @@ struct Pipe {
   RingWriter writer;
   RingReader reader;
   BulkWriter bulk;
+  uint32_t stream_limit = 0;
   Stats stats;
   std::deque<std::pair<uint32_t, uint64_t>> unread;
 };
@@ -70,11 +71,17 @@ TEST(rings_deliver_packets_of_any_size_in_order_whatever_their_staging) {
   Pipe pipes[] = {Pipe(shared.bounce), Pipe(shared.bounce), Pipe(shared.bounce)};
   std::mt19937 random(1);
   size_t times_full = 0;
+  size_t above_packet_limit = 0;
   for (uint64_t serial = 0; serial < 40000;) {
     Pipe& pipe = pipes[random() % std::size(pipes)];
     pipe.reader.advise(Advice::of(random()));
     for (size_t burst = random() % 200; burst > 0; --burst) {
-      if (pipe.write(random() % ((kPacketLimit >> random() % 10) + 1), ++serial)) continue;
+      const uint32_t limit = std::max(kPacketLimit, pipe.stream_limit);
+      const auto size = static_cast<uint32_t>(random() % ((limit >> random() % 10) + 1));
+      if (pipe.write(size, ++serial)) {
+        above_packet_limit += size > kPacketLimit ? 1 : 0;
+        continue;
+      }
       ++times_full;
       break;
     }
@@ -82,6 +89,7 @@ TEST(rings_deliver_packets_of_any_size_in_order_whatever_their_staging) {
     if (&pipe != pipes || random() % 30 == 0) pipe.read(random() % 200);
   }
   CHECK_THAT(times_full, >, 10);
+  CHECK_THAT(above_packet_limit, >, 10);
   CHECK_THAT(pipes[1].stats.shm_lane_bytes, >, 2 * kBounceBytes);
 }
 
@@ -119,7 +127,9 @@ TEST(a_slot_that_points_outside_the_bounce_buffer_is_refused) {
   CHECK(!is_taken(2000, {Staging::bounce, kBounceBytes - 1999, 0}));
   CHECK(!is_taken(2000, {Staging::bounce, UINT32_MAX, 0}));
   CHECK(!is_taken(2000, {static_cast<Staging>(kStagings), 0, 0}));
-  CHECK(!is_taken(kPacketLimit + 1, {Staging::bounce, 0, 0}));
+  CHECK(is_taken(kBouncePacketLimit, {Staging::bounce, 0, 0}));
+  CHECK(!is_taken(kBouncePacketLimit + 1, {Staging::bounce, 0, 0}));
+  CHECK(!is_taken(kPacketLimit + 1, {Staging::ring, 0, 0}));
 }
 
 TEST(only_a_marked_packet_in_the_ring_is_an_offer) {
