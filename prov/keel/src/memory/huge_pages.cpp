@@ -102,6 +102,13 @@ void HugePages::note_use(Range range) noexcept {
   if (due_count_ != due_before) reminder_->set();
 }
 
+bool HugePages::has_moved(Range range) noexcept {
+  if (blocks_made() == 0) return false;
+  const uintptr_t start = (range.start + range.size() / 2) / kBlockSize * kBlockSize;
+  const std::lock_guard guard(mutex_);
+  return place_of(start).start == start && place_of(start).was_made != 0;
+}
+
 void HugePages::collapse_next() noexcept try {
   std::unique_lock guard(mutex_);
   if (due_count_ == 0) return;

@@ -23,6 +23,8 @@ class HugePages {
   void remind_with(Reminder* reminder);
   // Any thread may call these.
   void note_use(Range range) noexcept;
+  // Whether that has got a huge page, as far as its middle shows.
+  bool has_moved(Range range) noexcept;
   uint64_t blocks_made() const { return blocks_made_.load(std::memory_order_relaxed); }
   // Takes one block, if one is due.
   void collapse_next() noexcept;

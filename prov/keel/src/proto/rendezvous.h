@@ -131,6 +131,7 @@ class Rendezvous {
 
   End& begin(Request& request, End::Role role, End::Purpose purpose) noexcept;
   End* find(const Peer& peer, RequestId id, End::Role role) const noexcept;
+  void plan(End& sink, Transfer transfer, RemoteBuffer source) const noexcept;
   void note_use(const End& end) const noexcept;
   void conclude(End& end, Status status) noexcept;
   void finish(End& end) noexcept;

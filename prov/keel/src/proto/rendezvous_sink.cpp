@@ -77,9 +77,8 @@ void Rendezvous::begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept 
   } else if (could_read && peer.link->caps.direct_read && (rts.digest == 0 || size == rts.size)) {
     // The digest is of the whole message, so one that is cut short comes in packets.
     sink.remote = rts.buffer;
-    sink.plan = peer.link->direct->plan_copy(
-        size, sink.purpose != End::Purpose::peer_rma ? Transfer::message : Transfer::rma_write,
-        rts.buffer);
+    plan(sink, sink.purpose != End::Purpose::peer_rma ? Transfer::message : Transfer::rma_write,
+         rts.buffer);
   }
   if (sink.plan.method == CopyMethod::split) {
     KEEL_ASSERT(peer.link->caps.direct_needs_cpu);
@@ -102,12 +101,18 @@ void Rendezvous::begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept 
   advance(sink);
 }
 
+void Rendezvous::plan(End& sink, Transfer transfer, RemoteBuffer source) const noexcept {
+  memory::HugePages* pages = protocols_.huge_pages;
+  const bool is_huge =
+      pages != nullptr && pages->has_moved(Range::of(sink.request.data.front(), sink.size));
+  sink.plan = sink.request.peer->link->direct->plan_copy(sink.size, {transfer, is_huge}, source);
+}
+
 void Rendezvous::begin_read(End& sink) noexcept {
   Link& link = *sink.request.peer->link;
   const IoList& into = sink.request.data;
   sink.size = into.size();
-  if (suits_direct(into, sink.size))
-    sink.plan = link.direct->plan_copy(sink.size, Transfer::rma_read, {});
+  if (suits_direct(into, sink.size)) plan(sink, Transfer::rma_read, {});
   if (sink.plan.method == CopyMethod::direct)
     sink.rkey = link.direct->make_rkey(sink.request.part({0, sink.size}), Access::write);
   if (!sink.rkey) sink.plan.method = CopyMethod::pipelined;

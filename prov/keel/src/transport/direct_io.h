@@ -94,11 +94,18 @@ enum class CopyMethod : uint8_t { pipelined, direct, split };
 // What a large payload is for. The sink would make a direct copy, except for an RMA read.
 enum class Transfer : uint8_t { message, rma_write, rma_read };
 
+// Transfers that differ in any of these have different best methods.
+struct CopyCase {
+  Transfer transfer = Transfer::message;
+  // The sink's buffer has been moved into huge pages.
+  bool is_huge = false;
+  // The source believes that it has sent these very bytes before. The link fills this in.
+  bool is_repeat = false;
+};
+
 struct CopyPlan {
   CopyMethod method = CopyMethod::pipelined;
-  Transfer transfer = Transfer::message;
-  // The source believes that it has sent these very bytes before.
-  bool is_repeat = false;
+  CopyCase of;
   // The link sets `started` if it wants to hear how the plan went.
   std::optional<Nanos> started;
   // When the sink had read its half of a split.
@@ -141,8 +148,8 @@ class DirectIo {
   }
 
   // Only a link whose direct access needs the CPU may choose to split. An RMA read has no `source`.
-  virtual CopyPlan plan_copy(size_t /*size*/, Transfer transfer, RemoteBuffer /*source*/) noexcept {
-    return {CopyMethod::direct, transfer, false, {}, {}};
+  virtual CopyPlan plan_copy(size_t /*size*/, CopyCase of, RemoteBuffer /*source*/) noexcept {
+    return {CopyMethod::direct, of, {}, {}};
   }
   virtual void copy_finished(const CopyPlan& /*plan*/, size_t /*size*/) noexcept {}
 

@@ -175,10 +175,9 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
     ++rma->started;
     return OneSided::started;
   }
-  CopyPlan plan_copy(size_t /*size*/, Transfer transfer,
-                     RemoteBuffer /*source*/) noexcept override {
-    const size_t methods = caps.direct_needs_cpu && transfer != Transfer::rma_read ? 3 : 2;
-    return {static_cast<CopyMethod>(network_.below(methods)), transfer, false, network_.time, {}};
+  CopyPlan plan_copy(size_t /*size*/, CopyCase of, RemoteBuffer /*source*/) noexcept override {
+    const size_t methods = caps.direct_needs_cpu && of.transfer != Transfer::rma_read ? 3 : 2;
+    return {static_cast<CopyMethod>(network_.below(methods)), of, network_.time, {}};
   }
 
   LinkActivity activity() const noexcept override {

@@ -139,12 +139,12 @@ size_t CopyChooser::index_of(size_t size) {
 }
 
 CopyChooser::SizeClass& CopyChooser::class_of(size_t size, const CopyPlan& plan) {
-  return classes_[index_of(size)].all[static_cast<size_t>(plan.transfer)][plan.is_repeat ? 1 : 0];
+  return classes_[index_of(size)].all[Classes::place_of(plan.of)];
 }
 
 const CopyChooser::SizeClass& CopyChooser::latest(size_t size) const {
   const Classes& classes = classes_[index_of(size)];
-  return classes.all[static_cast<size_t>(Transfer::message)][classes.was_repeat ? 1 : 0];
+  return classes.all[Classes::place_of(classes.last_message)];
 }
 
 CopyMethod CopyChooser::SizeClass::best(size_t methods, bool trusts_pipeline) const {
@@ -176,10 +176,10 @@ CopyMethod CopyChooser::SizeClass::choose(size_t methods) {
   return *on_trial;
 }
 
-CopyPlan CopyChooser::plan(size_t size, Transfer transfer, bool is_repeat, size_t methods) {
-  CopyPlan plan{{}, transfer, is_repeat, clock_.now(), {}};
+CopyPlan CopyChooser::plan(size_t size, CopyCase of, size_t methods) {
+  CopyPlan plan{{}, of, clock_.now(), {}};
   plan.method = class_of(size, plan).choose(methods);
-  if (transfer == Transfer::message) classes_[index_of(size)].was_repeat = is_repeat;
+  if (of.transfer == Transfer::message) classes_[index_of(size)].last_message = of;
   return plan;
 }
 
@@ -202,7 +202,7 @@ void CopyChooser::record_transfer(LinkState& link, const CopyPlan& plan, size_t 
   // Noise only ever adds time, so a better figure is believed at once and a worse one slowly.
   float& cost = sizes.cost[static_cast<size_t>(plan.method)];
   const bool costs_later =
-      !plan.is_repeat && plan.transfer != Transfer::rma_read && size <= kLargestCached;
+      !plan.of.is_repeat && plan.of.transfer != Transfer::rma_read && size <= kLargestCached;
   sizes.single_copy_weight = costs_later ? kRewriteCost : 1;
   const float sample = per_byte(elapsed, size);
   cost = cost == 0 || sample < cost ? sample : cost + (std::min(sample, 2 * cost) - cost) / 8;

@@ -6,10 +6,10 @@
 // core's cache. These costs differ threefold between placements on one machine. Timing real
 // traffic adds nothing to start-up and follows such changes.
 //
-// The receiver decides all three things. The method of a rendezvous is timed apart for each size,
-// each operation, and for bytes that are new or sent again. The Staging of packets is chosen for
-// each link, and timed by the packet, since eager messages use it too and have no end to time.
-// And for eager packets whose bytes are sent again, offers (offer.h) compete with that staging.
+// The receiver decides all three things. The method of a rendezvous is timed apart for each size
+// and CopyCase. The Staging of packets is chosen for each link, and timed by the packet, since
+// eager messages use it too and have no end to time. And for eager packets whose bytes are sent
+// again, offers (offer.h) compete with that staging.
 #pragma once
 
 #include <array>
@@ -91,7 +91,7 @@ class CopyChooser {
   explicit CopyChooser(Clock clock) : clock_(clock) {}
 
   // Considers the first `methods` methods: mostly the best, now and then a rival.
-  CopyPlan plan(size_t size, Transfer transfer, bool is_repeat, size_t methods);
+  CopyPlan plan(size_t size, CopyCase of, size_t methods);
   void record_transfer(LinkState& link, const CopyPlan& plan, size_t size);
   void record_packet(LinkState& link, const PacketSample& sample) const;
   // Without a time, the writer gave up waiting and copied it.
@@ -134,9 +134,12 @@ class CopyChooser {
   };
 
   struct Classes {
-    // For each Transfer, one for new bytes and one for repeats.
-    std::array<std::array<SizeClass, 2>, 3> all;
-    bool was_repeat = false;
+    static size_t place_of(CopyCase of) {
+      return 4 * static_cast<size_t>(of.transfer) + (of.is_huge ? 2 : 0) + (of.is_repeat ? 1 : 0);
+    }
+
+    std::array<SizeClass, 12> all;
+    CopyCase last_message;
   };
 
   static size_t index_of(size_t size);

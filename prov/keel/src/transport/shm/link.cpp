@@ -176,14 +176,14 @@ bool Link::is_reached_directly() const {
 
 bool Link::can_be_written() const { return guards_.has_free() && is_reached_directly(); }
 
-CopyPlan Link::plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept {
-  const bool is_read = transfer == Transfer::rma_read;
-  if (is_read && !can_be_written()) return {CopyMethod::pipelined, transfer, false, {}, {}};
+CopyPlan Link::plan_copy(size_t size, CopyCase of, RemoteBuffer source) noexcept {
+  const bool is_read = of.transfer == Transfer::rma_read;
+  if (is_read && !can_be_written()) return {CopyMethod::pipelined, of, {}, {}};
   if (transport_.context_.settings.single_copy == SingleCopy::on)
-    return {CopyMethod::direct, transfer, false, {}, {}};
+    return {CopyMethod::direct, of, {}, {}};
   const bool can_split = !is_read && can_be_written();
-  return transport_.chooser_.plan(size, transfer, (source.key & kRepeatKey) != 0,
-                                  can_split ? kCopyMethods : kCopyMethods - 1);
+  of.is_repeat = (source.key & kRepeatKey) != 0;
+  return transport_.chooser_.plan(size, of, can_split ? kCopyMethods : kCopyMethods - 1);
 }
 
 void Link::copy_finished(const CopyPlan& plan, size_t size) noexcept {

@@ -65,7 +65,7 @@ class Link final : public keel::Link, public DirectIo {
   bool was_written(const RemoteKey& rkey) const noexcept override;
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
   Direct write(LocalBuffer from, RemoteBuffer to, void* request) noexcept override;
-  CopyPlan plan_copy(size_t size, Transfer transfer, RemoteBuffer source) noexcept override;
+  CopyPlan plan_copy(size_t size, CopyCase of, RemoteBuffer source) noexcept override;
   void copy_finished(const CopyPlan& plan, size_t size) noexcept override;
 
   LinkActivity activity() const noexcept override;

@@ -46,9 +46,10 @@ struct Simulation {
   }
 
   CopyMethod transfer(size_t size, const std::function<Nanos(CopyMethod)>& time_by,
-                      Transfer purpose = Transfer::message, bool is_repeat = true) {
-    const CopyPlan plan =
-        chooser.plan(size, purpose, is_repeat, purpose == Transfer::rma_read ? 2 : kCopyMethods);
+                      Transfer purpose = Transfer::message, bool is_repeat = true,
+                      bool is_huge = false) {
+    const CopyPlan plan = chooser.plan(size, {purpose, is_huge, is_repeat},
+                                       purpose == Transfer::rma_read ? 2 : kCopyMethods);
     time += time_by(plan.method);
     chooser.record_transfer(link, plan, size);
     return plan.method;
@@ -188,6 +189,22 @@ TEST(a_pipeline_gets_no_discount_on_a_link_that_has_ruled_out_the_bounce_buffer)
   simulation.slowdown_on({700, 2000, 2200, 2500});
   CHECK(simulation.link.staging() == Staging::ring);
   CHECK_THAT(simulation.choices(1 << 16, {10000, 8000, 20000})[1], >, 4970);
+}
+
+TEST(buffers_of_one_size_get_the_best_method_for_their_own_pages) {
+  constexpr Nanos kTimes[2][kCopyMethods] = {{25000, 69000, 36000}, {25000, 24000, 14000}};
+  Simulation simulation;
+  int best = 0;
+  for (int count = 0; count < 5000; ++count) {
+    const bool is_huge = count / 50 % 2 == 1;
+    const auto time_by = [&](CopyMethod method) {
+      return kTimes[is_huge ? 1 : 0][static_cast<size_t>(method)];
+    };
+    const CopyMethod method =
+        simulation.transfer(1 << 20, time_by, Transfer::message, true, is_huge);
+    best += method == (is_huge ? CopyMethod::split : CopyMethod::pipelined) ? 1 : 0;
+  }
+  CHECK_THAT(best, >, 4900);
 }
 
 TEST(each_kind_of_transfer_is_within_a_tenth_of_its_best_method_on_either_processor) {
