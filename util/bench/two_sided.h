@@ -99,7 +99,8 @@ double ping_pong(Messenger& link, char* out, char* in, size_t size, size_t steps
   return time / 2;
 }
 
-// The buffers are parts of an array that lasts as long as the process, and has carried 10 GB.
+// The buffers are parts of an array that lasts as long as the process, and has been in use for
+// seconds.
 template <class Messenger>
 double reused_ping_pong(Messenger& link, size_t size, size_t steps) {
   constexpr size_t kMargin = size_t{3} << 20;
@@ -107,7 +108,7 @@ double reused_ping_pong(Messenger& link, size_t size, size_t steps) {
   const auto [array, is_new] = arrays.try_emplace(size, 2 * size + 3 * kMargin, 0);
   char* out = array->second.data() + kMargin;
   char* in = out + size + kMargin;
-  if (is_new) ping_pong(link, out, in, size, 10'000'000'000 / size, Manner::plain);
+  if (is_new) ping_pong(link, out, in, size, 40'000'000'000 / size, Manner::plain);
   return ping_pong(link, out, in, size, steps, Manner::plain);
 }
 
