@@ -296,9 +296,13 @@ class RingReader {
   // In a stream, the next packets' lines can be on their way while this one is delivered. A payload
   // is fetched only once it has been written, or its writer would have to take the lines back.
   void prefetch() const {
-    const uint32_t size = next_->size.load(std::memory_order_relaxed);
     if (!has_packet()) return;
     __builtin_prefetch(&segment_->slots[awaited_ % kSlotCount]);
+    prefetch_payload();
+  }
+  // There must be a next packet.
+  void prefetch_payload() const {
+    const uint32_t size = next_->size.load(std::memory_order_relaxed);
     if (size <= kSlotPayload || size >= kSmallestBulk) return;
     const std::byte* payload = segment_->data + cursor_.offset_for(size);
     for (uint32_t at = 0; at < size; at += kLine) __builtin_prefetch(payload + at);

@@ -97,6 +97,7 @@ class Transport final : public keel::Transport {
   template <class Sink>
   [[gnu::noinline, gnu::flatten]] unsigned drain(Link& link, Sink& sink, uint32_t budget) noexcept {
     unsigned packets = 0;
+    link.in_.prefetch_payload();
     if constexpr (requires { Sink::kTakesRuns; }) {
       if (!link.is_aborted)
         packets = sink.receive_small(link, [&](uint32_t most, auto take) {
