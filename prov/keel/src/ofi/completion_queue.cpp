@@ -242,10 +242,12 @@ bool CompletionQueue::may_sleep() {
 // Writes only the fields of libfabric 1.17: the application's structure may end there.
 ssize_t CompletionQueue::read_error(fi_cq_err_entry& entry) {
   std::unique_lock lock(queue.alarm.lock);
-  if (queue.empty() || queue.front().outcome == proto::Outcome::succeeded) return -FI_EAGAIN;
+  if (queue.empty()) return -FI_EAGAIN;
+  const proto::Outcome outcome = queue.front().outcome;
+  if (outcome == proto::Outcome::succeeded) return -FI_EAGAIN;
   std::memcpy(&entry, &queue.front().entry, sizeof(fi_cq_tagged_entry));
   if (entry.err_data_size == 0) entry.err_data = nullptr;
-  if (queue.front().outcome == proto::Outcome::failed) {
+  if (outcome == proto::Outcome::failed) {
     describe_failure(entry);
     lock.unlock();
     // The caller may abort at once, and the thread may have had the line that says why.
