@@ -135,7 +135,7 @@ void Worker::reconnect(PeerEntry& peer) noexcept {
 void Worker::cancel(void* context) {
   protocols_.cancellations.cancel(context);
   // The application may have left a tight loop, and a server's cancellation goes by the clock.
-  clock_mask_ = 0;
+  set_tight_loop(false);
   rouse_if_needed();
 }
 
@@ -171,7 +171,7 @@ bool Worker::progress() noexcept {
   if (protocols_.has_busy_peers()) work += flush();
   if (work != 0) {
     idle_polls_ = 0;
-    if (count_up(busy_polls_) % kBusyPollsPerClockRead == 0) attend();
+    if ((count_up(busy_polls_) & busy_clock_mask_) == 0) attend();
     rouse_if_needed();
     return true;
   }
@@ -181,6 +181,11 @@ bool Worker::progress() noexcept {
       [[unlikely]]
     attend();
   return false;
+}
+
+void Worker::set_tight_loop(bool is_tight) noexcept {
+  clock_mask_ = is_tight ? kTightPollsPerClockRead - 1 : 0;
+  busy_clock_mask_ = is_tight ? kBusyPollsPerClockRead - 1 : 0;
 }
 
 void Worker::attend() noexcept {
@@ -195,9 +200,9 @@ void Worker::attend() noexcept {
   if (protocols_.poller != Poller::async_progress) last_seen_at_work_ = time;
   if (ticked) protocols_.rx.note_time(time, last_seen_at_work_);
   // Twice within a tick means a tight loop, in which a few polls more or less take no time. It
-  // has ended if a tick was missed.
-  if (!ticked) clock_mask_ = kTightPollsPerClockRead - 1;
-  if (gap > kLongestTick) clock_mask_ = 0;
+  // has ended if a tick was missed. A cancellation must not depend on such a loop going on.
+  if (!ticked && !protocols_.cancellations.needs_ticks()) set_tight_loop(true);
+  if (gap > kLongestTick) set_tight_loop(false);
   // Until a bell has been taken, some cannot ring again.
   if (ticked || has_unheard_bell() || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0))
     service();

@@ -217,6 +217,7 @@ class Worker final {
   [[gnu::noinline]] unsigned flush() noexcept;
   [[gnu::cold, gnu::noinline]] void lacked_memory() noexcept;
   [[gnu::noinline]] void attend() noexcept;
+  void set_tight_loop(bool is_tight) noexcept;
   void service() noexcept;
   void check_shortage(Nanos time) noexcept;
   bool arm_wakeups() noexcept;
@@ -239,6 +240,8 @@ class Worker final {
   std::atomic<unsigned> attends_{0};
   // An idle poll reads the clock if its number has none of these bits.
   unsigned clock_mask_ = 0;
+  // The same for a poll that finds work.
+  unsigned busy_clock_mask_ = 0;
   // Atomic only for `last_polled`.
   std::atomic<Nanos> last_tick_{0};
   // The one transport whose calls are inlined, and those others that need polls.

@@ -318,6 +318,31 @@ TEST(closing_waits_without_limit_for_a_peer_that_is_writing) {
   CHECK(duo.a.close_step());
 }
 
+TEST(a_servers_cancel_is_timely_when_slow_polls_follow_a_tight_loop) {
+  for (const auto& [spins, finds_work] :
+       {std::pair{0, false}, {70, false}, {1000, false}, {0, true}, {1000, true}}) {
+    Duo duo;
+    Node other(duo.network, 3);
+    duo.a.worker->protocols().is_server = true;
+    const uint64_t flags = kTaggedCall | FI_MATCH_COMPLETE;
+    CHECK_EQ(duo.a.send(2, {{duo.bytes, 8}, 1, 0, &duo, flags}), 0);
+    const proto::SendCall chatter{{duo.bytes, 8}, 1, 0, nullptr, FI_TAGGED | FI_INJECT};
+    CHECK_EQ(other.send(1, chatter), 0);
+    for (int turns = 0; turns < 100; ++turns, duo.turn()) other.progress();
+    duo.a.worker->cancel(&duo);
+    for (int spin = 0; spin < spins; ++spin) duo.a.progress();
+    for (int polls = 0; polls < 22; ++polls) {
+      if (finds_work) CHECK_EQ(other.send(1, chatter), 0);
+      other.progress();
+      duo.network.carry_all();
+      duo.network.time += 50 * kMillisecond;
+      duo.a.progress();
+    }
+    const std::optional<Event> event = duo.a.next_event();
+    CHECK(event && event->error.code() == FI_ETIMEDOUT);
+  }
+}
+
 TEST(the_checks_of_many_peers_are_spread_and_still_timely) {
   constexpr uint64_t kPeers = 2000;
   Network network(1);
