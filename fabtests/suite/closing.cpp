@@ -229,7 +229,6 @@ TEST_IN(kContainers | kSleeps, closing_waits_for_a_peer_that_is_stalled_inside_a
         {reinterpret_cast<uintptr_t>(buffer.data), buffer.size}, UFFDIO_REGISTER_MODE_MISSING, 0};
     CHECK(rank.index == 0 ||
           (ioctl(fd, UFFDIO_API, &api) == 0 && ioctl(fd, UFFDIO_REGISTER, &watch) == 0));
-    const Window theirs = rank.gather(own)[1];
 
     if (rank.index == 1) {
       const std::jthread pager([&] {
@@ -238,11 +237,13 @@ TEST_IN(kContainers | kSleeps, closing_waits_for_a_peer_that_is_stalled_inside_a
         std::this_thread::sleep_for(milliseconds(2500));
         close(fd);
       });
+      // This polls, and so may already serve the read. The pager must be there by then.
+      rank.gather(own);
       rank.await(0, 1);
       return rank.reach(2);
     }
     Request request;
-    endpoint.read(1, buffer.data, buffer.size, theirs, request);
+    endpoint.read(1, buffer.data, buffer.size, rank.gather(own)[1], request);
     rank.await(1, 1);
     rank.while_waiting = nullptr;
     endpoint.close();

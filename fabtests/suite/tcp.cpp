@@ -176,7 +176,9 @@ TEST_IN(kTcp, strangers_cost_little_and_disturb_no_job) {
       rank.wait_until("the refusals", [&] {
         return endpoint.counter("tcp_refused_calls") >= kStrangers * 3 / 4 - 32;
       });
-      CHECK_THAT(count_entries("/proc/self/fd"), <=, descriptors + 36);
+      // The link and 32 strangers stay. Connections for nudges go once they are idle.
+      rank.wait_until("the other descriptors to close",
+                      [&] { return count_entries("/proc/self/fd") <= descriptors + 33; });
       CHECK(endpoint.counter("peers_connected") == 1 && endpoint.counter("peers_lost") == 0);
     }
     rank.barrier();
