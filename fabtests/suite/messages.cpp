@@ -162,7 +162,7 @@ TEST_IN(kAll, messages_of_all_sizes_match_in_the_order_sent) {
 
 TEST_IN(kAll, iovs_are_gathered_and_scattered) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
-    for (const size_t size : {size_t{24}, size_t{3000}, 20 * kKiB, 300 * kKiB}) {
+    for (const size_t size : {size_t{24}, size_t{3000}, 20 * kKiB, 300 * kKiB, 600 * kKiB}) {
       // The pieces lie in reverse, and the two sides cut at different places.
       const size_t cut = rank.index == 0 ? size / 3 : size - 5;
       const Bytes whole(size, 1);

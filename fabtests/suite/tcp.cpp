@@ -118,6 +118,27 @@ TEST_IN(kTcp, a_buffer_that_is_taken_back_from_a_splice_is_not_received) {
   });
 }
 
+TEST_IN(kTcp, a_message_in_pieces_is_eager_up_to_512_kib_unless_a_limit_is_set) {
+  for (const auto& [limit, size, is_eager] : {std::tuple{"auto", 512 * kKiB, true},
+                                              {"auto", 512 * kKiB + 1, false},
+                                              {"128k", 128 * kKiB + 1, false}}) {
+    const Setting setting("FI_KEEL_EAGER_LIMIT", limit);
+    run_pair([size = size, is_eager = is_eager](Rank& rank, Endpoint& endpoint) {
+      Bytes bytes(size, rank.index);
+      if (rank.index == 1) {
+        endpoint.receive_now(0, bytes.data(), size);
+        return CHECK(bytes.has(0));
+      }
+      const iovec parts[] = {{bytes.data(), 64}, {bytes.data() + 64, size - 64}};
+      Request request;
+      endpoint.start("fi_tsendv", request,
+                     [&] { return fi_tsendv(endpoint.get(), parts, nullptr, 2, 1, 0, &request); });
+      endpoint.wait(request);
+      CHECK_EQ(endpoint.counter("tcp_eager_bytes"), is_eager ? size : 0);
+    });
+  }
+}
+
 // Its target would not learn that the bytes had changed.
 TEST_IN(kTcp, an_rma_write_is_not_spliced) {
   run_pair([](Rank& rank, Endpoint& endpoint) {

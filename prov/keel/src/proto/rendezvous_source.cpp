@@ -124,6 +124,7 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
     const LinkCaps& caps = peer.link->caps;
     Range part{start, std::min<size_t>(source.pushed.end, start + caps.stream_packet())};
     std::byte* payload = peer.reserve(part.size());
+    // The link may have lowered its limit instead.
     if (payload == nullptr && part.size() > caps.stream_packet()) {
       part.end = start + caps.stream_packet();
       payload = peer.reserve(part.size());
