@@ -139,7 +139,7 @@ TEST_IN(kImitated, tcp_stays_if_the_peer_has_no_port_or_is_on_another_fabric) {
       const CapturedErrors errors;
       exercise(endpoint, 1 - rank.index, 64 * kKiB);
       CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_TCP);
-      if (has_port || rank.index == 0) CHECK_HAS(errors.text(), "the handover to verbs failed");
+      if (has_port || rank.index == 0) await_line(endpoint, errors, "the handover to verbs failed");
       rank.wait_until("the queue pair to go",
                       [&] { return endpoint.counter("verbs_queue_pairs") == 0; });
     });

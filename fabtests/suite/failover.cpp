@@ -54,8 +54,8 @@ TEST_IN(kDisposable, a_silent_port_is_left_for_tcp_and_taken_up_again) {
         traffic.round();
         CHECK(endpoint.counter("verbs_rma_requests") > served &&
               endpoint.counter("path_changes") == 2);
-        CHECK_HAS(said.text(), "has moved from verbs to TCP");
-        CHECK_HAS(said.text(), "has moved from TCP to verbs");
+        await_line(endpoint, said, "has moved from verbs to TCP");
+        await_line(endpoint, said, "has moved from TCP to verbs");
         rank.barrier();
       });
     }
@@ -110,7 +110,7 @@ TEST_IN(kDisposable, a_second_port_stands_in_for_a_silent_one) {
           const uint64_t direct = direct_bytes(endpoint);
           traffic.round();
           CHECK_THAT(direct_bytes(endpoint), >, direct);
-          CHECK_HAS(said.text(), "to verbs on the second port");
+          await_line(endpoint, said, "to verbs on the second port");
           set_loss(rank, 0);
           go_on_until(rank, endpoint, traffic, "through " + first);
           rank.barrier();

@@ -245,7 +245,7 @@ TEST_IN(kDisposable, peers_that_verbs_cannot_reach_use_tcp_and_say_so) {
                    join(rank, endpoint);
                    exercise(endpoint, 1 - rank.index, 64 * kKiB);
                    CHECK_EQ(endpoint.path(1 - rank.index).path, FI_KEEL_PATH_TCP);
-                   CHECK_HAS(errors.text(), "falling back from verbs to TCP");
+                   await_line(endpoint, errors, "falling back from verbs to TCP");
                    rank.barrier();
                  });
                });

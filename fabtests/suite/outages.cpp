@@ -45,7 +45,7 @@ void outlast(Host& host, Outage outage, bool has_met) {
   CHECK(endpoint.counter("outages_survived") == 1 && endpoint.counter("peers_lost") == 0);
   if (rank.index == 0) {
     CHECK_HAS(said.text(), "Waiting for it for up to 15 min (FI_KEEL_PEER_TIMEOUT)");
-    CHECK_HAS(said.text(), "is reached again after");
+    await_line(endpoint, said, "is reached again after");
     CHECK(std::ranges::count(said.text(), '\n') == 2 && endpoint.counter("outage_ms") >= 10000);
   }
   rank.barrier();
@@ -72,7 +72,7 @@ void lose_one_of_two(Host& host, Outage outage) {
     CHECK(is_on_first() != was_on_first);
     if (rank.index == 1) set(host, outage, name, false);
   }
-  CHECK_HAS(said.text(), "is reached again after");
+  await_line(endpoint, said, "is reached again after");
   rank.barrier();
 }
 

@@ -313,6 +313,13 @@ void doze_until(Endpoint& endpoint, const std::function<bool()>& condition) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
 }
 
+void await_line(Endpoint& endpoint, const CapturedErrors& said, const std::string& text) {
+  const std::string what = "a line with \"" + text + "\", after: " + said.text();
+  for (Patience patience(what.c_str()); said.text().find(text) == std::string::npos;
+       patience.check_clock())
+    endpoint.poll();
+}
+
 void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size) {
   for (const size_t size : {size_t{8}, large_size}) {
     Bytes out(size, 1);

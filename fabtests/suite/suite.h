@@ -215,6 +215,8 @@ void with_network(const std::string& change, const std::string& undo,
                   const std::function<void()>& body);
 // Several tests that wait at once leave the cores to others.
 void doze_until(Endpoint& endpoint, const std::function<bool()>& condition);
+// A line of the progress thread's is printed by a later poll of the application's.
+void await_line(Endpoint& endpoint, const CapturedErrors& said, const std::string& text);
 
 // Tagged messages both ways, RMA read and write and an atomic, small and large, with one peer.
 void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size);

@@ -346,11 +346,11 @@ TEST_IN(kVerbs, a_device_that_goes_unused_gets_one_line) {
       exercise(endpoint, other - rank.index, 64 * kKiB);
       CHECK_EQ(endpoint.path(other - rank.index).path, FI_KEEL_PATH_TCP);
     }
-    CHECK_EQ(std::ranges::count(errors.text(), '\n'), rank.index == 0 ? 1 : 0);
     if (rank.index == 0) {
-      CHECK_HAS(errors.text(), "falling back from verbs to TCP, which is slower");
+      await_line(endpoint, errors, "falling back from verbs to TCP, which is slower");
       CHECK_HAS(errors.text(), "the peer has no RDMA device");
     }
+    CHECK_EQ(std::ranges::count(errors.text(), '\n'), rank.index == 0 ? 1 : 0);
     rank.barrier();
   });
 }
