@@ -160,10 +160,10 @@ TEST_IN(kContainers, another_user_who_takes_a_servers_name_gets_no_key_and_no_me
   });
 }
 
-TEST_IN(kLong, callers_that_await_answers_leave_descriptors_for_answering) {
+TEST_IN(kLong, callers_that_await_answers_leave_descriptors_for_accepting) {
   call_with_few_descriptors(false);
 }
 
-TEST_IN(kContainers, other_users_that_await_answers_leave_descriptors_for_answering) {
+TEST_IN(kContainers, other_users_that_await_answers_leave_descriptors_for_accepting) {
   call_with_few_descriptors(true);
 }

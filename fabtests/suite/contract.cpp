@@ -76,6 +76,15 @@ TEST_IN(kShm, a_hint_is_met_or_refused_and_never_lowered) {
 #endif
 }
 
+TEST_IN(kShm, an_interface_with_shorter_structures_is_refused) {
+  for (const uint32_t minor : {4, 5}) {
+    fi_info* info = nullptr;
+    CHECK_EQ(fi_getinfo(FI_VERSION(1, minor), nullptr, nullptr, 0, make_hints({}).get(), &info),
+             minor == 5 ? 0 : -FI_ENODATA);
+    fi_freeinfo(info);
+  }
+}
+
 TEST_IN(kShm, a_service_with_fi_source_takes_the_place_of_the_src_addr_hint) {
   const auto damaged = [](fi_info& hints) { hints.src_addr = calloc(1, hints.src_addrlen = 32); };
   CHECK(!answer_to(damaged) && answer_to(damaged, "5000"));

@@ -78,7 +78,7 @@ TEST_IN(kTcp, nudges_that_follow_each_other_share_a_connection) {
     const Shared shared(rank, endpoint, 8, 1);
     greet(endpoint, 1 - rank.index);
     const auto saved = [&] {
-      return endpoint.counter("nudges_sent") - endpoint.counter("tcp_nudge_dials");
+      return endpoint.counter("nudges_sent") - endpoint.counter("tcp_nudge_connects");
     };
     beside_computing(
         rank, [] {},
@@ -91,7 +91,7 @@ TEST_IN(kTcp, nudges_that_follow_each_other_share_a_connection) {
             CHECK(bytes.has(1));
             rest();
           }
-          CHECK_THAT(endpoint.counter("tcp_nudge_dials"), >, 0);
+          CHECK_THAT(endpoint.counter("tcp_nudge_connects"), >, 0);
         });
   });
 }

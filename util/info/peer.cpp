@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/path_name.h"
 #include "client/endpoint.h"
+#include "transport/refusal.h"
 #include "transport/shm/identity.h"
 
 namespace keel::info {
@@ -58,7 +59,7 @@ Forecast forecast(pid_t pid, const Settings& settings, fi_keel_path remote_path)
   if (!settings.use_shm) {
     no_shm = "FI_KEEL_TRANSPORTS excludes shm";
   } else if (uid != geteuid()) {
-    no_shm = shm::kOtherUser;
+    no_shm = explain(Refusal::other_user).what();
   } else if (!same_network && !same_directory) {
     no_shm = "the peer is in another network namespace and cannot be seen to share " +
              settings.shm_dir + "; mount one directory in both and name it in FI_KEEL_SHM_DIR";

@@ -38,7 +38,7 @@ namespace keel {
   STAT(tcp_polls) \
   STAT(tcp_redials) \
   STAT(tcp_refused_calls) \
-  STAT(tcp_nudge_dials) \
+  STAT(tcp_nudge_connects) \
   STAT(tcp_held_answers) \
   STAT(mr_hits) \
   STAT(mr_misses) \

@@ -16,7 +16,7 @@ constexpr Nanos kClearlyAway = 5 * kMillisecond;
 constexpr Nanos kShortestReminder = 250 * kMicrosecond;
 constexpr Nanos kLongestReminder = 16 * kMillisecond;
 // The thread may share its core with the application, so it polls only through short gaps.
-constexpr Nanos kSpinBeforeDoze = 15 * kMicrosecond;
+constexpr Nanos kSpinBeforeSleep = 15 * kMicrosecond;
 // While it serves, every packet wakes it, which slows both the sender and the application.
 constexpr Nanos kLinger = 3 * kMillisecond;
 constexpr Nanos kStopPatience = kSecond;
@@ -26,7 +26,7 @@ constexpr unsigned kPollsPerTurn = 32;
 
 constexpr uint64_t kReminderTag = 0;
 constexpr uint64_t kDrivenTag = 1;
-// Each entry has its even number for its bells, and this bit added for all its descriptors.
+// Each entry has its even number for its urgent events, and this bit added for all its descriptors.
 constexpr uint64_t kEventBit = 1;
 
 // The spin locks are not fair, and whoever else wants one is the application.
@@ -40,7 +40,7 @@ AsyncProgress::AsyncProgress(Resources& resources, bool is_automatic)
     : resources_(resources), reminder_(kShortestReminder) {
   events_.add_edge_triggered(reminder_.fd(), kReminderTag);
   if (is_automatic)
-    events_.add(driven_.emplace(alarm_, true, Poller::automatic_progress).wait_fd(), kDrivenTag);
+    events_.add(driven_.emplace(wakeup_, true, Poller::automatic_progress).wait_fd(), kDrivenTag);
   const bool has_fence = LockBias::is_supported();
   thread_ = start_thread(is_automatic ? "keel-progress" : "keel-async", [this] { run(); });
   if (!has_fence) resources.bias.give_up();
@@ -71,7 +71,7 @@ void AsyncProgress::attach(Worker& worker) {
     if (std::ranges::any_of(entries_, [&](const Entry& entry) { return &entry.worker == &worker; }))
       return;
     std::list<Entry> fresh{{worker, 2 * ++entries_made_}};
-    events_.add_edge_triggered(worker.bell_fd(), fresh.front().number);
+    events_.add_edge_triggered(worker.urgent_fd(), fresh.front().number);
     entries_.splice(entries_.end(), fresh);
   }
   const std::lock_guard worker_guard(worker.lock);
@@ -83,7 +83,7 @@ void AsyncProgress::detach(Worker& worker) noexcept {
   {
     const std::lock_guard guard(lock_);
     entries_.remove_if([&](const Entry& entry) { return &entry.worker == &worker; });
-    events_.remove(worker.bell_fd());
+    events_.remove(worker.urgent_fd());
     events_.remove(worker.event_fd());
   }
   const std::lock_guard worker_guard(worker.lock);
@@ -158,8 +158,8 @@ bool AsyncProgress::read_events(Nanos time) noexcept {
     if (entry->is_served) {
       entry->has_event = true;
     } else if ((tag & kEventBit) == 0) {
-      entry->worker.note_bell();
-      if (std::exchange(entry->was_rung, true) && entry->due) continue;
+      entry->worker.note_urgent_event();
+      if (std::exchange(entry->was_urged, true) && entry->due) continue;
       entry->pulse = entry->worker.pulse();
       entry->grace = coarse_now() - entry->worker.last_polled() > kClearlyAway ? 0 : kGrace;
       entry->due = time + entry->grace;
@@ -179,12 +179,12 @@ void AsyncProgress::examine(Entry& entry, Nanos time) noexcept {
   const bool misses_checks =
       worker.needs_checks() && coarse_now() - worker.last_polled() > kCheckInterval / 2;
   if (!(worker.needs_attention() || misses_checks) || awaits_turn ||
-      (has_polled && !worker.has_unheard_bell())) {
-    entry.was_rung = false;
+      (has_polled && !worker.has_urgent_event())) {
+    entry.was_urged = false;
     entry.grace = 0;
     if (worker.needs_attention()) reminder_.set();
   } else if (has_polled || worker.lock.looks_held()) {
-    // It has yet to take the bell, is in a long copy, or makes calls that do not poll.
+    // It has yet to take the event, is in a long copy, or makes calls that do not poll.
     entry.grace = std::clamp(2 * entry.grace, kGrace, kLongestReminder);
     entry.due = time + entry.grace;
   } else {
@@ -214,26 +214,27 @@ bool AsyncProgress::serve_locked(Entry& entry) noexcept {
   const Nanos time = now();
   if (worked) {
     if (!entry.last_work) worker.count_background_run();
-    if (!entry.last_work && !entry.was_rung) reminder_.delay = kShortestReminder;
+    if (!entry.last_work && !entry.was_urged) reminder_.delay = kShortestReminder;
     entry.last_work = time;
     return true;
   }
   const Nanos idle_for = time - entry.last_work.value_or(entry.served_since);
-  // A bell may have come ahead of what it is about.
-  const bool lingers = (entry.last_work || entry.was_rung) && idle_for < kLinger;
+  // An urgent event may have come ahead of what it is about.
+  const bool lingers = (entry.last_work || entry.was_urged) && idle_for < kLinger;
   if (!lingers && !worker.has_local_work()) return false;
-  if (entry.last_work && idle_for < kSpinBeforeDoze) return true;
+  if (entry.last_work && idle_for < kSpinBeforeSleep) return true;
 
   try {
-    if (!entry.is_dozing) events_.add_edge_triggered(worker.event_fd(), entry.number | kEventBit);
-    entry.is_dozing = true;
+    if (!entry.hears_all_events)
+      events_.add_edge_triggered(worker.event_fd(), entry.number | kEventBit);
+    entry.hears_all_events = true;
   } catch (const std::exception&) {
     // Without wake-ups, we can still look now and then.
     entry.has_event = true;
     entry.due = time + kLinger;
     return true;
   }
-  if (const std::optional<Nanos> longest = worker.prepare_to_doze()) {
+  if (const std::optional<Nanos> longest = worker.prepare_background_sleep()) {
     entry.due = time + (lingers ? std::min(*longest, kLinger - idle_for) : *longest);
   } else if (idle_for > kLinger) {
     // Something is there that cannot be taken yet, as in a shortage.
@@ -243,14 +244,14 @@ bool AsyncProgress::serve_locked(Entry& entry) noexcept {
 }
 
 void AsyncProgress::leave(Entry& entry) noexcept {
-  if (entry.is_dozing) events_.remove(entry.worker.event_fd());
+  if (entry.hears_all_events) events_.remove(entry.worker.event_fd());
   // The application may have come back only briefly, and not have seen what woke us.
-  entry.was_rung = std::exchange(entry.has_event, false);
-  if (entry.was_rung) entry.worker.note_bell();
-  entry.is_served = entry.is_dozing = false;
+  entry.was_urged = std::exchange(entry.has_event, false);
+  if (entry.was_urged) entry.worker.note_urgent_event();
+  entry.is_served = entry.hears_all_events = false;
   entry.pulse = entry.worker.pulse();
-  entry.grace = entry.was_rung ? kGrace : 0;
-  entry.due = entry.was_rung ? std::optional(now() + kGrace) : std::nullopt;
+  entry.grace = entry.was_urged ? kGrace : 0;
+  entry.due = entry.was_urged ? std::optional(now() + kGrace) : std::nullopt;
   if (entry.worker.needs_attention()) reminder_.set();
 }
 

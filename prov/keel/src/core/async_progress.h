@@ -2,9 +2,9 @@
 // Otherwise it stands in for an application that has stopped polling.
 //
 // In that mode it sleeps without a timeout. A peer that has waited wakes it by one of a worker's
-// bells, and an unfinished operation of our own by the reminder. If the application turns out to be
-// polling, the thread takes no lock of the worker's. Otherwise it serves that worker, and sleeps on
-// all its descriptors, until the application is back or nothing has happened for a while.
+// urgent events, and an unfinished operation of our own by the reminder. If the application turns
+// out to be polling, the thread takes no lock of the worker's. Otherwise it serves that worker, and
+// sleeps on all its descriptors, until the application is back or nothing has happened for a while.
 #pragma once
 
 #include <list>
@@ -41,11 +41,11 @@ class AsyncProgress {
     // When to look again, or to wake while serving.
     std::optional<Nanos> due{};
     Nanos grace = 0;
-    bool was_rung = false;
+    bool was_urged = false;
     bool has_event = false;
     bool is_served = false;
     // All its descriptors are in our set.
-    bool is_dozing = false;
+    bool hears_all_events = false;
     std::optional<Nanos> last_work{};
     Nanos served_since = 0;
   };
@@ -63,7 +63,7 @@ class AsyncProgress {
   Reminder reminder_;
   EventSet events_;
   // These serve FI_PROGRESS_AUTO, which has no entries.
-  proto::Alarm alarm_{true};
+  proto::Wakeup wakeup_{true};
   std::optional<WorkerSet> driven_;
   // Guards the list and its members. It is taken after the domain's mutex and before a worker's
   // lock.

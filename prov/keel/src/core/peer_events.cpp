@@ -30,7 +30,7 @@ void PeerEvents::start_polling(Transport& transport) noexcept {
     return;
   polled_.push_back(&transport);
   has_used_network = true;
-  protocols_.glances = {};
+  protocols_.quick_polls = {};
 }
 
 bool PeerEvents::revive_if_due(PeerEntry& peer) noexcept {

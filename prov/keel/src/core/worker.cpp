@@ -43,7 +43,7 @@ Worker::Worker(Resources& resources, const Options& options)
       self_(options.address),
       protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock, stats_),
       associations_(peer_events_, transports_, self_, resources.settings, resources.clock, stats_) {
-  events_.add(bells_.fd());
+  events_.add(urgent_events_.fd());
   protocols_.huge_pages = &resources.huge_pages;
   protocols_.rx.note_time(last_seen_at_work_, last_seen_at_work_);
   open_transports(resources, options);
@@ -51,17 +51,17 @@ Worker::Worker(Resources& resources, const Options& options)
 
 void Worker::open_transports(Resources& resources, const Options& options) {
   peer_events_.inlined_transport = shm_ = nullptr;
-  protocols_.glances = {};
+  protocols_.quick_polls = {};
   others_.clear();
   transports_.clear();
   associations_.survey_transports();
   self_ = options.address;
   const Place& place = options.place;
-  transports_ = listen(
-      resources.drivers,
-      {resources.settings, self_, place.service.value_or(0) != 0, place.family, place.only_ip,
-       options.one_sided, auth_key_, resources.clock, stats_, events_, bells_, link_events_},
-      place.service);
+  transports_ = listen(resources.drivers,
+                       {resources.settings, self_, place.service.value_or(0) != 0, place.family,
+                        place.only_ip, options.one_sided, auth_key_, resources.clock, stats_,
+                        events_, urgent_events_, link_events_},
+                       place.service);
   protocols_.is_server = self_.has(Address::kNamed);
   for (const TransportSlot& slot : transports_) {
     if (auto* shm = dynamic_cast<shm::Transport*>(slot.transport.get())) {
@@ -81,7 +81,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
       !(peer.is_inlined ? protocols_.send_at_once(peer, static_cast<shm::Link&>(*peer.link), call)
                         : protocols_.send_at_once(peer, peer, call)))
     return submit(protocols_.tx.prepare(peer, call));
-  rouse_if_needed();
+  wake_if_needed();
   return 0;
 }
 
@@ -117,7 +117,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   // must not wait for a call that has failed.
   if (result != 0) [[unlikely]]
     progress();
-  rouse_if_needed();
+  wake_if_needed();
   return result;
 }
 
@@ -136,7 +136,7 @@ void Worker::cancel(void* context) {
   protocols_.cancellations.cancel(context);
   // The application may have left a tight loop, and a server's cancellation goes by the clock.
   set_tight_loop(false);
-  rouse_if_needed();
+  wake_if_needed();
 }
 
 int Worker::call_lacked_memory() noexcept {
@@ -164,7 +164,7 @@ unsigned Worker::flush() noexcept {
 
 bool Worker::progress() noexcept {
   unsigned work = 0;
-  protocols_.glances = {};
+  protocols_.quick_polls = {};
   if (shm_ != nullptr) [[likely]]
     work = shm_->poll(*this, idle_polls_ != 0);
   if (!others_.empty()) work += poll_others();
@@ -172,7 +172,7 @@ bool Worker::progress() noexcept {
   if (work != 0) {
     idle_polls_ = 0;
     if ((count_up(busy_polls_) & busy_clock_mask_) == 0) attend();
-    rouse_if_needed();
+    wake_if_needed();
     return true;
   }
   // The first after work reads the clock too, since the application may have computed in between.
@@ -203,8 +203,8 @@ void Worker::attend() noexcept {
   // has ended if a tick was missed. A cancellation must not depend on such a loop going on.
   if (!ticked && !protocols_.cancellations.needs_ticks()) set_tight_loop(true);
   if (gap > kLongestTick) set_tight_loop(false);
-  // Until a bell has been taken, some cannot ring again.
-  if (ticked || has_unheard_bell() || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0))
+  // Until an urgent event has been taken, some cannot come again.
+  if (ticked || has_urgent_event() || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0))
     service();
   if (!ticked) return;
   log::write_deferred();
@@ -226,8 +226,8 @@ void Worker::attend() noexcept {
 }
 
 void Worker::service() noexcept {
-  // First, so that a bell which rings from here on is not forgotten.
-  if (has_unheard_bell()) has_unheard_bell_.store(false);
+  // First, so that an urgent event which comes from here on is not forgotten.
+  if (has_urgent_event()) has_urgent_event_.store(false);
   if (!events_.has_readable()) return;
   is_armed_ = false;
   if (timer_) timer_->set(0);
@@ -235,7 +235,7 @@ void Worker::service() noexcept {
     if (slot.transport) slot.transport->service();
   if (answer_) answer_();
   // We may have taken the wake-up that was meant for another thread.
-  rouse();
+  wake_sleepers();
 }
 
 // No message is lost by a shortage that lasts, but the operations that it holds up are failed,
@@ -263,7 +263,7 @@ void Worker::check_shortage(Nanos time) noexcept {
 bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
   protocols_.rma.forget(region);
   const bool is_clear = protocols_.rendezvous.revoke(region, insists);
-  rouse_if_needed();
+  wake_if_needed();
   return is_clear;
 }
 
@@ -274,7 +274,7 @@ void Worker::end_links_that_hold(memory::Desc desc) noexcept {
 }
 
 void Worker::answer_on(int fd, std::function<void()> answer) {
-  bells_.add(fd);
+  urgent_events_.add(fd);
   answer_ = std::move(answer);
 }
 
@@ -330,18 +330,18 @@ bool Worker::has_timed_work() const noexcept {
          });
 }
 
-void Worker::rouse() noexcept {
+void Worker::wake_sleepers() noexcept {
   if (!std::exchange(has_sleepers_, false)) return;
-  for (proto::Alarm* alarm : alarms) {
-    const std::lock_guard guard(alarm->lock);
-    alarm->ring();
+  for (proto::Wakeup* wakeup : wakeups) {
+    const std::lock_guard guard(wakeup->lock);
+    wakeup->signal();
   }
 }
 
-void Worker::rouse_for_backlog() noexcept {
+void Worker::wake_for_backlog() noexcept {
   if (protocols_.has_busy_peers() || protocols_.rendezvous.may_steal() || needs_ticks() ||
       has_packets())
-    return rouse();
+    return wake_sleepers();
   // The answer will usually wake the sleeper first.
   if (protocols_.nudges.has_news() && !std::exchange(is_timer_short_, true))
     timer_->set(LinkCaps().nudge_patience);

@@ -54,7 +54,7 @@ class Worker final {
   ~Worker();
 
   // Each is signalled when a thread that sleeps on a queue or counter must poll again.
-  std::vector<proto::Alarm*> alarms;
+  std::vector<proto::Wakeup*> wakeups;
   // Every call below needs it. It is taken after the domain's and a WorkerSet's, and before
   // those of queues, counters, the address table, the regions and the cache.
   OptionalLock lock;
@@ -98,20 +98,20 @@ class Worker final {
 
   // Returns whether anything happened.
   bool progress() noexcept;
-  // In a tight loop, most polls need only glance at the rings. After an idle `progress`, this
+  // In a tight loop, most polls need only check the rings. After an idle `progress`, this
   // counts up to `most` such polls in advance, and returns how many it allows.
-  unsigned allow_glances(unsigned most) noexcept {
+  unsigned allow_quick_polls(unsigned most) noexcept {
     if ((shm_ != nullptr && shm_->has_closing_links()) || protocols_.has_busy_peers() ||
         (others_.empty() ? shm_ == nullptr
-                         : others_.size() != 1 || !others_.front()->allows_glances()))
+                         : others_.size() != 1 || !others_.front()->allows_quick_polls()))
       return 0;
     const unsigned allowed = std::min(most, clock_mask_ & ~idle_polls_);
-    (others_.empty() ? protocols_.glances.at_rings : protocols_.glances.at_device) =
+    (others_.empty() ? protocols_.quick_polls.at_rings : protocols_.quick_polls.at_device) =
         static_cast<int>(allowed);
     idle_polls_ += allowed;
     return allowed;
   }
-  // A pacer counts polls, and must not let one with a system call pass for a glance: a crowd of
+  // A pacer counts polls, and must not let one with a system call pass for a quick one: a crowd of
   // ranks would then hold the core so long that each takes the others for ones that compute.
   unsigned extra_poll_cost() const noexcept {
     unsigned cost = 0;
@@ -119,17 +119,19 @@ class Worker final {
     return cost;
   }
   // If true, that was a poll which found nothing. If false, the caller must call `progress`.
-  bool glance() noexcept { return --protocols_.glances.at_rings >= 0 && shm_->looks_idle(); }
+  bool quick_poll() noexcept {
+    return --protocols_.quick_polls.at_rings >= 0 && shm_->looks_idle();
+  }
   // The same while a device has links too. It is apart so that the first makes no call.
-  bool may_glance_at_device() const noexcept { return protocols_.glances.at_device > 0; }
-  bool glance_at_device() noexcept {
-    --protocols_.glances.at_device;
+  bool may_quick_poll_device() const noexcept { return protocols_.quick_polls.at_device > 0; }
+  bool quick_poll_device() noexcept {
+    --protocols_.quick_polls.at_device;
     return (shm_ == nullptr || shm_->looks_idle()) && others_.front()->looks_idle();
   }
   // Whichever of the two is due, for a caller that never yields.
   void poll() noexcept {
-    if (!glance() && !(may_glance_at_device() && glance_at_device()) && !progress())
-      allow_glances(UINT_MAX);
+    if (!quick_poll() && !(may_quick_poll_device() && quick_poll_device()) && !progress())
+      allow_quick_polls(UINT_MAX);
   }
   // Ends peers' access to a region that has left the table. Until it returns true, the caller
   // must drive progress and call it again. `insists` cuts the links that are in the way.
@@ -148,20 +150,21 @@ class Worker final {
   // Returns false if there is work to do first.
   bool prepare_to_sleep() noexcept;
   // Work that one thread leaves behind must not wait for another that is asleep.
-  void rouse_if_needed() noexcept {
+  void wake_if_needed() noexcept {
     if (has_sleepers_) [[unlikely]]
-      rouse_for_backlog();
+      wake_for_backlog();
   }
 
   // For AsyncProgress, in worker_async.cpp. Those down to `last_polled` need no lock.
-  // Readable when a peer nudges or calls; and when there is any work, after `prepare_to_doze`.
-  int bell_fd() const { return bells_.fd(); }
+  // Readable when a peer nudges or connects; and when there is any work, after
+  // `prepare_background_sleep`.
+  int urgent_fd() const { return urgent_events_.fd(); }
   int event_fd() const { return events_.fd(); }
-  void note_bell() noexcept { has_unheard_bell_.store(true); }
-  bool has_unheard_bell() const noexcept { return has_unheard_bell_.load(); }
+  void note_urgent_event() noexcept { has_urgent_event_.store(true); }
+  bool has_urgent_event() const noexcept { return has_urgent_event_.load(); }
   // That, or an operation may be unfinished.
   bool needs_attention() const noexcept {
-    return has_unheard_bell() || protocols_.nudges.awaits_any();
+    return has_urgent_event() || protocols_.nudges.awaits_any();
   }
   // Packets have been sent or delivered, and only the checks will see to what is left of that.
   bool needs_checks() const noexcept { return protocols_.nudges.needs_checks(); }
@@ -175,7 +178,7 @@ class Worker final {
   // A poll in the application's stead. `has_event` says that a descriptor has become readable.
   bool progress_in_background(bool has_event) noexcept;
   // Returns nothing if there is work to do first, and otherwise how long the thread may sleep.
-  std::optional<Nanos> prepare_to_doze() noexcept;
+  std::optional<Nanos> prepare_background_sleep() noexcept;
   // Whether there is local work that no incoming event will trigger.
   bool has_local_work() const noexcept;
   void count_background_run() noexcept { ++stats_.async_progress_runs; }
@@ -208,7 +211,7 @@ class Worker final {
         !out.put_small(proto::Eager::header_of(call), call.data.front(), call.data.size()))
       return false;
     protocols_.sent_at_once(peer, link, call);
-    rouse_if_needed();
+    wake_if_needed();
     return true;
   }
   [[gnu::cold]] int refuse(PeerEntry& peer, const Error& cause) noexcept;
@@ -224,8 +227,8 @@ class Worker final {
   Nanos longest_sleep(bool wants_ticks) const noexcept;
   bool needs_ticks() const noexcept;
   bool has_timed_work() const noexcept;
-  void rouse() noexcept;
-  [[gnu::noinline]] void rouse_for_backlog() noexcept;
+  void wake_sleepers() noexcept;
+  [[gnu::noinline]] void wake_for_backlog() noexcept;
 
   void enter(Phase phase) noexcept;
   bool flush_step(bool says_goodbye) noexcept;
@@ -253,8 +256,8 @@ class Worker final {
   Address self_;
   Stats stats_;
   EventSet events_;
-  EventSet bells_;
-  std::atomic<bool> has_unheard_bell_{false};
+  EventSet urgent_events_;
+  std::atomic<bool> has_urgent_event_{false};
   // Whatever takes a wake-up from a descriptor clears this.
   bool is_armed_ = false;
   std::optional<Timer> timer_;

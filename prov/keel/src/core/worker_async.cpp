@@ -6,7 +6,7 @@ namespace keel::core {
 bool Worker::progress_in_background(bool has_event) noexcept {
   protocols_.poller = Poller::async_progress;
   for (Transport* transport : others_) transport->hurry();
-  // The peer is waiting for the answer, and the bell can be taken afterwards.
+  // The peer is waiting for the answer, and the event can be taken afterwards.
   bool worked = progress();
   if (has_event) service();
   if (has_event && !worked) worked = progress();
@@ -17,7 +17,7 @@ bool Worker::progress_in_background(bool has_event) noexcept {
 }
 
 // A starved sender's patience is left out, since only the application's polls grant an overdraft.
-std::optional<Nanos> Worker::prepare_to_doze() noexcept {
+std::optional<Nanos> Worker::prepare_background_sleep() noexcept {
   protocols_.poller = Poller::async_progress;
   service();
   const bool is_idle = arm_wakeups();

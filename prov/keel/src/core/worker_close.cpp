@@ -62,7 +62,7 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
   if (phase_ == Phase::open) {
     enter(Phase::flushing);
     associations_.closing_since = waiting_since_;
-    alarms.clear();
+    wakeups.clear();
     protocols_.begin_close();
     for (PeerEntry& peer : peers_.all()) protocols_.begin_close(peer, says_goodbye);
   }

@@ -2,9 +2,9 @@
 
 namespace keel::core {
 
-WorkerSet::WorkerSet(proto::Alarm& alarm, bool can_sleep, Poller poller)
-    : gate(alarm.lock.enabled()), alarm_(alarm), poller_(poller) {
-  if (can_sleep) events_.emplace().add(alarm.enable());
+WorkerSet::WorkerSet(proto::Wakeup& wakeup, bool can_sleep, Poller poller)
+    : gate(wakeup.lock.enabled()), wakeup_(wakeup), poller_(poller) {
+  if (can_sleep) events_.emplace().add(wakeup.enable());
 }
 
 WorkerSet::~WorkerSet() { detach_all(); }
@@ -18,14 +18,14 @@ void WorkerSet::attach(Worker& worker) {
   if (std::ranges::find(workers_, &worker) != workers_.end()) return;
   const std::lock_guard worker_guard(worker.lock);
   workers_.reserve(workers_.size() + 1);
-  worker.alarms.reserve(worker.alarms.size() + 1);
+  worker.wakeups.reserve(worker.wakeups.size() + 1);
   if (events_) events_->add(worker.wait_fd());
-  worker.alarms.push_back(&alarm_);
+  worker.wakeups.push_back(&wakeup_);
   workers_.push_back(&worker);
   find_sole();
   // A sleeper has not prepared this worker.
-  const std::lock_guard alarm_guard(alarm_.lock);
-  alarm_.ring();
+  const std::lock_guard wakeup_guard(wakeup_.lock);
+  wakeup_.signal();
 }
 
 void WorkerSet::detach(Worker& worker) noexcept {
@@ -33,33 +33,33 @@ void WorkerSet::detach(Worker& worker) noexcept {
   if (std::erase(workers_, &worker) == 0) return;
   find_sole();
   const std::lock_guard worker_guard(worker.lock);
-  std::erase(worker.alarms, &alarm_);
+  std::erase(worker.wakeups, &wakeup_);
   if (events_) events_->remove(worker.wait_fd());
 }
 
-// The alarm is armed first. Another thread may undo a worker's preparation as soon as that
-// worker's lock is free, and the ring that says so must not be lost.
+// The wakeup is armed first. Another thread may undo a worker's preparation as soon as that
+// worker's lock is free, and the signal that says so must not be lost.
 std::unique_lock<OptionalLock> WorkerSet::prepare_to_sleep() noexcept {
   const std::lock_guard guard(lock_);
-  std::unique_lock alarm_guard(alarm_.lock);
-  if (!alarm_.arm()) return {};
-  const unsigned rings = alarm_.rings();
-  alarm_guard.unlock();
+  std::unique_lock wakeup_guard(wakeup_.lock);
+  if (!wakeup_.arm()) return {};
+  const unsigned signals = wakeup_.signals();
+  wakeup_guard.unlock();
   for (Worker* worker : workers_) {
     const std::lock_guard worker_guard(worker->lock);
     if (!as_poller(*worker, &Worker::prepare_to_sleep)) return {};
   }
-  alarm_guard.lock();
-  if (alarm_.rings() != rings) return {};
-  return alarm_guard;
+  wakeup_guard.lock();
+  if (wakeup_.signals() != signals) return {};
+  return wakeup_guard;
 }
 
-bool WorkerSet::sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept {
-  ++alarm_.sleepers;
-  alarm_guard.unlock();
+bool WorkerSet::sleep(std::unique_lock<OptionalLock> wakeup_guard, int timeout_ms) noexcept {
+  ++wakeup_.sleepers;
+  wakeup_guard.unlock();
   const bool is_undisturbed = await_readable(events_->fd(), timeout_ms);
-  alarm_guard.lock();
-  --alarm_.sleepers;
+  wakeup_guard.lock();
+  --wakeup_.sleepers;
   return is_undisturbed;
 }
 

@@ -8,8 +8,8 @@ namespace keel::core {
 // It takes the locks that it needs, so the caller must hold no worker's.
 class WorkerSet {
  public:
-  // `alarm` is rung for whatever a sleeper waits for.
-  WorkerSet(proto::Alarm& alarm, bool can_sleep, Poller poller = Poller::application);
+  // `wakeup` is signalled for whatever a sleeper waits for.
+  WorkerSet(proto::Wakeup& wakeup, bool can_sleep, Poller poller = Poller::application);
   WorkerSet(const WorkerSet&) = delete;
   WorkerSet& operator=(const WorkerSet&) = delete;
   ~WorkerSet();
@@ -33,7 +33,7 @@ class WorkerSet {
     idle_cost_.store(cost, std::memory_order_relaxed);
     return worked;
   }
-  // Of the last `progress` that found nothing, in glances.
+  // Of the last `progress` that found nothing, in quick polls.
   unsigned idle_cost() const { return idle_cost_.load(std::memory_order_relaxed); }
 
   // Its one worker, if it has exactly one. It is only for a thread that has entered `gate` alone,
@@ -41,11 +41,11 @@ class WorkerSet {
   Worker* sole() const { return sole_; }
   OptionalLock gate;
 
-  // If it may sleep, the caller gets the alarm's lock. It must then check once more that it has
+  // If it may sleep, the caller gets the wakeup's lock. It must then check once more that it has
   // nothing to return, and may pass the lock to `sleep`.
   std::unique_lock<OptionalLock> prepare_to_sleep() noexcept;
   // A negative timeout waits for ever. Returns false if a signal handler has run.
-  bool sleep(std::unique_lock<OptionalLock> alarm_guard, int timeout_ms) noexcept;
+  bool sleep(std::unique_lock<OptionalLock> wakeup_guard, int timeout_ms) noexcept;
 
   void also_wake_for(int fd) { events_->add(fd); }
   // Negative if it cannot sleep.
@@ -69,7 +69,7 @@ class WorkerSet {
   Worker* sole_ = nullptr;
   // It is read without the lock, and is only a hint.
   std::atomic<unsigned> idle_cost_{1};
-  proto::Alarm& alarm_;
+  proto::Wakeup& wakeup_;
   const Poller poller_;
   std::optional<EventSet> events_;
 };

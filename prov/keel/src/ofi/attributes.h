@@ -40,7 +40,7 @@ constexpr uint64_t kCompletionLevels =
 constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | kCompletionLevels;
 constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
 
-// From before version 1.5 of the interface. Newer headers deprecate the names.
+// Programs still ask for these, though newer headers deprecate the names.
 constexpr int kBasicMrMode = 1;
 constexpr int kScalableMrMode = 2;
 
@@ -50,8 +50,6 @@ constexpr size_t kLargestQueueSize = 1 << 20;
 constexpr size_t kLargestAuthKey = 256;
 constexpr size_t kLargestErrorText = 512;
 
-// A version of 0 is MVAPICH's way to ask for any.
-inline bool is_before_1_5(uint32_t version) { return version != 0 && version < FI_VERSION(1, 5); }
 // Throws for a key that is too long, which FI_AV_AUTH_KEY is.
 AuthKey auth_key_of(const uint8_t* key, size_t size);
 

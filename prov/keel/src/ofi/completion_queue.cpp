@@ -48,15 +48,7 @@ ssize_t read_queue_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t /*flags
   });
 }
 
-// Before version 1.5, the structure ended with err_data, which lent no buffer.
-ssize_t read_short_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t flags) {
-  fi_cq_err_entry whole{};
-  const ssize_t result = read_queue_error(queue, entry != nullptr ? &whole : nullptr, flags);
-  if (result == 1) std::memcpy(entry, &whole, offsetof(fi_cq_err_entry, err_data_size));
-  return result;
-}
-
-constexpr fi_ops_cq kQueueTable = {
+fi_ops_cq queue_table = {
     .size = sizeof(fi_ops_cq),
     .read = read_queue,
     .readfrom =
@@ -96,12 +88,10 @@ CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr* attributes, v
     : Object(context),
       QueueStorage{proto::CompletionQueue(domain.resources.threaded)},
       Waitable(domain, enum_value(required(attributes, "fi_cq_open: attr is null").wait_obj),
-               queue.alarm),
-      table_(kQueueTable),
+               queue.wakeup),
       entry_size_(entry_size_for(*attributes)),
       has_threshold_(enum_value(attributes->wait_cond) == FI_CQ_COND_THRESHOLD) {
-  if (is_before_1_5(domain.fabric().api_version)) table_.readerr = read_short_error;
-  ops = &table_;
+  ops = &queue_table;
   if (workers().wait_fd() >= 0) workers().also_wake_for(interruption_.emplace().fd());
 }
 
@@ -138,20 +128,20 @@ inline ssize_t CompletionQueue::read(void* entries, size_t count, fi_addr_t* sou
   if (entries == nullptr || !queue.empty() || !gate.try_enter_alone())
     return poll_and_take(entries, count, sources);
   if (core::Worker* worker = workers().sole()) [[likely]] {
-    if (worker->glance()) {
+    if (worker->quick_poll()) {
       gate.leave_alone();
       return -FI_EAGAIN;
     }
     if (sources == nullptr)
-      return worker->may_glance_at_device() ? glance_or_poll_into(entries, count)
-                                            : poll_into(entries, count);
+      return worker->may_quick_poll_device() ? quick_or_full_poll_into(entries, count)
+                                             : poll_into(entries, count);
   }
   gate.leave_alone();
   return poll_and_take(entries, count, sources);
 }
 
-ssize_t CompletionQueue::glance_or_poll_into(void* entries, size_t count) noexcept {
-  if (!workers().sole()->glance_at_device()) return poll_into(entries, count);
+ssize_t CompletionQueue::quick_or_full_poll_into(void* entries, size_t count) noexcept {
+  if (!workers().sole()->quick_poll_device()) return poll_into(entries, count);
   workers().gate.leave_alone();
   return -FI_EAGAIN;
 }
@@ -175,8 +165,8 @@ ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
     result =
         queue.empty() ? -FI_EAGAIN : take_any(static_cast<std::byte*>(entries), count, nullptr);
     if (!worked && result < 0) {
-      const unsigned glances = worker.allow_glances(std::max(pacer().polls_left(), 1U) - 1);
-      const unsigned cost = 1 + (glances != 0 ? glances : worker.extra_poll_cost());
+      const unsigned quick_polls = worker.allow_quick_polls(std::max(pacer().polls_left(), 1U) - 1);
+      const unsigned cost = 1 + (quick_polls != 0 ? quick_polls : worker.extra_poll_cost());
       leave();
       pacer().idle(cost);
       return result;
@@ -193,7 +183,7 @@ ssize_t CompletionQueue::poll_and_take(void* entries, size_t count, fi_addr_t* s
   const bool worked = (queue.empty() || count == 0 || is_progress_due()) && workers().progress();
   ssize_t result = -FI_EAGAIN;
   if (!queue.empty()) {
-    const std::lock_guard lock(queue.alarm.lock);
+    const std::lock_guard lock(queue.wakeup.lock);
     result = take(static_cast<std::byte*>(entries), count, sources);
   }
   // An error is not counted as work, since a rank that probes in a loop gets nothing else.
@@ -221,7 +211,7 @@ ssize_t CompletionQueue::wait_and_read(void* entries, size_t count, fi_addr_t* s
 bool CompletionQueue::take_signal(uint64_t signals_before) {
   // The descriptor stays readable until every sleeper has seen it. It is cleared before the
   // count is read and raised after the count is changed, so no signal falls between.
-  if (interruption_ && queue.alarm.sleepers == 0 && interrupted_.exchange(false))
+  if (interruption_ && queue.wakeup.sleepers == 0 && interrupted_.exchange(false))
     interruption_->clear();
   const uint64_t signals = signals_.load();
   signals_seen_ = signals;
@@ -241,7 +231,7 @@ bool CompletionQueue::may_sleep() {
 
 // Writes only the fields of libfabric 1.17: the application's structure may end there.
 ssize_t CompletionQueue::read_error(fi_cq_err_entry& entry) {
-  std::unique_lock lock(queue.alarm.lock);
+  std::unique_lock lock(queue.wakeup.lock);
   if (queue.empty()) return -FI_EAGAIN;
   const proto::Outcome outcome = queue.front().outcome;
   if (outcome == proto::Outcome::succeeded) return -FI_EAGAIN;
@@ -284,7 +274,7 @@ void CompletionQueue::describe_failure(fi_cq_err_entry& entry) {
 }
 
 const char* CompletionQueue::explain(int number, const void* data, char* text, size_t size) {
-  const std::lock_guard lock(queue.alarm.lock);
+  const std::lock_guard lock(queue.wakeup.lock);
   for (const Explanation& explanation : explanations_)
     if (number != 0 && explanation.number == number)
       return give_text(explanation.error.what(), text, size);

@@ -36,7 +36,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   bool is_progress_due();
   // For an empty queue with a sole worker, whose completions then go straight to the caller. The
   // caller has entered the gate, and this leaves it.
-  [[gnu::noinline]] ssize_t glance_or_poll_into(void* entries, size_t count) noexcept;
+  [[gnu::noinline]] ssize_t quick_or_full_poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_and_take(void* entries, size_t count, fi_addr_t* sources) noexcept;
   [[gnu::noinline]] void describe_failure(fi_cq_err_entry& entry);
@@ -44,7 +44,6 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   [[gnu::noinline]] ssize_t take_any(std::byte* entries, size_t count, fi_addr_t* sources);
   bool take_signal(uint64_t signals_before);
 
-  fi_ops_cq table_;
   const size_t entry_size_;
   const bool has_threshold_;
   // Counted outside the lock, where a lost update does no harm.

@@ -38,7 +38,7 @@ Counter::Counter(Domain& domain, const fi_cntr_attr* attributes, void* context)
     : Object(context),
       CounterStorage{proto::Counter(domain.resources.threaded)},
       Waitable(domain, enum_value(required(attributes, "fi_cntr_open: attr is null").wait_obj),
-               counts.alarm) {
+               counts.wakeup) {
   require(enum_value(attributes->events) == FI_CNTR_EVENTS_COMP, FI_ENOSYS,
           "fi_cntr_open: only completions are counted");
   require(attributes->flags == 0, FI_EBADFLAGS, "fi_cntr_open: unsupported flags");
@@ -55,7 +55,7 @@ int Counter::control(int command, void* argument) const {
 
 uint64_t Counter::read(Field field) noexcept {
   const bool worked = workers().progress();
-  std::unique_lock lock(counts.alarm.lock);
+  std::unique_lock lock(counts.wakeup.lock);
   const uint64_t value = counts.*field;
   const bool changed = std::exchange(seen(field), value) != value;
   if (field == kErrors) errors_seen_ = value;
@@ -67,10 +67,10 @@ uint64_t Counter::read(Field field) noexcept {
 }
 
 int Counter::change(Field field, uint64_t value, bool adds) {
-  const std::lock_guard lock(counts.alarm.lock);
+  const std::lock_guard lock(counts.wakeup.lock);
   counts.*field = value + (adds ? counts.*field : 0);
   if (field == kErrors && !adds && value < errors_seen_) errors_seen_ = value;
-  counts.alarm.ring();
+  counts.wakeup.signal();
   return 0;
 }
 

@@ -153,9 +153,8 @@ void echo(const Enum& asked, Enum& given, int fallback) {
 // device pin them, are taken if offered, except with FI_RMA_EVENT: programs that count events per
 // region, upstream's fi_multi_mr among them, offer every bit and then use keys and offsets of their
 // own.
-int answer_mr_mode(int offered, uint64_t caps, uint32_t version) {
+int answer_mr_mode(int offered, uint64_t caps) {
   if (offered == kBasicMrMode || offered == kScalableMrMode) return offered;
-  if (is_before_1_5(version)) return kScalableMrMode;
   return (caps & FI_RMA_EVENT) != 0
              ? 0
              : offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED);
@@ -294,6 +293,8 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
   const fi_info& asked = or_empty(hints);
   return guarded([&] {
     try {
+      // Earlier versions have shorter structures. MVAPICH asks for any with 0.
+      need(version == 0 || version >= FI_VERSION(1, 5), "the API version", "must be 1.5 or later");
       // Utility providers ask for other types, and would be listed ahead of us if we answered.
       const int type = enum_value(or_empty(asked.ep_attr).type);
       need(type == FI_EP_UNSPEC || type == FI_EP_RDM, "ep_attr->type", "must be FI_EP_RDM");
@@ -310,8 +311,7 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       answer_endpoint(or_empty(asked.ep_attr), *given->ep_attr);
       answer_domain(or_empty(asked.domain_attr), *given->domain_attr);
       answer_newer_domain(asked.domain_attr, *given->domain_attr, version);
-      given->domain_attr->mr_mode =
-          answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps, version);
+      given->domain_attr->mr_mode = answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps);
       const Address source = answer_addresses(node, service, flags, asked, *given);
       if (const std::optional<Nic> nic = find_nic({settings, source})) given->nic = make_nic(*nic);
       answer_open_objects(asked, *given);

@@ -71,8 +71,7 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   region_.remote_start = (domain.mr_mode & FI_MR_VIRT_ADDR) != 0 ? range.start : attributes.offset;
   region_.access = attributes.access & kRemoteAccess;
   region_.local_access = attributes.access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE);
-  if (!is_before_1_5(domain.fabric().api_version))
-    region_.auth_key = auth_key_of(attributes.auth_key, attributes.auth_key_size);
+  region_.auth_key = auth_key_of(attributes.auth_key, attributes.auth_key_size);
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
   region_.keeps_pages = (domain.mr_mode & FI_MR_ALLOCATED) != 0;
   if (region_.keeps_pages) {

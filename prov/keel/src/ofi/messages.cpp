@@ -99,7 +99,7 @@ ssize_t receive(Endpoint& endpoint, fi_addr_t from, proto::ReceiveCall& wanted) 
     wanted.flags |= FI_COMPLETION;
     rx.peek(wanted);
   }
-  endpoint.worker().rouse_if_needed();
+  endpoint.worker().wake_if_needed();
   return 0;
 }
 
@@ -135,7 +135,7 @@ bool find_source(Endpoint& endpoint, fi_addr_t from, proto::Peer*& source) {
 template <uint64_t Kind>
 ssize_t post_buffer(fid_ep* handle, void* buffer, size_t size, void* desc, fi_addr_t from,
                     uint64_t tag, uint64_t ignore, void* context) {
-  // A receive that only joins the queue leaves no work behind, so no sleeper need be roused.
+  // A receive that only joins the queue leaves no work behind, so no sleeper need be woken.
   const auto try_post = [&](Endpoint& endpoint) {
     proto::Peer* source = nullptr;
     return find_source(endpoint, from, source) &&
@@ -193,7 +193,7 @@ template <uint64_t Kind>
   if (call == nullptr) return -FI_EINVAL;
   const auto try_miss = [&](Endpoint& endpoint) {
     proto::Peer* source = nullptr;
-    return endpoint.worker().glance() && find_source(endpoint, call->addr, source) &&
+    return endpoint.worker().quick_poll() && find_source(endpoint, call->addr, source) &&
            endpoint.protocols().rx.try_miss(
                {{}, call->tag, call->ignore, source, call->context, FI_TAGGED});
   };

@@ -31,11 +31,11 @@ const char* give_text(const char* text, char* copy, size_t size) {
   return copy;
 }
 
-Waitable::Waitable(Domain& domain, int wait_object, proto::Alarm& alarm)
+Waitable::Waitable(Domain& domain, int wait_object, proto::Wakeup& wakeup)
     : domain_(domain),
-      alarm_(alarm),
-      workers_(alarm, wants_descriptor(wait_object)),
-      membership_(domain.resources.bias, alarm.lock),
+      wakeup_(wakeup),
+      workers_(wakeup, wants_descriptor(wait_object)),
+      membership_(domain.resources.bias, wakeup.lock),
       gate_membership_(domain.resources.bias, workers_.gate),
       wait_object_(wait_object) {}
 
@@ -46,14 +46,14 @@ bool Waitable::may_sleep_unless(const std::function<bool()>& ready) {
   require(workers_.wait_fd() >= 0, FI_EINVAL, "fi_trywait: the object has no wait descriptor");
   std::unique_lock guard = workers_.prepare_to_sleep();
   const bool is_prepared = guard.owns_lock();
-  if (!is_prepared) guard = std::unique_lock(alarm_.lock);
+  if (!is_prepared) guard = std::unique_lock(wakeup_.lock);
   return !ready() && is_prepared;
 }
 
 bool Waitable::wait(int timeout_ms, OnSignal on_signal, const std::function<bool()>& ready) {
   const Deadline deadline(timeout_ms);
   const auto is_ready = [&] {
-    const std::lock_guard guard(alarm_.lock);
+    const std::lock_guard guard(wakeup_.lock);
     return ready();
   };
   for (Nanos last_work = now(); !is_ready();) {

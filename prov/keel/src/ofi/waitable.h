@@ -37,7 +37,7 @@ class Waitable {
   core::WorkerSet& workers() { return workers_; }
 
  protected:
-  Waitable(Domain& domain, int wait_object, proto::Alarm& alarm);
+  Waitable(Domain& domain, int wait_object, proto::Wakeup& wakeup);
   ~Waitable();
 
   int describe_wait(int command, void* argument) const {
@@ -46,7 +46,7 @@ class Waitable {
   // The caller must hold no lock, since it may yield.
   void pace(bool worked) { worked ? pacer_.busy() : pacer_.idle(workers_.idle_cost()); }
   Pacer& pacer() { return pacer_; }
-  // For fi_trywait. Both run `ready` under the alarm's lock.
+  // For fi_trywait. Both run `ready` under the wakeup's lock.
   bool may_sleep_unless(const std::function<bool()>& ready);
   enum class OnSignal { go_on, end };
   // Returns whether it came true in time.
@@ -54,9 +54,9 @@ class Waitable {
 
  private:
   Use<Domain> domain_;
-  proto::Alarm& alarm_;
+  proto::Wakeup& wakeup_;
   core::WorkerSet workers_;
-  // After the set, whose gate is switched on if the alarm's lock is.
+  // After the set, whose gate is switched on if the wakeup's lock is.
   LockBias::Member membership_;
   LockBias::Member gate_membership_;
   const int wait_object_;

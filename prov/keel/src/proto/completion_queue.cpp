@@ -23,7 +23,7 @@ bool CompletionQueue::resize(size_t size) noexcept {
 bool CompletionQueue::push_failure(const fi_cq_tagged_entry& entry, fi_addr_t source,
                                    Failure failure) noexcept {
   end_loan();
-  const std::lock_guard guard(alarm.lock);
+  const std::lock_guard guard(wakeup.lock);
   if (size() > mask_ && !resize(2 * ring_.size())) return false;
   try {
     failures_.push_back(std::move(failure));
@@ -43,7 +43,7 @@ Failure CompletionQueue::pop_failure() {
 }
 
 void CompletionQueue::trim() noexcept {
-  const std::lock_guard guard(alarm.lock);
+  const std::lock_guard guard(wakeup.lock);
   if (ring_.size() > kLargestKept && size() <= kLargestKept / 2) resize(kLargestKept);
 }
 

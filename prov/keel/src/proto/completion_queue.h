@@ -19,25 +19,25 @@
 namespace keel::proto {
 
 // Wakes the threads that sleep on a queue or counter.
-class Alarm {
+class Wakeup {
  public:
-  explicit Alarm(bool threaded) : lock(threaded) {}
+  explicit Wakeup(bool threaded) : lock(threaded) {}
 
-  int enable() { return signal_.emplace().fd(); }
+  int enable() { return event_.emplace().fd(); }
 
   // The rest need the lock.
-  void ring() {
+  void signal() {
     if (armed_) [[unlikely]]
       raise();
   }
-  // Fails while a sleeper has yet to see the last ring, which clearing it would lose.
+  // Fails while a sleeper has yet to see the last signal, which clearing it would lose.
   bool arm() {
     if (raised_ && sleepers != 0) return false;
-    if (std::exchange(raised_, false)) signal_->clear();
+    if (std::exchange(raised_, false)) event_->clear();
     return armed_ = true;
   }
-  // Changes with each ring that finds it armed.
-  unsigned rings() const { return rings_; }
+  // Changes with each signal that finds it armed.
+  unsigned signals() const { return count_; }
 
   // It also guards the queue or counter.
   OptionalLock lock;
@@ -47,14 +47,14 @@ class Alarm {
   [[gnu::noinline]] void raise() {
     armed_ = false;
     raised_ = true;
-    ++rings_;
-    signal_->raise();
+    ++count_;
+    event_->raise();
   }
 
   bool armed_ = false;
   bool raised_ = false;
-  unsigned rings_ = 0;
-  std::optional<Signal> signal_;
+  unsigned count_ = 0;
+  std::optional<Signal> event_;
 };
 
 // A peek that finds nothing is reported as an error, but is too common to carry a Failure.
@@ -75,7 +75,7 @@ struct Failure {
 // It grows as needed: MPIs pass a batch size as the queue's size.
 class CompletionQueue {
  public:
-  explicit CompletionQueue(bool threaded) : alarm(threaded) {}
+  explicit CompletionQueue(bool threaded) : wakeup(threaded) {}
 
   // These take the lock. The pushes return false if there is no memory to grow.
   bool push(const fi_cq_tagged_entry& entry, fi_addr_t source) noexcept {
@@ -141,7 +141,7 @@ class CompletionQueue {
     return taken;
   }
 
-  Alarm alarm;
+  Wakeup wakeup;
 
  private:
   // A debug build starts small, so that its tests make the queue grow.
@@ -152,7 +152,7 @@ class CompletionQueue {
     if (loan_room_ != 0) loan_room_ = 0;
   }
   bool push_to_ring(const Completion& completion) noexcept {
-    const std::lock_guard guard(alarm.lock);
+    const std::lock_guard guard(wakeup.lock);
     if (size() > mask_ && !resize(2 * ring_.size())) [[unlikely]]
       return false;
     if (completion.outcome == Outcome::missed) ++misses_;
@@ -163,7 +163,7 @@ class CompletionQueue {
     const size_t before = size();
     ring_[(head_ + before) & mask_] = completion;
     size_.store(before + 1, std::memory_order_relaxed);
-    alarm.ring();
+    wakeup.signal();
   }
   void drop(size_t count) {
     head_ += count;
@@ -184,18 +184,18 @@ class CompletionQueue {
 };
 
 struct Counter {
-  explicit Counter(bool threaded) : alarm(threaded) {}
+  explicit Counter(bool threaded) : wakeup(threaded) {}
 
   // Takes the lock.
   void count(bool succeeded) noexcept {
-    const std::lock_guard guard(alarm.lock);
+    const std::lock_guard guard(wakeup.lock);
     ++(succeeded ? successes : errors);
-    alarm.ring();
+    wakeup.signal();
   }
 
   uint64_t successes = 0;
   uint64_t errors = 0;
-  Alarm alarm;
+  Wakeup wakeup;
 };
 
 }  // namespace keel::proto

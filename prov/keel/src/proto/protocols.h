@@ -50,7 +50,7 @@ class Protocols {
     if ((peer.detours & Peer::kBusy) != 0) return;
     peer.detours |= Peer::kBusy;
     busy_.push_back(peer);
-    glances = {};
+    quick_polls = {};
   }
   // For a peer that an operation now waits for.
   void await(Peer& peer) noexcept { nudges.await(peer, peer.nudges); }
@@ -97,7 +97,7 @@ class Protocols {
   struct alignas(8) {
     int at_rings = 0;
     int at_device = 0;
-  } glances;
+  } quick_polls;
   // Who drives them now. Beside a thread of ours, the application may be doing anything else.
   enum class Poller : uint8_t { application, automatic_progress, async_progress };
   Poller poller = Poller::application;

@@ -1,24 +1,25 @@
-// What every transport's handshake is keyed with: the callee's secret and the auth_key. A message's
-// proof shows that its sender knows both, and reveals neither.
+// What every transport's handshake is keyed with: the acceptor's secret and the auth_key. A
+// message's proof shows that its sender knows both, and reveals neither.
 #pragma once
 
 #include <optional>
 
 #include "base/address.h"
 #include "base/hash.h"
+#include "transport/refusal.h"
 
 namespace keel {
 
-// What stands for the callee's secret. A server asks for none. The last two are for calling back:
-// a ticket comes with a suspension, and a token with a hello within the node.
+// What stands for the acceptor's secret. A server asks for none. The last two are for connecting
+// back: a ticket comes with a suspension, and a token with a hello within the node.
 enum class Credential : uint8_t { none, secret, ticket, token };
 
 class ProofKey {
  public:
-  static ProofKey for_calling(const Address& callee, const AuthKey& auth_key);
-  // Nothing if that credential does not let a caller in.
-  static std::optional<ProofKey> for_answering(const Address& self, const AuthKey& auth_key,
-                                               Credential credential, uint64_t caller_id);
+  static ProofKey for_connecting(const Address& acceptor, const AuthKey& auth_key);
+  // Nothing if that credential does not let an initiator in.
+  static std::optional<ProofKey> for_accepting(const Address& self, const AuthKey& auth_key,
+                                               Credential credential, uint64_t initiator_id);
   static ProofKey of_token(uint64_t token, const AuthKey& auth_key);
 
   Credential credential() const { return credential_; }
@@ -42,10 +43,5 @@ class ProofKey {
   Credential credential_;
   std::array<std::byte, sizeof(Address::Secret) + sizeof(AuthKey)> key_;
 };
-
-// Why a caller is refused.
-Error lacks_secret();
-Error wrong_auth_key();
-Error takes_anothers_address();
 
 }  // namespace keel

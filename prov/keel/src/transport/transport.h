@@ -132,7 +132,7 @@ struct TransportContext {
   EventSet& events;
   // The same, for those that a peer's nudge or handshake makes readable, and ordinary traffic does
   // not. They also wake the thread of asynchronous progress.
-  EventSet& bells;
+  EventSet& urgent_events;
   LinkOwner& owner;
 };
 
@@ -164,11 +164,11 @@ class Transport {
   virtual unsigned poll() noexcept = 0;
   // After a poll that found nothing: whether the next few may be `looks_idle` alone. If that says
   // no, a poll follows.
-  virtual bool allows_glances() const noexcept { return false; }
+  virtual bool allows_quick_polls() const noexcept { return false; }
   virtual bool looks_idle() noexcept { return false; }
   // The next poll must not leave out what a tight loop looks at only now and then.
   virtual void hurry() noexcept {}
-  // What the last poll cost beyond a glance at memory, in such glances.
+  // What the last poll cost beyond a quick poll, which only reads memory, in such polls.
   virtual unsigned extra_poll_cost() const noexcept { return 0; }
   // Handles what the descriptors have to say.
   virtual void service() noexcept = 0;

@@ -37,8 +37,8 @@ class RoguePeer final : public tcp::Socket::Handler {
         sockets_, tcp::Socket::dial(address.ip, worker_.address().port, kSecond), *this);
     line_->socket->reset_on_close();
     while (!line_->socket->has_connected()) continue;
-    std::optional<tcp::Refusal> refusal = tcp::Refusal::none;
-    for (int turn = 0; turn < 2 && refusal == tcp::Refusal::none; ++turn) {
+    std::optional<Refusal> refusal = Refusal::none;
+    for (int turn = 0; turn < 2 && refusal == Refusal::none; ++turn) {
       line_->speak();
       // This has the worker look at its descriptors now, and not at its next tick.
       while (!(refusal = line_->hear())) worker_.transports().back().transport->service();

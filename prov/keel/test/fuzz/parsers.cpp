@@ -55,7 +55,7 @@ void hear_stranger(std::span<const std::byte> bytes) {
   tcp::Greeting greeting;
   tcp::Greeting::check_start(bytes);
   std::memcpy(static_cast<void*>(&greeting), bytes.data(), std::min(bytes.size(), sizeof greeting));
-  if (tcp::Handshake(self, {}).hear(greeting) == tcp::Refusal::none) std::abort();
+  if (tcp::Handshake(self, {}).hear(greeting) == Refusal::none) std::abort();
 }
 
 // Its host's name goes into lines that the user reads.

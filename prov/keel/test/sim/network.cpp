@@ -350,7 +350,7 @@ class SimTransport final : public Transport {
       throw Unreachable(Error(FI_ECONNREFUSED), departure->second);
     }
     network_.expect(quota() == nullptr || quota_.may_connect(), "a call has no room");
-    quota_.answered_in_a_row = 0;
+    quota_.accepted_in_a_row = 0;
     SimLink& link = links_.emplace_back(network_, context_, peer, fabric_);
     // This attempt will be found to have failed, as when the peer's side is short of something.
     if (network_.one_in(network_.connect_refusal_odds)) {
@@ -425,11 +425,11 @@ class SimTransport final : public Transport {
     quota_.used = links_.size();
     quota_.connecting =
         static_cast<size_t>(std::ranges::count(links_, Link::State::connecting, &Link::state));
-    quota_.callers = callers_;
+    quota_.waiting = callers_;
     network_.most_links_seen = std::max(network_.most_links_seen, quota_.used);
     network_.expect(quota_.used <= quota_.limit, "an endpoint has too many links");
     has_quota_changed_ = has_quota_changed_ || quota_.used != before.used ||
-                         quota_.connecting != before.connecting || quota_.callers != before.callers;
+                         quota_.connecting != before.connecting || quota_.waiting != before.waiting;
   }
 
   static void drop(SimLink& link) {
@@ -511,7 +511,7 @@ class SimTransport final : public Transport {
     }
     if (link == nullptr) {
       link = &links_.emplace_back(network_, context_, pipe->from, fabric_);
-      ++quota_.answered_in_a_row;
+      ++quota_.accepted_in_a_row;
       if (!in_keel([&] { return context_.owner.adopt(*this, *link); })) {
         links_.pop_back();
         pipe->has_reader_gone = true;

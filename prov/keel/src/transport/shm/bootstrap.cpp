@@ -31,7 +31,7 @@ UniqueFd open_socket(int type = SOCK_SEQPACKET) { return open_unix_socket(type);
 
 std::string service_name(uint16_t port) { return format("@%sservice-%u", kPrefix.data(), port); }
 
-Call identify(UniqueFd socket, Route route) {
+Pending identify(UniqueFd socket, Route route) {
   const ucred other = credentials_of(socket);
   return {std::move(socket), route, other.pid, other.uid};
 }
@@ -106,8 +106,8 @@ bool Bootstrap::is_anothers_service(uint16_t port, uid_t user) {
   const UniqueFd socket = open_socket();
   const int failure = name.connect(socket);
   if (failure == 0) return credentials_of(socket).uid != user;
-  if (failure != ECONNREFUSED) throw system_error("call a client back", failure);
-  // An endpoint that takes no calls here has only the name.
+  if (failure != ECONNREFUSED) throw system_error("connect back to a client", failure);
+  // An endpoint that accepts no connections here has only the name.
   return name.bind(socket) == EADDRINUSE;
 }
 
@@ -149,25 +149,26 @@ void Bootstrap::remove_stale_files() const {
   }
 }
 
-bool Bootstrap::accept(Call& call) {
+bool Bootstrap::accept(Pending& pending) {
   for (const Listener& listener : listeners_) {
-    if (UniqueFd socket = accept_or_throw_shortage(listener.socket, "accept a call")) {
-      call = identify(std::move(socket), listener.route);
+    if (UniqueFd socket = accept_or_throw_shortage(listener.socket, "accept a connection")) {
+      pending = identify(std::move(socket), listener.route);
       return true;
     }
   }
   return false;
 }
 
-Call Bootstrap::call(const Address& peer) const {
+Pending Bootstrap::connect(const Address& peer) const {
   for (const Route route : {Route::network_namespace, Route::directory}) {
-    // The peer could not call back through a directory that we are not in.
+    // The peer could not connect back through a directory that we are not in.
     if (route == Route::directory && (!in_directory_ || peer.id == 0)) break;
     UniqueFd socket = open_socket();
     const int failure = SocketName(name_of(peer, route)).connect(socket);
     if (failure == 0) return identify(std::move(socket), route);
-    if (failure == EACCES) throw Error(FI_EACCES, kOtherUser);
-    if (failure != ECONNREFUSED && failure != ENOENT) throw system_error("call the peer", failure);
+    if (failure == EACCES) throw Refused(Refusal::other_user);
+    if (failure != ECONNREFUSED && failure != ENOENT)
+      throw system_error("connect to the peer", failure);
   }
   if (peer.id == 0)
     throw Error(FI_ECONNREFUSED, format("no endpoint on this node has service %u", peer.port));
@@ -228,7 +229,7 @@ Fate Bootstrap::fate_of(uint64_t id) const noexcept {
                                        : Fate::failed;
 }
 
-bool Bootstrap::has_unanswered_calls() noexcept {
+bool Bootstrap::has_unaccepted_connections() noexcept {
   // The table can be long, so a process reads it once a second. A race only repeats that.
   static std::atomic<Nanos> next_look{0};
   static std::atomic<bool> found{false};
@@ -237,8 +238,8 @@ bool Bootstrap::has_unanswered_calls() noexcept {
   bool any = false;
   try {
     std::ifstream table("/proc/net/unix");
-    // A call has its listener's name, and no inode until it is accepted. An inspection holds no
-    // descriptors.
+    // A connection has its listener's name, and no inode until it is accepted. An inspection holds
+    // no descriptors.
     for (std::string line; !any && std::getline(table, line);) {
       unsigned long inode = 1;
       any = std::sscanf(line.c_str(), "%*s %*s %*s %*s %*s %*s %lu", &inode) == 1 && inode == 0 &&

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/hash.h"
+#include "transport/refusal.h"
 #include "transport/transport.h"
 
 namespace keel::shm {
@@ -18,7 +19,7 @@ enum class Route : uint8_t { network_namespace, directory };
 enum class Presence : uint8_t { listening, dead, missing };
 
 // A socket that lives for one handshake, so peers cost no descriptors.
-struct Call {
+struct Pending {
   UniqueFd socket;
   Route route = Route::network_namespace;
   // As our namespaces see the other end. The PID is 0 if it has none here.
@@ -27,31 +28,31 @@ struct Call {
   // Its challenge has been answered, with this nonce, so its hello is due.
   bool has_proof = false;
   Digest nonce{};
-  // Once its hello has been dealt with: 0, or the code of the refusal.
-  std::optional<int> verdict{};
+  // Once its hello has been dealt with.
+  std::optional<Refusal> verdict{};
 };
 
 class Bootstrap {
  public:
-  // `open_to_all` lets other users call, for endpoints that have an auth_key.
+  // `open_to_all` lets other users connect, for endpoints that have an auth_key.
   Bootstrap(uint64_t id, std::string directory, bool open_to_all, EventSet& events);
   Bootstrap(const Bootstrap&) = delete;
   Bootstrap& operator=(const Bootstrap&) = delete;
   ~Bootstrap();
 
-  // Also answers calls to a service number. Throws FI_EADDRINUSE if it is taken.
+  // Also accepts connections to a service number. Throws FI_EADDRINUSE if it is taken.
   void listen_as_service(uint16_t port);
-  // For an endpoint that takes no calls here. On its node a service is known by its number alone,
-  // so no other may have that. Throws FI_EADDRINUSE.
+  // For an endpoint that accepts no connections here. On its node a service is known by its number
+  // alone, so no other may have that. Throws FI_EADDRINUSE.
   static UniqueFd claim_service(uint16_t port);
   // Whether someone other than that user has the service. Throws for a shortage.
   static bool is_anothers_service(uint16_t port, uid_t user);
 
-  // Returns false if nobody is calling. Throws if a shortage keeps a call waiting.
-  bool accept(Call& call);
+  // Returns false if nobody is connecting. Throws if a shortage keeps a connection waiting.
+  bool accept(Pending& pending);
 
   // Succeeds without the peer's help. Throws FI_ECONNREFUSED if nobody is there.
-  Call call(const Address& peer) const;
+  Pending connect(const Address& peer) const;
   // Makes the peer's event set readable. Returns false if a shortage prevents that.
   bool wake(const Address& peer, Route route) const noexcept;
   // Does not disturb the peer. One that is stopped is listening, as is one that a shortage hides.
@@ -59,8 +60,8 @@ class Bootstrap {
   bool has_file(uint64_t id) const;
   // For a peer that does not answer: one that closes removes its file, and one that dies cannot.
   Fate fate_of(uint64_t id) const noexcept;
-  // Whether some keel endpoint in this network namespace has a call that it has not accepted.
-  static bool has_unanswered_calls() noexcept;
+  // Whether some keel endpoint in this network namespace has a connection that it has not accepted.
+  static bool has_unaccepted_connections() noexcept;
 
  private:
   struct Listener {

@@ -1,5 +1,5 @@
-// Calling a peer. Each side makes the ring that it writes and sends it in a hello, so two peers
-// that call each other at the same moment have nothing to settle.
+// Connecting to a peer. Each side makes the ring that it writes and sends it in a hello, so two
+// peers that connect to each other at the same moment have nothing to settle.
 #include <unistd.h>
 
 #include "base/shortage.h"
@@ -10,25 +10,18 @@
 namespace keel::shm {
 namespace {
 
-// Keeps descriptors free for answering calls.
+// Keeps descriptors free for accepting connections.
 constexpr size_t kMostAwaitedAnswers = 16;
 // While some hello has gone this recently, the others only wait for their turn.
 constexpr Nanos kRecentSuccess = kSecond;
 
-// The peer's backlog is full, or it has hung up on a caller that was slow to speak.
+// The peer's backlog is full, or it has dropped an initiator that was slow to speak.
 bool is_peer_busy(const Error& error) {
   return error.code() == EAGAIN || error.code() == EINTR || error.code() == EPIPE;
 }
 
 bool is_out_of_reach(const Error& error) {
   return error.code() == FI_ECONNREFUSED || error.code() == FI_EACCES;
-}
-
-Error refusal_by_peer(int code) {
-  if (code == FI_EKEYREJECTED) return {code, "the peer refused us: the auth_key differs"};
-  if (code == FI_EACCES) return {code, kOtherUser};
-  if (code == FI_EADDRINUSE) return takes_anothers_address();
-  return {FI_ECONNABORTED, "the peer refused us; its log says why"};
 }
 
 }  // namespace
@@ -51,11 +44,12 @@ Hello Transport::own_hello(uint64_t to) const {
           ProcessFacts::of_self(facts_.single_copy_enabled != 0)};
 }
 
-ProofKey Transport::key_for_calling(const Link& link) const {
+ProofKey Transport::key_for_connecting(const Link& link) const {
   if (link.peer_token_ != 0) return ProofKey::of_token(link.peer_token_, context_.auth_key);
-  // A link may be written before it is answered, so this cannot be left to the callee.
-  if (!link.remote.has_secret() && !link.remote.has(Address::kNamed)) throw lacks_secret();
-  return ProofKey::for_calling(link.remote, context_.auth_key);
+  // A link may be written before it is answered, so this cannot be left to the acceptor.
+  if (!link.remote.has_secret() && !link.remote.has(Address::kNamed))
+    throw Refused(Refusal::no_secret);
+  return ProofKey::for_connecting(link.remote, context_.auth_key);
 }
 
 keel::Link& Transport::connect(const Address& peer, const LinkHistory& /*history*/) {
@@ -69,8 +63,9 @@ keel::Link& Transport::connect(const Address& peer, const LinkHistory& /*history
     destroy(link);
     // For any other cause the peer would still choose shared memory, and we must agree.
     if (!is_out_of_reach(error)) throw;
-    // A peer that has gone may have left us messages, so every waiting call must be taken first.
-    answer_calls();
+    // A peer that has gone may have left us messages, so every waiting connection must be taken
+    // first.
+    accept_pending();
     if (accept_shortage_) throw Error(accept_shortage_);
     const bool has_gone = error.code() == FI_ECONNREFUSED && peer.id != 0;
     const Fate fate = has_gone ? bootstrap_->fate_of(peer.id) : Fate::failed;
@@ -102,41 +97,41 @@ bool Transport::needs_answer(const Link& link) const {
   return link.remote.id == 0 || context_.auth_key.present();
 }
 
-void Transport::call(Link& link) {
+void Transport::begin_handshake(Link& link) {
   if (needs_answer(link) && awaited_answers_ == kMostAwaitedAnswers) throw Error(EAGAIN);
   if (hello_shortage_.code() == ETOOMANYREFS) require_room_in_flight(segment_file_.get());
 
-  // Before the call, since the file is the first thing that a closing peer removes.
+  // Before connecting, since the file is the first thing that a closing peer removes.
   link.has_file_ = !link.is_receiving && bootstrap_->has_file(link.remote.id);
-  Call call = bootstrap_->call(link.remote);
+  Pending pending = bootstrap_->connect(link.remote);
   const bool is_keyed = context_.auth_key.present();
-  if (!is_keyed && call.uid != geteuid()) throw Error(FI_EACCES, kOtherUser);
-  link.route_ = call.route;
-  if (is_keyed && !is_surely_own_user(call.uid))
-    return send_own_challenge(link, std::move(call.socket));
-  send_own_hello(link, std::move(call));
+  if (!is_keyed && pending.uid != geteuid()) throw Refused(Refusal::other_user);
+  link.route_ = pending.route;
+  if (is_keyed && !is_surely_own_user(pending.uid))
+    return send_own_challenge(link, std::move(pending.socket));
+  send_own_hello(link, std::move(pending));
 }
 
 void Transport::send_own_challenge(Link& link, UniqueFd socket) {
-  const ProofKey key = key_for_calling(link);
+  const ProofKey key = key_for_connecting(link);
   const Challenge challenge{context_.self.without_secret(), link.remote.id, random_id(),
                             key.credential()};
   prepare_to_wait(socket, kDescriptorsToAnswer);
   send_challenge(socket.get(), challenge);
   link.awaited_proof_ = challenge.proof(key, link.remote, link.route_);
-  link.call_ = std::move(socket);
+  link.socket_ = std::move(socket);
   ++awaited_answers_;
 }
 
 // Whatever can fail comes before the hello goes, so that an attempt leaves nothing behind.
-void Transport::send_own_hello(Link& link, Call call) {
-  const ProofKey key = key_for_calling(link);
+void Transport::send_own_hello(Link& link, Pending pending) {
+  const ProofKey key = key_for_connecting(link);
   Hello hello = own_hello(link.remote.id);
   hello.credential = key.credential();
-  hello.proof = key.proof_of(hello, call.nonce);
+  hello.proof = key.proof_of(hello, pending.nonce);
   // The bounce buffer holds payload for all who share it.
-  const bool shares_bounce = !call.has_proof && is_surely_own_user(call.uid);
-  UniqueFd& socket = call.socket;
+  const bool shares_bounce = !pending.has_proof && is_surely_own_user(pending.uid);
+  UniqueFd& socket = pending.socket;
   const UniqueFd ring = create_memory("keel-ring", sizeof(RingSegment));
   Mapping memory = Mapping::shared(ring.get(), sizeof(RingSegment));
   RingSegment& segment = *memory.as<RingSegment>();
@@ -151,7 +146,7 @@ void Transport::send_own_hello(Link& link, Call call) {
   link.out_memory_ = std::move(memory);
   link.hello_sent_ = true;
   if (needs_answer(link)) {
-    link.call_ = std::move(socket);
+    link.socket_ = std::move(socket);
     ++awaited_answers_;
   } else {
     make_ready(link);
@@ -163,9 +158,9 @@ void Transport::send_own_hello(Link& link, Call call) {
 void Transport::prepare_to_wait(const UniqueFd& socket, size_t spares) const {
   if (!has_spare_descriptors(socket.get(), spares))
     throw system_error("keep descriptors for answering");
-  // It is a bell because no operation need be waiting, as when we only call back. If the message
+  // It is urgent because no operation need be waiting, as when we only connect back. If the message
   // then fails, closing the socket takes it out of the set.
-  context_.bells.add(socket.get());
+  context_.urgent_events.add(socket.get());
 }
 
 void Transport::make_ready(Link& link) const noexcept {
@@ -174,11 +169,12 @@ void Transport::make_ready(Link& link) const noexcept {
   context_.owner.link_ready(link);
 }
 
-// Throws only for a cause that will not pass. `proven` is a call whose challenge has been met.
-void Transport::try_hello(Link& link, Call proven) {
-  if (link.has_called() || (skips_hellos_ && !proven.has_proof)) return;
+// Throws only for a cause that will not pass. `proven` is a connection whose challenge has been
+// met.
+void Transport::try_hello(Link& link, Pending proven) {
+  if (link.has_connected() || (skips_hellos_ && !proven.has_proof)) return;
   try {
-    proven.has_proof ? send_own_hello(link, std::move(proven)) : call(link);
+    proven.has_proof ? send_own_hello(link, std::move(proven)) : begin_handshake(link);
     // A challenge takes less than a hello, and so does not show that a shortage is over.
     if (link.hello_sent_) hello_shortage_ = {};
   } catch (...) {
@@ -195,7 +191,7 @@ void Transport::try_hello(Link& link, Call proven) {
   }
 }
 
-void Transport::retry_hello(Link& link, Call proven) noexcept {
+void Transport::retry_hello(Link& link, Pending proven) noexcept {
   try {
     try_hello(link, std::move(proven));
   } catch (...) {
@@ -210,23 +206,23 @@ void Transport::retry_hello(Link& link, Call proven) noexcept {
 // for peers that compute, and those are waited for without limit.
 Error Transport::hello_shortage() const noexcept {
   if (!hello_shortage_ || context_.clock.coarse_now() - short_since_ < kRecentSuccess) return {};
-  return hello_shortage_.code() == ETOOMANYREFS && Bootstrap::has_unanswered_calls()
+  return hello_shortage_.code() == ETOOMANYREFS && Bootstrap::has_unaccepted_connections()
              ? Error()
              : hello_shortage_;
 }
 
 void Transport::await_answer(Link& link) noexcept {
-  if (!link.call_) return;
+  if (!link.socket_) return;
   try {
     Answer answer;
-    const Receipt receipt = receive_answer(link.call_.get(), answer);
+    const Receipt receipt = receive_answer(link.socket_.get(), answer);
     if (receipt == Receipt::not_yet) return;
-    if (receipt == Receipt::hung_up) {
+    if (receipt == Receipt::closed) {
       link.peer_left();
-    } else if (answer.refusal == FI_EAGAIN && !link.hello_sent_) {
-      // The next tick calls again.
-    } else if (answer.refusal != 0) {
-      close(link, refusal_by_peer(answer.refusal));
+    } else if (answer.refusal == Refusal::busy && !link.hello_sent_) {
+      // The next tick connects again.
+    } else if (answer.refusal != Refusal::none) {
+      close(link, explain(answer.refusal));
     } else if (!link.hello_sent_) {
       return take_proof(link, answer);
     } else {
@@ -237,11 +233,11 @@ void Transport::await_answer(Link& link) noexcept {
   } catch (...) {
     close(link, {FI_EINVAL, current_error().what()});
   }
-  hang_up(link);
+  drop(link);
 }
 
 void Transport::take_proof(Link& link, const Answer& answer) noexcept {
-  UniqueFd socket = hang_up(link);
+  UniqueFd socket = drop(link);
   if (link.state == Link::State::closing) return;
   if (!is_same_digest(answer.proof, link.awaited_proof_))
     return close(link,
@@ -249,16 +245,16 @@ void Transport::take_proof(Link& link, const Answer& answer) noexcept {
   retry_hello(link, {.socket = std::move(socket), .has_proof = true, .nonce = answer.nonce});
 }
 
-// The call goes on only if its socket is kept.
-UniqueFd Transport::hang_up(Link& link) noexcept {
-  if (!link.call_) return {};
-  context_.bells.remove(link.call_.get());
+// The handshake goes on only if its socket is kept.
+UniqueFd Transport::drop(Link& link) noexcept {
+  if (!link.socket_) return {};
+  context_.urgent_events.remove(link.socket_.get());
   --awaited_answers_;
-  return std::move(link.call_);
+  return std::move(link.socket_);
 }
 
 void Transport::service() noexcept {
-  answer_calls();
+  accept_pending();
   for (auto each = connecting_.begin(); each != connecting_.end();) await_answer(*each++);
 }
 

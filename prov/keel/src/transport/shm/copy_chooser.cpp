@@ -41,9 +41,9 @@ constexpr float kOverlapGain = 4.0F / 3;
 // The writer waited for nothing, which is worse than any copy.
 constexpr float kMissedOfferCost = 1e6F;
 
-// A link earns a seat with three among this many samples, and may lose it once idle for so long.
-constexpr uint64_t kTurnsForSeat = 16;
-constexpr Nanos kSeatIdleTime = kSecond;
+// A link is admitted with three among this many samples, and may be evicted once idle for so long.
+constexpr uint64_t kTurnsToAdmit = 16;
+constexpr Nanos kEvictionIdleTime = kSecond;
 
 // The median forgives one interrupted packet, and follows a change after two.
 float median_of(std::array<float, 3> three) {
@@ -100,7 +100,7 @@ void CopyChooser::record_packet(LinkState& link, const PacketSample& sample) con
 
   for (uint32_t each = 0; each < kStagings; ++each) {
     const auto rival = static_cast<Staging>(each);
-    if (link.is_seated_ && link.is_measured(rival) &&
+    if (link.may_bounce_ && link.is_measured(rival) &&
         link.cost_of(rival) < kWinningMargin * link.cost_of(link.staging_))
       link.staging_ = rival;
   }
@@ -116,22 +116,22 @@ void CopyChooser::record_offer(LinkState& link, size_t size, std::optional<Nanos
                          median_of(own) < margin * link.cost_of(link.staging_);
 }
 
-CopyChooser::LinkState* CopyChooser::seat(LinkState& link) {
+CopyChooser::LinkState* CopyChooser::admit(LinkState& link) {
   const uint64_t third_last = std::exchange(link.turns_, {++turns_, link.turns_[0]})[1];
-  if (link.is_seated_ || third_last == 0 || turns_ - third_last >= kTurnsForSeat) return nullptr;
-  auto* seat = std::ranges::find(seats_, nullptr);
-  if (seat == seats_.end())
-    seat = std::ranges::find_if(seats_, [&](const LinkState* holder) {
-      return link.last_sample_ - holder->last_sample_ > kSeatIdleTime;
+  if (link.may_bounce_ || third_last == 0 || turns_ - third_last >= kTurnsToAdmit) return nullptr;
+  auto* place = std::ranges::find(admitted_, nullptr);
+  if (place == admitted_.end())
+    place = std::ranges::find_if(admitted_, [&](const LinkState* holder) {
+      return link.last_sample_ - holder->last_sample_ > kEvictionIdleTime;
     });
-  if (seat == seats_.end()) return nullptr;
-  link.is_seated_ = true;
-  LinkState* evicted = std::exchange(*seat, &link);
+  if (place == admitted_.end()) return nullptr;
+  link.may_bounce_ = true;
+  LinkState* evicted = std::exchange(*place, &link);
   if (evicted != nullptr) *evicted = {};
   return evicted;
 }
 
-void CopyChooser::forget(const LinkState& link) { std::ranges::replace(seats_, &link, nullptr); }
+void CopyChooser::forget(const LinkState& link) { std::ranges::replace(admitted_, &link, nullptr); }
 
 size_t CopyChooser::index_of(size_t size) {
   const size_t bits = std::max<size_t>(std::bit_width(size), kSmallestClassBits);

@@ -55,7 +55,7 @@ class CopyChooser {
   class LinkState {
    public:
     Staging staging() const { return staging_; }
-    Advice advice() const { return {staging_, is_seated_, prefers_offers_}; }
+    Advice advice() const { return {staging_, may_bounce_, prefers_offers_}; }
 
    private:
     friend class CopyChooser;
@@ -70,7 +70,7 @@ class CopyChooser {
     std::array<std::array<float, 3>, kStagings> costs_{};
     std::array<float, 3> offer_costs_{};
     bool prefers_offers_ = false;
-    bool is_seated_ = false;
+    bool may_bounce_ = false;
     // The numbers of its last two samples among those of all links, newest first.
     std::array<uint64_t, 2> turns_{};
     Nanos last_sample_ = 0;
@@ -97,10 +97,10 @@ class CopyChooser {
   // Without a time, the writer gave up waiting and copied it.
   static void record_offer(LinkState& link, size_t size, std::optional<Nanos> elapsed);
 
-  // A bounce buffer counts as resident memory of each rank that reads it. So only a few links have
-  // a seat, which admits them to theirs: those that bring a good share of our bulk data. This
-  // follows each `record_packet`, and returns the link that has lost its seat, if one has.
-  LinkState* seat(LinkState& link);
+  // A bounce buffer counts as resident memory of each rank that reads it. So only a few links are
+  // admitted to theirs: those that bring a good share of our bulk data. This follows each
+  // `record_packet`, and returns the link that it evicts, if any.
+  LinkState* admit(LinkState& link);
   void forget(const LinkState& link);
 
   // Both are for messages like the latest of that size. The time is 0 if the method has not been
@@ -151,7 +151,7 @@ class CopyChooser {
   const Clock clock_;
   // For each power of two from 16 KiB; the last takes all that are larger.
   std::array<Classes, kSizes> classes_;
-  std::array<LinkState*, 6> seats_{};
+  std::array<LinkState*, 6> admitted_{};
   uint64_t turns_ = 0;
 };
 

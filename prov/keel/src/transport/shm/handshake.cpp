@@ -46,19 +46,19 @@ ssize_t receive_surely(Receive receive) {
 }
 
 Receipt absence(ssize_t result) {
-  return result < 0 && (errno == EAGAIN || errno == EINTR) ? Receipt::not_yet : Receipt::hung_up;
+  return result < 0 && (errno == EAGAIN || errno == EINTR) ? Receipt::not_yet : Receipt::closed;
 }
 
 }  // namespace
 
-Digest Challenge::proof(const ProofKey& key, const Address& callee, Route route) const {
+Digest Challenge::proof(const ProofKey& key, const Address& acceptor, Route route) const {
   struct Covered {
     uint64_t words[4];
     Digest proof;
   };
-  return key.proof_of(Covered{
-      {nonce, to != 0 ? callee.id : 0, to != 0 ? 0U : callee.port, static_cast<uint64_t>(route)},
-      {}});
+  return key.proof_of(Covered{{nonce, to != 0 ? acceptor.id : 0, to != 0 ? 0U : acceptor.port,
+                               static_cast<uint64_t>(route)},
+                              {}});
 }
 
 Hello parse_hello(std::span<const std::byte> bytes) {
@@ -142,10 +142,10 @@ Receipt peek_hello(int socket, Greeting& greeting) {
 void send_answer(int socket, const Answer& answer) {
   // Closing a socket with the hello unread would reset it, and hide the answer.
   recv(socket, nullptr, 0, 0);
-  // Most callers have hung up already.
+  // Most initiators have hung up already.
   if (send(socket, &answer, sizeof answer, MSG_NOSIGNAL) < 0 &&
       (errno == ENOMEM || errno == ENOBUFS))
-    throw system_error("answer a call");
+    throw system_error("answer a hello");
 }
 
 Receipt receive_answer(int socket, Answer& answer) {

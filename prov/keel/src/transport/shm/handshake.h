@@ -1,5 +1,5 @@
-// The messages of a call: a hello that brings the caller's ring, and the answer to it. A challenge
-// comes first if the callee is another user.
+// The messages of a handshake: a hello that brings the initiator's ring, and the answer to it. A
+// challenge comes first if the acceptor is another user.
 #pragma once
 
 #include <optional>
@@ -17,11 +17,11 @@ namespace keel::shm {
 // All start with an address, so every version finds the protocol version in the same place.
 struct Hello {
   Address from;
-  // 0 if the caller knows only a service number.
+  // 0 if the initiator knows only a service number.
   uint64_t to = 0;
   uint64_t claim = 0;
-  // For the single-copy trial: a random number and where the caller keeps it. It is also the
-  // credential with which the callee calls back.
+  // For the single-copy trial: a random number and where the initiator keeps it. It is also the
+  // credential with which the acceptor connects back.
   uint64_t token = 0;
   uint64_t token_address = 0;
   ProcessFacts facts;
@@ -33,7 +33,7 @@ struct Hello {
 static_assert(sizeof(Hello) == 136);
 
 // Anyone can take the name of a socket that has gone. So another user must first show that it is
-// the callee, and its answer keeps the hello from being played back.
+// the acceptor, and its answer keeps the hello from being played back.
 struct Challenge {
   Address from;
   // As in a hello.
@@ -42,16 +42,17 @@ struct Challenge {
   Credential credential = Credential::none;
   std::array<uint8_t, 7> reserved{};
 
-  // It holds only for the name that was called, so that no other endpoint can be asked for it.
-  Digest proof(const ProofKey& key, const Address& callee, Route route) const;
+  // It holds only for the name that was connected to, so that no other endpoint can be asked for
+  // it.
+  Digest proof(const ProofKey& key, const Address& acceptor, Route route) const;
 };
 static_assert(sizeof(Challenge) == 88);
 
 struct Answer {
   Address from;
-  // 0, or the FI_E* code of the refusal. FI_EAGAIN asks for a challenge to be made again.
-  int32_t refusal = 0;
-  uint32_t reserved = 0;
+  // Refusal::busy asks for a challenge to be made again.
+  Refusal refusal = Refusal::none;
+  uint8_t reserved[7]{};
   // For a challenge.
   Digest proof{};
   Digest nonce{};
@@ -67,10 +68,10 @@ struct Greeting {
   UniqueFd bounce;
 };
 
-// A call's socket, and those that its hello brings.
+// A connection's socket, and those that its hello brings.
 constexpr size_t kDescriptorsToAnswer = 4;
 
-enum class Receipt { not_yet, hung_up, arrived };
+enum class Receipt { not_yet, closed, arrived };
 
 // These throw an Error that says what is wrong with the bytes.
 Hello parse_hello(std::span<const std::byte> bytes);

@@ -20,8 +20,6 @@ bool is_stopped(pid_t pid) noexcept;
 // kernel.yama.ptrace_scope, or -1 without Yama.
 int yama_scope();
 
-constexpr const char* kOtherUser = "the peer belongs to another user; give both the same auth_key";
-
 // Travels in the hello.
 struct ProcessFacts {
   uint64_t user_namespace = 0;

@@ -52,10 +52,10 @@ LinkActivity Link::activity() const noexcept {
   return {count, count, count, hello_sent_ ? std::optional(!out_.is_all_read()) : std::nullopt};
 }
 
-// A caller that awaits its answer nudges too, since the peer may have taken the call before the
+// An initiator that awaits its answer nudges too, since the peer may have accepted before the
 // hello.
 bool Link::nudge() noexcept {
-  if (state == State::closing || !has_called() || is_to_self()) return false;
+  if (state == State::closing || !has_connected() || is_to_self()) return false;
   return (peer_doorbell_ == nullptr ||
           peer_doorbell_->is_copying.load(std::memory_order_relaxed) == 0) &&
          transport_.bootstrap_->wake(remote, route_);
@@ -87,7 +87,7 @@ void Link::peer_left() noexcept {
 void Link::explain_departure() noexcept {
   if (!is_receiving && !hello_sent_) {
     // Nothing has been sent, so the worker may try every transport afresh.
-    failure = {FI_EAGAIN, "the peer does not answer calls"};
+    failure = {FI_EAGAIN, "the peer accepts no connections"};
     return;
   }
   const bool has_said_goodbye = is_receiving && peer_doorbell_->has_closed.load() != 0;
@@ -107,7 +107,7 @@ void Link::explain_departure() noexcept {
 Error Link::shortage() const noexcept {
   if (state != State::connecting) return {};
   // The peer may be unable to answer until we do.
-  return has_called() ? transport_.accept_shortage_ : transport_.hello_shortage();
+  return has_connected() ? transport_.accept_shortage_ : transport_.hello_shortage();
 }
 
 bool Link::say_goodbye() noexcept {
@@ -155,7 +155,7 @@ void Link::time_packet(Packet packet, BulkNote note) noexcept {
   touch_every(kLine, packet.payload, packet.size);
   transport_.chooser_.record_packet(
       choices_, {note.staging, packet.size, note.write_time + now() - start, in_.bounce_read()});
-  if (CopyChooser::LinkState* evicted = transport_.chooser_.seat(choices_))
+  if (CopyChooser::LinkState* evicted = transport_.chooser_.admit(choices_))
     transport_.each_link([&](Link& link) {
       if (&link.choices_ != evicted) return;
       link.advise();

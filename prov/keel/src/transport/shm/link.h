@@ -96,7 +96,7 @@ class Link final : public keel::Link, public DirectIo {
   }
   bool is_to_self() const;
   // Our hello has gone, or the challenge before it awaits its answer.
-  bool has_called() const { return hello_sent_ || call_; }
+  bool has_connected() const { return hello_sent_ || socket_; }
   // Whether the peer may read and write our memory; and whether a guard is free for it, too.
   bool is_reached_directly() const;
   bool can_be_written() const;
@@ -127,7 +127,7 @@ class Link final : public keel::Link, public DirectIo {
   bool hello_sent_ = false;
   // The peer no longer reads this link; and what its socket last showed.
   bool has_peer_left_ = false;
-  // It had a file in our directory when we called, so that file can tell how it went.
+  // It had a file in our directory when we connected, so that file can tell how it went.
   bool has_file_ = false;
   Presence presence_ = Presence::listening;
   // A shortage kept us from waking it.
@@ -156,7 +156,7 @@ class Link final : public keel::Link, public DirectIo {
   // From the peer's hello, or 0.
   uint64_t peer_token_ = 0;
   // Open while we wait for the answer to our challenge or hello.
-  UniqueFd call_;
+  UniqueFd socket_;
   Digest awaited_proof_{};
   uint8_t probes_ = 0;
   Nanos last_probe_;

@@ -36,7 +36,7 @@ Transport::Transport(const TransportContext& context)
     return;
   }
   bootstrap_.emplace(context.self.id, context.settings.shm_dir, context.auth_key.present(),
-                     context.bells);
+                     context.urgent_events);
   if (context.self.has(Address::kNamed)) bootstrap_->listen_as_service(context.self.port);
   context.self.flags |= Address::kShm;
 }
@@ -61,7 +61,7 @@ Link& Transport::new_link(const Address& peer) {
 
 void Transport::destroy(Link& link) noexcept {
   if (link.is_receiving) link.in_.segment()->attention.store(RingSegment::kReaderGone);
-  hang_up(link);
+  drop(link);
   chooser_.forget(link.choices_);
   bounce_.forget(link.out_, link.presence_ == Presence::dead || link.fate == Fate::closed);
   std::erase(polled_, &link);
@@ -79,7 +79,7 @@ void Transport::close(Link& link, Error cause) noexcept {
 
 unsigned Transport::reap() noexcept {
   // A peer's hello, and with it a ring of messages, may have outlived the peer.
-  answer_calls();
+  accept_pending();
   unsigned reaped = 0;
   for (auto each = closing_.begin(); each != closing_.end();) {
     Link& link = *each++;
@@ -145,7 +145,7 @@ void Transport::tick() noexcept {
   skips_hellos_ = false;
   for (auto each = connecting_.begin(); each != connecting_.end() && !skips_hellos_;)
     retry_hello(*each++);
-  if (!calls_.empty() || accept_shortage_) answer_calls();
+  if (!pending_.empty() || accept_shortage_) accept_pending();
   if (std::exchange(owes_wakeups_, false))
     each_link([](Link& link) {
       if (std::exchange(link.owes_wakeup_, false)) link.wake_peer();

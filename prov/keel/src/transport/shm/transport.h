@@ -47,7 +47,7 @@ class Transport final : public keel::Transport {
   // Retries handshakes, and stops polling quiet rings.
   void tick() noexcept override;
   bool needs_ticks() const noexcept override {
-    return !connecting_.empty() || !calls_.empty() || owes_wakeups_ || asked_at_;
+    return !connecting_.empty() || !pending_.empty() || owes_wakeups_ || asked_at_;
   }
 
   void request_wakeups() noexcept override;
@@ -131,28 +131,28 @@ class Transport final : public keel::Transport {
   void wake(Link& link) noexcept;
 
   Hello own_hello(uint64_t to) const;
-  ProofKey key_for_calling(const Link& link) const;
-  ProofKey key_for_answering(Credential credential, uint64_t caller_id) const;
+  ProofKey key_for_connecting(const Link& link) const;
+  ProofKey key_for_accepting(Credential credential, uint64_t initiator_id) const;
   Link& connect_to_self();
   bool needs_answer(const Link& link) const;
-  void call(Link& link);
+  void begin_handshake(Link& link);
   void send_own_challenge(Link& link, UniqueFd socket);
-  void send_own_hello(Link& link, Call call);
+  void send_own_hello(Link& link, Pending pending);
   void prepare_to_wait(const UniqueFd& socket, size_t spares) const;
   void make_ready(Link& link) const noexcept;
-  void try_hello(Link& link, Call proven = {});
-  void retry_hello(Link& link, Call proven = {}) noexcept;
+  void try_hello(Link& link, Pending proven = {});
+  void retry_hello(Link& link, Pending proven = {}) noexcept;
   Error hello_shortage() const noexcept;
   void await_answer(Link& link) noexcept;
   void take_proof(Link& link, const Answer& answer) noexcept;
-  UniqueFd hang_up(Link& link) noexcept;
+  UniqueFd drop(Link& link) noexcept;
 
-  void answer_calls() noexcept;
-  bool take_call(Call& call);
-  bool answer_challenge(Call& call, const Challenge& challenge) const;
-  void authenticate(const Call& call, const Greeting& greeting) const;
-  bool admit(const Call& call, const Greeting& greeting);
-  Link* link_for(const Call& call, const Hello& hello);
+  void accept_pending() noexcept;
+  bool take_pending(Pending& pending);
+  bool answer_challenge(Pending& pending, const Challenge& challenge) const;
+  void authenticate(const Pending& pending, const Greeting& greeting) const;
+  bool admit(const Pending& pending, const Greeting& greeting);
+  Link* link_for(const Pending& pending, const Hello& hello);
   void attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept;
 
   Doorbell* doorbell_ = nullptr;
@@ -181,8 +181,8 @@ class Transport final : public keel::Transport {
   std::optional<Bootstrap> bootstrap_;
   UniqueFd service_;
   // Accepted, but their hello has not been taken.
-  std::list<Call> calls_;
-  // What keeps a call waiting, if anything.
+  std::list<Pending> pending_;
+  // What keeps a connection waiting, if anything.
   Error accept_shortage_;
   size_t awaited_answers_ = 0;
   // What has kept every hello from going since that time. After it strikes, no other is tried

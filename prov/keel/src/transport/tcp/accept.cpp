@@ -7,13 +7,13 @@
 namespace keel::tcp {
 namespace {
 
-// Beyond these the oldest is dropped, and a real caller dials again. There is no deadline, since a
-// real caller may be computing.
+// Beyond these the oldest is dropped, and a real initiator connects again. There is no deadline,
+// since a real initiator may be computing.
 constexpr size_t kMostSilent = 32;
 constexpr size_t kMostChallenged = 256;
 constexpr unsigned kAcceptsPerTurn = 32;
-constexpr Nanos kLongestRedial = 2 * kSecond;
-// For the host of a client that is called back. It allows for one lost segment.
+constexpr Nanos kLongestRetry = 2 * kSecond;
+// For the host of a client that is connected back to. It allows for one lost segment.
 constexpr Nanos kCheckPatience = 2 * kSecond;
 
 }  // namespace
@@ -21,7 +21,7 @@ constexpr Nanos kCheckPatience = 2 * kSecond;
 Listener::Listener(Transport& transport, UniqueFd socket)
     : transport_(transport), socket_(transport.sockets, std::move(socket), *this) {
   take_spare();
-  transport.context.bells.add(socket_.fd());
+  transport.context.urgent_events.add(socket_.fd());
 }
 
 bool Listener::is_short() const {
@@ -41,7 +41,7 @@ unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
       if (!accept()) break;
     } catch (...) {
       if (!silent_.empty()) {
-        hang_up(silent_.front());
+        drop(silent_.front());
         continue;
       }
       if (transport_.nudger.give_way() || std::exchange(spare_, {})) continue;
@@ -54,11 +54,11 @@ unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
   return 0;
 }
 
-// Returns whether there was a caller.
+// Returns whether there was an initiator.
 bool Listener::accept() {
   const TransportContext& context = transport_.context;
-  std::list<Call> fresh;
-  Call& call = fresh.emplace_back(*this, Handshake(context.self, context.auth_key));
+  std::list<Pending> fresh;
+  Pending& pending = fresh.emplace_back(*this, Handshake(context.self, context.auth_key));
   UniqueFd stream = socket_.accept();
   if (!stream) return false;
   if (Nudger::is_nudge(stream)) {
@@ -67,19 +67,19 @@ bool Listener::accept() {
     regain_spare();
     return true;
   }
-  call.line.socket = std::make_unique<Socket>(transport_.sockets, std::move(stream), call);
-  call.place = fresh.begin();
+  pending.line.socket = std::make_unique<Socket>(transport_.sockets, std::move(stream), pending);
+  pending.place = fresh.begin();
   silent_.splice(silent_.end(), fresh);
-  answer(call);
+  answer(pending);
   if (silent_.size() > kMostSilent) {
     ++transport_.stats().tcp_refused_calls;
-    hang_up(silent_.front());
+    drop(silent_.front());
   }
   return true;
 }
 
-void Listener::hang_up(Call& call) noexcept {
-  (call.is_challenged ? challenged_ : silent_).erase(call.place);
+void Listener::drop(Pending& pending) noexcept {
+  (pending.is_challenged ? challenged_ : silent_).erase(pending.place);
   regain_spare();
 }
 
@@ -88,78 +88,80 @@ void Listener::regain_spare() noexcept {
   if (!spare_) spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
 }
 
-unsigned Listener::answer(Call& call) noexcept {
+unsigned Listener::answer(Pending& pending) noexcept {
   std::optional<Refusal> verdict;
   Error cause;
   try {
-    verdict = converse(call);
+    verdict = converse(pending);
     if (!verdict) return 0;
-    if (*verdict > Refusal::connected) cause = explain(*verdict);
+    if (is_final(*verdict)) cause = explain(*verdict);
   } catch (...) {
     cause = current_error();
     verdict = is_shortage(cause) ? Refusal::busy : Refusal::unwelcome;
     if (is_shortage(cause)) {
       transport_.context.owner.cannot_accept(shortage_ = cause);
-      short_until_ = transport_.context.clock.coarse_now() + kLongestRedial;
+      short_until_ = transport_.context.clock.coarse_now() + kLongestRetry;
     }
   }
   if (*verdict != Refusal::none) {
-    // A caller hangs up on the addresses that it has no need of.
+    // An initiator drops the addresses that it has no need of.
     if (cause && !is_shortage(cause) && cause.code() != EPIPE && cause.code() != ECONNRESET) {
       ++transport_.stats().tcp_refused_calls;
-      // Anyone can cause this line, so only a caller with a good hello makes it a warning.
-      log::write(call.is_challenged ? log::Level::warn : log::Level::info, [&] {
-        return "refused a call from " + call.line.socket->peer_ip().text() + ": " + cause.what();
+      // Anyone can cause this line, so only an initiator with a good hello makes it a warning.
+      log::write(pending.is_challenged ? log::Level::warn : log::Level::info, [&] {
+        return "refused a connection from " + pending.line.socket->peer_ip().text() + ": " +
+               cause.what();
       });
     }
     Greeting refusal;
     refusal.refusal = *verdict;
-    call.line.socket->send(&refusal, sizeof refusal);
+    pending.line.socket->send(&refusal, sizeof refusal);
   }
-  hang_up(call);
+  drop(pending);
   return *verdict == Refusal::none ? 1 : 0;
 }
 
-// Nothing while the call goes on.
-std::optional<Refusal> Listener::converse(Call& call) {
-  std::optional<Refusal> refusal = call.check ? Refusal::none : call.line.hear();
+// Nothing while the handshake goes on.
+std::optional<Refusal> Listener::converse(Pending& pending) {
+  std::optional<Refusal> refusal = pending.check ? Refusal::none : pending.line.hear();
   if (refusal != Refusal::none) return refusal;
-  if (call.is_challenged) {
-    Address peer = call.line.handshake.peer();
+  if (pending.is_challenged) {
+    Address peer = pending.line.handshake.peer();
     // As an address vector would have it. Hosts that are containers of one machine share a node.
     if (peer.has(Address::kNamed)) peer.node = Address::of_service(peer.ip, 0).node;
-    if (call.check || transport_.context.owner.doubts_address(peer))
-      refusal = check_address(call, peer);
-    return refusal == Refusal::none ? admit(call.line, peer) : refusal;
+    if (pending.check || transport_.context.owner.doubts_address(peer))
+      refusal = check_address(pending, peer);
+    return refusal == Refusal::none ? admit(pending.line, peer) : refusal;
   }
   take_spare();
   short_until_ = 0;
-  call.line.speak();
-  challenged_.splice(challenged_.end(), silent_, call.place);
-  call.is_challenged = true;
-  if (challenged_.size() > kMostChallenged) hang_up(challenged_.front());
+  pending.line.speak();
+  challenged_.splice(challenged_.end(), silent_, pending.place);
+  pending.is_challenged = true;
+  if (challenged_.size() > kMostChallenged) drop(challenged_.front());
   return {};
 }
 
-// Calls the client's address as far as the challenge, which says whose it is. A client behind a
-// firewall cannot be called, so only another endpoint's answer counts against it.
-std::optional<Refusal> Listener::check_address(Call& call, const Address& peer) {
+// Connects to the client's address as far as the challenge, which says whose it is. A client behind
+// a firewall cannot be reached, so only another endpoint's answer counts against it.
+std::optional<Refusal> Listener::check_address(Pending& pending, const Address& peer) {
   const TransportContext& context = transport_.context;
   // Nothing but its end can come from the client now, and that would keep its socket readable.
-  if (char byte = 0; call.check) {
+  if (char byte = 0; pending.check) {
     iovec piece{&byte, 1};
-    if (const Moved moved = call.line.socket->receive({&piece, 1}); moved.bytes + moved.error != 0)
+    if (const Moved moved = pending.line.socket->receive({&piece, 1});
+        moved.bytes + moved.error != 0)
       throw Error(ECONNRESET);
   }
   try {
-    if (!call.check) {
+    if (!pending.check) {
       const Address service = Address::of_service(peer.ip, peer.port);
-      call.check.emplace(Handshake(context.self, context.auth_key, service));
-      call.check->socket = std::make_unique<Socket>(
-          transport_.sockets, Socket::dial(peer.ip, peer.port, kCheckPatience), call);
-      call.check->socket->watch_output(true);
+      pending.check.emplace(Handshake(context.self, context.auth_key, service));
+      pending.check->socket = std::make_unique<Socket>(
+          transport_.sockets, Socket::connect(peer.ip, peer.port, kCheckPatience), pending);
+      pending.check->socket->watch_output(true);
     }
-    Line& check = *call.check;
+    Line& check = *pending.check;
     if (check.handshake.step() == Step::hello) {
       if (!check.socket->has_connected()) return {};
       check.socket->watch_output(false);
@@ -172,12 +174,12 @@ std::optional<Refusal> Listener::check_address(Call& call, const Address& peer) 
                : Refusal::none;
   } catch (const Error& error) {
     if (is_shortage(error)) throw;
-    // A crowded endpoint hangs up on callers.
+    // A crowded endpoint drops initiators.
     return error.code() == EPIPE || error.code() == ECONNRESET ? Refusal::busy : Refusal::none;
   }
 }
 
-// Takes the socket unless the call is refused.
+// Takes the socket unless the connection is refused.
 Refusal Listener::admit(Line& line, const Address& peer) {
   const TransportContext& context = transport_.context;
   if (peer.id == context.self.id) throw Error(FI_EINVAL, "it claims to be this endpoint");
@@ -186,9 +188,9 @@ Refusal Listener::admit(Line& line, const Address& peer) {
   if (admission.verdict == Admission::wait) return Refusal::busy;
   if (admission.verdict == Admission::connected) return Refusal::connected;
   auto* link = static_cast<Link*>(admission.own);
-  // When both sides have proved themselves, the call of the higher id stands.
+  // When both sides have proved themselves, the attempt of the higher id stands.
   if (link != nullptr && (link->state != Link::State::connecting ||
-                          (link->caller->has_proved() && context.self.id > peer.id)))
+                          (link->connector->has_proved() && context.self.id > peer.id)))
     return Refusal::busy;
   if (link == nullptr) {
     link = &transport_.new_link(peer);
@@ -201,7 +203,7 @@ Refusal Listener::admit(Line& line, const Address& peer) {
     line.speak();
     link->establish(std::move(line.socket), peer);
   } catch (...) {
-    // Nothing has been sent, so this is no more than a call that failed.
+    // Nothing has been sent, so this is no more than an attempt that failed.
     link->cut(current_error());
   }
   return Refusal::none;

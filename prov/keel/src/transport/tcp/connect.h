@@ -1,4 +1,4 @@
-// Calling a peer. Its addresses are dialled one after another, a moment apart, and the first at
+// Connecting to a peer. Its addresses are tried one after another, a moment apart, and the first at
 // which the peer itself answers is kept. The peer may be computing, so no answer is no failure.
 #pragma once
 
@@ -12,26 +12,26 @@ namespace keel::tcp {
 class Link;
 class Transport;
 
-class Caller {
+class Connector {
  public:
-  // Throws for a shortage. It dials nothing until `tick`.
-  Caller(Transport& transport, Link& link, std::vector<Ip> ips, const LinkHistory& history);
+  // Throws for a shortage. It tries nothing until `tick`.
+  Connector(Transport& transport, Link& link, std::vector<Ip> ips, const LinkHistory& history);
 
-  // Starts the dials that are due. Returns whether some are still to start.
+  // Starts the attempts that are due. Returns whether some are still to start.
   bool tick(Nanos time) noexcept;
-  // Whether the peer may take this call for a link at any moment.
+  // Whether the peer may take this connection for a link at any moment.
   bool has_proved() const;
-  // The address of a call that has been put through, and awaits the peer's answer.
+  // The address of an attempt that has connected, and awaits the peer's answer.
   std::optional<Ip> awaited_ip() const;
   // For a peer that has the proof, and would otherwise take our end for a death.
   void say_goodbye() noexcept;
 
  private:
-  struct Dial final : Socket::Handler {
-    Dial(Caller& owner, const Ip& to, Nanos due) : caller(owner), ip(to), due_at(due) {}
-    unsigned on_ready(uint32_t /*events*/) noexcept override { return caller.advance(*this); }
+  struct Attempt final : Socket::Handler {
+    Attempt(Connector& owner, const Ip& to, Nanos due) : initiator(owner), ip(to), due_at(due) {}
+    unsigned on_ready(uint32_t /*events*/) noexcept override { return initiator.advance(*this); }
 
-    Caller& caller;
+    Connector& initiator;
     const Ip ip;
     // With neither a line nor a failure, it waits to start.
     std::optional<Line> line;
@@ -39,22 +39,24 @@ class Caller {
     Nanos due_at;
     // It goes to the host's kernel, only to learn that it is there.
     bool is_probe = false;
+    // By a keel, and not by a kernel.
+    bool was_refused = false;
     unsigned retries = 0;
-    unsigned hang_ups = 0;
+    unsigned resets = 0;
     unsigned old_links_met = 0;
   };
 
-  void start(Dial& dial);
-  unsigned advance(Dial& dial) noexcept;
-  bool converse(Dial& dial);
-  void on_failure(Dial& dial, Error error) noexcept;
-  void redial(Dial& dial) noexcept;
+  void start(Attempt& attempt);
+  unsigned advance(Attempt& attempt) noexcept;
+  bool converse(Attempt& attempt);
+  void on_failure(Attempt& attempt, Error error) noexcept;
+  void retry(Attempt& attempt) noexcept;
   void give_up() noexcept;
 
   Transport& transport_;
   Link& link_;
   const LinkHistory history_;
-  std::list<Dial> dials_;
+  std::list<Attempt> attempts_;
 };
 
 }  // namespace keel::tcp

@@ -7,33 +7,15 @@ namespace keel::tcp {
 void Greeting::check_start(std::span<const std::byte> bytes) {
   Greeting start;
   std::memcpy(static_cast<void*>(&start), bytes.data(), std::min(bytes.size(), sizeof start));
-  if (start.magic != Address::kMagic) throw Error(FI_ECONNREFUSED, "the other end is not keel");
-  if (start.version != kProtocolVersion) throw version_mismatch("the peer", start.version);
+  check_protocol(start.magic, start.version);
 }
 
-Error explain(Refusal refusal) {
-  switch (refusal) {
-    case Refusal::wrong_endpoint:
-      return {FI_ECONNREFUSED, "another endpoint has that port"};
-    case Refusal::no_secret:
-      return lacks_secret();
-    case Refusal::not_its_address:
-      return takes_anothers_address();
-    case Refusal::connected:
-      return {FI_EISCONN, "the peer is connected already, by another of its addresses"};
-    case Refusal::wrong_key:
-      return wrong_auth_key();
-    default:
-      return {FI_ECONNABORTED, "the peer refused us; its log says why"};
-  }
-}
-
-Handshake::Handshake(const Address& self, const AuthKey& auth_key, const Address& callee,
+Handshake::Handshake(const Address& self, const AuthKey& auth_key, const Address& acceptor,
                      uint8_t generation)
     : self_(self),
       auth_key_(auth_key),
-      peer_(callee),
-      key_(ProofKey::for_calling(callee, auth_key)),
+      peer_(acceptor),
+      key_(ProofKey::for_connecting(acceptor, auth_key)),
       generation_(generation) {}
 
 Handshake::Handshake(const Address& self, const AuthKey& auth_key)
@@ -64,10 +46,10 @@ Refusal Handshake::hear(const Greeting& greeting) {
   if (greeting.step != step_) throw Error(FI_EINVAL, "the peer's handshake is out of order");
   if (step_ == Step::hello) {
     if (greeting.to != 0 && greeting.to != self_.id) return Refusal::wrong_endpoint;
-    const uint64_t caller_id = greeting.credential == Credential::ticket
-                                   ? Address::from_bytes(greeting.from.data()).id
-                                   : 0;
-    key_ = ProofKey::for_answering(self_, auth_key_, greeting.credential, caller_id);
+    const uint64_t initiator_id = greeting.credential == Credential::ticket
+                                      ? Address::from_bytes(greeting.from.data()).id
+                                      : 0;
+    key_ = ProofKey::for_accepting(self_, auth_key_, greeting.credential, initiator_id);
     if (!key_) return Refusal::no_secret;
   }
   if (!key_->proves(greeting, last_proof_)) return Refusal::wrong_key;

@@ -1,8 +1,8 @@
-// The four messages that open a connection. Each proves that its sender knows the callee's secret
+// The four messages that open a connection. Each proves that its sender knows the acceptor's secret
 // and the auth_key, and reveals neither.
 //
-// The hello lets the callee tell a peer from a stranger at once. A hello may go to the wrong host
-// and be played back, so the callee acts only on the proof, which covers its own fresh nonce.
+// The hello lets the acceptor tell a peer from a stranger at once. A hello may go to the wrong host
+// and be played back, so the acceptor acts only on the proof, which covers its own fresh nonce.
 #pragma once
 
 #include <optional>
@@ -15,19 +15,6 @@ namespace keel::tcp {
 
 enum class Step : uint8_t { hello, challenge, proof, verdict };
 
-enum class Refusal : uint8_t {
-  none,
-  // This one will pass: the two calls crossed, or memory is short.
-  busy,
-  // This one passes if it is an old link that is still there.
-  connected,
-  wrong_endpoint,
-  no_secret,
-  wrong_key,
-  not_its_address,
-  unwelcome,
-};
-
 // A refusal has no field but the first four, and so tells a stranger nothing.
 struct Greeting {
   uint16_t magic = Address::kMagic;
@@ -35,13 +22,13 @@ struct Greeting {
   Refusal refusal = Refusal::none;
   Step step = Step::hello;
   Credential credential = Credential::none;
-  // The caller's, as in LinkHistory.
+  // The initiator's, as in LinkHistory.
   uint8_t generation = 0;
   uint8_t reserved = 0;
-  // 0 if the caller knows only a service.
+  // 0 if the initiator knows only a service.
   uint64_t to = 0;
   Address::Bytes from{};
-  // In the proof alone, which only the right callee gets: Address::claim.
+  // In the proof alone, which only the right acceptor gets: Address::claim.
   uint64_t claim = 0;
   Digest nonce{};
   // Covers the fields above, and the proof of the message before.
@@ -52,14 +39,11 @@ struct Greeting {
 };
 static_assert(sizeof(Greeting) == 88);
 
-// What a refusal means to the caller.
-Error explain(Refusal refusal);
-
 // One side's part in one handshake.
 class Handshake {
  public:
-  // For a caller, and for a callee.
-  Handshake(const Address& self, const AuthKey& auth_key, const Address& callee,
+  // For an initiator, and for an acceptor.
+  Handshake(const Address& self, const AuthKey& auth_key, const Address& acceptor,
             uint8_t generation = 0);
   Handshake(const Address& self, const AuthKey& auth_key);
 
@@ -78,7 +62,7 @@ class Handshake {
   const Address& self_;
   const AuthKey& auth_key_;
   Address peer_;
-  // A callee has it from the hello on.
+  // An acceptor has it from the hello on.
   std::optional<ProofKey> key_;
   Step step_ = Step::hello;
   uint8_t generation_ = 0;

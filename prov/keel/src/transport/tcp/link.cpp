@@ -56,8 +56,8 @@ void Link::establish(std::unique_ptr<Socket> socket, const Address& peer) noexce
   transport_.context.owner.identified(*this);
   transport_.context.owner.link_ready(*this);
   log::info([&] { return "peer " + remote.text() + ": TCP: " + describe().reason; });
-  // Last, since `peer` may be the caller's.
-  caller.reset();
+  // Last, since `peer` may be the connector's.
+  connector.reset();
 }
 
 PathReport Link::describe() const {
@@ -150,7 +150,7 @@ void Link::finish(Bulk& bulk) noexcept {
   transport_.context.owner.direct_finished(request);
 }
 
-// A peer that called us may have done so from an address at which it does not listen.
+// A peer that connected to us may have done so from an address at which it does not listen.
 Ip Link::listening_ip() const noexcept {
   const Ip connected = socket_->peer_ip();
   try {
@@ -163,7 +163,7 @@ Ip Link::listening_ip() const noexcept {
 
 bool Link::nudge() noexcept {
   if (state == State::connecting) {
-    const std::optional<Ip> ip = caller ? caller->awaited_ip() : std::nullopt;
+    const std::optional<Ip> ip = connector ? connector->awaited_ip() : std::nullopt;
     return ip && transport_.nudger.nudge(*ip, remote.port, false);
   }
   if (state != State::ready) return false;

@@ -49,12 +49,12 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   bool probe() noexcept override;
   PathReport describe() const override;
 
-  // Ends the handshake, whichever side called.
+  // Ends the handshake, whichever side connected.
   void establish(std::unique_ptr<Socket> socket, const Address& peer) noexcept;
   unsigned on_ready(uint32_t events) noexcept override;
 
-  // Set while this side calls.
-  std::unique_ptr<Caller> caller;
+  // Set while this side connects.
+  std::unique_ptr<Connector> connector;
 
  private:
   friend class Transport;

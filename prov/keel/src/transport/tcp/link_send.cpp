@@ -293,7 +293,7 @@ void Link::drop_buffers() noexcept {
 }
 
 bool Link::say_goodbye() noexcept {
-  if (caller) caller->say_goodbye();
+  if (connector) connector->say_goodbye();
   if (state != State::ready || send_error_ != 0 || has_said_goodbye_) return true;
   if (reserve(0) == nullptr) return false;
   stage(Frame::of(FrameType::goodbye, {}));

@@ -30,9 +30,9 @@ bool Nudger::nudge(const Ip& ip, uint16_t port, bool expects_more) noexcept {
     Channel& channel = fresh.emplace_back(*this, ip, port);
     channel.stays = expects_more;
     channel.socket =
-        std::make_unique<Socket>(sockets_, Socket::dial(ip, port, kAnswerPatience), channel);
+        std::make_unique<Socket>(sockets_, Socket::connect(ip, port, kAnswerPatience), channel);
     channel.socket->reset_on_close();
-    ++context_.stats.tcp_nudge_dials;
+    ++context_.stats.tcp_nudge_connects;
     // On a short path it has connected by now.
 
     if (channel.ring()) outgoing_.splice(outgoing_.end(), fresh);
@@ -54,7 +54,7 @@ void Nudger::adopt(UniqueFd stream) {
   channel.socket = std::make_unique<Socket>(sockets_, std::move(stream), channel);
   channel.socket->reset_on_close();
   if (!channel.hear()) return;
-  context_.bells.add(channel.socket->fd());
+  context_.urgent_events.add(channel.socket->fd());
   channel.stays = true;
   if (incoming_.size() == kMostChannels) incoming_.pop_front();
   incoming_.splice(incoming_.end(), fresh);
@@ -80,7 +80,7 @@ void Nudger::close(const Channel& channel) noexcept {
 }
 
 Nudger::Channel::~Channel() {
-  if (is_incoming() && stays) nudger.context_.bells.remove(socket->fd());
+  if (is_incoming() && stays) nudger.context_.urgent_events.remove(socket->fd());
 }
 
 // A link finds out for itself if the peer has gone.

@@ -1,5 +1,5 @@
 // Which of this host's addresses an endpoint gives out, and which of a peer's it tries first.
-// These are only guesses: a caller tries one after another until the peer itself answers.
+// These are only guesses: an initiator tries one after another until the peer itself answers.
 #pragma once
 
 #include "base/interfaces.h"

@@ -13,8 +13,8 @@ namespace keel::tcp {
 namespace {
 
 constexpr Nanos kKeepaliveInterval = 2 * kSecond;
-// The kernel keeps a caller that has yet to speak for this long. Then one that computes between
-// its dial and its hello takes no descriptor, and is not pushed out by the others of a crowd.
+// The kernel keeps an initiator that has yet to speak for this long. Then one that computes between
+// connecting and its hello takes no descriptor, and is not pushed out by the others of a crowd.
 constexpr Nanos kDeferral = 120 * kSecond;
 
 void set_option(const UniqueFd& socket, int level, int name, int64_t value) {
@@ -47,10 +47,10 @@ msghdr message_of(std::span<iovec> pieces) {
   return message;
 }
 
-sockaddr_in6 name_by(int (*call)(int, sockaddr*, socklen_t*), const UniqueFd& socket) {
+sockaddr_in6 name_by(int (*query)(int, sockaddr*, socklen_t*), const UniqueFd& socket) {
   sockaddr_in6 name{};
   socklen_t size = sizeof name;
-  call(socket.get(), reinterpret_cast<sockaddr*>(&name), &size);
+  query(socket.get(), reinterpret_cast<sockaddr*>(&name), &size);
   return name;
 }
 
@@ -92,13 +92,14 @@ UniqueFd Socket::listen(const Ip& ip, uint16_t port, bool with_ipv6) {
   return listener;
 }
 
-UniqueFd Socket::dial(const Ip& ip, uint16_t port, Nanos patience) {
+UniqueFd Socket::connect(const Ip& ip, uint16_t port, Nanos patience) {
   const sockaddr_storage name = ip.with_port(port);
   UniqueFd stream = open_stream(name.ss_family);
   allow_reuse(stream);
   set_option(stream, IPPROTO_TCP, TCP_USER_TIMEOUT, patience / kMillisecond);
   const int failure =
-      connect(stream.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ? 0 : errno;
+      ::connect(stream.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ? 0
+                                                                                          : errno;
   if (failure != 0 && failure != EINPROGRESS) throw Error(failure, errno_text(failure));
   return stream;
 }

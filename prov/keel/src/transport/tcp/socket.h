@@ -65,8 +65,8 @@ class Socket {
   // These four throw. An unspecified `ip` listens at every address, and at those of IPv6 if asked.
   static UniqueFd listen(const Ip& ip, uint16_t port, bool with_ipv6);
   // The attempt ends by itself once the other host has been silent for `patience`.
-  static UniqueFd dial(const Ip& ip, uint16_t port, Nanos patience);
-  // Nothing if no caller waits.
+  static UniqueFd connect(const Ip& ip, uint16_t port, Nanos patience);
+  // Nothing if no initiator waits.
   UniqueFd accept() const;
   bool has_connected() const;
 
@@ -84,8 +84,8 @@ class Socket {
   // Turning it off sends what was held.
   void hold_small_segments(bool holds) const noexcept;
   void acknowledge_now() const noexcept;
-  // For a caller, once it has spoken. A probe before that stalls a connection that the callee's
-  // kernel still holds back.
+  // For an initiator, once it has spoken. A probe before that stalls a connection that the
+  // acceptor's kernel still holds back.
   void keep_alive() const noexcept;
   void reset_on_close() const noexcept;
   // The kernel would also apply it to a peer that has merely stopped reading.

@@ -10,7 +10,7 @@ namespace {
 constexpr unsigned kPollsOfTightLoop = 128;
 constexpr unsigned kStreakOfOnePeer = 4;
 constexpr unsigned kPollsPerScan = 16;
-constexpr unsigned kGlancesPerSystemCall = 32;
+constexpr unsigned kQuickPollsPerSystemCall = 32;
 
 }  // namespace
 
@@ -55,12 +55,12 @@ keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) 
                       Fate::failed);
   Link& link = new_link(peer);
   try {
-    link.caller = std::make_unique<Caller>(*this, link, ips, history);
+    link.connector = std::make_unique<Connector>(*this, link, ips, history);
   } catch (...) {
     destroy(link);
     throw;
   }
-  if (link.caller->tick(context.clock.coarse_now()) && link.state == Link::State::connecting)
+  if (link.connector->tick(context.clock.coarse_now()) && link.state == Link::State::connecting)
     visit_at_ticks(link);
   is_quiet_ = false;
   streak_ = polls_until_scan_ = 0;
@@ -78,7 +78,7 @@ unsigned Transport::scan() noexcept {
   ++stats().tcp_polls;
   sockets.each_ready([&](Socket& socket, uint32_t events) {
     if (auto* link = dynamic_cast<Link*>(socket.handler)) note_traffic(*link);
-    // A caller may be only a nudge for what has just been read, and `service` will take it.
+    // An initiator may be only a nudge for what has just been read, and `service` will take it.
     if (work == 0 || socket.handler != &listener_) work += socket.handler->on_ready(events);
   });
   return work;
@@ -119,7 +119,7 @@ unsigned Transport::poll() noexcept {
 }
 
 unsigned Transport::extra_poll_cost() const noexcept {
-  return did_poll_ask_kernel_ ? kGlancesPerSystemCall : 0;
+  return did_poll_ask_kernel_ ? kQuickPollsPerSystemCall : 0;
 }
 
 // A poll would drop nothing that this finds, so links are left to the next one.
@@ -147,7 +147,7 @@ void Transport::tick() noexcept {
     link.in_timed_.unlink();
     // A peer that computes sends no acknowledgement, though its kernel has the bytes.
     if (link.arrived_ < link.awaited_) link.ask_kernel_what_arrived();
-    const bool waits = link.caller ? link.caller->tick(time) : link.arrived_ < link.awaited_;
+    const bool waits = link.connector ? link.connector->tick(time) : link.arrived_ < link.awaited_;
     if (waits && link.state != Link::State::closing) visit_at_ticks(link);
   }
 }

@@ -31,7 +31,7 @@ class Transport final : public keel::Transport {
   bool can_sleep() noexcept override { return !has_packets(); }
   bool has_packets() const noexcept override { return !due_.empty() || !closing_.empty(); }
 
-  // For its own links and calls.
+  // For its own links and handshakes.
   Stats& stats() const { return context.stats; }
   Link& new_link(const Address& peer);
   void destroy(Link& link) noexcept;

@@ -1,4 +1,4 @@
-// Answering peers' calls. One that needs a queue pair waits here while its worker makes room.
+// Accepting peers' requests. One that needs a queue pair waits here while its worker makes room.
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/shortage.h"
@@ -9,21 +9,12 @@ namespace {
 
 // An acceptance is withdrawn only this long after its requester has stopped trusting it.
 constexpr Nanos kAcceptanceMargin = 2 * kSecond;
-// Further callers are told to try again.
-constexpr size_t kMostWaitingCalls = 1024;
-// Beyond this the oldest is forgotten, and its caller begins again.
+// Further initiators are told to try again.
+constexpr size_t kMostPending = 1024;
+// Beyond this the oldest is forgotten, and its initiator begins again.
 constexpr size_t kMostChallenges = 4096;
 // And up to as long again, by chance.
 constexpr Nanos kStandstillPatience = 50 * kMillisecond;
-
-Refusal refusal_for(const Error& error) {
-  if (error.code() == FI_EKEYREJECTED) return Refusal::wrong_key;
-  if (error.code() == FI_EACCES) return Refusal::no_secret;
-  if (error.code() == FI_EADDRINUSE) return Refusal::not_its_address;
-  if (error.code() == FI_ESHUTDOWN) return Refusal::closing;
-  if (error.code() == EMFILE || error.code() == ENFILE) return Refusal::no_descriptors;
-  return is_shortage(error) ? Refusal::no_memory : Refusal::malformed;
-}
 
 }  // namespace
 
@@ -36,7 +27,7 @@ void Transport::listen() {
           format("bind to %s port %u", ip.text().c_str(), context_.self.port).c_str());
   checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
   set_nonblocking(channel_->fd);
-  context_.bells.add(channel_->fd);
+  context_.urgent_events.add(channel_->fd);
   if (is_spare_) return;
   context_.self.flags |= Address::kVerbs;
   context_.self.port = ntohs(rdma_get_src_port(listener_.get()));
@@ -46,10 +37,10 @@ void Transport::listen() {
 }
 
 void Transport::on_request(const CmEvent& event) {
-  Call call{Handle<rdma_cm_id>(event.id), event};
+  Pending pending{Handle<rdma_cm_id>(event.id), event};
   has_news_ = true;
   try {
-    if (calls_.size() < kMostWaitingCalls) return calls_.push_back(std::move(call));
+    if (pending_.size() < kMostPending) return pending_.push_back(std::move(pending));
   } catch (const std::bad_alloc&) {
     // It is refused.
   }
@@ -57,81 +48,83 @@ void Transport::on_request(const CmEvent& event) {
   rdma_reject(event.id, &hello, sizeof hello);
 }
 
-void Transport::answer_calls() {
+void Transport::accept_pending() {
   has_news_ = false;
-  if (!calls_.empty() && budget_.quota.is_our_turn()) context_.owner.quota_changed();
-  calls_.remove_if([this](Call& call) { return answer(call); });
-  budget_.quota.callers = static_cast<size_t>(std::ranges::count_if(calls_, &Call::needs_room));
+  if (!pending_.empty() && budget_.quota.is_our_turn()) context_.owner.quota_changed();
+  pending_.remove_if([this](Pending& pending) { return answer(pending); });
+  budget_.quota.waiting =
+      static_cast<size_t>(std::ranges::count_if(pending_, &Pending::needs_room));
   context_.owner.quota_changed();
 }
 
-bool Transport::answer(Call& call) {
+bool Transport::answer(Pending& pending) {
   std::optional<Refusal> refusal;
   try {
-    refusal = admit(call);
+    refusal = admit(pending);
   } catch (...) {
     const Error error = current_error();
-    refusal = refusal_for(error);
-    // The caller of a shortage keeps trying, and is the one to report it if it lasts.
+    refusal = current_refusal();
+    // The initiator of a shortage keeps trying, and is the one to report it if it lasts.
     log::write(
         is_shortage(error) || refusal == Refusal::closing ? log::Level::info : log::Level::warn,
         [&] {
-          return "refused a connection from " + Ip::of(*rdma_get_peer_addr(call.id.get())).text() +
-                 ": " + error.what();
+          return "refused a connection from " +
+                 Ip::of(*rdma_get_peer_addr(pending.id.get())).text() + ": " + error.what();
         });
   }
   if (!refusal) return false;
   if (*refusal == Refusal::none || *refusal == Refusal::challenge) return true;
   const Hello hello = own_hello(nullptr, *refusal);
-  rdma_reject(call.id.get(), &hello, sizeof hello);
+  rdma_reject(pending.id.get(), &hello, sizeof hello);
   return true;
 }
 
 // Throws for a stranger. A challenge has been sent when this returns it.
-Refusal Transport::authenticate(Call& call) {
-  const Hello hello = call.event.hello();
+Refusal Transport::authenticate(Pending& pending) {
+  const Hello hello = pending.event.hello();
   if (hello.refusal != Refusal::none) throw Hello::malformed();
   if (hello.to != 0 && hello.to != static_cast<uint32_t>(context_.self.id))
     return Refusal::wrong_endpoint;
-  const std::optional<ProofKey> key = ProofKey::for_answering(context_.self, context_.auth_key,
+  const std::optional<ProofKey> key = ProofKey::for_accepting(context_.self, context_.auth_key,
                                                               hello.credential, hello.sender_id());
-  if (!key) throw lacks_secret();
+  if (!key) throw Refused(Refusal::no_secret);
   if (hello.answers_challenge != 0) {
     const auto challenge = challenges_.find(hello.nonce);
     if (challenge == challenges_.end()) return Refusal::busy;
-    if (!key->proves(hello, challenge->second)) throw wrong_auth_key();
+    if (!key->proves(hello, challenge->second)) throw Refused(Refusal::wrong_key);
     challenges_.erase(challenge);
     hello.check_limits();
-    call.key = key;
-    call.peer = hello.sender(Ip::of(*rdma_get_peer_addr(call.id.get())));
+    pending.key = key;
+    pending.peer = hello.sender(Ip::of(*rdma_get_peer_addr(pending.id.get())));
     return Refusal::none;
   }
-  if (!key->proves(hello)) throw wrong_auth_key();
+  if (!key->proves(hello)) throw Refused(Refusal::wrong_key);
   // It holds our id, so no other endpoint's challenge is the same.
   Hello challenge = own_hello(nullptr, Refusal::challenge);
   challenge.nonce = ++challenges_made_;
   challenge.proof = key->proof_of(challenge, hello.proof);
   challenges_.emplace(challenge.nonce, challenge.proof);
   if (challenges_.size() > kMostChallenges) challenges_.erase(challenges_.begin());
-  rdma_reject(call.id.get(), &challenge, sizeof challenge);
+  rdma_reject(pending.id.get(), &challenge, sizeof challenge);
   return Refusal::challenge;
 }
 
-// Returns nothing if the call has to wait. Takes over its id unless it is refused, or throws.
-std::optional<Refusal> Transport::admit(Call& call) {
-  if (!call.key) {
-    if (const Refusal refusal = authenticate(call); refusal != Refusal::none) return refusal;
-    if (context_.owner.doubts_address(call.peer)) begin_address_check(call);
+// Returns nothing if the request has to wait. Takes over its id unless it is refused, or throws.
+std::optional<Refusal> Transport::admit(Pending& pending) {
+  if (!pending.key) {
+    if (const Refusal refusal = authenticate(pending); refusal != Refusal::none) return refusal;
+    if (context_.owner.doubts_address(pending.peer)) begin_address_check(pending);
   }
-  if (call.check) return {};
-  if (call.verdict_on_address == Refusal::busy) return Refusal::busy;
-  if (call.verdict_on_address == Refusal::not_its_address) throw takes_anothers_address();
+  if (pending.check) return {};
+  if (pending.verdict_on_address == Refusal::busy) return Refusal::busy;
+  if (pending.verdict_on_address == Refusal::not_its_address)
+    throw Refused(Refusal::not_its_address);
   open_queues();
 
-  const Address& peer = call.peer;
-  const Admission admission = context_.owner.admit(*this, peer, call.event.hello().generation);
+  const Address& peer = pending.peer;
+  const Admission admission = context_.owner.admit(*this, peer, pending.event.hello().generation);
   auto* link = static_cast<Link*>(admission.own);
-  call.needs_room = admission.verdict == Admission::accept;
+  pending.needs_room = admission.verdict == Admission::accept;
   if (admission.verdict == Admission::connected) return Refusal::busy;
   if (admission.verdict == Admission::wait ||
       (link != nullptr && (link->state == Link::State::closing || link->infos_)))
@@ -149,29 +142,29 @@ std::optional<Refusal> Transport::admit(Call& call) {
     try {
       link->open_queue_pair();
       if (!context_.owner.adopt(*this, *link))
-        throw context_.owner.is_closing() ? Error(FI_ESHUTDOWN, "the endpoint is closing")
-                                          : Error(FI_ECONNABORTED, "it has been given up");
+        context_.owner.is_closing() ? throw Refused(Refusal::closing)
+                                    : throw Error(FI_ECONNABORTED, "it has been given up");
     } catch (...) {
       destroy(*link);
       if (!budget_.quota.has_vacancy()) return lacks_room;
       throw;
     }
-    ++budget_.quota.answered_in_a_row;
+    ++budget_.quota.accepted_in_a_row;
   }
 
   link->unsettled_.unlink();
-  link->id_ = std::move(call.id);
+  link->id_ = std::move(pending.id);
   link->id_->context = link;
   try {
-    accept(*link, call, call.event.hello());
+    accept(*link, pending, pending.event.hello());
   } catch (...) {
-    abandon_acceptance(*link, current_error());
+    abandon_acceptance(*link, current_error(), current_refusal());
   }
   return Refusal::none;
 }
 
-void Transport::accept(Link& link, const Call& call, const Hello& hello) {
-  const CmEvent& event = call.event;
+void Transport::accept(Link& link, const Pending& pending, const Hello& hello) {
+  const CmEvent& event = pending.event;
   link.has_accepted_ = true;
   link.challenge_.reset();
   link.is_probe_ = link.is_overdue_ = false;
@@ -183,7 +176,7 @@ void Transport::accept(Link& link, const Call& call, const Hello& hello) {
   link.phase_ = Link::Phase::accepted;
   greeted(link, hello);
   Hello reply = own_hello(&link, Refusal::none);
-  reply.proof = call.key->proof_of(reply, hello.proof);
+  reply.proof = pending.key->proof_of(reply, hello.proof);
   rdma_conn_param wanted = parameters(link, reply);
   wanted.responder_resources = std::min(wanted.responder_resources, event.peer.responder_resources);
   wanted.initiator_depth = std::min(wanted.initiator_depth, event.peer.initiator_depth);
@@ -194,23 +187,23 @@ void Transport::accept(Link& link, const Call& call, const Hello& hello) {
   timed_.push_back(link);
 }
 
-void Transport::abandon_acceptance(Link& link, const Error& cause) {
+void Transport::abandon_acceptance(Link& link, const Error& cause, Refusal why) {
   try {
     // This is how the kernel says that the request has been dropped since it came.
     if (cause.code() == FI_EINVAL) return start_over(link);
   } catch (...) {
     return close(link, current_error());
   }
-  const Hello refusal = own_hello(nullptr, refusal_for(cause));
+  const Hello refusal = own_hello(nullptr, why);
   rdma_reject(link.id_.get(), &refusal, sizeof refusal);
   close(link, cause);
 }
 
-// The quota keeps room for callers, unless its limit has just fallen. Then each endpoint of a ring
-// may be calling the next with all that it has, and one must withdraw.
+// The quota keeps room for initiators, unless its limit has just fallen. Then each endpoint of a
+// ring may be connecting to the next with all that it has, and one must withdraw.
 void Transport::break_standstill(Nanos time) {
   const LinkQuota& quota = budget_.quota;
-  if (quota.callers == 0 || quota.connecting < quota.used) return standstill_ends_.reset();
+  if (quota.waiting == 0 || quota.connecting < quota.used) return standstill_ends_.reset();
   if (!standstill_ends_)
     standstill_ends_ =
         time + kStandstillPatience + static_cast<Nanos>(random_id() % kStandstillPatience);

@@ -1,4 +1,4 @@
-// Calling a peer. librdmacm finds the route and carries the hellos; the queue pairs are ours.
+// Connecting to a peer. librdmacm finds the route and carries the hellos; the queue pairs are ours.
 //
 // A handshake needs the progress of both applications, and either may compute for hours, whereas
 // the kernel gives up on it. So an attempt that has lasted too long is dropped and made anew, for
@@ -29,27 +29,6 @@ bool has_no_route(int code) {
 }
 
 }  // namespace
-
-Error explain(Refusal refusal) {
-  switch (refusal) {
-    case Refusal::wrong_key:
-      return {FI_EKEYREJECTED, "the peer refused us: the auth_key differs"};
-    case Refusal::wrong_endpoint:
-      return {FI_ECONNREFUSED, "another endpoint has the peer's port now"};
-    case Refusal::no_secret:
-      return lacks_secret();
-    case Refusal::not_its_address:
-      return takes_anothers_address();
-    case Refusal::no_descriptors:
-      return {FI_EMFILE, "the peer has no file descriptor for a connection"};
-    case Refusal::no_memory:
-      return {FI_ENOMEM,
-              "the peer cannot set up a connection; check its memlock limit (ulimit -l), and "
-              "whether its device has a queue pair left"};
-    default:
-      return {FI_ECONNABORTED, "the peer refused us; its log says why"};
-  }
-}
 
 std::string_view Transport::obstacle(const Address& peer) const noexcept {
   return !channel_                    ? "our InfiniBand port has no IP address"
@@ -102,7 +81,7 @@ keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) 
   if (is_spare_ && history.spare_ip == Ip())
     throw Unreachable({FI_EHOSTUNREACH, "no second RDMA port of the peer's is known"},
                       Fate::unknown);
-  budget_.quota.answered_in_a_row = 0;
+  budget_.quota.accepted_in_a_row = 0;
   Link& link = new_link(peer);
   if (is_spare_) link.remote.ip = history.spare_ip;
   link.generation_ = history.generation;
@@ -148,11 +127,12 @@ void Transport::read_connection_events() {
       continue;
     }
     auto* link = static_cast<Link*>(event.id->context);
-    for (Call& call : calls_)
-      if (call.check.get() == event.id) continue_address_check(call, event);
-    // A caller that had to wait has withdrawn.
-    if (link == nullptr &&
-        calls_.remove_if([&](const Call& call) { return call.id.get() == event.id; }) != 0)
+    for (Pending& pending : pending_)
+      if (pending.check.get() == event.id) continue_address_check(pending, event);
+    // An initiator that had to wait has withdrawn.
+    if (link == nullptr && pending_.remove_if([&](const Pending& pending) {
+          return pending.id.get() == event.id;
+        }) != 0)
       has_news_ = true;
     if (link == nullptr || link->state == Link::State::closing) continue;
     try {
@@ -199,11 +179,12 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
 void Transport::request(Link& link) {
   Hello hello;
   if (!link.is_probe_) {
-    const ProofKey key = ProofKey::for_calling(link.remote, context_.auth_key);
-    // A caller's hello brings no secret. The worker calls if it has the peer's, and has a need.
+    const ProofKey key = ProofKey::for_connecting(link.remote, context_.auth_key);
+    // An initiator's hello brings no secret. The worker connects if it has the peer's, and has a
+    // need.
     if (link.has_accepted_ && key.credential() == Credential::none &&
         !link.remote.has(Address::kNamed))
-      throw Error(FI_EAGAIN, "the peer has not finished its call");
+      throw Error(FI_EAGAIN, "the peer has not finished its handshake");
     hello = own_hello(&link, Refusal::none);
     hello.restarts = link.restarts_;
     hello.generation = link.generation_;
@@ -258,7 +239,7 @@ void Transport::on_failure(Link& link, const std::string& cause) {
                        cause.c_str()));
   }
   ++context_.stats.verbs_connect_retries;
-  log::debug([&] { return "peer " + link.remote.text() + ": will be called again: " + cause; });
+  log::debug([&] { return "peer " + link.remote.text() + ": will be tried again: " + cause; });
   back_off(link);
 }
 
@@ -297,8 +278,8 @@ void Transport::check_deadlines() {
 void Transport::verify(Link& link, const Hello& hello) const {
   if (link.awaits_challenge_ != (hello.refusal == Refusal::challenge) ||
       hello.answers_challenge != 0 ||
-      !ProofKey::for_calling(link.remote, context_.auth_key).proves(hello, link.last_proof_))
-    throw wrong_auth_key();
+      !ProofKey::for_connecting(link.remote, context_.auth_key).proves(hello, link.last_proof_))
+    throw Refused(Refusal::wrong_key);
   link.last_proof_ = hello.proof;
 }
 
@@ -345,13 +326,13 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
   }
   if (refusal == Refusal::busy) return back_off(link);
   if (refusal == Refusal::closing) link.fate = Fate::closed;
-  if (refusal != Refusal::crossed) throw explain(refusal);
+  if (refusal != Refusal::crossed) throw Refused(refusal);
   // The peer's own request is on its way. If it never comes, ask again.
   postpone(link, kCrossedPatience);
 }
 
 void Transport::greeted(Link& link, const Hello& hello) {
-  if (hello.refusal != Refusal::none) throw explain(hello.refusal);
+  if (hello.refusal != Refusal::none) throw Refused(hello.refusal);
   hello.check_limits();
   if (link.id_) {
     const Address::Secret secret = link.remote.secret;

@@ -1,7 +1,7 @@
 // The private data of connection requests, replies and rejections.
 //
 // A first request is rejected with a challenge, and the second answers that. Each of the four
-// messages has a proof that covers the one before, and the callee acts only on the third.
+// messages has a proof that covers the one before, and the acceptor acts only on the third.
 #pragma once
 
 #include <cstring>
@@ -12,24 +12,6 @@
 #include "transport/verbs/credits.h"
 
 namespace keel::verbs {
-
-enum class Refusal : uint8_t {
-  none,
-  crossed,
-  wrong_key,
-  wrong_endpoint,
-  // The next three will pass.
-  no_memory,
-  no_descriptors,
-  // An earlier link to the caller is still draining.
-  busy,
-  malformed,
-  closing,
-  no_secret,
-  not_its_address,
-  // No refusal, but the second message.
-  challenge,
-};
 
 // InfiniBand gives a request 56 bytes, so the IP address is taken from the connection.
 struct Hello {
@@ -43,11 +25,11 @@ struct Hello {
   // The sender's id, or with `answers_challenge` its Address::claim.
   uint64_t from = 0;
   uint32_t node = 0;
-  // The low half of the callee's id, or 0 if the caller knows only a service number.
+  // The low half of the acceptor's id, or 0 if the initiator knows only a service number.
   uint32_t to = 0;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
-  // The caller's, as in LinkHistory.
+  // The initiator's, as in LinkHistory.
   uint8_t generation = 0;
   // The packets that it has set buffers aside for.
   uint8_t credits = 0;
@@ -64,8 +46,7 @@ struct Hello {
     Hello hello;
     hello.magic = 0;
     if (data != nullptr) std::memcpy(&hello, data, std::min(size, sizeof hello));
-    if (hello.magic != Address::kMagic) throw Error(FI_ECONNREFUSED, "the other end is not keel");
-    if (hello.version != kProtocolVersion) throw version_mismatch("the peer", hello.version);
+    check_protocol(hello.magic, hello.version);
     if (size < sizeof hello || hello.from == 0) throw malformed();
     return hello;
   }
@@ -99,8 +80,5 @@ struct QpInfo {
   uint32_t needs_global_route = 0;
 };
 static_assert(sizeof(QpInfo) == 88);
-
-// What a refusal means to the caller.
-Error explain(Refusal refusal);
 
 }  // namespace keel::verbs

@@ -18,7 +18,7 @@ Queues::Queues(Device& device, size_t packet_limit, size_t most_links,
                const TransportContext& context, EventMailbox& mailbox)
     : device_(device),
       clock_(context.clock),
-      events_(context.bells),
+      events_(context.urgent_events),
       mailbox_(mailbox),
       packet_limit_(static_cast<uint32_t>(packet_limit)),
       send_depth_(std::min(kDeepestSendQueue, static_cast<uint32_t>(device.limits().max_qp_wr))),

@@ -46,18 +46,18 @@ Error completion_error(ibv_wc_status status, const Device& device) {
 Transport::Transport(const TransportContext& context, Device& device, bool is_spare)
     : context_(context), device_(device), is_spare_(is_spare) {
   if (device.port().has_ip()) listen();
-  context.bells.add(mailbox_.fd());
-  context.bells.add(device.context()->async_fd);
+  context.urgent_events.add(mailbox_.fd());
+  context.urgent_events.add(device.context()->async_fd);
 }
 
 Transport::~Transport() {
   batch_size_ = 0;
-  calls_.clear();
+  pending_.clear();
   for (Link& link : links_) link.abort(Error(FI_ECANCELED));
   while (!links_.empty()) destroy(links_.front());
-  context_.bells.remove(mailbox_.fd());
-  if (channel_) context_.bells.remove(channel_->fd);
-  context_.bells.remove(device_.context()->async_fd);
+  context_.urgent_events.remove(mailbox_.fd());
+  if (channel_) context_.urgent_events.remove(channel_->fd);
+  context_.urgent_events.remove(device_.context()->async_fd);
 }
 
 size_t Transport::eager_limit() const noexcept {
@@ -119,13 +119,15 @@ ibv_send_wr& Transport::add_to_batch(const ibv_sge& piece) {
 unsigned Transport::poll() noexcept {
   if (links_.empty()) return 0;
   flush_batch();
-  // A glance has just been at the only queue, and its packets should not wait for a second look.
-  const bool has_glanced = polled_count_ != 0;
-  unsigned seen = has_glanced ? digest_polled() : 0;
+  // A quick poll has just been at the only queue, and its packets should not wait for a second
+  // look.
+  const bool was_quick_polled = polled_count_ != 0;
+  unsigned seen = was_quick_polled ? digest_polled() : 0;
   // A link can go only once the queues have been empty, which other links' traffic must not put
   // off. That traffic gets no credit meanwhile, so it does end.
   const bool reaps = !closing_.empty();
-  const size_t queues = queues_ && (reaps || !has_glanced) ? queues_->completion_queue_count() : 0;
+  const size_t queues =
+      queues_ && (reaps || !was_quick_polled) ? queues_->completion_queue_count() : 0;
   for (size_t index = 0; index < queues; ++index) {
     unsigned count = 0;
     do {
@@ -137,7 +139,7 @@ unsigned Transport::poll() noexcept {
   if (reaps) seen += reap();
   if (seen != 0) flush_batch();
   if (has_news_) [[unlikely]]
-    answer_calls();
+    accept_pending();
   return seen;
 }
 
@@ -391,7 +393,7 @@ void Transport::service() noexcept {
   if (channel_) read_connection_events();
   device_.dispatch_events();
   read_mailbox();
-  if (has_news_) answer_calls();
+  if (has_news_) accept_pending();
 }
 
 void Transport::tick() noexcept {
@@ -405,12 +407,12 @@ void Transport::tick() noexcept {
   if (device_.has_failed()) fail_all("the RDMA device has failed");
   budget_.tick(time);
   check_deadlines();
-  if (!calls_.empty()) answer_calls();
+  if (!pending_.empty()) accept_pending();
   break_standstill(time);
 }
 
 bool Transport::needs_ticks() const noexcept {
-  return !closing_.empty() || !calls_.empty() || !spent_.empty() ||
+  return !closing_.empty() || !pending_.empty() || !spent_.empty() ||
          (queues_ && queues_->is_starved()) ||
          std::any_of(timed_.begin(), timed_.end(),
                      [](const Link& link) { return link.phase_ == Link::Phase::postponed; });

@@ -34,7 +34,7 @@ class Transport final : public keel::Transport {
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
   unsigned poll() noexcept override;
-  bool allows_glances() const noexcept override {
+  bool allows_quick_polls() const noexcept override {
     return closing_.empty() && spent_.empty() && !has_news_ && queues_ &&
            queues_->completion_queue_count() == 1;
   }
@@ -44,7 +44,7 @@ class Transport final : public keel::Transport {
   bool needs_ticks() const noexcept override;
   void request_wakeups() noexcept override;
   bool has_packets() const noexcept override {
-    return !calls_.empty() || !closing_.empty() || polled_count_ != 0;
+    return !pending_.empty() || !closing_.empty() || polled_count_ != 0;
   }
 
  private:
@@ -80,11 +80,11 @@ class Transport final : public keel::Transport {
   static constexpr uint32_t kNoQueuePair = 1;
 
   // A peer's request that waits for a queue pair, or for an earlier link to go.
-  struct Call {
+  struct Pending {
     Handle<rdma_cm_id> id;
     CmEvent event;
     bool needs_room = false;
-    // Both are set once the caller has proved itself.
+    // Both are set once the initiator has proved itself.
     std::optional<ProofKey> key{};
     Address peer{};
     // Our own request to the address that it has stated, and what came of that.
@@ -145,18 +145,18 @@ class Transport final : public keel::Transport {
 
   // In accept.cpp.
   void on_request(const CmEvent& event);
-  void answer_calls();
-  // Returns false if the call has to wait.
-  bool answer(Call& call);
-  Refusal authenticate(Call& call);
-  std::optional<Refusal> admit(Call& call);
-  void accept(Link& link, const Call& call, const Hello& hello);
-  void abandon_acceptance(Link& link, const Error& cause);
+  void accept_pending();
+  // Returns false if the request has to wait.
+  bool answer(Pending& pending);
+  Refusal authenticate(Pending& pending);
+  std::optional<Refusal> admit(Pending& pending);
+  void accept(Link& link, const Pending& pending, const Hello& hello);
+  void abandon_acceptance(Link& link, const Error& cause, Refusal why);
   void break_standstill(Nanos time);
 
   // In address_check.cpp.
-  void begin_address_check(Call& call);
-  void continue_address_check(Call& call, const CmEvent& event) noexcept;
+  void begin_address_check(Pending& pending);
+  void continue_address_check(Pending& pending, const CmEvent& event) noexcept;
 
   const TransportContext context_;
   Device& device_;
@@ -177,18 +177,18 @@ class Transport final : public keel::Transport {
 
   // Those with packets to deliver, buffers to post again, or credit to return.
   List<Link, &Link::in_spent_> spent_;
-  std::list<Call> calls_;
+  std::list<Pending> pending_;
   // The proofs of the challenges that have not been answered, by their nonces, which count up.
   std::map<uint64_t, Digest> challenges_;
   uint64_t challenges_made_ = 0;
-  // When we withdraw a call of ours, if they have taken all the room.
+  // When we withdraw a request of ours, if they have taken all the room.
   std::optional<Nanos> standstill_ends_;
   Nanos next_sharing_out_ = 0;
 
   // What has been taken from a completion queue, and not yet digested. Negative for an error.
   int polled_count_ = 0;
   ibv_wc polled_[kPollBatch];
-  // The owner has yet to hear of something that may let a call go on.
+  // The owner has yet to hear of something that may let a request go on.
   bool has_news_ = false;
   size_t early_channels_ = 0;
 

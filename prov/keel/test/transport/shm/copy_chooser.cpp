@@ -38,7 +38,7 @@ struct Simulation {
       if (!timed) continue;
       chooser.record_packet(
           link, {staging, kPacketLimit, cost * (++samples % 37 == 0 ? 50 : 1), bounce_bytes});
-      chooser.seat(link);
+      chooser.admit(link);
     }
     const Nanos best =
         std::min({machine.ring, machine.warm_bounce, kStagings == 3 ? machine.streamed : kSecond});
@@ -132,10 +132,10 @@ struct Crowd {
       CopyChooser::LinkState& link = links[first + turn];
       time += kMillisecond;
       chooser.record_packet(link, {Staging::ring, kPacketLimit, 1000, 0});
-      evictions += chooser.seat(link) != nullptr ? 1 : 0;
+      evictions += chooser.admit(link) != nullptr ? 1 : 0;
     }
   }
-  size_t seated(size_t first = 0) const {
+  size_t admitted(size_t first = 0) const {
     return std::count_if(links.begin() + static_cast<ptrdiff_t>(first), links.end(),
                          [](const auto& link) { return link.advice().admits_trials; });
   }
@@ -247,14 +247,14 @@ TEST(eager_answers_are_offered_only_where_fetching_them_is_faster) {
 TEST(only_a_few_busy_links_are_admitted_to_bounce_buffers) {
   Crowd crowd;
   crowd.bring(0, 24);
-  CHECK_EQ(crowd.seated(), 0);
+  CHECK_EQ(crowd.admitted(), 0);
   crowd.bring(0, 4);
-  CHECK_EQ(crowd.seated(), 4);
+  CHECK_EQ(crowd.admitted(), 4);
   crowd.bring(4, 4);
-  CHECK(crowd.seated() == 6 && crowd.evictions == 0);
+  CHECK(crowd.admitted() == 6 && crowd.evictions == 0);
   crowd.time += 2 * kSecond;
   crowd.bring(20, 4);
-  CHECK(crowd.seated() == 6 && crowd.seated(20) == 4 && crowd.evictions == 4);
+  CHECK(crowd.admitted() == 6 && crowd.admitted(20) == 4 && crowd.evictions == 4);
   crowd.chooser.forget(crowd.links[23]);
   crowd.bring(10, 1);
   CHECK(crowd.links[10].advice().admits_trials && crowd.evictions == 4);

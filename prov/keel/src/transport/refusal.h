@@ -1,0 +1,45 @@
+// Why a connection is not accepted, in the same terms on every transport.
+#pragma once
+
+#include "base/error.h"
+
+namespace keel {
+
+enum class Refusal : uint8_t {
+  none,
+  // No refusal, but the way in which an RDMA connection manager can carry a challenge.
+  challenge,
+  // These pass. An earlier link has yet to go, or the acceptor is crowded.
+  busy,
+  // The acceptor's own attempt stands.
+  crossed,
+  // It passes if that link turns out to be dead.
+  connected,
+  no_memory,
+  no_descriptors,
+  // The rest are final.
+  wrong_endpoint,
+  no_secret,
+  wrong_key,
+  not_its_address,
+  other_user,
+  closing,
+  unwelcome,
+};
+
+inline bool is_final(Refusal refusal) { return refusal >= Refusal::wrong_endpoint; }
+
+// What the acceptor logs, and what the initiator's operations fail with.
+Error explain(Refusal refusal) noexcept;
+
+struct Refused : Error {
+  explicit Refused(Refusal why) : Error(explain(why)), refusal(why) {}
+  Refusal refusal;
+};
+// What an acceptor answers for the exception that is being handled.
+Refusal current_refusal() noexcept;
+
+// Throws unless the start of a handshake is of this protocol.
+void check_protocol(uint16_t magic, uint8_t version);
+
+}  // namespace keel
