@@ -2,6 +2,7 @@
  *
  *   outages resets N           until the connections on FI_KEEL_PORT_RANGE have been reset N times
  *   outages run COMMAND...     until rank 0 has got through these shell commands
+ *   outages large COMMAND...   the same, with messages of 2 MiB too
  */
 #include <mpi.h>
 #include <netinet/in.h>
@@ -88,13 +89,13 @@ static void go_through_resets(long wanted) {
 }
 
 /* Each command is run again after every round, until it succeeds. */
-static void go_through_commands(char** commands, int count) {
+static void go_through_commands(int kinds, char** commands, int count) {
   for (int each = 0, is_over = 0; each < count; each += is_over) {
-    go_round(kKinds - 1, -1);
+    go_round(kinds, -1);
     is_over = rank == 0 && system(commands[each]) == 0;
     MPI_Bcast(&is_over, 1, MPI_INT, 0, MPI_COMM_WORLD);
   }
-  go_round(kKinds - 1, -1);
+  go_round(kinds, -1);
 }
 
 int main(int argc, char** argv) {
@@ -106,8 +107,9 @@ int main(int argc, char** argv) {
   *total = 0;
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Win_lock_all(0, window);
-  strcmp(argv[1], "resets") == 0 ? go_through_resets(strtol(argv[2], NULL, 10))
-                                 : go_through_commands(argv + 2, argc - 2);
+  strcmp(argv[1], "resets") == 0
+      ? go_through_resets(strtol(argv[2], NULL, 10))
+      : go_through_commands(kKinds - (strcmp(argv[1], "large") != 0), argv + 2, argc - 2);
   MPI_Win_unlock_all(window);
   MPI_Win_free(&window);
   MPI_Finalize();

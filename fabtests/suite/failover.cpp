@@ -86,12 +86,7 @@ TEST_IN(kDisposable, an_outage_of_verbs_alone_is_waited_out) {
 }
 
 TEST_IN(kDisposable, a_second_port_stands_in_for_a_silent_one) {
-  const std::string add =
-      "ip link add spare0 type veth peer name spare1 && for n in 0 1; do "
-      "ip address add 198.51.100.$((n + 1))/24 dev spare$n && ip link set spare$n mtu 9000 up && "
-      "rdma link add rxe$((n + 2)) type rxe netdev spare$n; done && "
-      "timeout 20 sh -c 'until [ $(rdma link | grep -c ACTIVE) = 4 ]; do sleep 0.1; done'";
-  with_network(add, "rdma link delete rxe2 && rdma link delete rxe3 && ip link delete spare0", [] {
+  with_second_ports([] {
     with_cable([] {
       for (const char* transports : {"verbs", "verbs,tcp"}) {
         run(2, [&](Rank& rank) {

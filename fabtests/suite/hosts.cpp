@@ -188,6 +188,19 @@ TEST_IN(kHosts, the_interface_that_reaches_the_peer_is_found_among_those_that_do
   });
 }
 
+TEST_IN(kHosts, a_fifth_interface_is_offered_if_it_has_a_neighbour) {
+  run_hosts([](Host& host) {
+    for (const std::string number : {"1", "2", "3", "4"})
+      host.add_dead_end("dead" + number, "10." + number + ".N.1/24");
+    host.add_network("lan", "198.51.100.N/24");
+    // As a launcher's traffic would have done. Nothing listens there.
+    shell("timeout 20 bash -c ': >/dev/tcp/198.51.100." + std::to_string(host.peer + 1) +
+          "/1' 2>&1 | grep -q refused");
+    setenv("FI_KEEL_PEER_TIMEOUT", "5 s", 1);
+    host.expect_route("198.51.100.N");
+  });
+}
+
 TEST_IN(kHosts, an_interface_can_be_chosen_by_name) {
   run_hosts([](Host& host) {
     host.add_network("lan", "198.51.100.N/24");

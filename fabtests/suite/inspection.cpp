@@ -1,36 +1,15 @@
 // keel-info --inspect, on processes that hang in known ways.
-#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
 
-#include "client/installation.h"
 #include "fabtests/suite/suite.h"
 
 using namespace keel::test;
 
 namespace {
-
-// Its output, and then its exit status. It is run by descriptor, which a user may have no path to.
-std::string keel_info(const std::string& whom, const char* option = nullptr, uid_t user = 0) {
-  const std::string tool = std::filesystem::path(own_path()).replace_filename("keel-info");
-  const CapturedErrors output;
-  const pid_t child = fork();
-  if (child == 0) {
-    const int program = open(tool.c_str(), O_PATH);
-    dup2(STDERR_FILENO, STDOUT_FILENO);
-    if (user != 0) become_user(user);
-    const char* arguments[] = {"keel-info", "--inspect", whom.c_str(), option, nullptr};
-    alarm(60);
-    fexecve(program, const_cast<char**>(arguments), environ);
-    _exit(127);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  return output.text() + "status " + std::to_string(WEXITSTATUS(status));
-}
 
 std::string inspection_of(const Rank& rank, size_t other, const char* option = nullptr,
                           uid_t user = 0) {

@@ -1,9 +1,11 @@
 // keel-fabtests GROUP[,GROUP...] [PATTERN...]
 #include "fabtests/suite/suite.h"
 
+#include <fcntl.h>
 #include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
@@ -306,6 +308,33 @@ void with_network(const std::string& change, const std::string& undo,
   const std::string problem = thrown_by(body);
   shell(undo);
   CHECK_EQ(problem, "");
+}
+
+std::string keel_info(const std::string& whom, const char* option, uid_t user) {
+  const std::string tool = std::filesystem::path(own_path()).replace_filename("keel-info");
+  const CapturedErrors output;
+  const pid_t child = fork();
+  if (child == 0) {
+    const int program = open(tool.c_str(), O_PATH);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    if (user != 0) become_user(user);
+    const char* arguments[] = {"keel-info", "--inspect", whom.c_str(), option, nullptr};
+    alarm(60);
+    fexecve(program, const_cast<char**>(arguments), environ);
+    _exit(127);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  return output.text() + "status " + std::to_string(WEXITSTATUS(status));
+}
+
+void with_second_ports(const std::function<void()>& body) {
+  with_network(
+      "ip link add spare0 type veth peer name spare1 && for n in 0 1; do "
+      "ip address add 198.51.100.$((n + 1))/24 dev spare$n && ip link set spare$n mtu 9000 up && "
+      "rdma link add rxe$((n + 2)) type rxe netdev spare$n; done && "
+      "timeout 20 sh -c 'until [ $(rdma link | grep -c ACTIVE) = 4 ]; do sleep 0.1; done'",
+      "rdma link delete rxe2 && rdma link delete rxe3 && ip link delete spare0", body);
 }
 
 void doze_until(Endpoint& endpoint, const std::function<bool()>& condition) {

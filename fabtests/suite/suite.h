@@ -213,6 +213,11 @@ void break_links();
 // Runs `undo` even if the body fails.
 void with_network(const std::string& change, const std::string& undo,
                   const std::function<void()>& body);
+// Adds rxe2 and rxe3, on the interfaces spare0 and spare1.
+void with_second_ports(const std::function<void()>& body);
+// The output of --inspect, and then its exit status. It is run by descriptor, which a user may have
+// no path to.
+std::string keel_info(const std::string& whom, const char* option = nullptr, uid_t user = 0);
 // Several tests that wait at once leave the cores to others.
 void doze_until(Endpoint& endpoint, const std::function<bool()>& condition);
 // A line of the progress thread's is printed by a later poll of the application's.

@@ -101,6 +101,18 @@ struct fi_keel_peer {
   char reason[FI_KEEL_TEXT_MAX];
 };
 
+/* A connection on which this endpoint reads large transfers from a peer. */
+struct fi_keel_rail {
+  /* 1 for the connection that also carries the peer's packets. */
+  int ordered;
+  /* What has been read on it; that as a part of 1; and its recent rate. */
+  uint64_t bytes;
+  double share;
+  double bytes_per_second;
+  /* As in "from 10.0.1.1 to 10.0.1.2". It lasts as long as the visit. */
+  const char* route;
+};
+
 struct fi_keel_queue_entry {
   /* 0 for a posted receive, 1 for a message that no receive has matched. */
   int unexpected;
@@ -140,6 +152,9 @@ struct fi_keel_ops_endpoint {
                      void* argument);
   /* How messages of this length are now received within the node. */
   int (*copy_choice)(struct fid_ep* endpoint, size_t length, struct fi_keel_copy_choice* choice);
+  /* Visits the rails of a peer. There are none until large transfers could use several. */
+  int (*each_rail)(struct fid_ep* endpoint, fi_addr_t address,
+                   void (*visit)(const struct fi_keel_rail* rail, void* argument), void* argument);
 };
 
 #ifdef __cplusplus

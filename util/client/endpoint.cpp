@@ -165,6 +165,15 @@ uint64_t Endpoint::counter(const std::string& name) const {
   return search.value;
 }
 
+std::vector<Endpoint::Rail> Endpoint::rails(fi_addr_t peer) const {
+  std::vector<Rail> all;
+  const auto add = [](const fi_keel_rail* rail, void* list) {
+    static_cast<std::vector<Rail>*>(list)->push_back({rail->route, rail->bytes, rail->share});
+  };
+  check(extension().each_rail(get(), peer, add, &all), "each_rail");
+  return all;
+}
+
 fi_keel_peer Endpoint::path(fi_addr_t peer) {
   fi_keel_peer description{sizeof description, FI_KEEL_PATH_PENDING, {}, {}};
   for (Patience patience("a path"); description.path == FI_KEEL_PATH_PENDING; patience.spend()) {

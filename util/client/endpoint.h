@@ -205,6 +205,12 @@ class Endpoint {
   const fi_keel_ops_domain& domain_extension() const;
   const fi_keel_ops_endpoint& extension() const;
   uint64_t counter(const std::string& name) const;
+  struct Rail {
+    std::string route;
+    uint64_t bytes;
+    double share;
+  };
+  std::vector<Rail> rails(fi_addr_t peer) const;
   // Waits until the path is settled, which needs the peer's progress too.
   fi_keel_peer path(fi_addr_t peer);
 

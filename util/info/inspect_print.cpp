@@ -50,6 +50,7 @@ void print_endpoint(const Json& pid, const Json& snapshot) {
   print_list("unexpected messages", part_of(snapshot, "unexpected"));
   print_list("pending operations", part_of(snapshot, "pending"));
   print_list("peers", part_of(snapshot, "peers"));
+  print_list("rails", part_of(snapshot, "rails"));
   std::string counters;
   for (const auto& [name, value] : part_of(snapshot, "counters").items())
     if (value != 0) counters += " " + harmless(name) + "=" + harmless(value);

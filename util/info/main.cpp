@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 #include <cstdio>
+#include <set>
 
 #include "base/error.h"
 #include "base/words.h"
@@ -43,7 +44,9 @@ void print_ports(const Json& ports) {
       text += format(", GID %s, %s %g Gb/s", text_of(port["gid"]).c_str(),
                      text_of(port["link_layer"]).c_str(), port["gigabits"].get<double>());
     if (!text_of(port["problem"]).empty()) text += " - " + text_of(port["problem"]);
-    line("RDMA port", text + (port["chosen"].get<bool>() ? " (chosen)" : ""));
+    line("RDMA port", text + (port["chosen"].get<bool>() ? " (chosen)"
+                              : port["rail"].get<bool>() ? " (a rail)"
+                                                         : ""));
     if (!port["pci"].is_null())
       line("  device", text_of(port["driver"]) + ", firmware " + text_of(port["firmware"]) +
                            ", PCI " + text_of(port["pci"]) + ", NUMA node " +
@@ -57,6 +60,10 @@ void print_ports(const Json& ports) {
 
 // Every host has loopback and link-local addresses, so the list leaves them out.
 void print_interfaces(const Json& interfaces) {
+  std::set<std::string> rails;
+  for (const Json& each : interfaces)
+    if (each["rail"].get<bool>()) rails.insert(text_of(each["interface"]));
+  const bool has_rails = rails.size() > 1;
   for (const Json& each : interfaces) {
     const std::string problem = text_of(each["problem"]);
     const bool is_offered = each["offered"].get<bool>();
@@ -64,7 +71,8 @@ void print_interfaces(const Json& interfaces) {
       line("TCP interface", text_of(each["interface"]) + " " + text_of(each["address"]) +
                                 (is_offered        ? " (offered to peers)"
                                  : problem.empty() ? ""
-                                                   : " - " + problem));
+                                                   : " - " + problem) +
+                                (has_rails && each["rail"].get<bool>() ? " (a rail)" : ""));
   }
 }
 

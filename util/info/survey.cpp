@@ -186,13 +186,18 @@ class Survey {
       Address self;
       routes.advertise(self);
       for (const Interface& each : routes.interfaces())
-        report_["interfaces"].push_back({{"interface", each.name},
-                                         {"address", each.ip.text()},
-                                         {"offered", std::ranges::count(self.ips(), each.ip) != 0},
-                                         {"problem", tcp::Routes::problem_of(each)}});
+        report_["interfaces"].push_back(
+            {{"interface", each.name},
+             {"address", each.ip.text()},
+             {"offered", std::ranges::count(self.ips(), each.ip) != 0},
+             {"rail", settings_.max_rails > 1 && routes.suits_rails(each)},
+             {"problem", tcp::Routes::problem_of(each)}});
       // If it names an RDMA device, TCP alone would refuse the setting.
       const bool is_iface_for_verbs =
-          !settings_.iface.empty() && routes.listening_ip().is_unspecified();
+          !settings_.iface.empty() &&
+          std::ranges::none_of(routes.interfaces(), [&](const Interface& each) {
+            return each.is_named(settings_.iface);
+          });
       if (!self.ip.is_unspecified())
         try_transport("tcp", [&] {
           if (is_iface_for_verbs) unsetenv("FI_KEEL_IFACE");
@@ -213,9 +218,13 @@ class Survey {
     if (!settings_.use_verbs) return true;
     std::vector<verbs::Port> ports;
     std::string chosen;
+    std::vector<std::string> rails;
     try {
       ports = verbs::find_ports();
-      chosen = verbs::choose_port(ports, settings_, {}).text();
+      const verbs::Port own = verbs::choose_port(ports, settings_, {});
+      chosen = own.text();
+      for (const verbs::Port& port : verbs::choose_rails(ports, settings_, own))
+        rails.push_back(port.text());
       has_device_ = true;
     } catch (const Error& error) {
       problems_.push_back(
@@ -237,6 +246,7 @@ class Survey {
                                   {"link_layer", port.link_layer},
                                   {"gigabits", port.gigabits},
                                   {"chosen", port.text() == chosen},
+                                  {"rail", std::ranges::count(rails, port.text()) != 0},
                                   {"problem", port.problem},
                                   {"driver", port.driver},
                                   {"firmware", port.firmware},

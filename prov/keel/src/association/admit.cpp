@@ -3,10 +3,14 @@
 
 namespace keel::association {
 
-Admission Associations::admit(Transport& transport, const Address& initiator, uint8_t generation) {
+Admission Associations::admit(Transport& transport, const Address& initiator, Intent intent) {
   admitted_ = user.association_for(initiator);
   if (admitted_ == nullptr) return {Admission::wait};
   Association& association = *admitted_;
+  if (intent.rail != 0) {
+    Rails* rails = association.make_rails();
+    return {rails != nullptr && rails->admit() ? Admission::accept : Admission::no_rail};
+  }
   Link* link = association.link;
   if (association.state != State::lost) make_connection(association);
   if (link == nullptr) return {Admission::accept};
@@ -25,7 +29,7 @@ Admission Associations::admit(Transport& transport, const Address& initiator, ui
   }
   // The peer has connected since this link came up at its end, so that end is gone.
   const OnLink& on_link = association.on_link();
-  if (link->caps.can_break && on_link.is_joined && generation == on_link.peer_generation) {
+  if (link->caps.can_break && on_link.is_joined && intent.generation == on_link.peer_generation) {
     link->cut({slot > association.transport ? FI_EHOSTUNREACH : FI_ECONNRESET,
                "the peer has found the link broken"});
     return {Admission::wait};
@@ -40,6 +44,11 @@ Admission Associations::admit(Transport& transport, const Address& initiator, ui
 bool Associations::adopt(Transport& transport, Link& link) noexcept {
   Association& association = *admitted_;
   if (association.state == State::lost) return false;
+  if (link.rail != 0) {
+    association.rails()->adopt(link);
+    user.start_polling(transport);
+    return true;
+  }
   const uint8_t slot = slot_of(transport);
   if (association.link != nullptr) {
     upgrades_.adopt(link);

@@ -72,6 +72,20 @@ bool Association::say(const PacketHeader& header, std::span<const std::byte> byt
   return true;
 }
 
+Rails* Association::make_rails() noexcept {
+  if (link == nullptr || link->state != Link::State::ready || !on_link().is_joined) return nullptr;
+  try {
+    if (!std::exchange(on_link().has_weighed_rails, true)) connection->rails = Rails::make(*this);
+  } catch (const std::exception&) {
+    on_link().has_weighed_rails = false;
+  }
+  return rails();
+}
+
+Rails* Association::rails_for(size_t size) noexcept {
+  return size >= Rails::kSmallestStriped * owner->stripe_unit ? make_rails() : nullptr;
+}
+
 bool Association::grow_replay(size_t size) noexcept {
   const bool has_grown = replay.grow(owner->pool, size);
   if (!has_grown || replay.is_half_full()) owner->ask_for_count(*this);

@@ -52,6 +52,11 @@ struct Association {
     return connection && connection->outage ? &*connection->outage : nullptr;
   }
 
+  Rails* rails() const { return connection ? connection->rails.get() : nullptr; }
+  // The same, made if need be; and that only if a transfer of this size is worth it.
+  Rails* make_rails() noexcept;
+  Rails* rails_for(size_t size) noexcept;
+
   bool is_ready() const { return state == State::ready && link->state == Link::State::ready; }
   // The two have swapped hellos, so each may have state that rests on the other's.
   bool has_begun() const { return peer_id != 0; }

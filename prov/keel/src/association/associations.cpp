@@ -27,6 +27,8 @@ Associations::Associations(User& own_user, const std::vector<TransportSlot>& own
       self(own_address),
       clock(own_clock),
       stats(own_stats),
+      max_rails(settings.max_rails),
+      stripe_unit(settings.stripe_unit),
       pool(own_stats),
       peer_timeout_(settings.peer_timeout),
       longest_attempt_(settings.connect_timeout + 8 * kSecond),
@@ -82,6 +84,7 @@ void Associations::check(Association& association, Nanos time) noexcept {
     check_counts(association);
     budget_.look_at(association, time);
     upgrades_.consider(association, time);
+    if (Rails* rails = association.rails()) rails->check(time);
   }
   user.review(association, time);
 }
@@ -115,6 +118,10 @@ void Associations::on_control(Association& association, const Packet& packet) {
     case Control::qp_info:
     case Control::decline:
       return upgrades_.on_packet(association, packet);
+    case Control::rail_offer:
+    case Control::rail_keys:
+      if (Rails* rails = association.make_rails()) rails->on_packet(packet);
+      return;
     default:
       return association.reject("a packet of an unknown kind");
   }
@@ -135,6 +142,8 @@ bool Associations::advance(Association& association, unsigned& work) noexcept {
   }
   if (on_link.heard_drain && association.state == State::ready) drain(association, false);
   if (!send_count(association)) return true;
+  if (on_link.has_rail_work && !association.rails()->flush()) return true;
+  association.on_link().has_rail_work = false;
   return association.state == State::draining && continue_drain(association, work);
 }
 

@@ -2,7 +2,7 @@
 //
 // connect.cpp finds a link and admit.cpp takes a peer's. hello.cpp joins it to its association, and
 // counts.cpp frees the copies for replay. link_end.cpp has the drain and the break, outage.cpp the
-// wait that follows, and associations.cpp the timers.
+// wait that follows, and associations.cpp the timers. rails.h adds links for large transfers.
 #pragma once
 
 #include <set>
@@ -17,7 +17,7 @@ namespace keel::association {
 
 // A driver, and its transport for this endpoint if it has one.
 struct TransportSlot {
-  const Driver* driver;
+  Driver* driver;
   std::unique_ptr<Transport> transport;
 
   // Why it cannot lead to this peer, or nothing.
@@ -53,6 +53,8 @@ class User {
   virtual void opened(Association& association) noexcept = 0;
   // The peer has delivered more of our packets.
   virtual void acknowledged(Association& association) noexcept = 0;
+  // For Rails::read. If it is not whole, the bytes must come in packets.
+  virtual void read_ended(void* request, bool is_whole) noexcept = 0;
   // Its link, which is halted, is about to go. If it has broken, direct transfers may be
   // incomplete.
   virtual void link_ending(Association& association, bool has_broken) noexcept = 0;
@@ -102,7 +104,7 @@ class Associations {
   }
 
   // These are as in LinkOwner.
-  Admission admit(Transport& transport, const Address& initiator, uint8_t generation);
+  Admission admit(Transport& transport, const Address& initiator, Intent intent);
   bool adopt(Transport& transport, Link& link) noexcept;
   void link_ready(Link& link) noexcept;
   void link_down(Link& link) noexcept;
@@ -149,6 +151,11 @@ class Associations {
   const Address& self;
   const Clock clock;
   Stats& stats;
+  // As in Settings.
+  const size_t max_rails;
+  const size_t stripe_unit;
+  // Those that peers have opened.
+  size_t served_rails = 0;
   ReplayPool pool;
   // The room that Association::reserve has last given out.
   std::byte* reserved = nullptr;
@@ -272,8 +279,10 @@ bool Associations::deliver(Link& link, Packet packet, Dispatch dispatch) {
   Association& association = owner_of(link);
   PacketHeader& header = packet.header;
   // A faster link waits until the one that it replaces has delivered all.
-  if (&link != association.link) [[unlikely]]
-    return false;
+  if (&link != association.link) [[unlikely]] {
+    if (link.rail != 0) link.abort({FI_EIO, "the peer sent a packet on a rail"});
+    return link.rail != 0;
+  }
   if (is_control(header)) [[unlikely]] {
     on_control(association, packet);
     return true;

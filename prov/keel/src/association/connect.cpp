@@ -86,6 +86,7 @@ void Associations::open_link(Association& association, bool has_waited) {
   if (search.first_transport == 0) search.evidence.reset();
   for (size_t index = search.first_transport; index < transports.size(); ++index) {
     const TransportSlot& slot = transports[index];
+    if (slot.driver->has_only_rails()) continue;
     std::string obstacle = slot.obstacle(address);
     if (obstacle.empty() && association.has_begun() &&
         association.can_break != (slot.transport->replay_limit() != 0))
@@ -131,6 +132,7 @@ void Associations::attach(Association& association, uint8_t slot, Link& link) no
 
 void Associations::link_ready(Link& link) noexcept {
   Association& association = owner_of(link);
+  if (link.rail != 0) return association.rails()->link_ready(link);
   if (&link != association.link)
     return association.link->cut({FI_ESHUTDOWN, "a faster link takes over"});
   LinkHistory& history = association.history;

@@ -2,6 +2,7 @@
 // none, and so do not pay for this.
 #pragma once
 
+#include "association/rails.h"
 #include "association/wire.h"
 #include "base/list.h"
 #include "base/shortage.h"
@@ -65,6 +66,10 @@ struct OnLink {
   bool wants_count = false;
   bool has_asked = false;
 
+  // Rails::flush has something to send; and Rails::make has been asked.
+  bool has_rail_work = false;
+  bool has_weighed_rails = false;
+
   // The flags of each side's drain, once it has been sent; and the reason for ours.
   std::optional<uint8_t> said_drain;
   std::optional<uint8_t> heard_drain;
@@ -78,7 +83,7 @@ struct OnLink {
   }
   bool awaits_count() const { return wants_count || has_asked; }
   // For one that is ready: whether Associations::advance has anything to do.
-  bool has_work() const { return owes_count || wants_count || heard_drain; }
+  bool has_work() const { return owes_count || wants_count || heard_drain || has_rail_work; }
 };
 
 struct Connection {
@@ -88,6 +93,8 @@ struct Connection {
   OnLink on_link;
   Search search;
   std::optional<Outage> outage;
+  // Null until the link has had a large transfer, or if it can have no rails.
+  std::unique_ptr<Rails> rails;
 
   // The attempt at a faster link, if one is under way; when the next is due; and the transport that
   // the last was for.

@@ -50,7 +50,9 @@ bool Associations::continue_drain(Association& association, unsigned& work) noex
 void Associations::link_down(Link& link) noexcept {
   if (link.owner == nullptr) return;
   Association& association = owner_of(link);
+  if (link.rail != 0) return association.rails()->link_down(link);
   if (&link != association.link) return upgrades_.failed(association, link.failure);
+  association.connection->rails.reset();
 
   const bool is_drained = association.on_link().is_drained();
   const bool was_open = association.is_open();
@@ -129,7 +131,10 @@ void Associations::link_broke(Association& association, const Link& link) noexce
 }
 
 void Associations::lose(Association& association, const Error& cause, Fate fate) noexcept {
-  if (association.link != nullptr) upgrades_.end(association, false);
+  if (association.link != nullptr) {
+    association.connection->rails.reset();
+    upgrades_.end(association, false);
+  }
   user.losing(association, cause, fate);
   association.enter(State::lost);
   association.link = nullptr;

@@ -16,7 +16,7 @@ struct Tally {
   std::atomic<unsigned> lines{0};
   std::atomic<Nanos> last_line{0};
 };
-Tally tallies[4];
+Tally tallies[static_cast<size_t>(News::rail) + 1];
 std::atomic<uint64_t> outage_count{0};
 std::atomic<Nanos> longest_outage{0};
 

@@ -6,7 +6,7 @@
 
 namespace keel::association {
 
-enum class News : uint8_t { silence, end_of_silence, recovery, path_change };
+enum class News : uint8_t { silence, end_of_silence, recovery, path_change, rail };
 
 // A process prints the first few of each kind. Then it prints one after an hour, and at doubling
 // intervals.

@@ -13,12 +13,6 @@ constexpr Nanos kFirstUpgradePause = 250 * kMillisecond;
 constexpr uint8_t kMostUpgradeDoublings = 7;
 constexpr Nanos kUpgradeMemory = 60 * kSecond;
 
-void discard(Link* link) {
-  if (link == nullptr) return;
-  link->owner = nullptr;
-  link->abort({FI_ESHUTDOWN, "another link stays"});
-}
-
 }  // namespace
 
 std::optional<uint8_t> Upgrades::introducer(const Association& association) const noexcept {
@@ -205,7 +199,7 @@ void Upgrades::on_packet(Association& association, const Packet& packet) {
 }
 
 void Upgrades::fail(Upgrade& upgrade, const Error& cause) noexcept {
-  discard(std::exchange(upgrade.successor, nullptr));
+  if (Link* successor = std::exchange(upgrade.successor, nullptr)) successor->discard();
   upgrade.cause = cause;
   upgrade.phase = Phase::must_decline;
 }
@@ -253,7 +247,7 @@ Upgrades::Successor Upgrades::end(Association& association, bool may_succeed) no
       (successor.link->is_receiving || (!upgrade->leads && upgrade->phase == Phase::awaiting_link));
   all_.remove_if([&](const Upgrade& each) { return &each == upgrade; });
   if (!is_taken) {
-    discard(successor.link);
+    if (successor.link != nullptr) successor.link->discard();
     return {};
   }
   if (Introduction* introduction = successor.link->introduction) {

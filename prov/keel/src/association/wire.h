@@ -2,12 +2,21 @@
 // docs/protocol.md describes the exchanges.
 #pragma once
 
+#include "base/settings.h"
 #include "transport/link.h"
 
 namespace keel::association {
 
 // In PacketHeader::kind, above the protocols' own.
-enum class Control : uint8_t { hello = 64, acknowledge, drain, qp_info, decline };
+enum class Control : uint8_t {
+  hello = 64,
+  acknowledge,
+  drain,
+  qp_info,
+  decline,
+  rail_offer,
+  rail_keys
+};
 
 inline bool is_control(const PacketHeader& header) {
   return header.kind >= static_cast<uint8_t>(Control::hello);
@@ -26,8 +35,17 @@ enum ControlFlags : uint8_t {
   kReleases = 4,
   // A hello from a side whose faster transport takes introductions.
   kIntroduces = 8,
+  // A `rail_offer` that asks for one in return.
+  kWantsOffer = 16,
   // On a packet of the protocols: `detail` has the low bits of its sender's count of deliveries.
   kCarriesCount = 128,
+};
+
+// A `rail_offer` has its sender's IP addresses for rails, and in `tag` its FI_KEEL_MAX_RAILS.
+// `rail_keys` has some of these, and in `tag` the source's number for the transfer.
+struct RailKey {
+  uint64_t rail = 0;
+  RemoteBuffer buffer;
 };
 
 // The first packet on every link, in both directions.

@@ -166,6 +166,12 @@ std::string Ip::text() const {
                  : inet_ntop(AF_INET6, bytes.data(), text, sizeof text);
 }
 
+bool is_in_subnet(const Ip& ip, const Ip& member, const Ip& netmask) {
+  for (size_t i = 0; i < ip.bytes.size(); ++i)
+    if (((ip.bytes[i] ^ member.bytes[i]) & netmask.bytes[i]) != 0) return false;
+  return ip.is_v4() == member.is_v4();
+}
+
 uint16_t resolve_port(const char* service) {
   std::string_view text = service;
   uint16_t port = 0;

@@ -43,6 +43,8 @@ struct Ip {
   bool operator==(const Ip&) const = default;
 };
 
+bool is_in_subnet(const Ip& ip, const Ip& member, const Ip& netmask);
+
 // Resolves a service name or number. Throws.
 uint16_t resolve_port(const char* service);
 
@@ -90,11 +92,11 @@ struct Address {
 
   bool has(Flags flag) const { return (flags & flag) != 0; }
   bool has_secret() const { return secret != Secret(); }
-  // Anyone may know an id. A caller shows that it is its own with this digest of its secret, which
-  // lets nobody call it.
+  // Anyone may know an id. An initiator shows that it is its own with this digest of its secret,
+  // which lets nobody connect to it.
   uint64_t claim() const;
   static uint64_t id_for(uint64_t claim);
-  // What an endpoint gives one peer in place of its secret, so that the peer can call it back; and
+  // What an endpoint gives one peer in place of its secret, so that the peer can connect back; and
   // whether `secret` is such a ticket.
   Secret ticket_for(uint64_t peer_id) const;
   bool has_ticket() const;

@@ -17,10 +17,12 @@ struct Interface {
   unsigned flags = 0;
   // 0 if the driver does not say.
   unsigned megabits = 0;
+  // It shows signs of leading to other hosts.
+  bool is_lively = false;
 
-  // As FI_KEEL_IFACE names one.
-  bool is_named(std::string_view text) const { return text == name || text == ip.text(); }
-  bool has_in_subnet(const Ip& other) const;
+  // Whether FI_KEEL_IFACE, with that text, has it.
+  bool is_named(std::string_view list) const;
+  bool has_in_subnet(const Ip& other) const { return is_in_subnet(other, ip, netmask); }
 };
 
 // Throws.

@@ -127,7 +127,7 @@ constexpr SettingSpec kSpecs[] = {
      "Transports that may be used; verbs or tcp alone is also used within a node",
      parse_transports},
     {"FI_KEEL_IFACE", "iface", "auto",
-     "an RDMA device, device:port, a network interface or its IP address, or a list of RDMA ports",
+     "an RDMA device, device:port, a network interface or its IP address, or a list of those",
      "Where traffic leaves the node; auto is the fastest network, and the nearest port on it",
      parse_iface},
     {"FI_KEEL_PORT_RANGE", "port_range", "auto",
@@ -140,9 +140,20 @@ constexpr SettingSpec kSpecs[] = {
        settings.max_queue_pairs = SIZE_MAX;
        return true;
      }},
+    {"FI_KEEL_MAX_RAILS", "max_rails", "8", "auto, off, or a count from 1 to 16",
+     "Most ports, cables or TCP streams that share a large transfer; 1 turns striping off",
+     [](std::string_view text, Settings& settings) {
+       std::optional<size_t> count;
+       if (!parse_number(text, 1, kMostRails, count)) {
+         if (!is_one_of(lowered(text), {"off", "no", "none", "false"})) return false;
+         count = 1;
+       }
+       settings.max_rails = count.value_or(settings.max_rails);
+       return true;
+     }},
     {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "2 s",
      "a time from 100 ms to 24 h, such as 30, 30 s or 2 min",
-     "How long verbs goes on calling a peer that it cannot reach, before TCP is tried",
+     "How long verbs goes on trying a peer that it cannot reach, before TCP is tried",
      [](std::string_view text, Settings& settings) {
        return parse_timeout(text, settings.connect_timeout);
      }},

@@ -19,6 +19,9 @@ enum class SingleCopy { automatic, on, off };
 
 constexpr size_t kLargestEagerLimit = size_t{512} << 10;
 
+// The links to one peer that a side reads on, the ordered one included.
+constexpr size_t kMostRails = 16;
+
 struct PortRange {
   uint16_t first;
   uint16_t last;
@@ -35,6 +38,9 @@ struct Settings {
   std::string iface;
   std::optional<PortRange> port_range;
   std::optional<size_t> max_queue_pairs;
+  size_t max_rails = 8;
+  // The sizes of striping are multiples of this. Only the simulation has another.
+  size_t stripe_unit = 4096;
   Nanos connect_timeout = 2 * kSecond;
   Nanos peer_timeout = 900 * kSecond;
   std::optional<uint8_t> traffic_class;

@@ -75,7 +75,11 @@ namespace keel {
   STAT(path_changes) \
   STAT(packets_replayed) \
   STAT(replay_bytes) \
-  STAT(huge_pages)
+  STAT(huge_pages) \
+  STAT(rails) \
+  STAT(rails_opened) \
+  STAT(rails_failed) \
+  STAT(rail_bytes)
 // clang-format on
 
 // Each worker and the cache has its own, written under its lock.
@@ -101,7 +105,7 @@ inline constexpr StatField kStatFields[] = {
 // For a worker that has gone: these say what there is now, and not what has happened.
 inline Stats without_gauges(Stats stats) {
   stats.unexpected_bytes = stats.verbs_queue_pairs = stats.verbs_receive_bytes =
-      stats.replay_bytes = 0;
+      stats.replay_bytes = stats.rails = 0;
   return stats;
 }
 

@@ -12,8 +12,8 @@ class LinkEvents final : public LinkOwner {
              Error& shortage)
       : peers_(peers), protocols_(protocols), associations_(associations), shortage_(shortage) {}
 
-  Admission admit(Transport& transport, const Address& initiator, uint8_t generation) override {
-    return associations_.admit(transport, initiator, generation);
+  Admission admit(Transport& transport, const Address& initiator, Intent intent) override {
+    return associations_.admit(transport, initiator, intent);
   }
   bool doubts_address(const Address& initiator) noexcept override {
     return protocols_.is_server && initiator.has(Address::kNamed) && !peers_.has_met(initiator);
@@ -43,8 +43,10 @@ class LinkEvents final : public LinkOwner {
     }
   }
   void holds_back(Link& link) noexcept override { protocols_.await(peer_of(link)); }
-  void direct_finished(void* request) noexcept override {
-    protocols_.rendezvous.direct_finished(request_of(request));
+  void direct_finished(Link& link, void* request) noexcept override {
+    association::Rails* rails = peer_of(link).rails();
+    if (rails == nullptr || !rails->piece_finished(link, request))
+      protocols_.rendezvous.direct_finished(request_of(request));
   }
   void one_sided_finished(void* request, OneSidedEnd end) noexcept override {
     protocols_.one_sided.finished(request_of(request), end);

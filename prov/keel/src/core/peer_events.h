@@ -49,6 +49,9 @@ class PeerEvents final : public association::User {
   void acknowledged(Association& association) noexcept override {
     protocols_.rendezvous.acknowledged(entry_of(association));
   }
+  void read_ended(void* request, bool is_whole) noexcept override {
+    protocols_.rendezvous.direct_finished(*static_cast<proto::Request*>(request), is_whole);
+  }
   void link_ending(Association& association, bool has_broken) noexcept override;
   void lacked_memory() noexcept override { shortage = Error(FI_ENOMEM); }
   void lacked_resource(Association& association) noexcept override;

@@ -71,6 +71,7 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
     if (!is_up(peer) && !can_get_link(peer)) continue;
     // At exit, the buffers of unfinished operations may be gone.
     if (!says_goodbye && is_up(peer)) peer.link->drop_buffers();
+    if (!says_goodbye && peer.rails() != nullptr) peer.rails()->stop();
     if (protocols_.linger.step(peer, !says_goodbye || has_said_goodbye(peer)) ||
         (proto::Protocols::owes(peer) && !has_said_goodbye(peer))) {
       // The link finds out what has arrived only if it is asked.

@@ -148,12 +148,32 @@ int copy_choice(fid_ep* handle, size_t length, fi_keel_copy_choice* choice) {
   });
 }
 
+std::vector<association::RailReport> rails_of(Endpoint& endpoint, fi_addr_t index) {
+  const auto visiting = endpoint.domain().visit();
+  const std::lock_guard lock(endpoint.worker().lock);
+  const association::Rails* rails = endpoint.worker().peers().at(index).rails();
+  return rails != nullptr ? rails->describe() : std::vector<association::RailReport>();
+}
+
+int each_rail(fid_ep* handle, fi_addr_t index, void (*visit)(const fi_keel_rail*, void*),
+              void* argument) {
+  return guarded([&] {
+    require(visit != nullptr, FI_EINVAL, "visit is null");
+    for (const association::RailReport& each : rails_of(endpoint_of(handle), index)) {
+      const fi_keel_rail rail{each.is_ordered ? 1 : 0, each.bytes, each.share,
+                              each.bytes_per_second, each.route.c_str()};
+      visit(&rail, argument);
+    }
+    return 0;
+  });
+}
+
 fi_keel_ops_fabric fabric_extensions = {sizeof fabric_extensions, each_endpoint, export_monitor,
                                         release_monitor};
 fi_keel_ops_domain domain_extensions = {sizeof domain_extensions, each_counter, try_cache,
                                         describe_progress};
 fi_keel_ops_endpoint endpoint_extensions = {sizeof endpoint_extensions, describe_peer, each_queued,
-                                            copy_choice};
+                                            copy_choice, each_rail};
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "ofi/snapshot.h"
 
 #include <cinttypes>
+#include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -106,6 +107,7 @@ class Snapshot {
     json["unexpected"] = unexpected.finish(name);
     json["pending"] = pending.finish(name);
     json["peers"] = describe_peers();
+    json["rails"] = describe_rails();
     json["causes"] = causes_;
   }
 
@@ -226,6 +228,22 @@ class Snapshot {
             {"state", trouble != nullptr ? trouble : state},
             {"path", path_name(report.path)},
             {"reason", report.reason.substr(0, FI_KEEL_TEXT_MAX)}};
+  }
+
+  Json describe_rails() const {
+    Json entries = Json::array();
+    size_t count = 0;
+    for (core::PeerEntry& peer : worker_.peers().all()) {
+      if (peer.rails() == nullptr) continue;
+      for (const association::RailReport& rail : peer.rails()->describe())
+        if (rail.bytes != 0 && count++ < kMostPeersShown)
+          entries.push_back({{"peer", worker_.peers().describe(peer)},
+                             {"route", rail.route},
+                             {"bytes", rail.bytes},
+                             {"percent", std::lround(100 * rail.share)},
+                             {"mbit_per_s", std::lround(8e-6 * rail.bytes_per_second)}});
+    }
+    return {{"count", count}, {"entries", entries}};
   }
 
   // Those in trouble come first.

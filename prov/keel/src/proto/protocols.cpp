@@ -57,6 +57,8 @@ void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
       return rma.on_write_rts(peer, packet);
     case Kind::read_cts:
       return rma.on_read_cts(peer, packet);
+    case Kind::read_rts:
+      return rendezvous.on_read_rts(peer, packet);
     case Kind::ack:
     case Kind::reply:
       return replies.on_answer(peer, packet);

@@ -67,6 +67,11 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
   end.in_checked.unlink();
   end.in_stealable.unlink();
   if (end.rkey) request.peer->link->direct->release_rkey(std::exchange(end.rkey, {}));
+  if (association::Rails* rails = request.peer->rails()) {
+    if (end.role == End::Role::source) rails->withdraw(static_cast<uint64_t>(end.id));
+    if (end.role == End::Role::sink && end.partner)
+      rails->forget(static_cast<uint64_t>(*end.partner));
+  }
   if (status == Status::ok) note_use(end);
   if (end.purpose != End::Purpose::peer_rma) {
     if (status != Status::ok) request.extras().failure = status_error(status);
@@ -154,6 +159,7 @@ bool Rendezvous::send_opening(End& end, Kind kind, const void* head, size_t size
   PacketHeader header = end.request.header;
   header.kind = static_cast<uint8_t>(kind);
   if (kind == Kind::rts) header.length = end.digest;
+  if (end.is_pulled) header.flags |= kPulls;
   if (end.is_redone) header.flags |= kRedone;
   const size_t ranges = kind == Kind::rts ? 0 : header.length * sizeof(TargetRange);
   std::byte* payload = peer.reserve(size + ranges);
@@ -184,11 +190,14 @@ bool Rendezvous::admits_rma(const Peer& peer) const noexcept {
   return peer.rendezvous.how_many(End::Purpose::peer_rma) < 2 * protocols_.windows.requests;
 }
 
-void Rendezvous::direct_finished(Request& request) noexcept {
+void Rendezvous::direct_finished(Request& request, bool is_whole) noexcept {
   End& end = request.rendezvous();
   KEEL_ASSERT(end.is_in_flight);
   end.is_in_flight = false;
-  if (end.role == End::Role::sink) {
+  if (!is_whole) {
+    end.forget_remote();
+    redo(end);
+  } else if (end.role == End::Role::sink) {
     end.to_read = {};
     advance(end);
   } else if (request.state == State::awaiting_device) {

@@ -90,14 +90,17 @@ class Rendezvous {
   bool admits_rma(const Peer& peer) const noexcept;
   void serve_write(Request& request, const Rts& rts, const RegionSet& regions,
                    Status status) noexcept;
-  void serve_read(Request& request, const Cts& cts, const RegionSet& regions,
-                  Status status) noexcept;
+  void serve_read(Request& request, const Cts& cts, const RegionSet& regions, Status status,
+                  bool may_be_pulled) noexcept;
 
+  void on_read_rts(Peer& peer, const Packet& packet) noexcept;
   void on_cts(Peer& peer, const Packet& packet) noexcept;
   void on_fragment(Peer& peer, const Packet& packet) noexcept;
   void on_written(Peer& peer, const Packet& packet) noexcept;
   void on_fin(Peer& peer, const Packet& packet) noexcept;
-  void direct_finished(Request& request) noexcept;
+  // Only a read on rails can end without being whole.
+  void direct_finished(Request& request, bool is_whole = true) noexcept;
+  static void distrust(const Request& request, size_t size) noexcept;
 
   // These are in rendezvous_cancel.cpp. The first returns false if it must be called again.
   bool ask_to_drop(End& end) noexcept;
@@ -141,7 +144,7 @@ class Rendezvous {
   static bool send_last(End& end, Kind kind) noexcept;
   static bool send_opening(End& end, Kind kind, const void* head, size_t size) noexcept;
   static bool is_served_read(const End& end) {
-    return end.purpose == End::Purpose::peer_rma && end.request.state == State::awaiting_fin;
+    return end.is_pushed_read() && end.request.state == State::awaiting_fin;
   }
   static bool is_live_send(const End& end) {
     return end.purpose == End::Purpose::send && !end.request.is_abandoned();

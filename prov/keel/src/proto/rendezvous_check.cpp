@@ -3,6 +3,8 @@
 //
 // A put is not checked. Its target may see the bytes and change them at once, so a difference would
 // prove nothing, and the put must not land twice.
+#include "association/associations.h"
+#include "memory/cache.h"
 #include "proto/protocols.h"
 
 namespace keel::proto {
@@ -10,11 +12,10 @@ namespace {
 
 using memory::Samples;
 
-// Both ends must agree on the seed, and the source of an RMA read has no id that the sink knows.
+// Both ends must agree on the seed, and the source of a pushed read has no id that the sink knows.
 Samples samples_of(const RendezvousEnd& end, size_t size) {
   const bool is_source = end.role == RendezvousEnd::Role::source;
-  const bool takes_partners =
-      is_source ? end.purpose == RendezvousEnd::Purpose::peer_rma : end.partner.has_value();
+  const bool takes_partners = is_source ? end.is_pushed_read() : end.partner.has_value();
   return {size, static_cast<uint64_t>(takes_partners ? *end.partner : end.id)};
 }
 
@@ -75,11 +76,19 @@ bool Rendezvous::passes_check(End& sink) noexcept {
          Samples::digest_of(samples_of(sink, sink.size).read(sink.start)) == expected;
 }
 
+// Any other device that has registered the buffer is likely to have the same old pages.
+void Rendezvous::distrust(const Request& request, size_t size) noexcept {
+  const LocalBuffer buffer = request.part({0, size});
+  request.peer->link->direct->distrust(buffer);
+  for (const association::TransportSlot& slot : request.peer->owner->transports)
+    if (memory::Cache* cache = slot.driver->cache()) cache->invalidate(buffer.range());
+}
+
 void Rendezvous::ask_again(End& sink) noexcept {
   ++protocols_.stats.transfers_redone;
   if (Link* link = sink.request.peer->link) {
     if (sink.rkey) link->direct->release_rkey(std::exchange(sink.rkey, {}));
-    link->direct->distrust(sink.request.part({0, sink.size}));
+    distrust(sink.request, sink.size);
   }
   sink.forget_remote();
   sink.in_checked.unlink();

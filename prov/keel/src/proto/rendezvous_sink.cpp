@@ -73,7 +73,7 @@ void Rendezvous::begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept 
   if (age == Age::lapsed || !peer.can_copy()) {
     // The source can still write the bytes, on the next link. But a write may be made twice, and
     // the target of a put may have changed its bytes in between.
-    sink.wants_key = could_read && sink.purpose != End::Purpose::peer_rma;
+    sink.wants_key = could_read && sink.purpose != End::Purpose::peer_rma && !sink.is_pulled;
   } else if (could_read && peer.link->caps.direct_read && (rts.digest == 0 || size == rts.size)) {
     // The digest is of the whole message, so one that is cut short comes in packets.
     sink.remote = rts.buffer;
@@ -112,11 +112,28 @@ void Rendezvous::begin_read(End& sink) noexcept {
   Link& link = *sink.request.peer->link;
   const IoList& into = sink.request.data;
   sink.size = into.size();
-  if (suits_direct(into, sink.size)) plan(sink, Transfer::rma_read, {});
+  if (suits_direct(into, sink.size)) {
+    association::Rails* rails = sink.request.peer->rails_for(sink.size);
+    sink.is_pulled = rails != nullptr && rails->should_read(sink.size);
+    if (!sink.is_pulled) plan(sink, Transfer::rma_read, {});
+  }
   if (sink.plan.method == CopyMethod::direct)
     sink.rkey = link.direct->make_rkey(sink.request.part({0, sink.size}), Access::write);
   if (!sink.rkey) sink.plan.method = CopyMethod::pipelined;
   ask_for(sink, {0, sink.size});
+}
+
+// The target may send fragments instead, and the sink has been ready for those until now.
+void Rendezvous::on_read_rts(Peer& peer, const Packet& packet) noexcept {
+  End* sink = find(peer, RequestId{packet.header.tag}, End::Role::sink);
+  Rts rts;
+  if (sink == nullptr || !PayloadReader(packet).take(rts) || !sink->is_pulled || sink->partner ||
+      sink->request.state != State::awaiting_data || sink->pushed.size() != sink->size ||
+      rts.size != sink->size)
+    return peer.reject("an RTS for no read of ours");
+  if (peer.is_replay()) rts.buffer = {};
+  sink->pushed = {};
+  begin_sink(*sink, {rts, static_cast<memory::Samples::Digest>(packet.header.data)}, Age::earlier);
 }
 
 // In a window of messages, word of these writes lies behind all the RTS packets, and waiting for
@@ -167,12 +184,16 @@ bool Rendezvous::send_cts(End& sink) noexcept {
 Direct Rendezvous::read(End& sink, Range range) noexcept {
   if (!sink.remote) return Direct::refused;
   Request& request = sink.request;
-  const Peer& peer = *request.peer;
+  Peer& peer = *request.peer;
   LocalBuffer into = request.part(range);
   into.is_exposed = sink.purpose == End::Purpose::peer_rma;
-  const Direct outcome = !peer.can_copy()
-                             ? Direct::refused
-                             : peer.link->direct->read(into, sink.remote + range.start, &request);
+  Direct outcome = Direct::refused;
+  if (peer.can_copy()) {
+    association::Rails* rails = range.start == 0 ? peer.rails_for(range.size()) : nullptr;
+    outcome = rails != nullptr
+                  ? rails->read(into, sink.remote, static_cast<uint64_t>(*sink.partner), &request)
+                  : peer.link->direct->read(into, sink.remote + range.start, &request);
+  }
   if (outcome == Direct::refused) sink.forget_remote();
   return outcome;
 }
@@ -265,7 +286,7 @@ void Rendezvous::on_written(Peer& peer, const Packet& packet) noexcept {
   const Status status = status_of(packet.header);
   // The write may have ended with its link, so the source sends those bytes again.
   if (sink == nullptr || (status == Status::ok && peer.is_replay())) return;
-  if (status != Status::ok && !sink->partner) {
+  if (status != Status::ok && (!sink->partner || (sink->is_pulled && !sink->is_in_flight))) {
     undo_spoiling(*sink);
     conclude(*sink, status);
     return finish(*sink);

@@ -33,7 +33,7 @@ void Rendezvous::announce(End& source) noexcept {
   if ((request.flags & FI_INJECT) == 0 && suits_direct(request.data, size))
     source.rkey = request.peer->link->direct->make_rkey(request.part({0, size}), Access::read);
   // An RMA write's target is told of no failure.
-  if (source.rkey && request.kind() == Kind::message)
+  if (source.rkey && source.purpose == End::Purpose::send)
     request.peer->link->direct->allow_lending(source.rkey);
   if (source.rkey) take_samples(source, size);
   send_soon(source, State::must_send_rts);
@@ -43,7 +43,17 @@ bool Rendezvous::send_rts(End& source) noexcept {
   Request& request = source.request;
   const Rts rts{source.id, request.data.size(), source.rkey.buffer};
   const Kind kind = source.purpose == End::Purpose::own_rma ? Kind::write_rts : Kind::rts;
-  if (!send_opening(source, kind, &rts, sizeof rts)) return false;
+  Peer& peer = *request.peer;
+  // The keys go first, or the sink would leave it all to the ordered link.
+  if (association::Rails* rails = source.rkey ? peer.rails_for(rts.size) : nullptr;
+      rails != nullptr &&
+      !rails->share(static_cast<uint64_t>(source.id), request.part({0, rts.size}),
+                    source.purpose == End::Purpose::send))
+    return false;
+  if (source.is_pulled ? !peer.try_send(make_header(Kind::read_rts, *source.partner, source.digest),
+                                        {&rts, sizeof rts}, {0, sizeof rts})
+                       : !send_opening(source, kind, &rts, sizeof rts))
+    return false;
   request.unlink();
   request.enter(State::awaiting_cts);
   if (request.peer->link->caps.direct_needs_cpu && request.peer->rendezvous.takes_early_ &&
@@ -64,28 +74,29 @@ void Rendezvous::send_early(End& source) noexcept {
 }
 
 void Rendezvous::serve_read(Request& request, const Cts& cts, const RegionSet& regions,
-                            Status status) noexcept {
+                            Status status, bool may_be_pulled) noexcept {
   End& source = begin(request, End::Role::source, End::Purpose::peer_rma);
   source.regions = regions;
-  if (status == Status::ok) return push(source, cts);
   source.partner = cts.sink;
   source.partner_key = cts.buffer;
-  end_early(source, status);
+  if (status != Status::ok) return end_early(source, status);
+  source.is_pulled = may_be_pulled && !cts.buffer && request.peer->rails_for(cts.end) != nullptr;
+  source.is_pulled ? announce(source) : push(source, cts);
 }
 
 void Rendezvous::on_cts(Peer& peer, const Packet& packet) noexcept {
   End* source = find(peer, RequestId{packet.header.tag}, End::Role::source);
   if (source == nullptr) return;
   Cts cts;
-  if (!PayloadReader(packet).take(cts) || source->purpose == End::Purpose::peer_rma ||
+  if (!PayloadReader(packet).take(cts) || source->is_pushed_read() ||
+      (source->is_pulled && cts.buffer) ||
       // Our device may report a write only after its sink has asked for the bytes again.
       (source->is_in_flight && (cts.buffer || source->request.state != State::awaiting_fin)) ||
       source->request.state == State::must_send_rts || cts.start >= cts.end ||
       cts.end > source->request.data.size())
     return peer.reject("a CTS for bytes that were not announced");
   if (peer.is_replay()) cts.buffer = {};
-  if ((packet.header.flags & kRedone) != 0)
-    peer.link->direct->distrust(source->request.part({0, source->request.data.size()}));
+  if ((packet.header.flags & kRedone) != 0) distrust(source->request, source->request.data.size());
   peer.rendezvous.takes_early_ = (packet.header.flags & kTakesEarly) != 0;
   if (peer.rendezvous.takes_early_) {
     cts.start = std::min<uint64_t>(source->sent_early, cts.end - 1);
@@ -146,11 +157,11 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
   return packets;
 }
 
-// The initiator of an RMA read sends no FIN, since its target has nothing left to wait for.
+// The sink of a pushed read sends no FIN, since its source has nothing left to wait for.
 void Rendezvous::sent_everything(End& source) noexcept {
   Request& request = source.request;
   request.unlink();
-  if (source.purpose != End::Purpose::peer_rma) return request.enter(State::awaiting_fin);
+  if (!source.is_pushed_read() && !source.outcome) return request.enter(State::awaiting_fin);
   if (source.is_in_flight) return request.enter(State::awaiting_device);
   if (!source.outcome) conclude(source, Status::ok);
   finish(source);
@@ -159,7 +170,7 @@ void Rendezvous::sent_everything(End& source) noexcept {
 void Rendezvous::on_fin(Peer& peer, const Packet& packet) noexcept {
   End* source = find(peer, RequestId{packet.header.tag}, End::Role::source);
   if (source == nullptr) return;
-  if (source->purpose == End::Purpose::peer_rma ||
+  if (source->is_pushed_read() ||
       (source->is_in_flight && source->request.state != State::awaiting_fin))
     return peer.reject("a FIN for a transfer that is not over");
   if (source->is_in_flight) {

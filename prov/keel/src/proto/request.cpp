@@ -41,7 +41,7 @@ constexpr StateRule kRules[] = {
      kUnsent | kUnmatched | kSink | any_of({must_send_written, awaiting_fin})},
     {must_send_rts, "must_send_rts", kUnsent},
     {must_send_cts, "must_send_cts", kUnsent | kUnmatched | kSink},
-    {must_send_written, "must_send_written", any_of({created}) | kSource},
+    {must_send_written, "must_send_written", any_of({created, must_send_rts}) | kSource},
     {must_send_fin, "must_send_fin", kUnmatched | kSink},
     {unreported, "unreported", ~any_of({unreported, done})},
     {done, "done", ~any_of({done})},

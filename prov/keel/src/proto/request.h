@@ -84,7 +84,7 @@ struct RendezvousEnd {
   const Role role;
   const Purpose purpose;
   RequestId id{};
-  // The other end. A source learns it from the CTS, and the source of an RMA read has none.
+  // The other end. A source learns it from the CTS, and the sink of a pushed read has none.
   std::optional<RequestId> partner;
   ListHook in_peer;
   // For a peer's RMA, until it has its outcome.
@@ -95,6 +95,8 @@ struct RendezvousEnd {
   // The sink had a key, which lapsed with its link; and it is to make one when it sends its CTS.
   bool had_key = false;
   bool wants_key = false;
+  // An RMA read that goes like a message, so that its sink can use rails.
+  bool is_pulled = false;
   // A device is at work on the buffer.
   bool is_in_flight = false;
   // A FIN that has come before our device said that its write is over.
@@ -129,6 +131,9 @@ struct RendezvousEnd {
   // It has spoiled its samples; and their check has failed.
   bool is_spoiled = false;
   bool is_redone = false;
+
+  // The source of an RMA read that sends or writes the bytes. It gets no CTS and no FIN.
+  bool is_pushed_read() const { return purpose == Purpose::peer_rma && !is_pulled; }
 
   // It will not copy from or to the partner's buffer again.
   void forget_remote() {

@@ -288,10 +288,11 @@ void Rma::on_read_cts(Peer& peer, const Packet& packet) {
   if ((packet.header.flags & kRedone) != 0) {
     // It has been counted.
     request.entry.flags = 0;
-    if (target.status == Status::ok) peer.link->direct->distrust(request.part({0, target.size}));
+    if (target.status == Status::ok) Rendezvous::distrust(request, target.size);
   }
   if (peer.is_replay()) cts.buffer = {};
-  protocols_.rendezvous.serve_read(request, cts, target.regions, target.status);
+  protocols_.rendezvous.serve_read(request, cts, target.regions, target.status,
+                                   (packet.header.flags & kPulls) != 0);
 }
 
 }  // namespace keel::proto

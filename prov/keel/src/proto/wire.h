@@ -36,6 +36,8 @@ enum class Kind : uint8_t {
   closing,
   // cancellations.h
   cancel,
+  // rendezvous.h
+  read_rts,
 };
 
 enum PacketFlags : uint8_t {
@@ -44,6 +46,8 @@ enum PacketFlags : uint8_t {
   kWantsAck = 4,
   // A credit_request that is for payload, and not for envelopes.
   kLacksPayload = 8,
+  // A read_cts whose sink would rather read the bytes itself, and so hopes for a read_rts.
+  kPulls = 8,
   kFetches = 16,
   // A CTS from a sink that keeps the early fragments of that RTS.
   kTakesEarly = 32,

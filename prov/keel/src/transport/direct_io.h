@@ -29,8 +29,13 @@ struct LocalBuffer {
   memory::Desc desc = memory::Desc::none;
   // The target of a peer's put, which the application may watch or unmap at any time.
   bool is_exposed = false;
+  // For a piece: all of the buffer, which is what a device is to register.
+  Range whole{};
 
   Range range() const { return Range::of(data, size); }
+  LocalBuffer part(Range part) const {
+    return {data + part.start, part.size(), desc, is_exposed, range()};
+  }
 };
 
 // Opens a local buffer to one peer until it is released.
@@ -116,13 +121,16 @@ struct CopyPlan {
 // that has none. A packet is delivered only after the writes that were started before it.
 class DirectIo {
  public:
+  // So many reads with one key may be under way.
+  static constexpr size_t kReadsPerKey = 2;
+
   static DirectIo& none();
 
   virtual RemoteKey make_rkey(LocalBuffer /*buffer*/, Access /*access*/) noexcept { return {}; }
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
   // Whether a key that the peer has keeps that pinned region in use.
   virtual bool holds(memory::Desc /*desc*/) const noexcept { return false; }
-  // A transfer has shown that the buffer's registration may have old pages.
+  // A transfer has shown that the buffer's pinned region may have old pages.
   virtual void distrust(LocalBuffer /*buffer*/) noexcept {}
   // Between `reserve` and `commit`: with that packet we are done with a key of the peer's. The
   // last packet of every transfer must say so, since a link may rely on it to end the key.

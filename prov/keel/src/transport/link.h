@@ -94,6 +94,8 @@ struct LinkCaps {
   bool can_break = false;
   // Direct access uses registrations, which may outlast the pages that they were made for.
   bool keeps_pages = false;
+  // The network may limit each connection, so that a second to `Link::reached_at` adds bandwidth.
+  bool may_gain_by_streams = false;
 
   bool spares_copy(size_t size, memory::Desc desc) const {
     return size > pinned_eager_limit && memory::may_be_pinned(desc);
@@ -112,6 +114,8 @@ struct PathReport {
   fi_keel_path path;
   fi_keel_staging staging;
   std::string reason;
+  // The part of that which tells it from other links to the peer.
+  std::string route{};
 };
 
 // Places in a link's stream, in any unit. The defaults are for one whose packets arrive at once.
@@ -208,6 +212,11 @@ class Link {
   virtual void cut(Error cause) noexcept { abort(std::move(cause)); }
   // Goes down without delivering anything more.
   virtual void abort(Error cause) noexcept = 0;
+  // The same, and its owner hears no more of it.
+  void discard() noexcept {
+    owner = nullptr;
+    abort({FI_ESHUTDOWN, "another link stays"});
+  }
   // After `abort`: whether the peer can no longer write to our memory.
   virtual bool is_halted() noexcept { return true; }
 
@@ -217,6 +226,8 @@ class Link {
   // Set once packets from the peer can arrive.
   bool is_receiving = false;
   bool is_aborted = false;
+  // As in Intent.
+  uint8_t rail = 0;
   // Set by the time the link is ready, as are the optional parts.
   LinkCaps caps;
   DirectIo* direct = &DirectIo::none();

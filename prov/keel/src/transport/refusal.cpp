@@ -15,6 +15,8 @@ Error explain(Refusal refusal) noexcept {
               "whether its device has a queue pair left"};
     case Refusal::no_descriptors:
       return {FI_EMFILE, "the peer has no file descriptor for a connection"};
+    case Refusal::no_rail:
+      return {FI_ECONNABORTED, "the peer takes no more rails"};
     case Refusal::wrong_endpoint:
       return {FI_ECONNREFUSED, "another endpoint has that port"};
     case Refusal::no_secret:

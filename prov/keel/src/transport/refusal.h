@@ -17,6 +17,7 @@ enum class Refusal : uint8_t {
   connected,
   no_memory,
   no_descriptors,
+  no_rail,
   // The rest are final.
   wrong_endpoint,
   no_secret,

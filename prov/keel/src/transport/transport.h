@@ -45,6 +45,33 @@ struct LinkHistory {
   Ip reached_at;
   // The peer's Transport::spare_ip.
   Ip spare_ip;
+  // The number of our latest rail.
+  uint8_t last_rail = 0;
+};
+
+// What an initiator's handshake says of the link that it wants.
+struct Intent {
+  // As in LinkHistory.
+  uint8_t generation = 0;
+  // If not 0, the link is a rail: it takes no packets, and only its initiator reads on it.
+  uint8_t rail = 0;
+};
+
+// A network that is slower than another by this factor is no rail beside that.
+constexpr unsigned kFarSlower = 8;
+
+struct RailAddress {
+  Ip ip;
+  Ip netmask;
+  // It may reach addresses outside its subnet.
+  bool may_be_routed = false;
+};
+
+struct RailRequest {
+  // The first is unset for another stream beside the ordered link.
+  Ip from;
+  Ip to;
+  uint8_t number = 0;
 };
 
 // What becomes of an incoming connection, once the peer has proved who it is.
@@ -59,6 +86,7 @@ struct Admission {
     wait,
     // The peer has a link, which is being probed.
     connected,
+    no_rail,
   };
   Verdict verdict;
   Link* own = nullptr;
@@ -69,8 +97,8 @@ class Transport;
 // The worker, as its transports see it. They call it from `connect`, `poll`, `service` and `tick`.
 class LinkOwner {
  public:
-  // `generation` is the initiator's, as in LinkHistory. Throws std::bad_alloc.
-  virtual Admission admit(Transport& transport, const Address& initiator, uint8_t generation) = 0;
+  // Throws std::bad_alloc.
+  virtual Admission admit(Transport& transport, const Address& initiator, Intent intent) = 0;
   // A server knows a client that has a socket address by that, and the client states it. Whether
   // the transport must first see who answers there.
   virtual bool doubts_address(const Address& initiator) noexcept = 0;
@@ -85,7 +113,7 @@ class LinkOwner {
   virtual size_t deliver(Link& link, std::span<const Packet> packets) noexcept = 0;
   // A packet waits for more, or else for the next poll. The application may make neither call.
   virtual void holds_back(Link& link) noexcept = 0;
-  virtual void direct_finished(void* request) noexcept = 0;
+  virtual void direct_finished(Link& link, void* request) noexcept = 0;
   // They end in the order in which they began.
   virtual void one_sided_finished(void* request, OneSidedEnd end) noexcept = 0;
   // For a put that is under way when its link begins to close.
@@ -158,6 +186,13 @@ class Transport {
   // A link for that. It needs a vacancy in the quota. Throws.
   virtual Link& introduce(const Address& /*peer*/) { throw Error(FI_ENOSYS); }
 
+  // Its addresses that can carry rails beside that link, of any transport. The best come first.
+  virtual std::vector<RailAddress> rail_addresses(const Link& /*ordered*/) const { return {}; }
+  // As `connect`.
+  virtual Link& connect_rail(const Address& /*peer*/, const RailRequest& /*request*/) {
+    throw Error(FI_ENOSYS);
+  }
+
   // One that has no links, and accepts peers in `service`, may say no until it has one.
   virtual bool needs_polls() const noexcept { return true; }
   // Delivers what has arrived. Returns how much happened.
@@ -208,6 +243,7 @@ class Driver {
   // Whether its links begin only by introduction; and whether its own are allowed only for that.
   virtual bool needs_introductions() const { return false; }
   virtual bool only_introduces() const { return false; }
+  virtual bool has_only_rails() const { return false; }
   // The registration cache, if the transport registers memory.
   virtual memory::Cache* cache() { return nullptr; }
   // What it counts itself, apart from that cache. Any thread may ask.

@@ -59,6 +59,10 @@ TEST(a_bad_value_is_named_with_what_is_accepted) {
   for (const char* range : {"0", "9-8", "1-65536", "-5", "5-", "1-2-3", "http"})
     CHECK_HAS(thrown_by([&] { with("FI_KEEL_PORT_RANGE", range); }), "such as 50000-50255");
   CHECK_HAS(thrown_by([] { with("FI_KEEL_EAGER_LIMIT", "1g"); }), "from 0 to 512 KiB");
+  for (const char* count : {"0", "17", "-1", "two"})
+    CHECK_HAS(thrown_by([&] { with("FI_KEEL_MAX_RAILS", count); }), "a count from 1 to 16");
+  CHECK(with("FI_KEEL_MAX_RAILS", "Off").max_rails == 1 &&
+        with("FI_KEEL_MAX_RAILS", "auto").max_rails == 8);
   CHECK_HAS(thrown_by([] { with("FI_KEEL_SHM_DIR", "here"); }), "an absolute path");
   CHECK_HAS(thrown_by([] { with("FI_MR_CACHE_MONITOR", "magic"); }), "or disabled");
 }

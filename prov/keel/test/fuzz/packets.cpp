@@ -29,12 +29,12 @@ class RoguePeer final : public tcp::Socket::Handler {
   }
 
   // Replaces its connection. The worker may refuse the new one.
-  void call() {
+  void connect() {
     line_.reset();
     for (int i = 0; i < 2; ++i) worker_.progress();
     line_.emplace(tcp::Handshake(address, key_, worker_.address()));
     line_->socket = std::make_unique<tcp::Socket>(
-        sockets_, tcp::Socket::dial(address.ip, worker_.address().port, kSecond), *this);
+        sockets_, tcp::Socket::connect(address.ip, worker_.address().port, kSecond), *this);
     line_->socket->reset_on_close();
     while (!line_->socket->has_connected()) continue;
     std::optional<Refusal> refusal = Refusal::none;
@@ -70,7 +70,7 @@ class Target {
     protocols().completions.transmit_queue = protocols().completions.receive_queue = &queue_;
     if (over_tcp) rogue_.emplace(worker_);
     peer_ = &worker_.peers().at(addresses_.insert(rogue_ ? rogue_->address : worker_.address()));
-    rogue_ ? call_anew(input) : worker_.connect(*peer_);
+    rogue_ ? connect_anew(input) : worker_.connect(*peer_);
     const IoList memory = buffer(40000);
     region_.key = 1;
     region_.start = reinterpret_cast<uintptr_t>(memory.front());
@@ -96,7 +96,7 @@ class Target {
       case 3:
         return void(worker_.progress());
       case 4:
-        return rogue_ && calls_++ < 2 ? call_anew(input) : forge(input);
+        return rogue_ && connections_++ < 2 ? connect_anew(input) : forge(input);
       default:
         return forge(input);
     }
@@ -138,6 +138,7 @@ class Target {
     resources.drivers.push_back(shm::open_driver({resources.settings, {}}));
     if (!over_tcp) return resources;
     resources.settings.eager_limit = 10000;
+    resources.settings.stripe_unit = 16;
     resources.drivers.push_back(tcp::open_driver(
         {resources.settings, Address::of_service(Ip::resolve("127.0.0.1", true), 0)}, false));
     return resources;
@@ -166,8 +167,8 @@ class Target {
   }
 
   // Its hello is true, but for the fields that the input changes.
-  void call_anew(FuzzedDataProvider& input) {
-    rogue_->call();
+  void connect_anew(FuzzedDataProvider& input) {
+    rogue_->connect();
     association::Hello hello{7, peer_->has_begun() ? peer_->own_id : 0,
                              peer_->replay.acknowledged(), peer_->delivered, tcp::kPacketLimit};
     hello.generation = 1;
@@ -182,11 +183,13 @@ class Target {
         {tcp::FrameType::packet, 0, 0, sizeof hello, {control_header(association::Control::hello)}},
         &hello, sizeof hello);
     worker_.progress();
+    // As if it were on another host. Its rails never come up, since it accepts nothing.
+    if (peer_->link != nullptr) peer_->link->caps.may_gain_by_streams = true;
   }
 
   static uint8_t kind(FuzzedDataProvider& input) {
-    constexpr auto kOwnKinds = static_cast<uint8_t>(Kind::cancel) + 1;
-    const auto choice = input.ConsumeIntegralInRange<uint8_t>(0, kOwnKinds + 6);
+    constexpr auto kOwnKinds = static_cast<uint8_t>(Kind::read_rts) + 1;
+    const auto choice = input.ConsumeIntegralInRange<uint8_t>(0, kOwnKinds + 8);
     return choice <= kOwnKinds
                ? choice
                : static_cast<uint8_t>(association::Control::hello) + choice - kOwnKinds - 1;
@@ -232,7 +235,7 @@ class Target {
   core::Worker worker_;
   std::optional<RoguePeer> rogue_;
   core::PeerEntry* peer_;
-  unsigned calls_ = 0;
+  unsigned connections_ = 0;
 };
 
 }  // namespace

@@ -22,6 +22,8 @@ struct Pipe {
     uint64_t returned_key = 0;
   };
 
+  bool can_carry() const { return !is_broken && !is_stalled && !travelling.empty(); }
+
   Address from;
   uint64_t to = 0;
   std::deque<Item> travelling;
@@ -34,11 +36,12 @@ struct Pipe {
   bool has_reader_gone = false;
   bool is_closed_in_order = false;
   unsigned fabric = 0;
-  // For a connection, whose caller makes both directions. Its writer learns of a silent break only
-  // by trying to get through.
+  // For a connection, whose initiator makes both directions. Its writer learns of a silent break
+  // only by trying to get through.
   std::shared_ptr<Pipe> reverse;
   std::shared_ptr<Pipe> one_sided;
-  uint8_t generation = 0;
+  Intent intent;
+  bool is_stalled = false;
   bool is_accepted = false;
   bool is_silent = false;
   // For a pipe of puts and gets that the reader's device serves. Once one has failed, so do all
@@ -72,6 +75,7 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
       device_rma = this;
     caps.can_suspend = network.shape.most_links != 0 && fabric == 0;
     caps.can_break = network.shape.can_break;
+    caps.may_gain_by_streams = network.shape.has_rails;
     caps.keeps_pages = network.shape.direct == DirectAccess::by_device;
     if (caps.direct_needs_cpu) caps.eager_fragment = kSmallestPacketLimit * 2 / 3;
   }
@@ -87,6 +91,8 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
   void commit(const PacketHeader& header, size_t size, Urgency /*urgency*/) noexcept override {
     const InTest test;
     network_.expect(std::exchange(is_reserved_, false), "a commit has no reservation");
+    network_.expect(rail == 0, "a packet is sent on a rail");
+    network_.pulled_reads += proto::kind_of(header) == proto::Kind::read_rts ? 1 : 0;
     Pipe::Item& item = post();
     item.header = header;
     item.returned_key = std::exchange(returned_key_, 0);
@@ -113,7 +119,7 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
     return {{reinterpret_cast<uintptr_t>(buffer.data), network_.keys_made_}};
   }
   void release_rkey(const RemoteKey& rkey) noexcept override {
-    network_.expect(caps.direct_needs_cpu || state != State::ready ||
+    network_.expect(caps.direct_needs_cpu || state != State::ready || rail != 0 ||
                         network_.keys_.at(rkey.buffer.key).is_returned,
                     "a transfer has ended, and its key has not been returned");
     network_.expect(network_.keys_.erase(rkey.buffer.key) == 1, "a key is released twice");
@@ -175,7 +181,8 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
     ++rma->started;
     return OneSided::started;
   }
-  CopyPlan plan_copy(size_t /*size*/, CopyCase of, RemoteBuffer /*source*/) noexcept override {
+  CopyPlan plan_copy(size_t size, CopyCase of, RemoteBuffer source) noexcept override {
+    if (network_.shape.has_rails) return DirectIo::plan_copy(size, of, source);
     const size_t methods = caps.direct_needs_cpu && of.transfer != Transfer::rma_read ? 3 : 2;
     return {static_cast<CopyMethod>(network_.below(methods)), of, network_.time, {}};
   }
@@ -349,16 +356,30 @@ class SimTransport final : public Transport {
       if (!accept_all()) throw Error(FI_ENOMEM);
       throw Unreachable(Error(FI_ECONNREFUSED), departure->second);
     }
-    network_.expect(quota() == nullptr || quota_.may_connect(), "a call has no room");
+    network_.expect(quota() == nullptr || quota_.may_connect(), "a connection has no room");
     quota_.accepted_in_a_row = 0;
     SimLink& link = links_.emplace_back(network_, context_, peer, fabric_);
     // This attempt will be found to have failed, as when the peer's side is short of something.
     if (network_.one_in(network_.connect_refusal_odds)) {
       link.close(Error(FI_ENOMEM), Fate::failed);
     } else {
-      network_.shape.can_break ? dial(link, history) : send_hello(link);
+      network_.shape.can_break ? open(link, {history.generation}) : send_hello(link);
     }
     count_links();
+    return link;
+  }
+  std::vector<RailAddress> rail_addresses(const Link& /*ordered*/) const override {
+    if (!network_.shape.has_rails || fabric_ != 0) return {};
+    RailAddress address;
+    address.ip.bytes.back() = static_cast<uint8_t>(context_.self.id);
+    return {address};
+  }
+  Link& connect_rail(const Address& peer, const RailRequest& request) override {
+    const InTest test;
+    if (network_.one_in(network_.connect_refusal_odds)) throw Error(FI_EMFILE);
+    SimLink& link = links_.emplace_back(network_, context_, peer, fabric_);
+    link.rail = request.number;
+    open(link, {0, request.number});
     return link;
   }
   const LinkQuota* quota() const noexcept override { return quota_.limit != 0 ? &quota_ : nullptr; }
@@ -367,7 +388,7 @@ class SimTransport final : public Transport {
     const InTest test;
     if (quota() != nullptr && quota_.is_our_turn())
       in_keel([&] { context_.owner.quota_changed(); });
-    const bool has_no_calls = accept_all();
+    const bool has_none_pending = accept_all();
     unsigned work = 0;
     // Each poll begins with another link.
     if (!links_.empty()) links_.splice(links_.end(), links_, links_.begin());
@@ -381,8 +402,8 @@ class SimTransport final : public Transport {
           link->out->has_reader_gone)
         link->close(Error(FI_ECONNRESET), fate_behind(*link));
       work += drain(*link);
-      const bool is_drained =
-          link->is_receiving ? link->in->arrived.empty() : has_no_calls || network_.shape.can_break;
+      const bool is_drained = link->is_receiving ? link->in->arrived.empty()
+                                                 : has_none_pending || network_.shape.can_break;
       if (link->state != Link::State::closing || !(link->is_aborted || is_drained) ||
           !link->is_halted()) {
         ++link;
@@ -425,7 +446,7 @@ class SimTransport final : public Transport {
     quota_.used = links_.size();
     quota_.connecting =
         static_cast<size_t>(std::ranges::count(links_, Link::State::connecting, &Link::state));
-    quota_.waiting = callers_;
+    quota_.waiting = waiting_;
     network_.most_links_seen = std::max(network_.most_links_seen, quota_.used);
     network_.expect(quota_.used <= quota_.limit, "an endpoint has too many links");
     has_quota_changed_ = has_quota_changed_ || quota_.used != before.used ||
@@ -446,7 +467,7 @@ class SimTransport final : public Transport {
     return pipe;
   }
 
-  void dial(SimLink& link, const LinkHistory& history) const {
+  void open(SimLink& link, Intent intent) const {
     link.in = link.out = make_pipe(context_.self.without_secret(), link.remote.id);
     if (!link.remote.has_secret()) return link.close(Error(FI_EACCES), Fate::failed);
     if (link.remote.id == context_.self.id) {
@@ -454,10 +475,10 @@ class SimTransport final : public Transport {
       return;
     }
     link.in = link.out->reverse = make_pipe(link.remote, context_.self.id);
-    link.out->generation = history.generation;
+    link.out->intent = intent;
     if (const auto peer = network_.transports_[fabric_].find(link.remote.id);
         peer != network_.transports_[fabric_].end())
-      peer->second->calls_.push_back(link.out);
+      peer->second->pending_.push_back(link.out);
   }
 
   void establish(SimLink& link) const {
@@ -469,7 +490,7 @@ class SimTransport final : public Transport {
     link.out = make_pipe(context_.self, link.remote.id);
     if (const auto peer = network_.transports_[0].find(link.remote.id);
         peer != network_.transports_[0].end())
-      peer->second->calls_.push_back(link.out);
+      peer->second->pending_.push_back(link.out);
     if ((network_.shape.is_optimistic && quota() == nullptr) || link.in) make_ready(link);
   }
 
@@ -478,12 +499,12 @@ class SimTransport final : public Transport {
     in_keel([&] { context_.owner.link_ready(link); });
   }
 
-  // Returns false if some call has to wait for memory.
+  // Returns false if some connection has to wait for memory.
   bool accept_all() {
-    callers_ = 0;
+    waiting_ = 0;
     try {
-      for (auto call = calls_.begin(); call != calls_.end();)
-        call = accept(*call) ? calls_.erase(call) : std::next(call);
+      for (auto call = pending_.begin(); call != pending_.end();)
+        call = accept(*call) ? pending_.erase(call) : std::next(call);
       return true;
     } catch (const std::bad_alloc&) {
       context_.owner.cannot_accept(Error(FI_ENOMEM));
@@ -496,7 +517,8 @@ class SimTransport final : public Transport {
     if (is_connection && (pipe->is_broken || network_.departed_.contains(context_.self.id)))
       return true;
     const Admission admission =
-        in_keel([&] { return context_.owner.admit(*this, pipe->from, pipe->generation); });
+        in_keel([&] { return context_.owner.admit(*this, pipe->from, pipe->intent); });
+    if (admission.verdict == Admission::no_rail) return pipe->has_reader_gone = true;
     if (admission.verdict == Admission::wait || admission.verdict == Admission::connected)
       return false;
     auto* link = static_cast<SimLink*>(admission.own);
@@ -506,11 +528,12 @@ class SimTransport final : public Transport {
                                                              context_.self.id > pipe->from.id))))
       return false;
     if (link == nullptr && quota() != nullptr && links_.size() == quota_.limit) {
-      ++callers_;
+      ++waiting_;
       return false;
     }
     if (link == nullptr) {
       link = &links_.emplace_back(network_, context_, pipe->from, fabric_);
+      link->rail = pipe->intent.rail;
       ++quota_.accepted_in_a_row;
       if (!in_keel([&] { return context_.owner.adopt(*this, *link); })) {
         links_.pop_back();
@@ -539,7 +562,8 @@ class SimTransport final : public Transport {
     if (link.out && !link.is_aborted && !network_.holds_completions &&
         !(link.caps.can_suspend && link.state == Link::State::ready && network_.one_in(2)))
       for (void* request : std::exchange(link.out->finished, {}))
-        in_keel([&] { context_.owner.direct_finished(request); }), ++work;
+        if (!link.is_aborted)
+          in_keel([&] { context_.owner.direct_finished(link, request); }), ++work;
     if (link.rma && !link.is_aborted) {
       for (const auto& outcome : std::exchange(link.rma->outcomes, {}))
         in_keel([&] { context_.owner.one_sided_finished(outcome.first, outcome.second); }), ++work;
@@ -566,9 +590,9 @@ class SimTransport final : public Transport {
   const TransportContext context_;
   const unsigned fabric_;
   std::list<SimLink> links_;
-  std::list<std::shared_ptr<Pipe>> calls_;
+  std::list<std::shared_ptr<Pipe>> pending_;
   LinkQuota quota_;
-  size_t callers_ = 0;
+  size_t waiting_ = 0;
   bool has_quota_changed_ = false;
 };
 
@@ -646,14 +670,13 @@ void Network::carry_some() {
   std::erase_if(pipes_, [](const auto& pipe) { return pipe->is_broken; });
   if (pipes_.empty()) return;
   Pipe& pipe = *pipes_[below(pipes_.size())];
-  for (size_t left = 1 + below(8); left != 0 && !pipe.is_broken && !pipe.travelling.empty(); --left)
-    carry(pipe);
+  for (size_t left = 1 + below(8); left != 0 && pipe.can_carry(); --left) carry(pipe);
 }
 
 void Network::carry_all() {
   std::erase_if(pipes_, [](const auto& pipe) { return pipe->is_broken; });
   for (const auto& pipe : pipes_)
-    while (!pipe->is_broken && !pipe->travelling.empty()) carry(*pipe);
+    while (pipe->can_carry()) carry(*pipe);
 }
 
 // A direct copy that is under way gets half done.
@@ -682,6 +705,15 @@ void Network::cut(uint64_t one, uint64_t other, unsigned fabrics) {
     pipe->is_silent = true;
     sever(*pipe);
   }
+}
+
+void Network::harm_a_rail() {
+  std::vector<Pipe*> rails;
+  for (const auto& pipe : pipes_)
+    if (pipe->intent.rail != 0 && !pipe->is_broken) rails.push_back(pipe.get());
+  if (rails.empty()) return;
+  Pipe& pipe = *rails[below(rails.size())];
+  one_in(2) ? sever(pipe) : void(pipe.is_stalled = true);
 }
 
 void Network::kill(uint64_t id) {

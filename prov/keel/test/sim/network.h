@@ -29,6 +29,8 @@ struct NetworkShape {
   // Each endpoint has a second transport of that kind, with larger packets and no limit on links.
   bool has_fallback = false;
   Nanos peer_timeout = Settings().peer_timeout;
+  // Each endpoint has a second address, and a read of 128 bytes is large. It needs `can_break`.
+  bool has_rails = false;
 };
 
 struct Pipe;
@@ -54,6 +56,8 @@ class Network {
   void reset(uint64_t one, uint64_t other);
   // The same in silence, and no new link can be made until `heal`. `fabrics` has a bit for each.
   void cut(uint64_t one, uint64_t other, unsigned fabrics = 3);
+  // One rail breaks, or carries nothing more.
+  void harm_a_rail();
   void heal() { cut_.clear(); }
   // The endpoint's process dies: its peers can no longer reach it or its memory.
   void kill(uint64_t id);
@@ -101,6 +105,7 @@ class Network {
   size_t most_links_seen = 0;
   size_t torn_copies = 0;
   size_t cuts_for_buffer = 0;
+  size_t pulled_reads = 0;
   size_t open_keys() const { return keys_.size(); }
 
  private:

@@ -17,6 +17,7 @@ Node::Node(Network& network, uint64_t own_id, const proto::ProtocolOptions& opti
     : id(own_id), network_(network) {
   resources.clock = Clock(network.time);
   resources.settings.peer_timeout = network.shape.peer_timeout;
+  if (network.shape.has_rails) resources.settings.stripe_unit = 2;
   resources.drivers.push_back(network.make_driver(0));
   if (network.shape.has_fallback) resources.drivers.push_back(network.make_driver(1));
   worker.emplace(resources, core::Worker::Options{address_of(id), {}, {}, options});

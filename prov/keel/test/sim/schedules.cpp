@@ -36,6 +36,7 @@ struct Coverage {
   size_t torn_copies = 0;
   size_t cuts_for_buffer = 0;
   size_t closings = 0;
+  size_t pulled_reads = 0;
   Model::Cancelled cancelled;
 };
 
@@ -82,14 +83,14 @@ class Schedule {
     for (uint64_t id = 1, count = 2 + below(3); id <= count; ++id)
       players_.emplace_back(network_, id, options);
     for (Player& player : players_)
-      if (!one_in(3)) {
+      if (!one_in(3) && !network_.shape.has_rails) {
         player.node.worker->protocols().is_server = true;
         model_.servers.insert(player.node.id);
       }
     network_.silence_odds = one_in(3) ? 6 : 0;
     model_.loses_acknowledgements =
         network_.silence_odds != 0 || (network_.shape.can_break && network_.serve_alone);
-    if (network_.shape.direct == DirectAccess::by_device && one_in(2))
+    if (network_.shape.direct == DirectAccess::by_device && one_in(2) && !network_.shape.has_rails)
       network_.old_pages = [this](LocalBuffer buffer, Access /*access*/) {
         // Puts are not checked.
         return std::vector(
@@ -132,9 +133,11 @@ class Schedule {
         {&Schedule::close_region, below(4)},
         {&Schedule::forget, one_in(3) ? 8 : 0},
         {&Schedule::disrupt, one_in(2) ? 1 : 0},
-        {&Schedule::flap, network_.shape.can_break ? below(16) : 0}};
+        {&Schedule::flap, network_.shape.can_break ? below(network_.shape.has_rails ? 3 : 16) : 0},
+        {&Schedule::harm_a_rail, network_.shape.has_rails ? below(10) : 0}};
     std::vector<Action> actions;
     for (const auto& [action, weight] : weights) actions.insert(actions.end(), weight, action);
+    if (network_.shape.has_rails) open_rails();
     for (int round = 0; round < 2; ++round) {
       for (size_t steps = 50 + below(400); steps != 0; --steps) {
         Player& player = players_[below(players_.size())];
@@ -193,14 +196,17 @@ class Schedule {
     constexpr uint32_t kEagerLimits[] = {0, 100, kSmallestPacketLimit, 10000};
     const auto direct = static_cast<DirectAccess>(seed % 3);
     const uint64_t faults = direct != DirectAccess::by_cpu ? seed / 504 % 4 : 0;
-    return {direct,
-            size_t{1} << seed / 3 % 7,
-            kEagerLimits[seed / 21 % 4],
-            seed / 84 % 2 == 0,
-            seed / 168 % 3 == 2 ? size_t{2} : 0,
-            faults != 0,
-            faults == 3,
-            faults == 2 ? kSecond : kForEver};
+    const bool has_few_links = seed / 168 % 3 == 2;
+    return {
+        direct,
+        size_t{1} << seed / 3 % 7,
+        kEagerLimits[seed / 21 % 4],
+        seed / 84 % 2 == 0,
+        has_few_links ? size_t{2} : 0,
+        faults != 0,
+        faults == 3,
+        faults == 2 ? kSecond : kForEver,
+        faults != 0 && direct == DirectAccess::by_device && !has_few_links && seed / 2016 % 2 == 1};
   }
 
   bool is_region(const std::byte* data) const {
@@ -215,6 +221,7 @@ class Schedule {
   Player& anyone() { return players_[below(players_.size())]; }
   size_t any_size() {
     constexpr size_t kBounds[] = {9, 33, 70, 4097, 4097, 9000, kLargest};
+    if (network_.shape.has_rails && !one_in(4)) return kLargest - below(kLargest / 2);
     return below(kBounds[below(std::size(kBounds))]);
   }
   IoList pieces_of(Operation& operation) {
@@ -255,7 +262,7 @@ class Schedule {
     send_one(player, (one_in(3) ? anyone() : players_[0]).node.id, size, transmit_flags(size));
   }
 
-  // Enough injects to be parked, after which their sender may close.
+  // Enough injects to run out of credit, after which their sender may close.
   void flood(Player& player) {
     const uint64_t to = anyone().node.id;
     for (size_t count = below(12); count != 0; --count) {
@@ -456,6 +463,16 @@ class Schedule {
       turn(110 * kMillisecond, one_in(4) ? &anyone() : nullptr);
   }
 
+  // Most schedules would be over before their traffic had opened any.
+  void open_rails() {
+    for (Player& from : players_)
+      for (Player& to : players_) send_one(from, to.node.id, kLargest, FI_COMPLETION), catch_up();
+    settle();
+    for (int turns = 0; turns < 4; ++turns) turn(kMillisecond);
+  }
+
+  void harm_a_rail(Player& /*player*/) { network_.harm_a_rail(); }
+
   void disrupt(Player& player) {
     const size_t choice = below(4);
     if (choice == 0) {
@@ -553,6 +570,7 @@ class Schedule {
     coverage_.cancelled.withdrawn += model_.cancelled.withdrawn;
     coverage_.cancelled.abandoned += model_.cancelled.abandoned;
     coverage_.cancelled.by_ending_link += model_.cancelled.by_ending_link;
+    coverage_.pulled_reads += network_.pulled_reads;
     coverage_.flushed += network_.flushed;
     coverage_.torn_copies += network_.torn_copies;
     coverage_.cuts_for_buffer += network_.cuts_for_buffer;
@@ -653,6 +671,10 @@ TEST(seeded_schedules_agree_with_the_model) {
                              coverage.stats.path_changes,
                              coverage.stats.packets_replayed,
                              coverage.closings,
+                             coverage.pulled_reads,
+                             coverage.stats.rails_opened,
+                             coverage.stats.rails_failed,
+                             coverage.stats.rail_bytes / kLargest,
                              coverage.stats.credit_waits,
                              coverage.stats.credit_overdrafts,
                              coverage.stats.links_released,

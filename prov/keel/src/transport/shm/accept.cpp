@@ -152,7 +152,7 @@ bool Transport::admit(const Pending& pending, const Greeting& greeting) {
 
 // Null while a link that the initiator has released is still here.
 Link* Transport::link_for(const Pending& pending, const Hello& hello) {
-  const Admission admission = context_.owner.admit(*this, hello.from, 0);
+  const Admission admission = context_.owner.admit(*this, hello.from, {});
   if (admission.verdict == Admission::wait) return nullptr;
   if (admission.verdict == Admission::connected) throw Error(FI_EISCONN, "it is connected already");
   if (auto* link = static_cast<Link*>(admission.own)) {

@@ -184,7 +184,8 @@ Refusal Listener::admit(Line& line, const Address& peer) {
   const TransportContext& context = transport_.context;
   if (peer.id == context.self.id) throw Error(FI_EINVAL, "it claims to be this endpoint");
 
-  const Admission admission = context.owner.admit(transport_, peer, line.handshake.generation());
+  const Admission admission = context.owner.admit(transport_, peer, line.handshake.intent());
+  if (admission.verdict == Admission::no_rail) return Refusal::no_rail;
   if (admission.verdict == Admission::wait) return Refusal::busy;
   if (admission.verdict == Admission::connected) return Refusal::connected;
   auto* link = static_cast<Link*>(admission.own);
@@ -194,6 +195,7 @@ Refusal Listener::admit(Line& line, const Address& peer) {
     return Refusal::busy;
   if (link == nullptr) {
     link = &transport_.new_link(peer);
+    link->rail = line.handshake.intent().rail;
     if (!context.owner.adopt(transport_, *link)) {
       transport_.destroy(*link);
       throw Error(FI_ECONNABORTED, "it has been given up");

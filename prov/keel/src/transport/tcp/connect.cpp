@@ -21,8 +21,8 @@ constexpr uint16_t kProbePort = 0;
 }  // namespace
 
 Connector::Connector(Transport& transport, Link& link, std::vector<Ip> ips,
-                     const LinkHistory& history)
-    : transport_(transport), link_(link), history_(history) {
+                     const LinkHistory& history, const Ip& from)
+    : transport_(transport), link_(link), history_(history), from_(from) {
   if (const auto last = std::ranges::find(ips, history.reached_at); last != ips.end())
     std::rotate(ips.begin(), last, last + 1);
   Nanos due = transport_.context.clock.coarse_now();
@@ -65,11 +65,11 @@ bool Connector::tick(Nanos time) noexcept {
 void Connector::start(Attempt& attempt) {
   const TransportContext& context = transport_.context;
   attempt.line.emplace(
-      Handshake(context.self, context.auth_key, link_.remote, history_.generation));
+      Handshake(context.self, context.auth_key, link_.remote, {history_.generation, link_.rail}));
   attempt.line->socket = std::make_unique<Socket>(
       transport_.sockets,
       Socket::connect(attempt.ip, attempt.is_probe ? kProbePort : link_.remote.port,
-                      attempt.is_probe ? kConnectTimeout / 4 : kConnectTimeout),
+                      attempt.is_probe ? kConnectTimeout / 4 : kConnectTimeout, from_),
       attempt);
   attempt.line->socket->watch_output(true);
   // On a short path it has connected by now, and the next poll may be a long way off.

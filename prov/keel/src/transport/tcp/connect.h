@@ -15,7 +15,8 @@ class Transport;
 class Connector {
  public:
   // Throws for a shortage. It tries nothing until `tick`.
-  Connector(Transport& transport, Link& link, std::vector<Ip> ips, const LinkHistory& history);
+  Connector(Transport& transport, Link& link, std::vector<Ip> ips, const LinkHistory& history,
+            const Ip& from);
 
   // Starts the attempts that are due. Returns whether some are still to start.
   bool tick(Nanos time) noexcept;
@@ -56,6 +57,8 @@ class Connector {
   Transport& transport_;
   Link& link_;
   const LinkHistory history_;
+  // Unset if the kernel is to choose.
+  const Ip from_;
   std::list<Attempt> attempts_;
 };
 

@@ -11,12 +11,12 @@ void Greeting::check_start(std::span<const std::byte> bytes) {
 }
 
 Handshake::Handshake(const Address& self, const AuthKey& auth_key, const Address& acceptor,
-                     uint8_t generation)
+                     Intent intent)
     : self_(self),
       auth_key_(auth_key),
       peer_(acceptor),
       key_(ProofKey::for_connecting(acceptor, auth_key)),
-      generation_(generation) {}
+      intent_(intent) {}
 
 Handshake::Handshake(const Address& self, const AuthKey& auth_key)
     : self_(self), auth_key_(auth_key) {}
@@ -29,7 +29,7 @@ void Handshake::advance(const Greeting& greeting) {
 Greeting Handshake::speak() {
   Greeting greeting;
   greeting.step = step_;
-  greeting.generation = generation_;
+  greeting.intent = intent_;
   greeting.credential = key_->credential();
   if (step_ == Step::proof) greeting.claim = self_.claim();
   greeting.to = peer_.id;
@@ -59,7 +59,7 @@ Refusal Handshake::hear(const Greeting& greeting) {
   if (step_ == Step::proof && Address::id_for(greeting.claim) != sender.id)
     return Refusal::not_its_address;
   peer_ = sender;
-  generation_ = greeting.generation;
+  intent_ = greeting.intent;
   advance(greeting);
   return Refusal::none;
 }

@@ -10,6 +10,7 @@
 #include "base/address.h"
 #include "base/hash.h"
 #include "transport/proof.h"
+#include "transport/transport.h"
 
 namespace keel::tcp {
 
@@ -22,9 +23,8 @@ struct Greeting {
   Refusal refusal = Refusal::none;
   Step step = Step::hello;
   Credential credential = Credential::none;
-  // The initiator's, as in LinkHistory.
-  uint8_t generation = 0;
-  uint8_t reserved = 0;
+  // The initiator's.
+  Intent intent;
   // 0 if the initiator knows only a service.
   uint64_t to = 0;
   Address::Bytes from{};
@@ -44,7 +44,7 @@ class Handshake {
  public:
   // For an initiator, and for an acceptor.
   Handshake(const Address& self, const AuthKey& auth_key, const Address& acceptor,
-            uint8_t generation = 0);
+            Intent intent = {});
   Handshake(const Address& self, const AuthKey& auth_key);
 
   // The step of the next message, whichever side sends it.
@@ -54,7 +54,7 @@ class Handshake {
   Refusal hear(const Greeting& greeting);
   // Once `hear` has succeeded.
   const Address& peer() const { return peer_; }
-  uint8_t generation() const { return generation_; }
+  Intent intent() const { return intent_; }
 
  private:
   void advance(const Greeting& greeting);
@@ -65,7 +65,7 @@ class Handshake {
   // An acceptor has it from the hello on.
   std::optional<ProofKey> key_;
   Step step_ = Step::hello;
-  uint8_t generation_ = 0;
+  Intent intent_;
   Digest last_proof_{};
 };
 

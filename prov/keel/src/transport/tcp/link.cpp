@@ -50,20 +50,21 @@ void Link::establish(std::unique_ptr<Socket> socket, const Address& peer) noexce
   }
   in_timed_.unlink();
   reached_at = listening_ip();
+  caps.may_gain_by_streams = !transport_.routes_.is_own(reached_at);
   state = State::ready;
   is_receiving = true;
-  ++transport_.stats().peers_connected;
+  transport_.stats().peers_connected += rail == 0 ? 1 : 0;
   transport_.context.owner.identified(*this);
   transport_.context.owner.link_ready(*this);
-  log::info([&] { return "peer " + remote.text() + ": TCP: " + describe().reason; });
+  if (rail == 0 && state == State::ready)
+    log::info([&] { return "peer " + remote.text() + ": TCP: " + describe().reason; });
   // Last, since `peer` may be the connector's.
   connector.reset();
 }
 
 PathReport Link::describe() const {
-  return {FI_KEEL_PATH_TCP, FI_KEEL_STAGING_RING,
-          format("%s; from %s to %s", why_chosen.c_str(), socket_->own_ip().text().c_str(),
-                 socket_->peer_ip().text().c_str())};
+  const std::string route = "from " + socket_->own_ip().text() + " to " + socket_->peer_ip().text();
+  return {FI_KEEL_PATH_TCP, FI_KEEL_STAGING_RING, why_chosen + "; " + route, route};
 }
 
 unsigned Link::on_ready(uint32_t events) noexcept {
@@ -83,7 +84,7 @@ unsigned Link::on_ready(uint32_t events) noexcept {
 RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   try {
     transport_.grants_.reserve();
-    auto* grant = new Grant{*this, {buffer.data, buffer.size}, access, {}, {}, {}};
+    auto* grant = new Grant{*this, {buffer.data, buffer.size}, access};
     grant->key = transport_.grants_.add(*grant);
     grants_.push_back(*grant);
     write_grant_count_ += access == Access::write ? 1 : 0;
@@ -95,24 +96,26 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
 
 void Link::release_rkey(const RemoteKey& rkey) noexcept {
   auto* grant = static_cast<Grant*>(rkey.handle);
-  if (state == State::ready && (grant->answer.hook.is_linked() || grant == sink_grant_))
+  if (state == State::ready &&
+      (std::ranges::any_of(grant->answers, &Bulk::is_moving) || grant == sink_grant_))
     reject("word that a transfer is over, in the middle of it");
   write_grant_count_ -= grant->access == Access::write ? 1 : 0;
   transport_.grants_.remove(grant->key);
   delete grant;
 }
 
-// `chunk` is the part of `whole` that is moving now, if any. Returns false if there is no memory.
-bool Link::substitute(Bulk& bulk, std::span<std::byte>& whole, std::span<std::byte>* chunk,
-                      Access access) noexcept {
-  if (bulk.substitute) return true;
-  bulk.substitute.reset(new (std::nothrow) std::byte[whole.size()]);
-  if (!bulk.substitute) return false;
-  if (access == Access::read) std::ranges::copy(whole, bulk.substitute.get());
-  const std::byte* old = whole.data();
-  for (std::span<std::byte>* part : {&bulk.left, chunk, &whole})
+// Moves `whole` to memory of our own, and with it those of `parts` that are set. Returns false if
+// there is none.
+bool Link::substitute(Substitute& memory, std::span<std::byte>& whole,
+                      std::initializer_list<std::span<std::byte>*> parts, Access access) noexcept {
+  if (memory) return true;
+  memory.reset(new (std::nothrow) std::byte[whole.size()]);
+  if (!memory) return false;
+  if (access == Access::read) std::ranges::copy(whole, memory.get());
+  for (std::span<std::byte>* part : parts)
     if (part != nullptr && !part->empty())
-      *part = {&bulk.substitute[part->data() - old], part->size()};
+      *part = {&memory[part->data() - whole.data()], part->size()};
+  whole = {memory.get(), whole.size()};
   return true;
 }
 
@@ -124,10 +127,13 @@ LetGo Link::let_go(const RemoteKey& rkey, const void* request) noexcept {
                                                                                    : nullptr;
   };
   if (auto* grant = static_cast<Grant*>(rkey.handle)) {
+    auto& [one, other] = grant->answers;
     // The kernel has the pages themselves.
-    if (grant->answer.is_lent && grant->answer.hook.is_linked()) return LetGo::never;
-    if (!substitute(grant->answer, grant->bytes,
-                    grant == sink_grant_ ? &sink_ : chunk_of(grant->answer), grant->access))
+    if ((one.is_lent && one.is_moving()) || (other.is_lent && other.is_moving()) ||
+        !substitute(grant->substitute, grant->bytes,
+                    {&one.left, &other.left, grant == sink_grant_ ? &sink_ : chunk_of(one),
+                     chunk_of(other)},
+                    grant->access))
       return LetGo::never;
   }
   for (List<Bulk>* own : {&sends_, &unasked_reads_, &reads_}) {
@@ -136,7 +142,8 @@ LetGo Link::let_go(const RemoteKey& rkey, const void* request) noexcept {
       std::span<std::byte>* chunk = chunk_of(bulk);
       const size_t moving = chunk != nullptr ? chunk->size() : 0;
       std::span rest(bulk.left.data() - moving, moving + bulk.left.size());
-      if (!substitute(bulk, rest, chunk, own == &sends_ ? Access::read : Access::write))
+      if (!substitute(bulk.substitute, rest, {&bulk.left, chunk},
+                      own == &sends_ ? Access::read : Access::write))
         return LetGo::never;
     }
   }
@@ -147,7 +154,7 @@ void Link::finish(Bulk& bulk) noexcept {
   void* request = bulk.request;
   if (request == nullptr) return bulk.hook.unlink();
   delete &bulk;
-  transport_.context.owner.direct_finished(request);
+  transport_.context.owner.direct_finished(*this, request);
 }
 
 // A peer that connected to us may have done so from an address at which it does not listen.

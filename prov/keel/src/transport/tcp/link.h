@@ -28,7 +28,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
   void allow_lending(const RemoteKey& rkey) noexcept override {
-    static_cast<Grant*>(rkey.handle)->answer.may_be_lent = true;
+    for (Bulk& answer : static_cast<Grant*>(rkey.handle)->answers) answer.may_be_lent = true;
   }
   LetGo let_go(const RemoteKey& rkey, const void* request) noexcept override;
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
@@ -62,8 +62,13 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   // A key's first byte has this address, since 0 would mean none.
   static constexpr uint64_t kFirstAddress = 1;
 
+  // It has taken the place of the application's buffer.
+  using Substitute = std::unique_ptr<std::byte[]>;
+
   // Bytes of the application's that are on their way. It is in a list until they have all moved.
   struct Bulk {
+    bool is_moving() const { return hook.is_linked(); }
+
     std::span<std::byte> left;
     RemoteBuffer remote;
     // For LinkOwner::direct_finished. Null for the answer to a peer's read, which a Grant owns.
@@ -71,8 +76,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
     ListHook hook;
     bool may_be_lent = false;
     bool is_lent = false;
-    // Has taken the place of the application's buffer.
-    std::unique_ptr<std::byte[]> substitute{};
+    Substitute substitute{};
   };
 
   // What stands behind a RemoteKey.
@@ -81,12 +85,14 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
     std::span<std::byte> bytes;
     Access access;
     Key key{};
-    Bulk answer;
-    ListHook hook;
+    std::array<Bulk, kReadsPerKey> answers{};
+    Substitute substitute{};
+    ListHook hook{};
   };
 
-  bool substitute(Bulk& bulk, std::span<std::byte>& whole, std::span<std::byte>* chunk,
-                  Access access) noexcept;
+  static bool substitute(Substitute& memory, std::span<std::byte>& whole,
+                         std::initializer_list<std::span<std::byte>*> parts,
+                         Access access) noexcept;
 
   bool has_kernel_room(size_t size) noexcept;
   void stage(Frame frame, Urgency urgency = Urgency::normal) noexcept;

@@ -141,7 +141,7 @@ Link::Grant* Link::admit(const Span& span, Access access, std::span<std::byte>& 
   const uint64_t offset = span.address - kFirstAddress;
   if (grant == nullptr || &grant->link != this || grant->access != access || span.size == 0 ||
       offset > grant->bytes.size() || span.size > grant->bytes.size() - offset ||
-      grant->answer.hook.is_linked()) {
+      std::ranges::all_of(grant->answers, &Bulk::is_moving)) {
     reject("a transfer that no key allows");
     return nullptr;
   }
@@ -155,9 +155,10 @@ void Link::on_frame(const Frame& frame) noexcept {
   switch (frame.type) {
     case FrameType::read:
       if (std::span<std::byte> bytes; Grant* grant = admit(frame.span, Access::read, bytes)) {
-        grant->answer.left = bytes;
-        grant->answer.is_lent = false;
-        sends_.push_back(grant->answer);
+        Bulk& answer = *std::ranges::find_if_not(grant->answers, &Bulk::is_moving);
+        answer.left = bytes;
+        answer.is_lent = false;
+        sends_.push_back(answer);
         push_soon();
       }
       return;

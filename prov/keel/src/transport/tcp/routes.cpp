@@ -1,8 +1,9 @@
 #include "transport/tcp/routes.h"
 
-#include <net/if.h>
+#include <linux/if.h>
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 
 namespace keel::tcp {
@@ -19,9 +20,11 @@ bool is_side_door(const Interface& interface) {
          });
 }
 
+// IFF_RUNNING follows the carrier only after up to a second.
 auto merit_of(const Interface& interface) {
   return std::tuple(Routes::problem_of(interface).empty(), !is_side_door(interface),
-                    (interface.flags & IFF_RUNNING) != 0, interface.ip.is_v4(), interface.megabits);
+                    (interface.flags & (IFF_RUNNING | IFF_LOWER_UP)) != 0, interface.ip.is_v4(),
+                    interface.megabits);
 }
 
 }  // namespace
@@ -42,15 +45,20 @@ Routes::Routes(std::vector<Interface> interfaces, const Settings& settings, cons
       [](const Interface& one, const Interface& other) { return merit_of(one) > merit_of(other); });
   if (settings.iface.empty()) return;
   std::string seen;
+  const Interface* first = nullptr;
   for (const Interface& each : interfaces_) {
     const bool is_usable = problem_of(each).empty() || each.ip.is_relative();
     if (each.is_named(settings.iface) && is_usable) {
-      only_ = each.ip;
-      return;
+      if (first == nullptr) first = &each;
+      if (each.name != first->name) list_ = settings.iface;
     }
     seen +=
         format("%s%s (%s%s%s)", seen.empty() ? "" : "; ", each.name.c_str(), each.ip.text().c_str(),
                is_usable ? "" : ": ", is_usable ? "" : problem_of(each).data());
+  }
+  if (first != nullptr) {
+    if (list_.empty()) only_ = first->ip;
+    return;
   }
   // Otherwise it names an RDMA device, and verbs has checked that.
   const auto is_named = [&](const Interface& each) { return each.is_named(settings.iface); };
@@ -63,13 +71,47 @@ bool Routes::has_ipv6() const {
   return std::ranges::any_of(interfaces_, [](const Interface& each) { return !each.ip.is_v4(); });
 }
 
+bool Routes::is_allowed(const Interface& interface) const {
+  return problem_of(interface).empty() && (list_.empty() || interface.is_named(list_));
+}
+
+// An address has room for only a few. The best is followed by those that seem to lead somewhere.
 // An IPv4 address also fits a sockaddr_in6, as the last resort.
 void Routes::advertise(Address& self, int family) const {
   if (!only_.is_unspecified()) return self.add_ip(only_);
+  std::vector<Interface> allowed;
+  std::ranges::copy_if(interfaces_, std::back_inserter(allowed),
+                       [&](const Interface& each) { return is_allowed(each); });
+  if (allowed.size() >= Address::kMostIps)
+    std::stable_partition(allowed.begin() + 1, allowed.end(), [](const Interface& each) {
+      return each.is_lively && !is_side_door(each);
+    });
+  for (const Interface& each : allowed)
+    if (family == AF_INET6 && !each.ip.is_v4()) self.add_ip(each.ip);
+  for (const Interface& each : allowed)
+    if (each.ip.is_v4() || family != AF_INET) self.add_ip(each.ip);
+}
+
+// One with no carrier is included, since its cable may yet be mended.
+bool Routes::suits_rails(const Interface& interface) const {
+  if (!only_.is_unspecified() || !is_allowed(interface)) return false;
+  return !list_.empty() || (!is_side_door(interface) &&
+                            std::ranges::none_of(interfaces_, [&](const Interface& other) {
+                              return interface.megabits != 0 && is_allowed(other) &&
+                                     !is_side_door(other) &&
+                                     other.megabits > kFarSlower * interface.megabits;
+                            }));
+}
+
+std::vector<RailAddress> Routes::rails_beside(const Ip& own, const Ip& peer) const {
+  const auto used = std::ranges::find(interfaces_, own, &Interface::ip);
+  if (used == interfaces_.end()) return {};
+  std::set<std::string> names{used->name};
+  std::vector<RailAddress> addresses;
   for (const Interface& each : interfaces_)
-    if (family == AF_INET6 && problem_of(each).empty() && !each.ip.is_v4()) self.add_ip(each.ip);
-  for (const Interface& each : interfaces_)
-    if (problem_of(each).empty() && (each.ip.is_v4() || family != AF_INET)) self.add_ip(each.ip);
+    if (suits_rails(each) && each.ip.is_v4() == own.is_v4() && names.insert(each.name).second)
+      addresses.push_back({each.ip, each.netmask, !used->has_in_subnet(peer)});
+  return addresses;
 }
 
 bool Routes::is_own(const Ip& ip) const {

@@ -4,6 +4,7 @@
 
 #include "base/interfaces.h"
 #include "base/settings.h"
+#include "transport/transport.h"
 
 namespace keel::tcp {
 
@@ -23,13 +24,20 @@ class Routes {
   void advertise(Address& self, int family = AF_UNSPEC) const;
   // The peer's addresses that may lead to it, the likeliest first.
   std::vector<Ip> towards(const Address& peer) const;
+  bool is_own(const Ip& ip) const;
+  // Whether it may carry a rail; and one address for each such interface but that of `own`, for a
+  // link from there to `peer`.
+  bool suits_rails(const Interface& interface) const;
+  std::vector<RailAddress> rails_beside(const Ip& own, const Ip& peer) const;
 
  private:
-  bool is_own(const Ip& ip) const;
+  bool is_allowed(const Interface& interface) const;
 
   // The best first.
   std::vector<Interface> interfaces_;
   Ip only_;
+  // FI_KEEL_IFACE, if it names several of them.
+  std::string list_;
 };
 
 }  // namespace keel::tcp

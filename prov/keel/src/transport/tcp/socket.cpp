@@ -92,11 +92,17 @@ UniqueFd Socket::listen(const Ip& ip, uint16_t port, bool with_ipv6) {
   return listener;
 }
 
-UniqueFd Socket::connect(const Ip& ip, uint16_t port, Nanos patience) {
+UniqueFd Socket::connect(const Ip& ip, uint16_t port, Nanos patience, const Ip& from) {
   const sockaddr_storage name = ip.with_port(port);
   UniqueFd stream = open_stream(name.ss_family);
   allow_reuse(stream);
   set_option(stream, IPPROTO_TCP, TCP_USER_TIMEOUT, patience / kMillisecond);
+  // Two interfaces in one subnet are told apart by rules on the source address.
+  if (const sockaddr_storage own = from.with_port(0); from != Ip()) {
+    set_option(stream, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    checked(bind(stream.get(), reinterpret_cast<const sockaddr*>(&own), sizeof own),
+            "bind to an interface");
+  }
   const int failure =
       ::connect(stream.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 ? 0
                                                                                           : errno;

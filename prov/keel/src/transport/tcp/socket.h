@@ -65,7 +65,7 @@ class Socket {
   // These four throw. An unspecified `ip` listens at every address, and at those of IPv6 if asked.
   static UniqueFd listen(const Ip& ip, uint16_t port, bool with_ipv6);
   // The attempt ends by itself once the other host has been silent for `patience`.
-  static UniqueFd connect(const Ip& ip, uint16_t port, Nanos patience);
+  static UniqueFd connect(const Ip& ip, uint16_t port, Nanos patience, const Ip& from = {});
   // Nothing if no initiator waits.
   UniqueFd accept() const;
   bool has_connected() const;

@@ -53,9 +53,25 @@ keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) 
                        "the peer has no IP address that leads away from this "
                        "host; check its interfaces and FI_KEEL_IFACE"},
                       Fate::failed);
+  return connect(peer, ips, history, {});
+}
+
+std::vector<RailAddress> Transport::rail_addresses(const keel::Link& ordered) const {
+  const auto* link = dynamic_cast<const Link*>(&ordered);
+  if (link == nullptr || !link->caps.may_gain_by_streams || context.only_ip != Ip()) return {};
+  return routes_.rails_beside(link->socket_->own_ip(), link->reached_at);
+}
+
+keel::Link& Transport::connect_rail(const Address& peer, const RailRequest& request) {
+  return connect(peer, {request.to}, {}, request);
+}
+
+Link& Transport::connect(const Address& peer, const std::vector<Ip>& ips,
+                         const LinkHistory& history, const RailRequest& rail) {
   Link& link = new_link(peer);
+  link.rail = rail.number;
   try {
-    link.connector = std::make_unique<Connector>(*this, link, ips, history);
+    link.connector = std::make_unique<Connector>(*this, link, ips, history, rail.from);
   } catch (...) {
     destroy(link);
     throw;

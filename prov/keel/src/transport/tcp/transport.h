@@ -18,6 +18,8 @@ class Transport final : public keel::Transport {
     return peer.has(Address::kTcp) ? "" : "the peer has no TCP";
   }
   keel::Link& connect(const Address& peer, const LinkHistory& history) override;
+  std::vector<RailAddress> rail_addresses(const keel::Link& ordered) const override;
+  keel::Link& connect_rail(const Address& peer, const RailRequest& request) override;
   uint32_t replay_limit() const noexcept override { return kPacketLimit; }
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
@@ -44,6 +46,8 @@ class Transport final : public keel::Transport {
  private:
   friend class Link;
 
+  Link& connect(const Address& peer, const std::vector<Ip>& ips, const LinkHistory& history,
+                const RailRequest& rail);
   unsigned scan() noexcept;
   unsigned visit_due() noexcept;
   void note_traffic(Link& link) noexcept;

@@ -28,7 +28,7 @@ void Transport::listen() {
   checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
   set_nonblocking(channel_->fd);
   context_.urgent_events.add(channel_->fd);
-  if (is_spare_) return;
+  if (role_.is_spare) return;
   context_.self.flags |= Address::kVerbs;
   context_.self.port = ntohs(rdma_get_src_port(listener_.get()));
   // Callers take a loopback address for that port's.
@@ -122,7 +122,10 @@ std::optional<Refusal> Transport::admit(Pending& pending) {
   open_queues();
 
   const Address& peer = pending.peer;
-  const Admission admission = context_.owner.admit(*this, peer, pending.event.hello().generation);
+  const Intent intent = pending.event.hello().intent();
+  if (intent.rail != 0 ? !role_.has_rails : !role_.is_ordered) return Refusal::no_rail;
+  const Admission admission = context_.owner.admit(*this, peer, intent);
+  if (admission.verdict == Admission::no_rail) return Refusal::no_rail;
   auto* link = static_cast<Link*>(admission.own);
   pending.needs_room = admission.verdict == Admission::accept;
   if (admission.verdict == Admission::connected) return Refusal::busy;
@@ -135,10 +138,11 @@ std::optional<Refusal> Transport::admit(Pending& pending) {
       link != nullptr && link->phase_ <= Link::Phase::requested && !link->is_probe_;
   if (asks_too && context_.self.id > peer.id) return Refusal::crossed;
   const std::optional<Refusal> lacks_room =
-      is_spare_ ? std::optional(Refusal::no_memory) : std::nullopt;
+      role_.is_spare ? std::optional(Refusal::no_memory) : std::nullopt;
   if (link == nullptr) {
     if (!budget_.quota.has_vacancy()) return lacks_room;
     link = &new_link(peer);
+    link->rail = intent.rail;
     try {
       link->open_queue_pair();
       if (!context_.owner.adopt(*this, *link))

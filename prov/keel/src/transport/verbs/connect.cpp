@@ -31,7 +31,8 @@ bool has_no_route(int code) {
 }  // namespace
 
 std::string_view Transport::obstacle(const Address& peer) const noexcept {
-  return !channel_                    ? "our InfiniBand port has no IP address"
+  return !role_.is_ordered            ? "that RDMA port is only for rails"
+         : !channel_                  ? "our InfiniBand port has no IP address"
          : !peer.has(Address::kVerbs) ? "the peer has no RDMA device, or no IP address on it"
                                       : "";
 }
@@ -78,21 +79,42 @@ rdma_conn_param Transport::parameters(const Link& link, const Hello& hello) cons
 }
 
 keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) {
-  if (is_spare_ && history.spare_ip == Ip())
+  if (role_.is_spare && history.spare_ip == Ip())
     throw Unreachable({FI_EHOSTUNREACH, "no second RDMA port of the peer's is known"},
                       Fate::unknown);
   budget_.quota.accepted_in_a_row = 0;
   Link& link = new_link(peer);
-  if (is_spare_) link.remote.ip = history.spare_ip;
+  if (role_.is_spare) link.remote.ip = history.spare_ip;
   link.generation_ = history.generation;
   try {
     resolve(link);
   } catch (...) {
     destroy(link);
     const Error error = current_error();
-    if (is_shortage(error) && !is_spare_) throw;
-    if (is_spare_) throw Unreachable({FI_EHOSTUNREACH, error.what()}, Fate::cut_off);
+    if (is_shortage(error) && !role_.is_spare) throw;
+    if (role_.is_spare) throw Unreachable({FI_EHOSTUNREACH, error.what()}, Fate::cut_off);
     throw Unreachable(error, error.code() == FI_EHOSTUNREACH ? Fate::cut_off : Fate::failed);
+  }
+  return link;
+}
+
+std::vector<RailAddress> Transport::rail_addresses(const keel::Link& ordered) const {
+  const auto* link = dynamic_cast<const Link*>(&ordered);
+  if (!role_.has_rails || link == nullptr || &link->transport_ == this) return {};
+  const Port& first = link->transport_.device_.port();
+  return {{device_.port().ip, device_.port().netmask,
+           !is_in_subnet(link->remote.ip, first.ip, first.netmask)}};
+}
+
+keel::Link& Transport::connect_rail(const Address& peer, const RailRequest& request) {
+  Link& link = new_link(peer);
+  link.remote.ip = request.to;
+  link.rail = request.number;
+  try {
+    resolve(link);
+  } catch (...) {
+    destroy(link);
+    throw;
   }
   return link;
 }
@@ -187,7 +209,8 @@ void Transport::request(Link& link) {
       throw Error(FI_EAGAIN, "the peer has not finished its handshake");
     hello = own_hello(&link, Refusal::none);
     hello.restarts = link.restarts_;
-    hello.generation = link.generation_;
+    hello.is_rail = link.rail != 0 ? 1 : 0;
+    hello.generation = link.rail != 0 ? link.rail : link.generation_;
     hello.credential = key.credential();
     link.awaits_challenge_ = !link.challenge_;
     hello.answers_challenge = link.challenge_ ? 1 : 0;
@@ -368,6 +391,7 @@ void Transport::established(Link& link) {
     }
   }
   context_.owner.link_ready(link);
+  if (link.rail != 0) return;
   ++context_.stats.peers_connected;
   log::info([&] { return "peer " + link.remote.text() + ": verbs: " + link.reason(); });
 }

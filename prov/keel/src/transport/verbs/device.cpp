@@ -69,8 +69,9 @@ std::vector<EventMailbox::Event> EventMailbox::take() noexcept {
   return std::exchange(events_, {});
 }
 
-Device::Device(Port port, const Settings& settings)
+Device::Device(Port port, const Settings& settings, bool has_rails)
     : port_(std::move(port)),
+      has_rails_(has_rails),
       context_(open_device(port_.device)),
       domain_(own(ibv_alloc_pd(context_.get()), "allocate a protection domain")),
       cache_(*this, settings),
@@ -109,7 +110,9 @@ Lease Device::lease(LocalBuffer buffer, unsigned rights, bool may_cache) noexcep
   const PinnedRegions::Hold pinned =
       regions_.acquire(buffer.desc, buffer.range(), rights, may_cache);
   if (pinned.pin != nullptr) return {nullptr, pinned};
-  return {may_cache ? cache_.acquire(buffer.range(), rights) : nullptr, {}};
+  return {may_cache ? cache_.acquire(buffer.whole.empty() ? buffer.range() : buffer.whole, rights)
+                    : nullptr,
+          {}};
 }
 
 void Device::end_lease(const Lease& lease) noexcept {
@@ -140,10 +143,12 @@ Device::Pinned Device::pin(Range range, unsigned rights) {
                           ((rights & kRemoteWrite) != 0 ? IBV_ACCESS_REMOTE_WRITE : 0);
 
   // Writable first, so that one registration serves both directions. With windows it gives
-  // peers no right of its own.
+  // peers no right of its own, except to read on a rail.
+  const unsigned windowed = has_rails_ ? kRemoteWrite : kRemoteRead | kRemoteWrite;
   const Pinned writable = has_windows_
-                              ? try_pin(kLocalWrite | kRemoteRead | kRemoteWrite,
-                                        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)
+                              ? try_pin(rights | kLocalWrite | windowed,
+                                        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND |
+                                            (has_rails_ ? remote & IBV_ACCESS_REMOTE_READ : 0))
                               : try_pin(rights | kLocalWrite, IBV_ACCESS_LOCAL_WRITE | remote);
   if (writable.failure != EFAULT || (rights & (kLocalWrite | kRemoteWrite)) != 0) return writable;
   return try_pin(rights, remote);

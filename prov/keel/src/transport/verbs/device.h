@@ -59,7 +59,7 @@ struct Lease {
 
 class Device final : public memory::Registrar {
  public:
-  Device(Port port, const Settings& settings);
+  Device(Port port, const Settings& settings, bool has_rails = false);
 
   const Port& port() const { return port_; }
   ibv_context* context() const { return context_.get(); }
@@ -112,13 +112,14 @@ class Device final : public memory::Registrar {
   Pinned pin(Range range, unsigned rights) override;
   void unpin(void* handle) override;
   size_t pin_budget() const override;
-  bool confines_keys() const override { return has_windows_; }
+  bool confines_keys() const override { return has_windows_ && !has_rails_; }
   std::string_view obstacle() const override;
 
  private:
   bool is_soft_roce() const { return port_.is_soft_roce; }
 
   const Port port_;
+  const bool has_rails_;
   // Our own context: librdmacm's is shared with other libraries, which read its events.
   Handle<ibv_context> context_;
   Handle<ibv_pd> domain_;

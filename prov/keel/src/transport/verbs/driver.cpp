@@ -42,22 +42,26 @@ class WithoutDevice : public Driver {
 // RMA alone.
 class Spare final : public WithoutDevice {
  public:
-  Spare(const Port& port, const Settings& settings)
-      : WithoutDevice("a server listens on one RDMA port alone", false), device_(port, settings) {
+  Spare(const Port& port, const Settings& settings, Transport::Role role)
+      : WithoutDevice("a server listens on one RDMA port alone", false),
+        role_(role),
+        device_(port, settings, role.has_rails) {
     device_.servers_ip = port.ip;
-    log::info("spare verbs port " + port.text());
+    log::info((role.has_rails ? "verbs port for rails " : "spare verbs port ") + port.text());
   }
 
   const char* title() const override { return "verbs on the second port"; }
+  bool has_only_rails() const override { return !role_.is_ordered; }
   std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
     if (context.self.has(Address::kNamed) || !context.self.has(Address::kVerbs)) return {};
     TransportContext own = context;
     own.one_sided = {};
-    return std::make_unique<Transport>(own, device_, true);
+    return std::make_unique<Transport>(own, device_, role_);
   }
   memory::Cache* cache() override { return &device_.cache(); }
 
  private:
+  const Transport::Role role_;
   Device device_;
 };
 
@@ -77,7 +81,7 @@ class WithDevice final : public WithoutDevice {
         context.settings.use_tcp || (context.settings.use_shm && only.is_relative());
     if (only != Ip() && device_.port().has_ip() && only != device_.port().ip && has_other_way)
       return {};
-    return std::make_unique<Transport>(context, device_, false);
+    return std::make_unique<Transport>(context, device_, Transport::Role());
   }
   bool needs_introductions() const override { return !device_.port().has_ip(); }
   memory::Cache* cache() override { return &device_.cache(); }
@@ -95,17 +99,26 @@ class WithDevice final : public WithoutDevice {
   }
   void stop_serving_alone() noexcept override { device_.serves_alone = false; }
 
-  // Null if there is no other port that can be opened.
-  std::unique_ptr<Driver> open_spare(const Settings& settings,
-                                     const std::vector<Port>& ports) const {
+  // Those that can be opened. One that may stand in for this comes first.
+  std::vector<std::unique_ptr<Driver>> open_spares(const Settings& settings,
+                                                   const std::vector<Port>& ports) const {
+    std::vector<std::unique_ptr<Driver>> spares;
+    const auto add = [&](const Port& port, Transport::Role role) {
+      try {
+        spares.push_back(std::make_unique<Spare>(port, settings, role));
+      } catch (const Error& error) {
+        log::info("no use of " + port.text() + ": " + error.text());
+      }
+    };
     const std::optional<Port> spare =
         device_.port().has_ip() ? choose_spare(ports, settings, device_.port()) : std::nullopt;
-    try {
-      return spare ? std::make_unique<Spare>(*spare, settings) : nullptr;
-    } catch (const Error& error) {
-      log::info("no spare verbs port: " + error.text());
-      return {};
-    }
+    if (!spare) return spares;
+    std::vector<Port> rails = choose_rails(ports, settings, device_.port());
+    const size_t taken =
+        std::erase_if(rails, [&](const Port& port) { return port.is_same_port(*spare); });
+    add(*spare, {true, true, taken != 0});
+    for (const Port& port : rails) add(port, {true, false, true});
+    return spares;
   }
 
  private:
@@ -118,8 +131,8 @@ class WithDevice final : public WithoutDevice {
 struct WithDevice final : WithoutDevice {
   WithDevice(const DriverContext& /*context*/, const std::vector<Port>& /*ports*/)
       : WithoutDevice({}, false) {}
-  static std::unique_ptr<Driver> open_spare(const Settings& /*settings*/,
-                                            const std::vector<Port>& /*ports*/) {
+  static std::vector<std::unique_ptr<Driver>> open_spares(const Settings& /*settings*/,
+                                                          const std::vector<Port>& /*ports*/) {
     return {};
   }
 };
@@ -167,7 +180,7 @@ std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) 
   try {
     ports = find_ports();
     auto chosen = std::make_unique<WithDevice>(context, ports);
-    if (std::unique_ptr<Driver> spare = chosen->open_spare(settings, ports))
+    for (std::unique_ptr<Driver>& spare : chosen->open_spares(settings, ports))
       drivers.push_back(std::move(spare));
     drivers[0] = std::move(chosen);
     return drivers;

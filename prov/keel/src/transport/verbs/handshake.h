@@ -29,12 +29,13 @@ struct Hello {
   uint32_t to = 0;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
-  // The initiator's, as in LinkHistory.
+  // The initiator's, as in LinkHistory. With `is_rail`, it is Intent::rail.
   uint8_t generation = 0;
   // The packets that it has set buffers aside for.
   uint8_t credits = 0;
   Credential credential = Credential::none;
-  uint8_t answers_challenge : 4 = 0;
+  uint8_t answers_challenge : 2 = 0;
+  uint8_t is_rail : 2 = 0;
   // Whether the sender's device may serve RMA alone.
   uint8_t serves_alone : 4 = 0;
   // New in the first two messages. The third repeats the challenge's.
@@ -57,6 +58,7 @@ struct Hello {
   }
   static Error malformed() { return {FI_EINVAL, "the peer's hello is malformed"}; }
 
+  Intent intent() const { return is_rail != 0 ? Intent{0, generation} : Intent{generation}; }
   uint64_t sender_id() const { return answers_challenge != 0 ? Address::id_for(from) : from; }
 
   Address sender(const Ip& ip) const {

@@ -231,7 +231,9 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   }
   grants_.push_back(*grant);
   const auto address = reinterpret_cast<uintptr_t>(buffer.data);
-  if (!device.has_windows() || !lease.is_writable()) return {{address, lease.region().rkey}, grant};
+  // A rail has no packets, which would order a window's bind before its use, and end it afterwards.
+  if (!device.has_windows() || !lease.is_writable() || rail != 0)
+    return {{address, lease.region().rkey}, grant};
 
   // The window gives this peer these bytes for this transfer, whatever else the registration
   // covers and however long it is kept.
@@ -262,7 +264,6 @@ bool Link::holds(memory::Desc desc) const noexcept {
 }
 
 void Link::distrust(LocalBuffer buffer) noexcept {
-  transport_.device_.cache().invalidate(buffer.range());
   transport_.device_.regions().invalidate(buffer.range());
 }
 
@@ -336,7 +337,7 @@ void Link::finish_transfer(const Aftermath& aftermath) {
   LinkOwner& owner = transport_.context_.owner;
   if (!aftermath.mark || owner.is_closing() || !aftermath.mark.take_back(aftermath.finished)) {
     ++activity_;
-    owner.direct_finished(aftermath.finished);
+    owner.direct_finished(*this, aftermath.finished);
   } else if (state == State::ready && make_waiting_room(1)) {
     submit(marker({{}, aftermath.finished, {}}), true);
   } else {
@@ -410,6 +411,10 @@ void Link::on_device_event(ibv_event_type event) noexcept {
   }
   transport_.close(*this,
                    Error::formatted(FI_EIO, "the device reported: %s", ibv_event_type_str(event)));
+}
+
+std::string Link::route() const {
+  return "from " + transport_.device_.port().text() + " to " + remote.ip.text();
 }
 
 std::string Link::reason() const {

@@ -55,7 +55,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   void cut(Error cause) noexcept override;
   bool probe() noexcept override;
   PathReport describe() const override {
-    return {FI_KEEL_PATH_VERBS, FI_KEEL_STAGING_RING, reason()};
+    return {FI_KEEL_PATH_VERBS, FI_KEEL_STAGING_RING, reason(), route()};
   }
 
  private:
@@ -91,6 +91,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   static constexpr size_t kSlots = kDeepestSendQueue + 1;
 
   std::string reason() const;
+  std::string route() const;
   void on_device_event(ibv_event_type event) noexcept;
   void open_queue_pair();
   void create_queue_pair();

@@ -3,6 +3,7 @@
 
 #include "base/interfaces.h"
 #include "base/words.h"
+#include "transport/transport.h"
 #include "transport/verbs/ports.h"
 
 namespace keel::verbs {
@@ -19,6 +20,12 @@ bool is_named(const Port& port, const std::string& names) {
          std::ranges::any_of(listed_words(names), [&](std::string_view name) {
            return port.has_ip() && (name == port.interface || name == port.ip.text());
          });
+}
+
+// Whether it may serve beside the chosen one.
+bool may_join(const Port& port, const Settings& settings) {
+  return port.problem.empty() && port.has_ip() && is_wanted(port, settings) &&
+         (settings.iface.empty() || is_named(port, settings.iface));
 }
 
 // Of each port, only the first address counts, so that one with several gets no more ranks.
@@ -85,13 +92,37 @@ Port choose_port(const std::vector<Port>& ports, const Settings& settings, const
   throw Error(FI_ENODEV, "no RDMA device was found that can be used: " + seen);
 }
 
+std::vector<Port> choose_rails(const std::vector<Port>& ports, const Settings& settings,
+                               const Port& chosen, const Placement& placement) {
+  std::vector<const Port*> usable;
+  for (const Port& port : ports) {
+    const auto is_same = [&](const Port* other) { return other->is_same_port(port); };
+    if (may_join(port, settings) && port.ip.is_v4() == chosen.ip.is_v4() &&
+        port.is_soft_roce == chosen.is_soft_roce && port.gigabits * kFarSlower >= chosen.gigabits &&
+        std::ranges::none_of(usable, is_same))
+      usable.push_back(&port);
+  }
+  const auto own =
+      std::ranges::find_if(usable, [&](const Port* port) { return port->is_same_port(chosen); });
+  if (own == usable.end()) return {};
+  // Equally near ranks have neighbouring ports, so stepping by their number keeps them apart.
+  const size_t count = std::min(usable.size() / placement.ranks, settings.max_rails);
+  std::rotate(usable.begin(), own, usable.end());
+  std::vector<std::tuple<size_t, bool, size_t>> order;
+  for (size_t step = 1; step < usable.size(); ++step)
+    order.emplace_back(placement.distance_to(*usable[step]), step % placement.ranks != 0, step);
+  std::ranges::sort(order);
+  std::vector<Port> rails;
+  for (size_t index = 0; index + 1 < count; ++index)
+    rails.push_back(*usable[std::get<2>(order[index])]);
+  return rails;
+}
+
 std::optional<Port> choose_spare(const std::vector<Port>& ports, const Settings& settings,
                                  const Port& chosen) {
   std::vector<const Port*> usable;
   for (const Port& port : ports)
-    if (port.problem.empty() && port.has_ip() && !port.is_same_port(chosen) &&
-        is_wanted(port, settings) && (settings.iface.empty() || is_named(port, settings.iface)))
-      usable.push_back(&port);
+    if (may_join(port, settings) && !port.is_same_port(chosen)) usable.push_back(&port);
   const std::vector<const Port*> best = best_of(usable, [&](const Port& port) {
     return std::tuple(!port.is_soft_roce, port.gigabits, port.device != chosen.device,
                       port.ip.is_v4());

@@ -103,6 +103,7 @@ std::vector<Port> addressed_ports(const std::vector<Port>& ports) {
       port.network += " " + subnet.text();
       port.gid = text_of(id->route.addr.addr.ibaddr.sgid);
       port.interface = each.name;
+      port.netmask = each.netmask;
       port.ip = each.ip;
       addressed.push_back(port);
     }

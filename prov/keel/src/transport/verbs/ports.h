@@ -16,6 +16,7 @@ struct Port : Nic {
   unsigned number = 0;
   std::string interface;
   Ip ip;
+  Ip netmask;
   // Ports that agree in this are taken to reach each other.
   std::string network;
   // Why keel cannot use it, or nothing.
@@ -49,6 +50,11 @@ Port choose_port(const std::vector<Port>& ports, const Settings& settings, const
 // there is one.
 std::optional<Port> choose_spare(const std::vector<Port>& ports, const Settings& settings,
                                  const Port& chosen);
+
+// This rank's share of the ports that its node's ranks leave free, the nearest first.
+std::vector<Port> choose_rails(const std::vector<Port>& ports, const Settings& settings,
+                               const Port& chosen,
+                               const Placement& placement = Placement::of_this_thread());
 
 // Whether the settings can be met by the other transports alone.
 bool can_do_without_device(const Settings& settings);

@@ -43,6 +43,15 @@ std::optional<size_t> launchers_local_rank() {
   return {};
 }
 
+// Slurm's is a list such as "4(x2),3", whose first number is the largest.
+size_t launchers_local_size() {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE",
+                           "MV2_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"})
+    if (const char* value = std::getenv(name))
+      return std::max<size_t>(std::strtoul(value, nullptr, 10), 1);
+  return launchers_local_rank().value_or(0) + 1;
+}
+
 }  // namespace
 
 void read_device(const std::string& directory, unsigned port, Nic& nic) {
@@ -68,7 +77,9 @@ Placement Placement::of_this_thread() {
   sched_getaffinity(0, sizeof masks, masks);
   for (unsigned cpu = 0; cpu < sizeof masks * 8; ++cpu)
     if (CPU_ISSET_S(cpu, sizeof masks, masks)) cpus.push_back(cpu);
-  return of("/sys/devices/system/node", cpus, launchers_local_rank());
+  Placement placement = of("/sys/devices/system/node", cpus, launchers_local_rank());
+  placement.ranks = launchers_local_size();
+  return placement;
 }
 
 Placement Placement::of(const std::string& nodes, const std::vector<unsigned>& cpus,

@@ -27,6 +27,8 @@ struct Placement {
   std::map<unsigned, size_t> distances;
   // It tells the ranks of a node apart.
   size_t ordinal = 0;
+  // The ranks on the node, as far as the launcher says.
+  size_t ranks = 1;
 };
 
 }  // namespace keel::verbs

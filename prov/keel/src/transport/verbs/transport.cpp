@@ -43,8 +43,8 @@ Error completion_error(ibv_wc_status status, const Device& device) {
                           status == IBV_WC_WR_FLUSH_ERR ? hint : "");
 }
 
-Transport::Transport(const TransportContext& context, Device& device, bool is_spare)
-    : context_(context), device_(device), is_spare_(is_spare) {
+Transport::Transport(const TransportContext& context, Device& device, Role role)
+    : context_(context), device_(device), role_(role) {
   if (device.port().has_ip()) listen();
   context.urgent_events.add(mailbox_.fd());
   context.urgent_events.add(device.context()->async_fd);
@@ -308,7 +308,7 @@ unsigned Transport::deliver(Link& link) {
 Link& Transport::new_link(const Address& peer) {
   auto* link = new Link(*this, peer, context_.stats);
   links_.push_back(*link);
-  link->caps.can_suspend = !is_spare_;
+  link->caps.can_suspend = !role_.is_spare;
   ++budget_.quota.connecting;
   link->give_up_at_ = context_.clock.coarse_now() + context_.settings.connect_timeout;
   return *link;
@@ -376,7 +376,7 @@ unsigned Transport::reap() {
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
     if (!link.undelivered_.empty()) continue;
     if (link.fate == Fate::closed) link.failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
-    if (is_spare_ && is_shortage(link.failure))
+    if (role_.is_spare && is_shortage(link.failure))
       link.failure = {FI_EHOSTUNREACH, link.failure.what()};
     if (link.rma_) link.served = link.rma_->served();
     if (link.fate == Fate::failed && !link.is_aborted) link.fate = fate_after(link);

@@ -17,18 +17,31 @@ Error completion_error(ibv_wc_status status, const Device& device);
 class Transport final : public keel::Transport {
  public:
   // A spare is on a second port, and carries the associations that the first cannot.
-  Transport(const TransportContext& context, Device& device, bool is_spare);
+  struct Role {
+    // It is on a port other than the rank's own. It may stand in for that, carry rails, or both.
+    bool is_spare = false;
+    bool is_ordered = true;
+    bool has_rails = false;
+  };
+
+  Transport(const TransportContext& context, Device& device, Role role);
   ~Transport() override;
 
   std::string_view obstacle(const Address& peer) const noexcept override;
   keel::Link& connect(const Address& peer, const LinkHistory& history) override;
   uint32_t replay_limit() const noexcept override;
-  Ip spare_ip() const noexcept override { return is_spare_ ? device_.port().ip : Ip(); }
+  Ip spare_ip() const noexcept override {
+    return role_.is_spare && role_.is_ordered ? device_.port().ip : Ip();
+  }
+  std::vector<RailAddress> rail_addresses(const keel::Link& ordered) const override;
+  keel::Link& connect_rail(const Address& peer, const RailRequest& request) override;
   // A spare closes no link to make room, and passes the peers that do not fit on to the next
   // transport.
-  const LinkQuota* quota() const noexcept override { return is_spare_ ? nullptr : &budget_.quota; }
+  const LinkQuota* quota() const noexcept override {
+    return role_.is_spare ? nullptr : &budget_.quota;
+  }
   bool takes_introductions() const noexcept override {
-    return !is_spare_ && device_.port().is_infiniband();
+    return !role_.is_spare && device_.port().is_infiniband();
   }
   keel::Link& introduce(const Address& peer) override;
 
@@ -160,7 +173,7 @@ class Transport final : public keel::Transport {
 
   const TransportContext context_;
   Device& device_;
-  const bool is_spare_;
+  const Role role_;
   EventMailbox mailbox_;
   QueuePairBudget budget_{device_, mailbox_, context_.stats, context_.clock};
   // Null if the port has no IP address.

@@ -49,11 +49,32 @@ TEST(a_host_whose_network_is_ipv6_offers_that_before_a_bridge) {
            "2001:db8::1");
 }
 
-TEST(a_shared_subnet_is_dialled_first_and_an_own_address_not_at_all) {
+TEST(a_shared_subnet_is_tried_first_and_an_own_address_not_at_all) {
   const tcp::Routes routes({named("docker0", "172.17.0.1"), named("eth0", "10.0.0.1")}, {}, {});
   Address peer = Address::of_new_endpoint();
   for (const char* ip : {"172.17.0.1", "10.0.9.2", "10.0.0.2"}) peer.add_ip(Ip::resolve(ip, true));
   CHECK_EQ(listed(routes.towards(peer)), "10.0.0.2 10.0.9.2 172.17.0.1");
   peer.node ^= 2;
   CHECK_EQ(listed(routes.towards(peer)), "10.0.0.2 10.0.9.2");
+}
+
+TEST(rails_leave_out_bridges_tunnels_and_a_far_slower_network_unless_those_are_listed) {
+  const std::vector interfaces{
+      named("eth0", "10.0.0.1", 25000), named("eth0", "10.0.5.1", 25000),
+      named("eth1", "10.0.1.1", 10000), named("eth1", "2001:db8::1", 10000),
+      named("bmc", "10.0.2.1", 1000),   named("docker0", "172.17.0.1", 10000),
+      named("tun0", "10.8.0.1"),        named("ens5", "10.0.3.1")};
+  const auto rails_with = [&](const char* iface) {
+    Settings settings;
+    settings.iface = iface;
+    std::vector<Ip> ips;
+    for (const RailAddress& each :
+         tcp::Routes(interfaces, settings, {})
+             .rails_beside(interfaces[0].ip, Ip::resolve("10.0.0.2", true)))
+      ips.push_back(each.ip);
+    return listed(ips);
+  };
+  CHECK_EQ(rails_with(""), "10.0.1.1 10.0.3.1");
+  CHECK_EQ(rails_with("eth0"), "");
+  CHECK_EQ(rails_with("eth0, bmc,10.8.0.1"), "10.0.2.1 10.8.0.1");
 }

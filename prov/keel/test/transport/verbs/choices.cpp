@@ -129,6 +129,29 @@ TEST(equal_nics_are_shared_out_however_ranks_are_laid_out) {
   }
 }
 
+TEST(ranks_stripe_over_ports_that_no_other_has_and_take_the_nearest_first) {
+  MadeUpNode node;
+  for (const int place : {0, 0, 2, 2}) node.add_nic(place).interface = "ib";
+  node.add_nic(0, "10 Gb/sec (1X QDR)").interface = "management";
+  const auto ports_of = [&](const std::vector<unsigned>& cpus, size_t rank, size_t ranks,
+                            size_t most = 8) {
+    Placement placement = Placement::of(node.root.path + "/node", cpus, rank);
+    placement.ranks = ranks;
+    Settings settings;
+    settings.max_rails = most;
+    const Port own = choose_port(node.ports, settings, {}, placement);
+    std::string digits(1, own.device.back());
+    for (const Port& port : choose_rails(node.ports, settings, own, placement))
+      digits += port.device.back();
+    return digits;
+  };
+  CHECK_EQ(ports_of({8}, 0, 1), "2301");
+  CHECK_EQ(ports_of({8}, 0, 1, 2) + " " + ports_of({8}, 0, 1, 1), "23 2");
+  CHECK_EQ(ports_of({0}, 0, 2) + " " + ports_of({8}, 1, 2), "01 32");
+  CHECK_EQ(ports_of({0, 8}, 0, 2) + " " + ports_of({0, 8}, 1, 2), "02 13");
+  CHECK_EQ(ports_of({0}, 0, 3), "0");
+}
+
 TEST(the_fastest_usable_port_is_chosen_unless_one_is_named) {
   std::vector<Port> ports{
       port_of("mlx5_0", 1, "eth0", "127.0.0.1", 25), port_of("mlx5_1", 1, "", "0.0.0.0", 400),

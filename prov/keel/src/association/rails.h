@@ -1,0 +1,139 @@
+// More links to one peer, which carry only pieces of large reads.
+//
+// A rail belongs to the side that reads on it. That side opens it once its traffic is large, and
+// closes it when it fails, crawls or lies idle. So the two sides have nothing to agree on, and a
+// request never waits behind data that goes the other way. All end with the ordered link.
+#pragma once
+
+#include "association/rail_keys.h"
+#include "association/stream_trial.h"
+#include "association/striper.h"
+#include "transport/transport.h"
+
+namespace keel::association {
+
+struct RailReport {
+  bool is_ordered;
+  std::string route;
+  // What this side has read on it, and that as a part of what it has read on all.
+  uint64_t bytes;
+  double share;
+  double bytes_per_second;
+};
+
+class Rails {
+ public:
+  // In Settings::stripe_unit. Below it, a piece would cost more than it saves.
+  static constexpr size_t kSmallestStriped = 64;
+  // For each endpoint, of its own and again of its peers'.
+  static constexpr size_t kMostOfEndpoint = 64;
+
+  // Null if that association can have none. Throws std::bad_alloc.
+  static std::unique_ptr<Rails> make(Association& association);
+  Rails(const Rails&) = delete;
+  Rails& operator=(const Rails&) = delete;
+  ~Rails() { stop(); }
+
+  // As DirectIo::read, for the buffer that the peer has shared by that number. It ends with
+  // User::read_ended.
+  Direct read(LocalBuffer to, RemoteBuffer from, uint64_t number, void* request) noexcept;
+  // The peer's buffer will not be read again.
+  void forget(uint64_t number) noexcept;
+  // For a get of this size: whether we are to read it, where the target would write it.
+  bool should_read(size_t size) noexcept;
+  // As in RailKeys. The first returns false if it must be called again.
+  bool share(uint64_t number, LocalBuffer buffer, bool may_lend) noexcept;
+  void withdraw(uint64_t number) noexcept { served_.withdraw(number); }
+
+  // These are as in LinkOwner. The first throws std::bad_alloc.
+  bool admit();
+  void adopt(Link& link) noexcept;
+  void link_ready(Link& link) noexcept;
+  void link_down(Link& link) noexcept;
+  // Returns false if that is no piece.
+  bool piece_finished(const Link& link, const void* token) noexcept;
+
+  // Throws std::bad_alloc.
+  void on_packet(const Packet& packet);
+  // Sends what it owes the peer. Returns false if the link has no room.
+  bool flush() noexcept;
+  void check(Nanos time) noexcept;
+  // Closes all, for good.
+  void stop() noexcept;
+
+  std::vector<RailReport> describe() const;
+
+ private:
+  using Rail = Striper::Rail;
+
+  // A pair of addresses. The first is the ordered link's.
+  struct Route {
+    uint8_t slot = 0;
+    RailAddress own{};
+    Ip peer{};
+    // A rail has been up on it; and since when, if one is now.
+    bool is_proven = false;
+    Nanos up_since = 0;
+    uint8_t failures = 0;
+    Nanos next_try = 0;
+    // It has once kept up with the ordered link; and a piece has come since the last check.
+    bool was_fast = false;
+    bool has_new_rate = false;
+    unsigned slow_checks = 0;
+  };
+
+  // A rail whose first piece is overdue, and when the peer answered on the ordered link after that.
+  struct Suspect {
+    const Link* link;
+    Nanos busy_since;
+    std::optional<Nanos> answered_at{};
+  };
+
+  // The checks at which the ordered link has brought bytes, and has not finished one piece.
+  struct Crawl {
+    Nanos busy_since = 0;
+    uint64_t heard = 0;
+    unsigned checks = 0;
+  };
+
+  Rails(Association& association, std::vector<Route> candidates);
+
+  void note_demand(size_t size) noexcept;
+  void pair_routes(std::span<const Ip> theirs, size_t most);
+  void adjust(Nanos time) noexcept;
+  void open(size_t route, unsigned stream, Nanos time) noexcept;
+  void close(Rail& rail) noexcept;
+  bool go_on(const void* starting = nullptr) noexcept;
+  void flush_soon() noexcept;
+  void count() noexcept;
+
+  // These and `check` are in rails_health.cpp.
+  void fail(Rail& rail, const char* cause, bool tells, Nanos time) noexcept;
+  void find_stalled(Nanos time) noexcept;
+  void find_slow(Nanos time) noexcept;
+  void leave_crawling_link(Nanos time) noexcept;
+
+  Association& association_;
+  Striper striper_;
+  RailKeys served_;
+  StreamTrial trial_;
+  // Our addresses, and those of them that have a partner among the peer's.
+  const std::vector<Route> candidates_;
+  std::vector<Route> routes_;
+  size_t most_ = 1;
+  std::vector<Suspect> suspects_;
+  Crawl crawl_;
+  // The bytes of large reads since the rails last lay idle, and when the last was asked for.
+  size_t demand_ = 0;
+  Nanos demanded_at_ = 0;
+  uint64_t bytes_read_ = 0;
+  // As the endpoint's totals have them.
+  size_t counted_own_ = 0;
+  size_t counted_served_ = 0;
+  bool has_asked_ = false;
+  bool wants_offer_ = false;
+  bool owes_offer_ = false;
+  bool is_stopped_ = false;
+};
+
+}  // namespace keel::association

@@ -1,0 +1,123 @@
+// Closing the rails that fail, crawl, are far slower than the rest, or lie idle.
+#include "association/associations.h"
+#include "association/outage_report.h"
+#include "base/log.h"
+
+namespace keel::association {
+namespace {
+
+constexpr Nanos kRailIdleTime = 10 * kSecond;
+// A route that fails is left alone for this long, which doubles up to 32 s while it keeps failing.
+constexpr Nanos kFirstRoutePause = 250 * kMillisecond;
+constexpr uint8_t kMostRouteDoublings = 7;
+// A piece is overdue after this, and so many times what it should take.
+constexpr Nanos kPiecePatience = 100 * kMillisecond;
+constexpr Nanos kPieceSlack = 4;
+// A rate may be far too low, if this process was away while it was measured.
+constexpr Nanos kLongestPiece = 100 * kMillisecond;
+// A reading may have been spoilt by the scheduler, but not so many in a row.
+constexpr unsigned kSlowChecks = 3;
+// Leaving the ordered link costs more, so it must trickle on through so many checks.
+constexpr unsigned kCrawlingChecks = 5;
+
+}  // namespace
+
+// A route that has worked is tried often while it cannot connect, since that holds nothing up.
+void Rails::fail(Rail& rail, const char* cause, bool tells, Nanos time) noexcept {
+  Associations& owner = *association_.owner;
+  Route& route = routes_[rail.route];
+  const bool was_up = rail.link.is_receiving;
+  if (was_up && time - route.up_since > kRailIdleTime) route.failures = 0;
+  route.next_try = time + (kFirstRoutePause << route.failures);
+  if (was_up || !route.is_proven)
+    route.failures = std::min<uint8_t>(route.failures + 1, kMostRouteDoublings);
+  const auto line = [&] {
+    return format("the rail to %s at %s is left out for now, and the others carry on: %s",
+                  owner.user.describe(association_).c_str(), route.peer.text().c_str(), cause);
+  };
+  tells&& was_up ? tell_of(News::rail, line) : log::info(line);
+  owner.stats.rails_failed += tells && was_up ? 1 : 0;
+  close(rail);
+  go_on();
+}
+
+void Rails::check(Nanos time) noexcept {
+  served_.each_link([&](Link& link) { link.check_liveness(time, true); });
+  for (Rail& rail : striper_.rails)
+    if (rail.link.rail != 0) rail.link.check_liveness(time, !rail.pieces.empty());
+  find_stalled(time);
+  find_slow(time);
+  leave_crawling_link(time);
+  if (!striper_.is_idle()) demanded_at_ = time;
+  if (time - demanded_at_ < kRailIdleTime) return adjust(time);
+  demand_ = 0;
+  while (striper_.rails.size() > 1) close(striper_.rails.back());
+}
+
+// A peer that does not run serves no rail, so one counts as stalled only if the peer has answered
+// on the ordered link meanwhile.
+void Rails::find_stalled(Nanos time) noexcept {
+  for (auto each = std::next(striper_.rails.begin()); each != striper_.rails.end();) {
+    Rail& rail = *each++;
+    std::erase_if(suspects_, [&](const Suspect& old) {
+      return old.link == &rail.link && (rail.pieces.empty() || old.busy_since != rail.busy_since);
+    });
+    if (rail.pieces.empty()) continue;
+    const Nanos patience =
+        kPiecePatience + kPieceSlack * std::min(striper_.expected_time(rail), kLongestPiece);
+    const auto suspect = std::ranges::find(suspects_, &rail.link, &Suspect::link);
+    if (suspect != suspects_.end()) {
+      if (suspect->answered_at && time - *suspect->answered_at > patience)
+        fail(rail, "it has stalled, or crawls", true, time);
+    } else if (time - rail.busy_since > patience) {
+      try {
+        suspects_.push_back({&rail.link, rail.busy_since});
+      } catch (const std::bad_alloc&) {
+        continue;
+      }
+      wants_offer_ = true;
+      flush_soon();
+    }
+  }
+}
+
+// One that has never been faster is a management network, which is not ours to fill.
+void Rails::find_slow(Nanos time) noexcept {
+  const auto rate_of = [&](size_t route) {
+    double sum = 0;
+    for (const Rail& rail : striper_.rails) sum += rail.route == route ? rail.rate() : 0;
+    return sum;
+  };
+  for (size_t index = 1; index < routes_.size(); ++index) {
+    Route& route = routes_[index];
+    if (!std::exchange(route.has_new_rate, false)) continue;
+    route.slow_checks = rate_of(index) * kFarSlower < rate_of(0) ? route.slow_checks + 1 : 0;
+    if (route.slow_checks < kSlowChecks) continue;
+    route.slow_checks = 0;
+    if (!route.was_fast) route.failures = kMostRouteDoublings;
+    route.up_since = time;
+    for (auto each = striper_.rails.begin(); each != striper_.rails.end();)
+      if (Rail& rail = *each++; rail.route == index)
+        fail(rail, "it is far slower than the first", route.was_fast, time);
+  }
+}
+
+// Its pieces can go elsewhere only when it has ended, so it is cut, and the next is sought on a
+// route that works. Bytes that trickle in show that the peer is running.
+void Rails::leave_crawling_link(Nanos time) noexcept {
+  const Rail& ordered = striper_.rails.front();
+  const uint64_t heard = ordered.link.activity().heard;
+  if (ordered.pieces.empty() || crawl_.busy_since != ordered.busy_since)
+    crawl_ = {ordered.busy_since, heard};
+  if (std::exchange(crawl_.heard, heard) == heard || ++crawl_.checks < kCrawlingChecks ||
+      ordered.link.reached_at == Ip())
+    return;
+  const auto better = std::ranges::find_if(striper_.rails, [&](const Rail& rail) {
+    return rail.route != 0 && rail.rate() > kFarSlower * striper_.rate_at(ordered, time);
+  });
+  if (better == striper_.rails.end()) return;
+  association_.history.reached_at = routes_[better->route].peer;
+  ordered.link.cut({FI_ETIMEDOUT, "the connection crawled, and another cable did not"});
+}
+
+}  // namespace keel::association
