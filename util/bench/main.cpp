@@ -19,7 +19,7 @@ namespace {
 
 constexpr const char* kUsage = R"(usage: keel-bench [OPTION...] [SUITE | WORK:SIZE ...]
 Suites: quick (the default), table, calls, mpi, crowd, busy, sizes, steps, odd, every, scale, cache,
-verbs.
+rails, verbs.
   -p, --provider '[VAR=VALUE ...] NAME'  a contender; by default keel, and shm with CMA on and off
   -l, --launch 'LABEL=COMMAND'           a contender that runs the MPI twin
       --remote 'ssh HOST'                run each provider's second process through this command

@@ -40,7 +40,9 @@ std::string cell(const Row& row, double figure) {
     std::snprintf(text, sizeof text, "%.3f", figure);
   } else if (row.work == "window" && row.size <= 1024) {
     std::snprintf(text, sizeof text, "%.1f (%.3g M/s)", figure, 1000 / figure);
-  } else if (row.work == "window") {
+  } else if (row.work == "window" ||
+             (row.size >= 4 << 20 &&
+              (row.work == "pingpong" || row.work == "read" || row.work == "write"))) {
     std::snprintf(text, sizeof text, "%.0f (%.3g GB/s)", figure, size / figure);
   } else {
     std::snprintf(text, sizeof text, "%.*f", figure < 1000 ? 1 : 0, figure);

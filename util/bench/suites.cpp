@@ -183,6 +183,10 @@ std::vector<Row> rows_of(const std::string& name) {
     return every(std::min(*largest, 1024 * kMiB));
   if (name == "scale") return scale();
   if (name == "cache") return {{"cache-hit", 100}, {"cache-hit", 10000}};
+  if (name == "rails")
+    return {{"pingpong", 4 * kMiB},   {"write", 4 * kMiB}, {"read", 4 * kMiB},
+            {"swap", 4 * kMiB},       {"window", 300'000}, {"pingpong", 300'000},
+            {"pingpong", 20'000'000}, {"pingpong", 8}};
   if (name == "verbs")
     return {{"pingpong", 8},
             {"window", 8},
@@ -198,7 +202,7 @@ std::vector<Row> rows_of(const std::string& name) {
     throw std::runtime_error(
         "\"" + name +
         "\" is not quick, table, calls, mpi, crowd, busy, sizes, steps, odd, every, "
-        "scale, cache, verbs or WORK:SIZE");
+        "scale, cache, rails, verbs or WORK:SIZE");
   const std::optional<size_t> size = parse_size(name.substr(colon + 1));
   if (!size || *size < work->least || *size > work->most)
     throw std::runtime_error("the size in \"" + name + "\" must be from " +
