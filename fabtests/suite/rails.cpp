@@ -284,15 +284,13 @@ TEST_IN(kImitated, a_rank_stripes_over_the_ports_that_its_node_leaves_free) {
       if (ranks[0] != '1') return expect_no_rails(rank, endpoint, kMiB, 8 * kMiB);
       expect_striping(rank, endpoint, "from rxe1", kMiB);
       // Each device registers a buffer once, however it is divided.
-      Bytes bytes(kMiB, 0);
-      uint64_t misses = 0;
+      const HugeBuffer buffer(2 * kMiB);
+      const uint64_t misses = endpoint.counter("mr_misses");
       const uint64_t before = endpoint.counter("rail_bytes");
-      for (size_t round = 0; round < 6; ++round) {
-        if (round == 1) misses = endpoint.counter("mr_misses");
-        rank.index == 0 ? endpoint.send_now(1, bytes.data(), kMiB)
-                        : void(endpoint.receive_now(0, bytes.data(), kMiB));
-      }
-      CHECK_EQ(endpoint.counter("mr_misses"), misses);
+      for (size_t round = 0; round < 4; ++round)
+        rank.index == 0 ? endpoint.send_now(1, buffer.data, buffer.size)
+                        : void(endpoint.receive_now(0, buffer.data, buffer.size));
+      CHECK_EQ(endpoint.counter("mr_misses") - misses, 2);
       CHECK(rank.index == 0 || endpoint.counter("rail_bytes") > before);
       rank.barrier();
     });

@@ -200,6 +200,8 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
 
 void Transport::request(Link& link) {
   Hello hello;
+  if (link.has_accepted_ && link.rail != 0)
+    throw Error(FI_EAGAIN, "the rail is the peer's to open");
   if (!link.is_probe_) {
     const ProofKey key = ProofKey::for_connecting(link.remote, context_.auth_key);
     // An initiator's hello brings no secret. The worker connects if it has the peer's, and has a
