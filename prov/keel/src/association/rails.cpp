@@ -102,8 +102,9 @@ bool Rails::go_on(const void* starting) noexcept {
   // Once the endpoint is closing, the application may have freed the buffers.
   if (association_.can_copy() && !owner.closing_since) striper_.deal();
   while (const std::optional<Striper::Ended> read = striper_.take_ended()) {
-    const bool are_all_up = std::ranges::all_of(
-        striper_.rails, [](const Rail& rail) { return rail.link.state == Link::State::ready; });
+    const bool are_all_up = std::ranges::all_of(striper_.rails, [](const Rail& rail) {
+      return rail.stream == 0 || rail.link.state == Link::State::ready;
+    });
     if (read->is_whole && are_all_up)
       trial_.record(read->streams, read->size, read->elapsed, owner.clock.coarse_now());
     read->request == starting ? void(has_ended = true)
@@ -128,8 +129,9 @@ void Rails::adjust(Nanos time) noexcept {
   }
   if (routes_.empty()) return;
   if (association_.link->caps.may_gain_by_streams) {
-    const auto live = static_cast<size_t>(std::ranges::count(striper_.rails, 0U, &Rail::stream));
-    trial_.consider(time, static_cast<unsigned>(most_ / live));
+    // A cable that is down keeps its part of the limit.
+    const auto cables = static_cast<size_t>(std::ranges::count(routes_, true, &Route::is_proven));
+    trial_.consider(time, static_cast<unsigned>(most_ / cables));
   }
   for (auto each = striper_.rails.begin(); each != striper_.rails.end();)
     if (Rail& rail = *each++; rail.stream >= trial_.wanted() && rail.pieces.empty()) close(rail);

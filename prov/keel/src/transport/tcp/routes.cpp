@@ -1,6 +1,6 @@
 #include "transport/tcp/routes.h"
 
-#include <linux/if.h>
+#include <net/if.h>
 
 #include <algorithm>
 #include <set>
@@ -20,10 +20,12 @@ bool is_side_door(const Interface& interface) {
          });
 }
 
-// IFF_RUNNING follows the carrier only after up to a second.
+// IFF_LOWER_UP, whose header clashes with glibc's. IFF_RUNNING follows it after up to a second.
+constexpr unsigned kLowerUp = 1 << 16;
+
 auto merit_of(const Interface& interface) {
   return std::tuple(Routes::problem_of(interface).empty(), !is_side_door(interface),
-                    (interface.flags & (IFF_RUNNING | IFF_LOWER_UP)) != 0, interface.ip.is_v4(),
+                    (interface.flags & (IFF_RUNNING | kLowerUp)) != 0, interface.ip.is_v4(),
                     interface.megabits);
 }
 
