@@ -94,15 +94,17 @@ void lose_a_rail(Rank& rank, Endpoint& endpoint, const std::string& route, size_
   Traffic traffic(rank, endpoint, size);
   const auto round = [&] { traffic.round(); };
   const auto is_used = [&] { return bytes_on(endpoint, peer, route) != 0; };
-  repeat_until(rank, "the rail", round, [&] { return bytes_on(endpoint, peer, route) > 6 * kMiB; });
+  repeat_until(rank, "the rail", round, [&] { return bytes_on(endpoint, peer, route) > 2 * kMiB; });
   bool is_harmed = rank.index != 0;
   traffic.round([&] {
     if (!std::exchange(is_harmed, true)) harm();
   });
-  repeat_until(rank, "the rail to go", round, [&] { return !is_used(); });
-  const std::vector<uint64_t> failures = rank.gather(endpoint.counter("rails_failed"));
-  CHECK(failures[0] + failures[1] != 0);
-  if (failures[rank.index] != 0) await_line(endpoint, said, "is left out for now");
+  repeat_until(rank, "the rail to go", round, [&] {
+    const std::vector<uint64_t> failures = rank.gather(endpoint.counter("rails_failed"));
+    return failures[0] + failures[1] != 0 && !is_used();
+  });
+  if (endpoint.counter("rails_failed") != 0) await_line(endpoint, said, "is left out for now");
+  rank.barrier();
   if (rank.index == 0) mend();
   repeat_until(rank, "the rail to come back", round, is_used);
   CHECK(endpoint.counter("outages_survived") == 0 && endpoint.counter("peers_lost") == 0);

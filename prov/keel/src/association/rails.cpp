@@ -7,6 +7,8 @@ namespace {
 
 // In Settings::stripe_unit: so much must have been read before a rail is opened.
 constexpr size_t kLeastDemand = 1024;
+// And on a rail, before it is judged.
+constexpr size_t kLeastMeasured = 128;
 // For a rail that could not even be begun.
 constexpr Nanos kShortagePause = 2 * kSecond;
 constexpr size_t kMostOffered = 32;
@@ -79,6 +81,12 @@ bool Rails::share(uint64_t number, LocalBuffer buffer, bool may_lend) noexcept {
   return flush();
 }
 
+double Rails::rate_of(size_t route) const noexcept {
+  double sum = 0;
+  for (const Rail& rail : striper_.rails) sum += rail.route == route ? rail.rate() : 0;
+  return sum;
+}
+
 bool Rails::piece_finished(const Link& link, const void* token) noexcept {
   const Rail* rail = striper_.find(link);
   const uint64_t before = rail != nullptr ? rail->carried : 0;
@@ -87,9 +95,9 @@ bool Rails::piece_finished(const Link& link, const void* token) noexcept {
   if (link.rail != 0) {
     association_.owner->stats.rail_bytes += rail->carried - before;
     Route& route = routes_[rail->route];
-    route.has_new_rate = true;
-    route.was_fast |= rail->carried >= kLeastDemand * association_.owner->stripe_unit &&
-                      rail->rate() * kFarSlower / 2 >= striper_.rails.front().rate();
+    // The first pieces may have passed in the burst that a rate limit allows.
+    route.has_new_rate = rail->carried >= kLeastMeasured * association_.owner->stripe_unit;
+    if (route.has_new_rate) route.best_rate = std::max(route.best_rate, rate_of(rail->route));
   }
   go_on();
   return true;

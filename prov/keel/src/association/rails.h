@@ -76,8 +76,8 @@ class Rails {
     Nanos up_since = 0;
     uint8_t failures = 0;
     Nanos next_try = 0;
-    // It has once kept up with the ordered link; and a piece has come since the last check.
-    bool was_fast = false;
+    double best_rate = 0;
+    // A piece has come since the last check.
     bool has_new_rate = false;
     unsigned slow_checks = 0;
   };
@@ -104,6 +104,7 @@ class Rails {
   void open(size_t route, unsigned stream, Nanos time) noexcept;
   void close(Rail& rail) noexcept;
   bool go_on(const void* starting = nullptr) noexcept;
+  double rate_of(size_t route) const noexcept;
   void flush_soon() noexcept;
   void count() noexcept;
 

@@ -55,7 +55,7 @@ void Rails::check(Nanos time) noexcept {
 }
 
 // A peer that does not run serves no rail, so one counts as stalled only if the peer has answered
-// on the ordered link meanwhile.
+// on the ordered link meanwhile, and that has got on.
 void Rails::find_stalled(Nanos time) noexcept {
   for (auto each = std::next(striper_.rails.begin()); each != striper_.rails.end();) {
     Rail& rail = *each++;
@@ -67,7 +67,9 @@ void Rails::find_stalled(Nanos time) noexcept {
         kPiecePatience + kPieceSlack * std::min(striper_.expected_time(rail), kLongestPiece);
     const auto suspect = std::ranges::find(suspects_, &rail.link, &Suspect::link);
     if (suspect != suspects_.end()) {
-      if (suspect->answered_at && time - *suspect->answered_at > patience)
+      const Rail& ordered = striper_.rails.front();
+      if (suspect->answered_at && time - *suspect->answered_at > patience &&
+          (ordered.pieces.empty() || ordered.busy_since > *suspect->answered_at))
         fail(rail, "it has stalled, or crawls", true, time);
     } else if (time - rail.busy_since > patience) {
       try {
@@ -81,24 +83,22 @@ void Rails::find_stalled(Nanos time) noexcept {
   }
 }
 
-// One that has never been faster is a management network, which is not ours to fill.
+// A route that has never been near the first's rate is a management network, which is not ours to
+// fill. On a crowded host a good one may seem far slower for a while, so that must fall much
+// further.
 void Rails::find_slow(Nanos time) noexcept {
-  const auto rate_of = [&](size_t route) {
-    double sum = 0;
-    for (const Rail& rail : striper_.rails) sum += rail.route == route ? rail.rate() : 0;
-    return sum;
-  };
   for (size_t index = 1; index < routes_.size(); ++index) {
     Route& route = routes_[index];
     if (!std::exchange(route.has_new_rate, false)) continue;
-    route.slow_checks = rate_of(index) * kFarSlower < rate_of(0) ? route.slow_checks + 1 : 0;
+    const double rate = rate_of(index);
+    const bool is_slow = std::min(route.best_rate, rate * kFarSlower) * kFarSlower < rate_of(0);
+    route.slow_checks = is_slow ? route.slow_checks + 1 : 0;
     if (route.slow_checks < kSlowChecks) continue;
+    const bool has_collapsed = rate * kFarSlower < std::exchange(route.best_rate, 0);
     route.slow_checks = 0;
-    if (!route.was_fast) route.failures = kMostRouteDoublings;
-    route.up_since = time;
     for (auto each = striper_.rails.begin(); each != striper_.rails.end();)
       if (Rail& rail = *each++; rail.route == index)
-        fail(rail, "it is far slower than the first", route.was_fast, time);
+        fail(rail, "it is far slower than the first", has_collapsed, time);
   }
 }
 
