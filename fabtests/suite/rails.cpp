@@ -24,7 +24,7 @@ void repeat_until(Rank& rank, const char* what, const std::function<void()>& ste
   }
 }
 
-void swap(Endpoint& endpoint, size_t peer, size_t size) {
+void exchange_with(Endpoint& endpoint, size_t peer, size_t size) {
   const Bytes out(size, peer);
   Bytes in(size, 7);
   Request request;
@@ -41,7 +41,7 @@ void expect_striping(Rank& rank, Endpoint& endpoint, const std::string& route, s
   Shared writable(rank, endpoint, size, 0);
   uint64_t seed = 20;
   const std::function<void()> steps[] = {
-      [&] { swap(endpoint, peer, size); },
+      [&] { exchange_with(endpoint, peer, size); },
       [&] {
         const Bytes out(size, ++seed);
         Request request;
@@ -76,7 +76,7 @@ void expect_striping(Rank& rank, Endpoint& endpoint, const std::string& route, s
 
 // After this much, rails would have opened.
 void expect_no_rails(Rank& rank, Endpoint& endpoint, size_t size, size_t total) {
-  for (size_t sent = 0; sent < total; sent += size) swap(endpoint, 1 - rank.index, size);
+  for (size_t sent = 0; sent < total; sent += size) exchange_with(endpoint, 1 - rank.index, size);
   CHECK(endpoint.counter("rails") == 0 && endpoint.counter("rails_opened") == 0);
   rank.barrier();
 }
@@ -207,7 +207,7 @@ TEST_IN(kHosts, a_network_that_is_far_slower_is_given_up) {
     Endpoint endpoint;
     join(host.rank, endpoint);
     repeat_until(
-        host.rank, "the rail to go", [&] { swap(endpoint, host.peer, 4 * kMiB); },
+        host.rank, "the rail to go", [&] { exchange_with(endpoint, host.peer, 4 * kMiB); },
         [&] { return endpoint.counter("rail_bytes") != 0 && endpoint.counter("rails") == 0; });
   });
 }
