@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -73,6 +74,45 @@ static void put_to_a_rank_that_spins_on_its_memory(void) {
   MPI_Win_free(&window);
 }
 
+static int is_stopped(int pid) {
+  char path[64], state = 0;
+  snprintf(path, sizeof path, "/proc/%d/stat", pid);
+  FILE* file = fopen(path, "r");
+  expect(file != NULL && fscanf(file, "%*d %*s %c", &state) == 1, "cannot read the peer's state");
+  fclose(file);
+  return state == 'T';
+}
+
+/* Only a device can serve these. */
+static void put_and_get_at_a_rank_that_is_stopped(char* data) {
+  static char exposed[kSize];
+  int pid = getpid();
+  MPI_Win window;
+  MPI_Bcast(&pid, 1, MPI_INT, 1, MPI_COMM_WORLD);
+  MPI_Win_create(exposed, kSize, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+  MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
+  for (char value = 1; value <= 2; ++value) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == 1) continue;
+    /* The first round opens whatever the MPI opens at first use. */
+    if (value == 2) {
+      kill(pid, SIGSTOP);
+      while (!is_stopped(pid)) usleep(1000);
+    }
+    memset(data, value, kSize);
+    MPI_Put(data, 8, MPI_BYTE, 1, 0, 8, MPI_BYTE, window);
+    MPI_Put(data + 8, kSize - 8, MPI_BYTE, 1, 8, kSize - 8, MPI_BYTE, window);
+    MPI_Win_flush(1, window);
+    memset(data, 0, kSize);
+    MPI_Get(data, kSize, MPI_BYTE, 1, 0, kSize, MPI_BYTE, window);
+    MPI_Win_flush(1, window);
+    expect_filled(data, value);
+    kill(pid, SIGCONT);
+  }
+  MPI_Win_unlock_all(window);
+  MPI_Win_free(&window);
+}
+
 static void receive_from_a_rank_that_computes(char* data, char value) {
   MPI_Request request = MPI_REQUEST_NULL;
   memset(data, rank == 1 ? value : 0, kSize);
@@ -113,14 +153,14 @@ static void receive_a_send_whose_request_was_freed(char* data) {
   expect_filled(data, 1);
 }
 
-/* The argument is a file that does not exist yet. */
+/* The argument is a file that does not exist yet. --stops is for ranks that a device joins. */
 int main(int argc, char** argv) {
   static char private[kSize];
   char* shared = mmap(NULL, kSize, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  const int file = argc == 2 ? open(argv[1], O_RDWR | O_CREAT, 0600) : -1;
-  expect(file >= 0 && ftruncate(file, 2 * sizeof *steps) == 0, "usage: passive FILE");
+  const int file = argc >= 2 ? open(argv[1], O_RDWR | O_CREAT, 0600) : -1;
+  expect(file >= 0 && ftruncate(file, 2 * sizeof *steps) == 0, "usage: passive FILE [--stops]");
   steps = mmap(NULL, 2 * sizeof *steps, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   expect(steps != MAP_FAILED && shared != MAP_FAILED, "cannot map");
 
@@ -129,6 +169,7 @@ int main(int argc, char** argv) {
   receive_from_a_rank_that_computes(shared, 3);
   get_from_a_rank_that_polls_elsewhere();
   put_to_a_rank_that_spins_on_its_memory();
+  if (argc > 2) put_and_get_at_a_rank_that_is_stopped(private);
   start_small_sends_to_a_rank_that_computes();
   receive_a_send_whose_request_was_freed(private);
   MPI_Finalize();

@@ -149,15 +149,15 @@ void echo(const Enum& asked, Enum& given, int fallback) {
   std::memcpy(&given, &value, sizeof given);
 }
 
+constexpr int kDeviceMrMode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+
 // No mode bit is needed. Those that choose how regions are addressed, and the one that lets a
 // device pin them, are taken if offered, except with FI_RMA_EVENT: programs that count events per
 // region, upstream's fi_multi_mr among them, offer every bit and then use keys and offsets of their
 // own.
 int answer_mr_mode(int offered, uint64_t caps) {
   if (offered == kBasicMrMode || offered == kScalableMrMode) return offered;
-  return (caps & FI_RMA_EVENT) != 0
-             ? 0
-             : offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED);
+  return (caps & FI_RMA_EVENT) != 0 ? 0 : offered & kDeviceMrMode;
 }
 
 void answer_domain(const fi_domain_attr& asked, fi_domain_attr& given) {
@@ -305,13 +305,17 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       // Only the core knows how large its structures are.
       std::unique_ptr<fi_info, void (*)(fi_info*)> given(fi_allocinfo(), fi_freeinfo);
       if (!given) return -FI_ENOMEM;
-      given->caps = answer_caps(asked);
+      // MPICH first asks with no hints, and then for the capabilities and the MR mode of that
+      // answer. They must let a device serve RMA alone, and be the same on a node that has none.
+      given->caps = hints != nullptr ? answer_caps(asked) : kCaps & ~FI_RMA_EVENT;
       answer_transmit(or_empty(asked.tx_attr), *given);
       answer_receive(or_empty(asked.rx_attr), *given);
       answer_endpoint(or_empty(asked.ep_attr), *given->ep_attr);
       answer_domain(or_empty(asked.domain_attr), *given->domain_attr);
       answer_newer_domain(asked.domain_attr, *given->domain_attr, version);
-      given->domain_attr->mr_mode = answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps);
+      given->domain_attr->mr_mode =
+          hints != nullptr ? answer_mr_mode(or_empty(asked.domain_attr).mr_mode, asked.caps)
+                           : kDeviceMrMode;
       const Address source = answer_addresses(node, service, flags, asked, *given);
       if (const std::optional<Nic> nic = find_nic({settings, source})) given->nic = make_nic(*nic);
       answer_open_objects(asked, *given);
