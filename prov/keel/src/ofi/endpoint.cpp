@@ -29,7 +29,7 @@ core::Worker::Place place_of(uint32_t format, const Address& source) {
                                                          : core::Worker::Place{};
 }
 
-core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
+core::Worker::Options options_for(const Domain& domain, const fi_info& info, void* context) {
   const AuthKey own_key = auth_key_of(info.ep_attr->auth_key, info.ep_attr->auth_key_size);
   const uint64_t served =
       with_implied_modifiers(info.caps != 0 ? info.caps : kCaps) & kRemoteAccess;
@@ -48,7 +48,12 @@ core::Worker::Options options_for(const Domain& domain, const fi_info& info) {
        .nudges_peers = settings.async_progress,
        .mapping_check =
            settings.cache_monitor == "disabled" ? Check::probes : Check::probes_and_monitor,
-       .served_access = served},
+       .served_access = served,
+       // A program of an earlier version may take every entry's context for a request of its own.
+       .lost_inject_context =
+           info.fabric_attr != nullptr && info.fabric_attr->api_version >= FI_VERSION(2, 5)
+               ? std::optional(context)
+               : std::nullopt},
       {has_rma, has_rma && domain.has_device_keys && served == kRemoteAccess}};
 }
 
@@ -138,7 +143,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
     : Object(context),
       directs_receives((checked_info(info).caps & FI_DIRECTED_RECV) != 0),
       domain_(domain),
-      options_(options_for(domain, *info)),
+      options_(options_for(domain, *info, context)),
       worker_(domain.resources, options_) {
   ops = &endpoint_table;
   cm = &connection_table;

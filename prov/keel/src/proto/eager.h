@@ -34,8 +34,10 @@ class Eager {
   explicit Eager(Protocols& protocols) : protocols_(protocols) {}
 
   static PacketHeader header_of(const SendCall& call) {
-    const auto flags = static_cast<uint8_t>(((call.flags & FI_TAGGED) != 0 ? kTagged : 0) |
-                                            ((call.flags & FI_REMOTE_CQ_DATA) != 0 ? kHasData : 0));
+    const auto flags = static_cast<uint8_t>(
+        ((call.flags & FI_TAGGED) != 0 ? kTagged : 0) |
+        ((call.flags & FI_REMOTE_CQ_DATA) != 0 ? kHasData : 0) |
+        ((call.flags & (FI_INJECT | FI_COMPLETION | kNeedsRequest)) == FI_INJECT ? kSilent : 0));
     return {static_cast<uint8_t>(Kind::message),     flags,    {},
             static_cast<uint32_t>(call.data.size()), call.tag, call.cq_data};
   }

@@ -20,7 +20,8 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       rendezvous(*this),
       rma(*this, regions, auth_key, options),
       one_sided(*this, options.orders_rma_after_messages),
-      nudges(*this, options.nudges_peers) {}
+      nudges(*this, options.nudges_peers),
+      lost_inject_context_(options.lost_inject_context) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
   // Even an endpoint that is closing takes part in these.
@@ -133,9 +134,29 @@ void Protocols::link_ending(Peer& peer, bool has_broken) noexcept {
   rendezvous.link_ending(peer, has_broken);
 }
 
+// They were counted when they were accepted, so they get an entry and no count.
+void Protocols::fail_injects(Peer& peer, const Error& cause) noexcept {
+  uint64_t number = peer.replay.acknowledged();
+  try {
+    peer.replay.resend(number, [&](const Packet& packet, bool /*is_last*/) {
+      const PacketHeader& header = packet.header;
+      if (kind_of(header) == Kind::message && (header.flags & kSilent) != 0)
+        completions.announce(
+            {*lost_inject_context_, FI_SEND | ((header.flags & kTagged) != 0 ? FI_TAGGED : FI_MSG),
+             0, nullptr, 0, header.tag},
+            &peer, cause);
+      return true;
+    });
+  } catch (const std::bad_alloc&) {
+    // The next call that names the peer still fails.
+  }
+}
+
 void Protocols::give_up(Peer& peer, const Error& cause, Fate fate) noexcept {
   // What was confirmed just before the end did succeed.
   tx.confirm(peer);
+  if (lost_inject_context_ && fate != Fate::closed && peer.has_unarrived())
+    fail_injects(peer, cause);
   peer.failure = cause;
   peer.fate = fate;
   rendezvous.fail_all(peer, cause);

@@ -22,6 +22,9 @@ struct ProtocolOptions {
   memory::MappingCheck::Method mapping_check = memory::MappingCheck::Method::none;
   // What peers may do to the domain's regions through this endpoint.
   uint64_t served_access = FI_REMOTE_READ | FI_REMOTE_WRITE;
+  // The context of the error entries for injects that a lost peer may lack. Without it, there are
+  // none.
+  std::optional<void*> lost_inject_context{};
 };
 
 class Protocols {
@@ -130,7 +133,9 @@ class Protocols {
   void flush(Peer& peer, unsigned& work, bool was_asleep);
   void await_link(Peer& peer, unsigned& work) noexcept;
   static void mark_idle(Peer& peer) noexcept;
+  void fail_injects(Peer& peer, const Error& cause) noexcept;
 
+  const std::optional<void*> lost_inject_context_;
   List<Peer, &Peer::in_busy> busy_;
   bool is_closing_ = false;
 };

@@ -48,6 +48,9 @@ enum PacketFlags : uint8_t {
   kLacksPayload = 8,
   // A read_cts whose sink would rather read the bytes itself, and so hopes for a read_rts.
   kPulls = 8,
+  // A message that has no completion or level. Only its sender reads this, from its copy for
+  // replay.
+  kSilent = 8,
   kFetches = 16,
   // A CTS from a sink that keeps the early fragments of that RTS.
   kTakesEarly = 32,

@@ -41,6 +41,28 @@ TEST(silence_fails_operations_after_the_timeout_and_no_sooner) {
   CHECK(!duo.a.next_event() && duo.a.stats().replay_bytes == 0);
 }
 
+TEST(an_inject_that_a_lost_peer_may_lack_makes_an_error_entry_if_that_is_expected) {
+  for (const bool is_expected : {true, false}) {
+    proto::ProtocolOptions options{1024, false};
+    if (is_expected) options.lost_inject_context = &options;
+    Duo duo({.can_break = true, .peer_timeout = kSecond}, options);
+    while (duo.inject(1) != 0) duo.turn(kMillisecond);
+    duo.run_for(kSecond);
+    duo.network.cut(1, 2);
+    CHECK(duo.inject(2) == 0 && duo.inject(3, 1000) == 0);
+    CHECK_EQ(duo.a.send(2, {{duo.bytes, 8}, 4, 0, nullptr, kTaggedCall}), 0);
+    CHECK(!duo.await(duo.a).error);
+    duo.run_for(10 * kSecond);
+    CHECK_EQ(duo.a.stats().peers_lost, 1);
+    for (uint64_t tag = 2; is_expected && tag <= 3; ++tag) {
+      const Event event = duo.await(duo.a);
+      CHECK(event.error.code() == FI_EHOSTUNREACH && event.entry.op_context == &options);
+      CHECK(event.entry.flags == (FI_SEND | FI_TAGGED) && event.entry.tag == tag);
+    }
+    CHECK(!duo.a.next_event());
+  }
+}
+
 TEST(neither_our_own_stop_nor_any_silence_without_a_limit_ends_an_association) {
   for (const bool is_stopped : {true, false}) {
     BreakableDuo duo({.can_break = true, .peer_timeout = is_stopped ? 10 * kSecond : kForEver});
