@@ -83,7 +83,7 @@ TEST_IN(kDisposable, a_put_whose_acknowledgement_is_lost_does_not_land_twice) {
 TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
   const uint64_t before = device_counter("completer_retry_err");
   with_network("tc qdisc add dev veth0 root netem delay 1200ms", "tc qdisc del dev veth0 root", [] {
-    run_pair([](Rank& rank, Endpoint& endpoint) {
+    run(2, serving(), [](Rank& rank, Endpoint& endpoint) {
       const fi_addr_t peer = 1 - rank.index;
       greet(endpoint, peer);
       // The small one is still unacknowledged when the large one's window is bound.
@@ -106,7 +106,7 @@ TEST_IN(kDisposable, retransmission_does_not_break_a_large_message) {
 // the window, and soft RoCE stops the sender's queue pair.
 TEST_IN(kDisposable, a_read_request_that_outlives_its_window_costs_only_the_link) {
   with_network("tc qdisc add dev veth0 root netem", "tc qdisc del dev veth0 root", [] {
-    run_pair([](Rank& rank, Endpoint& endpoint) {
+    run(2, serving(), [](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
       Bytes bytes(64 * kKiB, rank.index);
       Request request;
@@ -251,14 +251,16 @@ TEST_IN(kDisposable, peers_that_verbs_cannot_reach_use_tcp_and_say_so) {
                });
 }
 
-// Soft RoCE makes no new connection after this, for any provider, so it comes last.
+// Soft RoCE makes no new connection after this, for any provider, so the test has devices of its
+// own.
 TEST_IN(kDisposable, a_link_that_stays_down_gives_errors_after_the_timeout) {
   const Setting timeout("FI_KEEL_PEER_TIMEOUT", "1 s");
-  with_network("true", "ip link set veth1 up && sleep 1", [] {
+  with_second_ports([] {
+    const Setting ports("KEEL_TEST_IFACES", "rxe2 rxe3");
     run_pair([](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
       rank.barrier();
-      if (rank.index == 0) shell("ip link set veth1 down");
+      if (rank.index == 0) shell("ip link set spare1 down");
       rank.barrier();
       // One side sends, and the other only waits for it.
       Bytes bytes(kMiB, 1);

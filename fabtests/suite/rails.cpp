@@ -299,7 +299,9 @@ TEST_IN(kImitated, a_rank_stripes_over_the_ports_that_its_node_leaves_free) {
   }
 }
 
-TEST_IN(kDisposable, a_silent_port_is_left_out_of_the_rails_until_it_mends) {
+// This group has the newer kernel. On a busy host, the older one's soft RoCE would now and then
+// stop the ordered link too.
+TEST_IN(kImitated, a_silent_port_is_left_out_of_the_rails_until_it_mends) {
   with_second_ports([] {
     const auto set_loss = [](const std::string& loss) {
       shell("for link in spare0 spare1; do tc qdisc replace dev $link root netem loss " + loss +
