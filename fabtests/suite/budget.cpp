@@ -71,6 +71,46 @@ TEST_IN(kImitated, six_ranks_pass_all_to_all_with_three_queue_pairs_each) {
   }
 }
 
+TEST_IN(kImitated, one_peer_too_many_costs_two_connections_a_round_or_goes_by_tcp) {
+  constexpr size_t kPeers = 4;
+  constexpr size_t kRounds = 6;
+  for (const bool has_tcp : {false, true}) {
+    for (const bool hub_calls : {true, false}) {
+      if (!has_tcp && !hub_calls) continue;
+      run(kPeers + 1, [&](Rank& rank) {
+        if (has_tcp) setenv("FI_KEEL_TRANSPORTS", "verbs,tcp", 1);
+        if (rank.index == 0) setenv("FI_KEEL_MAX_QPS", std::to_string(kPeers - 1).c_str(), 1);
+        const CapturedErrors said;
+        Endpoint endpoint(with_mr_mode(0));
+        join(rank, endpoint);
+        char letter = 'k';
+        for (size_t turn = 0; turn < kRounds * kPeers; ++turn, rank.barrier()) {
+          const size_t peer = 1 + turn % kPeers;
+          if (rank.index != 0 && rank.index != peer) continue;
+          (rank.index == 0) == hub_calls ? endpoint.send_now(peer - rank.index, &letter, 1)
+                                         : void(endpoint.receive_now(FI_ADDR_UNSPEC, &letter, 1));
+          greet(endpoint, peer - rank.index);
+        }
+        if (rank.index == 0) {
+          CHECK_THAT(endpoint.counter("peers_connected"), <=,
+                     kPeers + (has_tcp ? 0 : 2 * (kRounds - 1)));
+          if (has_tcp) CHECK_HAS(endpoint.path(kPeers).reason, "all 3 queue pairs of the budget");
+          if (has_tcp) CHECK_EQ(endpoint.path(kPeers).path, FI_KEEL_PATH_TCP);
+        }
+        rank.barrier();
+      });
+    }
+  }
+}
+
+TEST_IN(kImitated, the_default_budget_has_room_for_another_node_of_192_ranks) {
+  const Setting device("KEEL_TEST_NIC", "mlx5");
+  run_pair_with("OMPI_COMM_WORLD_LOCAL_SIZE", "192", [](Rank& rank, Endpoint& endpoint) {
+    greet(endpoint, 1 - rank.index);
+    CHECK_HAS(endpoint.path(1 - rank.index).reason, "up to 341 queue pairs");
+  });
+}
+
 TEST_IN(kImitated, a_ring_of_ranks_gets_by_with_one_queue_pair_each) {
   const Setting one("KEEL_TEST_MOST_QPS", "1");
   run(3, {}, all_to_all);
@@ -189,6 +229,35 @@ TEST_IN(kImitated, sixteen_senders_flood_one_receiver_and_none_finds_it_not_read
     });
     CHECK_EQ(not_ready_answers(), before);
   }
+}
+
+TEST_IN(kImitated, each_of_24_peers_can_send_32_small_messages_to_a_rank_that_is_not_polling) {
+  constexpr size_t kPeers = 24;
+  const Setting silent = no_async_progress();
+  run(2, [](Rank& rank) {
+    std::deque<Endpoint> own;
+    own.emplace_back(with_mr_mode(0));
+    while (rank.index == 1 && own.size() < kPeers) own.emplace_back(own.front(), Options());
+    rank.while_waiting = [&] {
+      for (Endpoint& each : own) each.poll();
+    };
+    for (size_t index = 0; index < kPeers; ++index) {
+      Endpoint& endpoint = own[index * rank.index];
+      endpoint.insert(rank.gather(endpoint.name())[1 - rank.index]);
+    }
+    for (size_t index = 0; index < kPeers; ++index)
+      rank.index == 0 ? greet(own[0], index) : greet(own[index], 0);
+    rank.barrier();
+    if (rank.index == 0) {
+      CHECK_THAT(own[0].counter("verbs_receive_bytes"), <=, 8 * kMiB);
+      while_computing(rank, [&] { rank.reach(1), rank.await(1, 1); });
+    } else {
+      rank.await(0, 1);
+      for (Endpoint& each : own) CHECK_THAT(inject_until_refused(each, 0), >=, 32);
+      rank.reach(1);
+    }
+    rank.barrier();
+  });
 }
 
 // With this limit there are 51 buffers to share, and the first five senders get three quarters.

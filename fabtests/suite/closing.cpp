@@ -329,7 +329,8 @@ TEST_IN(kVerbs, a_peer_that_closes_just_after_accepting_is_not_taken_for_dead) {
     Request request;
     endpoint.receive(1, nullptr, 0, 0, request);
     for (uint64_t turn = 1;
-         poll_for(endpoint, milliseconds(200)), endpoint.counter("peers_connected") == 0; ++turn) {
+         poll_for(endpoint, milliseconds(200)), endpoint.counter("verbs_work_requests") == 0;
+         ++turn) {
       CHECK_THAT(turn, <, 100);
       rank.reach(turn);
       rank.await(1, turn);

@@ -48,7 +48,7 @@ TEST_IN(kImitated, calls_that_cross_never_name_one_queue_pair_twice) {
     const fi_addr_t peer = 1 - rank.index;
     nic.before_request = [&] { while_computing(rank, [&] { rank.barrier(); }); };
     greet(endpoint, peer);
-    CHECK(nic.requested_with != 0 && nic.requested_with != nic.accepted_with);
+    CHECK(nic.requests != 0 && !nic.has_named_twice);
     const std::vector<unsigned> accepted = rank.gather(nic.accepted_with.load());
     CHECK((accepted[0] != 0) != (accepted[1] != 0));
   });

@@ -21,17 +21,40 @@ void send_slice(Rank& rank, Endpoint& endpoint, std::byte* data, uint64_t seed) 
 }  // namespace
 
 TEST_IN(kImitated, a_link_takes_what_its_device_grants) {
-  for (const auto& [name, grant] : {std::pair("mlx5", "216 bytes inline, memory windows, a shared"),
-                                    {"hfi1", " 0 bytes inline, no memory windows, a shared"},
-                                    {"e810", "96 bytes inline, no memory windows, its own"},
-                                    {"bnxt_re", "96 bytes inline, no memory windows, a shared"},
-                                    {"tiny", " 0 bytes inline, memory windows, a shared"}}) {
+  for (const auto& [name, grant] :
+       {std::pair("mlx5", "216 bytes inline, memory windows, a shared"),
+        {"hfi1", " 0 bytes inline, no memory windows, a shared"},
+        {"e810", "96 bytes inline, no memory windows, its own"},
+        {"bnxt_re", "96 bytes inline, no memory windows, a shared"},
+        {"mana", "a wake-up for any message, 0 bytes inline, no memory windows, its own"},
+        {"tiny", " 0 bytes inline, memory windows, a shared"}}) {
     run_pair_with("KEEL_TEST_NIC", name, [expected = grant](Rank& rank, Endpoint& endpoint) {
       exercise(endpoint, 1 - rank.index, 100 * kKiB);
       CHECK_HAS(endpoint.path(1 - rank.index).reason, expected);
       CHECK(direct_bytes(endpoint) > 0 && endpoint.counter("verbs_rma_requests") > 0);
     });
   }
+}
+
+TEST_IN(kImitated, a_rank_that_computes_is_woken_on_a_device_that_cannot_tell_nudges_apart) {
+  run_pair_with("KEEL_TEST_NIC", "mana", [](Rank& rank, Endpoint& endpoint) {
+    const Shared shared(rank, endpoint, 8, 0);
+    greet(endpoint, 1 - rank.index);
+    // That was the trial.
+    CHECK_EQ(nic.refused_arms.load(), 1);
+    rank.barrier();
+    if (rank.index == 1) return while_computing(rank, [&] { rank.reach(1), rank.await(0, 1); });
+    rank.await(1, 1);
+    for (uint64_t count = 0, fetched = 0; count < 3; ++count) {
+      poll_for(endpoint, std::chrono::milliseconds(100));
+      const uint64_t one = 1;
+      Request request;
+      endpoint.fetch_add(1, one, fetched, shared.at(1), request);
+      endpoint.wait(request);
+      CHECK_EQ(fetched, pattern_word(0, 0) + count);
+    }
+    rank.reach(1);
+  });
 }
 
 TEST_IN(kImitated, two_equal_devices_are_shared_out_and_fi_info_says_which) {
@@ -98,6 +121,8 @@ TEST_IN(kImitated,
       const HugeBuffer array(kSlices * kSlice);
       for (size_t i = 0; i < kSlices; ++i) send_slice(rank, endpoint, array.data + i * kSlice, i);
       CHECK_THAT(endpoint.counter("mr_entries"), <=, 8);
+      if (rank.index == 0 && name[0] == 'm')
+        CHECK_THAT(endpoint.counter("verbs_window_binds"), >=, kSlices - 18);
       if (rank.index == 1 || name[0] != 'h')
         return CHECK_THAT(endpoint.counter("mr_misses"), <=, 18);
       CHECK(endpoint.counter("mr_misses") == kSlices &&

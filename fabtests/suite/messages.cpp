@@ -107,15 +107,14 @@ TEST_IN(kShm, every_size_arrives_by_single_copy) {
 
 // TCP pipelines only buffers in several pieces, which have a test of their own.
 TEST_IN(kShm | kVerbs, every_size_arrives_through_the_pipeline) {
-  run_pair_with(
-      on_verbs() ? "FI_MR_CACHE_MONITOR" : "FI_KEEL_SINGLE_COPY", "disabled",
-      [](Rank& rank, Endpoint& endpoint) {
-        const size_t total = send_every_size(rank, endpoint);
-        CHECK_EQ(path_counter(endpoint, "eager_bytes") + path_counter(endpoint, "pipelined_bytes"),
-                 total);
-        CHECK_THAT(path_counter(endpoint, "pipelined_bytes"), >, 8 * kMiB);
-        CHECK_EQ(direct_bytes(endpoint), 0);
-      });
+  const Pipelining pipelining;
+  run_pair([](Rank& rank, Endpoint& endpoint) {
+    const size_t total = send_every_size(rank, endpoint);
+    CHECK_EQ(path_counter(endpoint, "eager_bytes") + path_counter(endpoint, "pipelined_bytes"),
+             total);
+    CHECK_THAT(path_counter(endpoint, "pipelined_bytes"), >, 8 * kMiB);
+    CHECK_EQ(direct_bytes(endpoint), 0);
+  });
 }
 
 TEST_IN(kAll, the_eager_limit_moves_the_switch_point) {

@@ -237,10 +237,11 @@ TEST_IN(kVerbs, a_region_may_close_under_a_send_that_names_it) {
   }
 }
 
-TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_one_for_its_window) {
+TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_a_servers_window_a_fourth) {
   const Setting no_nudges = no_async_progress();
-  for (const bool is_writable : {true, false}) {
-    run_pair([&](Rank& rank, Endpoint& endpoint) {
+  for (const auto& kind : {std::pair(false, true), {true, true}, {true, false}}) {
+    run(2, kind.first ? serving() : Options(), [&](Rank& rank, Endpoint& endpoint) {
+      const auto [is_server, is_writable] = kind;
       const HugeBuffer buffer(32 * kKiB);
       fill_pattern(buffer.data, buffer.size, rank.index);
       // No window can be bound to read-only memory.
@@ -258,7 +259,8 @@ TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_one_for_its_wi
       }
       const bool has_window = rank.gather(endpoint.counter("verbs_window_binds"))[0] != 0;
       CHECK(has_pattern(buffer.data, buffer.size, 0) &&
-            has_window == (is_writable && Grant(endpoint, 1 - rank.index).has_windows));
+            has_window ==
+                (is_server && is_writable && Grant(endpoint, 1 - rank.index).has_windows));
       CHECK_EQ(least, has_window ? 4 : 3);
     });
   }

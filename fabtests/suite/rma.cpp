@@ -130,7 +130,7 @@ TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
 TEST_IN(kShm | kVerbs, closing_a_region_ends_the_transfers_that_use_it) {
   // The thread could finish the write before the region is closed.
   const Setting silent = no_async_progress();
-  const Setting pipelined(on_verbs() ? "FI_MR_CACHE_MAX_COUNT" : "FI_KEEL_SINGLE_COPY", "0");
+  const Pipelining pipelining;
   run(2, with_mr_mode(0), [](Rank& rank, Endpoint& endpoint) {
     Shared shared(rank, endpoint, large(32 * kMiB, 8 * kMiB), 1);
     greet(endpoint, 1 - rank.index);

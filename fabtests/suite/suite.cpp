@@ -255,9 +255,17 @@ void Traffic::round(const std::function<void()>& meanwhile) {
   const auto seed = [&](size_t sender, size_t index) { return (rounds_ * 8 + index) * 2 + sender; };
   std::deque<Request> requests;
   const auto wait_for_all = [&] {
-    for (Patience patience("a round"); !std::ranges::all_of(requests, &Request::done);
-         patience.check_clock())
-      meanwhile(), endpoint_.poll();
+    try {
+      for (Patience patience("a round"); !std::ranges::all_of(requests, &Request::done);
+           patience.check_clock())
+        meanwhile(), endpoint_.poll();
+    } catch (const Failure&) {
+      // These tests capture the standard error.
+      std::printf("%s\n%s\n", keel_info(std::to_string(getpid())).c_str(),
+                  endpoint_.path(peer).reason);
+      std::fflush(stdout);
+      throw;
+    }
     for (Request& request : requests) endpoint_.wait(request);
   };
   std::deque<Bytes> out;
@@ -347,6 +355,12 @@ void await_line(Endpoint& endpoint, const CapturedErrors& said, const std::strin
   for (Patience patience(what.c_str()); said.text().find(text) == std::string::npos;
        patience.check_clock())
     endpoint.poll();
+}
+
+void pass(Rank& rank, Endpoint& endpoint, void* data, size_t size, uint64_t seed) {
+  if (rank.index == 0) fill_pattern(data, size, seed);
+  rank.index == 0 ? endpoint.send_now(1, data, size) : endpoint.receive_now(0, data, size);
+  CHECK(has_pattern(data, size, seed));
 }
 
 void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size) {

@@ -9,6 +9,7 @@
 
 #include "client/job.h"
 #include "client/pattern.h"
+#include "fabtests/harness/nic.h"
 #include "fabtests/harness/runner.h"
 #include "fabtests/harness/sandbox.h"
 
@@ -84,6 +85,17 @@ class Setting {
 };
 // For a test that needs a rank which does not poll to stay silent.
 inline Setting no_async_progress() { return {"FI_KEEL_ASYNC_PROGRESS", "off"}; }
+// Large transfers go in packets, in the jobs that are run while this exists.
+class Pipelining {
+ public:
+  Pipelining() { nic.fork_moves_pages = true; }
+  Pipelining(const Pipelining&) = delete;
+  Pipelining& operator=(const Pipelining&) = delete;
+  ~Pipelining() { nic.fork_moves_pages = false; }
+
+ private:
+  const Setting single_copy_{"FI_KEEL_SINGLE_COPY", "disabled"};
+};
 
 Options with_mr_mode(int mode);
 // Of a server: an endpoint with a socket address.
@@ -223,6 +235,8 @@ void doze_until(Endpoint& endpoint, const std::function<bool()>& condition);
 // A line of the progress thread's is printed by a later poll of the application's.
 void await_line(Endpoint& endpoint, const CapturedErrors& said, const std::string& text);
 
+// Rank 0 sends new content from `data`, and rank 1 receives into its own.
+void pass(Rank& rank, Endpoint& endpoint, void* data, size_t size, uint64_t seed);
 // Tagged messages both ways, RMA read and write and an atomic, small and large, with one peer.
 void exercise(Endpoint& endpoint, fi_addr_t peer, size_t large_size);
 

@@ -16,13 +16,6 @@ namespace {
 
 constexpr size_t kSize = 128 * kKiB;
 
-// Rank 0 sends new content from `data`, and rank 1 receives into its own.
-void pass(Rank& rank, Endpoint& endpoint, void* data, size_t size, uint64_t seed) {
-  if (rank.index == 0) fill_pattern(data, size, seed);
-  rank.index == 0 ? endpoint.send_now(1, data, size) : endpoint.receive_now(0, data, size);
-  CHECK(has_pattern(data, size, seed));
-}
-
 void expect_cache(Endpoint& endpoint, uint64_t misses, uint64_t hits) {
   CHECK_EQ(endpoint.counter("mr_misses"), misses);
   CHECK_EQ(endpoint.counter("mr_hits"), hits);
@@ -104,9 +97,7 @@ TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
     expect_cache(endpoint, 1, 19);
     CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 &&
           endpoint.counter("verbs_eager_bytes") == 0);
-    // Each transfer gets a key of its own, for its own bytes.
-    if (rank.index == 0)
-      CHECK_EQ(endpoint.counter("verbs_window_binds"), Grant(endpoint, 1).has_windows ? 20 : 0);
+    CHECK_EQ(endpoint.counter("verbs_window_binds"), 0);
     rank.barrier();
   });
 }

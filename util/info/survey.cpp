@@ -275,7 +275,7 @@ class Survey {
         {"hit_ns", trial.works != 0 ? Json(std::lround(trial.hit_nanoseconds)) : Json()}};
     if (trial.works == 0)
       note("the registration cache is off", trial.status,
-           "large verbs transfers are copied meanwhile");
+           "large verbs transfers are copied or registered anew meanwhile");
 
     fi_keel_async_progress progress{sizeof progress, 0, {}};
     client::check(endpoint.domain_extension().async_progress(endpoint.domain(), &progress),

@@ -13,13 +13,25 @@ Admission Associations::admit(Transport& transport, const Address& initiator, In
   }
   Link* link = association.link;
   if (association.state != State::lost) make_connection(association);
-  if (link == nullptr) return {Admission::accept};
-
   const uint8_t slot = slot_of(transport);
+  const bool lacks_room = transport.quota() != nullptr && !transport.quota()->has_vacancy();
+  const bool may_turn_away =
+      lacks_room && intent.has_other_way && association.connection && overflows(association, slot);
+  if (link == nullptr) {
+    if (may_turn_away) return {Admission::full};
+    if (lacks_room) budget_.want_room_for(association);
+    return {Admission::accept};
+  }
+
   if (slot == association.transport && !link->is_receiving) return {Admission::crossed, link};
   if (link->state == Link::State::closing) return {Admission::wait};
-  if (slot < association.transport && transport.replay_limit() != 0)
-    return upgrades_.admit(association, slot);
+  if (slot < association.transport && transport.replay_limit() != 0) {
+    const Admission admission = upgrades_.admit(association, slot);
+    return admission.verdict == Admission::accept && may_turn_away &&
+                   !budget_.swaps_for(association)
+               ? Admission{Admission::full}
+               : admission;
+  }
   if (slot > association.transport && link->state == Link::State::connecting) {
     // The peer has found no way by the transport that we are trying.
     if (!link->is_receiving)
@@ -54,18 +66,20 @@ bool Associations::adopt(Transport& transport, Link& link) noexcept {
     upgrades_.adopt(link);
     return true;
   }
-  explain_choice(link, slot);
+  explain_choice(association, link, slot);
   attach(association, slot, link);
   return true;
 }
 
-void Associations::explain_choice(Link& link, uint8_t slot) const noexcept {
+void Associations::explain_choice(const Association& association, Link& link,
+                                  uint8_t slot) const noexcept {
   try {
-    for (const TransportSlot& earlier : std::span(transports).first(slot)) {
-      const std::string obstacle = earlier.obstacle(link.remote);
-      add_reason(link.why_chosen,
-                 !obstacle.empty() ? obstacle
-                                   : format("the peer could not use %s", earlier.driver->title()));
+    for (size_t earlier = 0; earlier < slot; ++earlier) {
+      std::string reason = transports[earlier].obstacle(link.remote);
+      if (reason.empty()) reason = why_skipped(association, earlier);
+      add_reason(link.why_chosen, !reason.empty() ? reason
+                                                  : format("the peer could not use %s",
+                                                           transports[earlier].driver->title()));
     }
   } catch (const std::bad_alloc&) {
     // The link works without its explanation.

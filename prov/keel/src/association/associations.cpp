@@ -82,7 +82,7 @@ void Associations::check(Association& association, Nanos time) noexcept {
     tell_of_silence(association);
   } else if (association.link != nullptr) {
     check_counts(association);
-    budget_.look_at(association, time);
+    budget_.check(association, time);
     upgrades_.consider(association, time);
     if (Rails* rails = association.rails()) rails->check(time);
   }

@@ -120,7 +120,7 @@ class Associations {
   void on_control(Association& association, const Packet& packet);
 
   // Sets `why_chosen` for a link that no search of ours has found.
-  void explain_choice(Link& link, uint8_t slot) const noexcept;
+  void explain_choice(const Association& association, Link& link, uint8_t slot) const noexcept;
 
   // Asks for the peer's count. With `insists`, an answer that is on its way will not do.
   void ask_for_count(Association& association, bool insists = false) noexcept;
@@ -134,6 +134,9 @@ class Associations {
   // Gives what room there is to those who wait for it, and makes more.
   void share_out_room() noexcept;
   bool has_room() const noexcept { return budget_.has_room(); }
+  // Whether a peer that has no room on that transport is to stay on a later one, or go by that.
+  bool overflows(const Association& association, size_t slot) const noexcept;
+  Error lack_of_room() const noexcept;
   bool is_short_of_room() const noexcept { return budget_.is_pressed(); }
   // Whether that has work to do as time passes.
   bool needs_ticks() const noexcept { return budget_.is_pressed() || upgrades_.needs_ticks(); }
@@ -171,6 +174,9 @@ class Associations {
   void note_backlog() noexcept;
 
   void attempt(Association& association, bool has_waited) noexcept;
+  // Null unless the search may leave that transport out for a later one, which it returns.
+  const Transport* other_way(const Association& association, size_t slot) const noexcept;
+  std::string why_skipped(const Association& association, size_t slot) const;
   void open_link(Association& association, bool has_waited);
   // Throws std::bad_alloc.
   void make_connection(Association& association) const;
@@ -211,7 +217,7 @@ class Associations {
   void on_drain(Association& association, const Packet& packet) noexcept;
   void detach(Association& association, bool has_broken) noexcept;
   void link_drained(Association& association) noexcept;
-  void link_broke(Association& association, const Link& link) noexcept;
+  void link_broke(Association& association, const Link& link, bool was_ready) noexcept;
   void attempt_ended(Association& association, const Link& link) noexcept;
 
   const Nanos peer_timeout_;
@@ -227,7 +233,9 @@ class Associations {
   List<Connection, &Connection::in_watched> watched_;
   List<Connection, &Connection::in_watched> in_outage_;
   LinkBudget budget_{*this};
-  Upgrades upgrades_{*this};
+  Upgrades upgrades_{*this, budget_};
+  // A peer has been reached by a transport that was left out, and not by the later one.
+  Nanos no_skips_until_ = 0;
   // Between `admit` and `adopt`.
   Association* admitted_ = nullptr;
   bool is_sharing_out_ = false;

@@ -10,11 +10,13 @@ namespace {
 
 // A client may start before its server.
 constexpr Nanos kServicePatience = 10 * kSecond;
+// A firewall that stops the later transport for one peer is likely to do so for the next.
+constexpr Nanos kFirewallMemory = 60 * kSecond;
 
 void begin_round(Search& search) {
   search.first_transport = 0;
   search.passed_over = {};
-  search.met_silence = false;
+  search.met_silence = search.has_skipped = false;
 }
 
 // A transport may accept peers while it connects, and one of those may settle the matter.
@@ -71,6 +73,37 @@ void Associations::attempt(Association& association, bool has_waited) noexcept {
   }
 }
 
+const Transport* Associations::other_way(const Association& association,
+                                         size_t slot) const noexcept {
+  size_t last = transports.size() - 1;
+  while (transports[last].driver->has_only_rails()) --last;
+  const auto& [driver, transport] = transports[last];
+  const bool leads_there = last > slot && transport && !driver->only_introduces() &&
+                           transport->obstacle(association.address).empty();
+  return leads_there && association.search().may_skip && clock.coarse_now() >= no_skips_until_
+             ? transport.get()
+             : nullptr;
+}
+
+bool Associations::overflows(const Association& association, size_t slot) const noexcept {
+  const Transport* other = other_way(association, slot);
+  return other != nullptr && (association.link != nullptr || other->takes_overflow());
+}
+
+Error Associations::lack_of_room() const noexcept {
+  return Error::formatted(FI_EHOSTUNREACH,
+                          "all %zu queue pairs of the budget are in use (FI_KEEL_MAX_QPS)",
+                          budget_.quota->limit);
+}
+
+std::string Associations::why_skipped(const Association& association, size_t slot) const {
+  const Transport& transport = *transports[slot].transport;
+  if (transport.quota() != nullptr && !budget_.has_room() && overflows(association, slot))
+    return lack_of_room().text();
+  return std::string(other_way(association, slot) != nullptr ? transport.doubt(association.address)
+                                                             : "");
+}
+
 void Associations::open_link(Association& association, bool has_waited) {
   const Address address = association.address;
   Search& search = association.search();
@@ -91,6 +124,10 @@ void Associations::open_link(Association& association, bool has_waited) {
     if (obstacle.empty() && association.has_begun() &&
         association.can_break != (slot.transport->replay_limit() != 0))
       obstacle = format("the two did not meet by %s", slot.driver->title());
+    if (obstacle.empty() && !has_waited) {
+      obstacle = why_skipped(association, index);
+      search.has_skipped |= !obstacle.empty();
+    }
     if (!obstacle.empty()) {
       add_reason(reasons, obstacle);
       continue;
@@ -98,6 +135,7 @@ void Associations::open_link(Association& association, bool has_waited) {
     const LinkQuota* quota = slot.transport->quota();
     if (quota != nullptr && !has_waited && !budget_.has_room()) return budget_.wait(association);
     try {
+      association.history.has_other_way = overflows(association, index);
       Link& link = slot.transport->connect(address, association.history);
       link.why_chosen = std::move(reasons);
       return attach(association, static_cast<uint8_t>(index), link);
@@ -113,7 +151,9 @@ void Associations::open_link(Association& association, bool has_waited) {
     } catch (const Error& error) {
       // The transport has found that its limit is lower than it thought.
       if (quota == nullptr || !is_shortage(error) || quota->may_connect()) throw;
-      return budget_.wait(association);
+      if (!overflows(association, index)) return budget_.wait(association);
+      add_reason(reasons, error.what());
+      search.has_skipped = true;
     }
   }
   throw Error(code, reasons);
@@ -139,6 +179,9 @@ void Associations::link_ready(Link& link) noexcept {
   history.generation = history.generation % UINT8_MAX + 1;
   if (link.reached_at != Ip()) history.reached_at = link.reached_at;
   begin_round(association.search());
+  if (!std::exchange(association.search().may_skip, true) &&
+      other_way(association, association.transport) != nullptr)
+    no_skips_until_ = clock.coarse_now() + kFirewallMemory;
   if (unsigned work = 0; advance(association, work)) user.attend_to(association);
 }
 
@@ -170,8 +213,10 @@ bool Associations::pass_over(Association& association, const Error& cause, Fate 
 
 // The link has gone before the peer's hello came, so nothing has been lost with it.
 void Associations::attempt_ended(Association& association, const Link& link) noexcept {
-  const Fate fate =
-      link.fate == Fate::unknown ? association.search().evidence.value_or(link.fate) : link.fate;
+  association.search().has_skipped |= link.is_turned_away;
+  const Fate fate = link.is_turned_away          ? Fate::unknown
+                    : link.fate == Fate::unknown ? association.search().evidence.value_or(link.fate)
+                                                 : link.fate;
   // The last transport's failure alone would hide why the faster ones were not used.
   const Error cause = link.why_chosen.empty() || is_shortage(link.failure)
                           ? link.failure
@@ -195,6 +240,11 @@ void Associations::try_later(Association& association, const Error& cause) noexc
 
 void Associations::round_failed(Association& association, const Error& cause, Fate fate) noexcept {
   Search& search = association.search();
+  if (search.has_skipped) {
+    search.may_skip = false;
+    begin_round(search);
+    return connect(association);
+  }
   if (is_shortage(cause)) {
     try_later(association, cause);
     return user.lacked_resource(association);

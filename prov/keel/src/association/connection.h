@@ -19,6 +19,10 @@ struct Search {
   uint8_t first_transport = 0;
   bool met_silence = false;
   std::optional<Fate> evidence{};
+  // A transport that may work has been left out, for lack of room or for a doubt. If that round
+  // fails, the next leave none out.
+  bool has_skipped = false;
+  bool may_skip = true;
   Error passed_over{};
   // The rounds that have failed in a row, and when the next may begin.
   uint8_t failures = 0;
@@ -37,6 +41,8 @@ struct Outage {
   Nanos counted_at = 0;
   // A link that was up has ended with no goodbye, so a peer that has gone did not close.
   bool follows_break = false;
+  // It only says that the first choice of a path was wrong, which has a line of its own.
+  bool is_failed_test = false;
   bool was_told = false;
   // What the user is told that it began with.
   Error cause{};
@@ -107,10 +113,13 @@ struct Connection {
   uint8_t quiet_checks = 0;
   // In the list of those, or in that of the connections that wait for a link in an outage.
   ListHook in_watched;
-  // For LinkBudget: its place in a list there, and when its link's traffic last changed.
+  // For LinkBudget: its place in a list there, its link's traffic at the last look, and when that
+  // began to leave.
   ListHook in_budget;
   uint64_t traffic = 0;
-  Nanos stirred_at = 0;
+  Nanos leaving_since = 0;
+  // For a link that is not in the budget: the checks in a row that have found traffic.
+  uint8_t busy_checks = 0;
 };
 
 }  // namespace keel::association

@@ -38,6 +38,9 @@ bool Associations::greet(Association& association) noexcept {
   OnLink& on_link = association.on_link();
   on_link.own_flags = (is_clean(association) ? kClean : 0) |
                       (upgrades_.can_introduce(association) ? kIntroduces : 0);
+  for (const TransportSlot& slot : transports)
+    if (slot.transport && !slot.transport->doubt(association.link->remote).empty())
+      on_link.own_flags |= kDoubts;
   Hello hello{association.own_id,
               association.peer_id,
               association.delivered,
@@ -114,6 +117,8 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   on_link.peer_generation = hello->generation;
   on_link.is_joined = true;
   association.history.spare_ip = hello->spare_ip;
+  for (const TransportSlot& slot : transports)
+    if (slot.transport && (hello->flags & kDoubts) != 0) slot.transport->share_doubt();
   user.resuming(association, hello->served);
   upgrades_.joined(association);
   if (unsigned work = 0; advance(association, work)) user.attend_to(association);

@@ -11,12 +11,36 @@ constexpr Nanos kIdleTime = kMillisecond;
 // A link that has carried nothing is kept so long for whoever opened it. If all are in use, one
 // makes way after so long, and a peer that has not answered by then is no longer counted on.
 constexpr Nanos kTimeSlice = 100 * kMillisecond;
+// Traffic is noticed only at checks, so a smaller difference between two links may mean nothing.
+constexpr Nanos kStaleTime = kSecond;
+// Traffic for so long repays a connection.
+constexpr uint8_t kBusyChecks = 3;
 
 }  // namespace
 
 void LinkBudget::wait(Association& peer) noexcept {
   KEEL_ASSERT(peer.link == nullptr);
   if (!is_waiting(peer)) waiting_.push_back(*peer.connection);
+  want_room_for(peer);
+}
+
+// Only a peer that comes back can show that they come round in turn.
+void LinkBudget::want_room_for(const Association& peer) noexcept {
+  stale_before_ =
+      std::max(stale_before_, peer.stirred_at != 0 ? peer.stirred_at - kStaleTime : kForEver);
+}
+
+bool LinkBudget::swaps_for(const Association& peer) noexcept {
+  if (peer.connection->busy_checks < kBusyChecks) return false;
+  const Nanos time = associations_.clock.coarse_now();
+  stale_before_ = std::max(stale_before_, time - kStaleTime);
+  return count_leaving(time) != 0 || find_idlest(time - kStaleTime) != nullptr;
+}
+
+void LinkBudget::free_room_for(const Association& peer) noexcept {
+  const Nanos time = associations_.clock.coarse_now();
+  if (peer.connection->busy_checks < kBusyChecks || count_leaving(time) != 0) return;
+  if (Association* stale = find_idlest(time - kStaleTime)) suspend(*stale, time);
 }
 
 Association* LinkBudget::next_to_connect() noexcept {
@@ -28,17 +52,50 @@ Association* LinkBudget::next_to_connect() noexcept {
 
 void LinkBudget::opened(Association& peer) noexcept {
   peer.connection->traffic = peer.link->activity().traffic;
-  peer.connection->stirred_at = associations_.clock.coarse_now() + kTimeSlice;
+  peer.stirred_at = associations_.clock.coarse_now() + kTimeSlice;
   move_to(open_, *peer.connection);
 }
 
-bool LinkBudget::look_at(Association& peer, Nanos time) noexcept {
-  if (!peer.is_ready() || !peer.connection->in_budget.is_linked()) return false;
-  const uint64_t traffic = peer.link->activity().traffic;
-  if (std::exchange(peer.connection->traffic, traffic) == traffic) return false;
-  peer.connection->stirred_at = time;
-  move_to(open_, *peer.connection);
-  return true;
+bool LinkBudget::has_stirred(Association& peer, uint64_t traffic) noexcept {
+  return std::exchange(peer.connection->traffic, traffic) != traffic;
+}
+
+void LinkBudget::look_at(Association& peer, Nanos time) noexcept {
+  if (peer.is_ready() && has_stirred(peer, peer.link->activity().traffic)) peer.stirred_at = time;
+}
+
+void LinkBudget::check(Association& peer, Nanos time) noexcept {
+  if (peer.connection->in_budget.is_linked()) return look_at(peer, time);
+  uint8_t& busy = peer.connection->busy_checks;
+  busy = has_stirred(peer, peer.delivered + peer.replay.sent())
+             ? std::min<uint8_t>(busy + 1, kBusyChecks)
+             : 0;
+}
+
+// Null unless its last traffic came before that time. One that the peer is closing comes first.
+Association* LinkBudget::find_idlest(Nanos before) noexcept {
+  const Nanos time = associations_.clock.coarse_now();
+  Association* idlest = nullptr;
+  for (Connection& each : open_) {
+    Association& peer = each.association;
+    if (!peer.is_ready()) return &peer;
+    look_at(peer, time);
+    if (peer.stirred_at < (idlest != nullptr ? idlest->stirred_at : before)) idlest = &peer;
+  }
+  return idlest;
+}
+
+// Null if all are in use, or it is too early to tell.
+Association* LinkBudget::choose(Nanos time) noexcept {
+  const Nanos idle_before = time - kIdleTime + 1;
+  if (Association* stale = find_idlest(std::min(stale_before_, idle_before))) return stale;
+  if (!stuck_since_) stuck_since_ = time;
+  // The first look may have found old traffic on any of them.
+  if (*stuck_since_ >= idle_before) return nullptr;
+  const auto newest = std::find_if(open_.rbegin(), open_.rend(), [&](const Connection& each) {
+    return each.association.stirred_at < idle_before;
+  });
+  return newest != open_.rend() ? &newest->association : nullptr;
 }
 
 // More than the limit makes no difference.
@@ -51,34 +108,32 @@ size_t LinkBudget::count_waiting() const noexcept {
 
 size_t LinkBudget::count_leaving(Nanos time) const noexcept {
   return static_cast<size_t>(std::ranges::count_if(
-      leaving_, [&](const Connection& each) { return time - each.stirred_at < kTimeSlice; }));
+      leaving_, [&](const Connection& each) { return time - each.leaving_since < kTimeSlice; }));
 }
 
 void LinkBudget::suspend(Association& peer, Nanos time) noexcept {
   if (peer.is_ready()) associations_.drain(peer, false);
-  peer.connection->stirred_at = time;
+  peer.connection->leaving_since = time;
   move_to(leaving_, *peer.connection);
-  stuck_since_.reset();
 }
 
 void LinkBudget::make_room(size_t more_outgoing, size_t more_incoming) noexcept {
   const size_t shortfall =
       quota != nullptr ? quota->shortfall(count_waiting() + more_outgoing, more_incoming) : 0;
+  if (shortfall == 0) stale_before_ = 0;
   if (shortfall == 0) return stuck_since_.reset();
   const Nanos time = associations_.clock.coarse_now();
   size_t leaving = count_leaving(time);
-  // A link that has stirred goes to the back, where it is met again and passed over.
-  for (auto each = open_.begin(); each != open_.end() && leaving < shortfall;) {
-    Association& peer = (each++)->association;
-    if (peer.is_ready() && (look_at(peer, time) || time - peer.connection->stirred_at < kIdleTime))
-      continue;
-    suspend(peer, time);
-    ++leaving;
+  for (; leaving < shortfall; ++leaving) {
+    Association* peer = choose(time);
+    if (peer == nullptr) break;
+    suspend(*peer, time);
   }
-  if (leaving != 0 || open_.empty()) return stuck_since_.reset();
-  if (!stuck_since_) stuck_since_ = time;
-  if (time - *stuck_since_ >= kTimeSlice && open_.front().stirred_at <= time)
-    suspend(open_.front().association, time);
+  if (leaving >= shortfall || open_.empty()) return stuck_since_.reset();
+  Association& oldest = open_.front().association;
+  if (leaving != 0 || time - *stuck_since_ < kTimeSlice || oldest.stirred_at > time) return;
+  suspend(oldest, time);
+  stuck_since_.reset();
 }
 
 }  // namespace keel::association

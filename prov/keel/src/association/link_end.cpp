@@ -56,6 +56,7 @@ void Associations::link_down(Link& link) noexcept {
 
   const bool is_drained = association.on_link().is_drained();
   const bool was_open = association.is_open();
+  const bool was_ready = association.on_link().has_greeted;
   // Even if the peer has closed since its drain, because it may have sent on a new link before
   // that.
   if (!is_drained && link.fate != Fate::cut_off &&
@@ -71,7 +72,7 @@ void Associations::link_down(Link& link) noexcept {
     if (was_open) association.enter(State::suspended);
     attach(association, successor.slot, *successor.link);
   } else if (link.is_receiving) {
-    link_broke(association, link);
+    link_broke(association, link, was_ready);
   } else {
     if (was_open) {
       association.enter(State::idle);
@@ -110,12 +111,14 @@ void Associations::link_drained(Association& association) noexcept {
 }
 
 // Only another link can tell whether the peer has died, so one is made even if nothing waits.
-void Associations::link_broke(Association& association, const Link& link) noexcept {
+void Associations::link_broke(Association& association, const Link& link, bool was_ready) noexcept {
   log::info(
       [&] { return user.describe(association) + ": the link broke: " + link.failure.what(); });
   association.enter(association.has_begun() ? State::recovering : State::connecting);
   const bool is_first = association.outage() == nullptr;
-  begin_outage(association, link.failure, link.silent_for).follows_break = true;
+  Outage& outage = begin_outage(association, link.failure, link.silent_for);
+  outage.follows_break = true;
+  outage.is_failed_test = is_first && !was_ready && link.failure.code() == FI_EHOSTUNREACH;
   association.last_obstacle = link.failure;
   // After silence, or a second break, the last transport is the likeliest to work, and an upgrade
   // will find the best. Otherwise the faster ones have failed before, and would only hold us up.

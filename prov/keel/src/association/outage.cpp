@@ -23,8 +23,8 @@ Outage& Associations::begin_outage(Association& association, const Error& cause,
   note_backlog();
   std::optional<Outage>& outage = association.connection->outage;
   return outage ? *outage
-                : outage.emplace(
-                      Outage{clock.now() - silence, silence, run_time_, false, false, cause});
+                : outage.emplace(Outage{clock.now() - silence, silence, run_time_, false, false,
+                                        false, cause});
 }
 
 // An attempt lasts longer only while the peer's host answers, and its process does not run.
@@ -71,7 +71,9 @@ void Associations::end_outage(Association& association) noexcept {
   const std::optional<Outage> outage = std::exchange(association.connection->outage, {});
   const Error cause = std::exchange(association.last_obstacle, {});
   // A first contact that has only gone to the next transport has a line of its own.
-  if (!outage || (!outage->follows_break && !cause)) return;
+  if (!outage || (!outage->follows_break && !cause) ||
+      (outage->is_failed_test && !outage->was_told))
+    return;
   const Nanos length = clock.now() - outage->began;
   ++stats.outages_survived;
   stats.outage_ms += static_cast<uint64_t>(length / kMillisecond);

@@ -36,7 +36,7 @@ void Upgrades::own(Upgrade& upgrade, Link& successor) noexcept {
   upgrade.successor = &successor;
   successor.owner = &upgrade.association;
   associations_.user.start_polling(*associations_.transports[upgrade.slot].transport);
-  associations_.explain_choice(successor, upgrade.slot);
+  associations_.explain_choice(upgrade.association, successor, upgrade.slot);
 }
 
 void Upgrades::joined(Association& association) noexcept {
@@ -63,8 +63,9 @@ void Upgrades::consider(Association& association, Nanos time) noexcept {
   if (time > association.connection->next_upgrade + kUpgradeMemory)
     association.connection->upgrades_tried = association.connection->upgraded_to = 0;
   if (time < association.connection->next_upgrade ||
-      !association.connection->in_watched.is_linked() || !associations_.has_room())
+      !association.connection->in_watched.is_linked())
     return;
+  if (!budget_.has_room()) return budget_.free_room_for(association);
   const auto is_faster = [](const TransportSlot& slot) {
     return slot.transport && slot.transport->replay_limit() != 0;
   };
@@ -84,6 +85,7 @@ void Upgrades::consider(Association& association, Nanos time) noexcept {
     try {
       Upgrade& upgrade =
           begin(association, slot, can_connect ? Phase::awaiting_link : Phase::must_send_info);
+      association.history.has_other_way = associations_.overflows(association, slot);
       if (can_connect) own(upgrade, transport->connect(association.address, association.history));
       association.connection->upgraded_to = slot;
     } catch (...) {
@@ -121,7 +123,10 @@ bool Upgrades::send_info(Upgrade& upgrade) {
     Transport& transport = *associations_.transports[upgrade.slot].transport;
     const LinkQuota& quota = *transport.quota();
     const auto has_room = [&] { return upgrade.leads ? quota.may_connect() : quota.has_vacancy(); };
-    if (!has_room()) return false;
+    if (!has_room() && associations_.overflows(upgrade.association, upgrade.slot) &&
+        !budget_.swaps_for(upgrade.association))
+      throw associations_.lack_of_room();
+    if (!has_room()) return budget_.want_room_for(upgrade.association), false;
     try {
       own(upgrade, transport.introduce(upgrade.association.link->remote));
     } catch (const Error& error) {
@@ -241,7 +246,7 @@ Upgrades::Successor Upgrades::end(Association& association, bool may_succeed) no
   const Upgrade* upgrade = std::exchange(association.connection->upgrade, nullptr);
   if (upgrade == nullptr) return {};
   Successor successor{upgrade->successor, upgrade->slot};
-  // The leader's end comes up first, and the follower may hear of the cut before its own does.
+  // The leader's end is tested first, and the follower may hear of the cut before that test comes.
   const bool is_taken =
       may_succeed && successor.link != nullptr &&
       (successor.link->is_receiving || (!upgrade->leads && upgrade->phase == Phase::awaiting_link));

@@ -8,7 +8,7 @@
 
 #include <list>
 
-#include "association/association.h"
+#include "association/link_budget.h"
 #include "transport/transport.h"
 
 namespace keel::association {
@@ -41,7 +41,8 @@ class Upgrades {
     uint8_t slot = 0;
   };
 
-  explicit Upgrades(Associations& associations) : associations_(associations) {}
+  Upgrades(Associations& associations, LinkBudget& budget)
+      : associations_(associations), budget_(budget) {}
 
   bool can_introduce(const Association& association) const noexcept {
     return introducer(association).has_value();
@@ -83,6 +84,7 @@ class Upgrades {
   void stay(Association& association, uint8_t slot, const Error& cause) noexcept;
 
   Associations& associations_;
+  LinkBudget& budget_;
   std::list<Upgrade> all_;
   // Between `admit` and `adopt`.
   std::list<Upgrade> admitted_;

@@ -37,6 +37,8 @@ enum ControlFlags : uint8_t {
   kIntroduces = 8,
   // A `rail_offer` that asks for one in return.
   kWantsOffer = 16,
+  // A hello from a side that has a Transport::doubt.
+  kDoubts = 32,
   // On a packet of the protocols: `detail` has the low bits of its sender's count of deliveries.
   kCarriesCount = 128,
 };

@@ -151,7 +151,7 @@ constexpr SettingSpec kSpecs[] = {
        settings.max_rails = count.value_or(settings.max_rails);
        return true;
      }},
-    {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "2 s",
+    {"FI_KEEL_CONNECT_TIMEOUT", "connect_timeout", "1500 ms",
      "a time from 100 ms to 24 h, such as 30, 30 s or 2 min",
      "How long verbs goes on trying a peer that it cannot reach, before TCP is tried",
      [](std::string_view text, Settings& settings) {

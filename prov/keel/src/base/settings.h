@@ -41,7 +41,7 @@ struct Settings {
   size_t max_rails = 8;
   // The sizes of striping are multiples of this. Only the simulation has another.
   size_t stripe_unit = 4096;
-  Nanos connect_timeout = 2 * kSecond;
+  Nanos connect_timeout = 1500 * kMillisecond;
   Nanos peer_timeout = 900 * kSecond;
   std::optional<uint8_t> traffic_class;
   std::optional<uint8_t> service_level;

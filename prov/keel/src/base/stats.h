@@ -79,7 +79,8 @@ namespace keel {
   STAT(rails) \
   STAT(rails_opened) \
   STAT(rails_failed) \
-  STAT(rail_bytes)
+  STAT(rail_bytes) \
+  STAT(mr_uncached)
 // clang-format on
 
 // Each worker and the cache has its own, written under its lock.

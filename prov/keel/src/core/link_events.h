@@ -55,6 +55,9 @@ class LinkEvents final : public LinkOwner {
     request_of(request).extras().doubt = doubt;
   }
 
+  size_t expected_peers() const noexcept override {
+    return std::max(peers_.address_count(), peers_.size());
+  }
   bool is_closing() const noexcept override { return protocols_.is_closing(); }
   bool counts_remote_access() noexcept override {
     return protocols_.completions.counter_for(FI_REMOTE_READ) != nullptr ||

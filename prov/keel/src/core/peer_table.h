@@ -96,6 +96,7 @@ class PeerTable final : public proto::PeerNames {
   void destroy_newly_unused() noexcept;
   List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }
   size_t size() const { return count_; }
+  size_t address_count() const noexcept { return addresses_ != nullptr ? addresses_->size() : 0; }
 
  private:
   struct IdOf {

@@ -98,7 +98,9 @@ void Cache::start() {
     status_ = own_monitor_.failure() ? own_monitor_.failure().text() : "out of memory";
   if (state_ != State::on) {
     state_ = State::off;
-    log::warn("the registration cache is off, so large verbs transfers are copied: " + status_);
+    log::warn(
+        "the registration cache is off, so large verbs transfers are copied or registered anew: " +
+        status_);
     return;
   }
   status_ = "userfaultfd monitor";
@@ -376,9 +378,9 @@ int Cache::pin(Registration& entry) {
   while (pinned_entries_ >= settings_.cache_max_count || pinned_bytes_ > max_bytes() - size)
     if (!evict_one()) return FI_EAGAIN;
 
-  Registrar::Pinned pinned = registrar_.pin(entry.range_, entry.rights_);
+  Registrar::Pinned pinned = registrar_.pin(entry.range_, entry.rights_, entry.is_widened_);
   while (pinned.failure == ENOMEM && evict_one())
-    pinned = registrar_.pin(entry.range_, entry.rights_);
+    pinned = registrar_.pin(entry.range_, entry.rights_, entry.is_widened_);
   if (pinned.handle == nullptr) return pinned.failure;
   entry.handle_ = pinned.handle;
   entry.rights_ = pinned.rights;
@@ -474,7 +476,7 @@ void Cache::refuse(Range range, int cause, bool while_pinning) {
 
 void Cache::explain_copy(Range range, std::string_view reason) {
   if (!reasons_logged_.contains(reason) && reasons_logged_.emplace(reason).second)
-    log::warn(format("a buffer of %zu bytes is copied because %s", range.size(),
+    log::warn(format("a buffer of %zu bytes is copied or registered anew because %s", range.size(),
                      std::string(reason).c_str()));
 }
 

@@ -34,10 +34,11 @@ class Registrar {
     int failure = 0;
   };
 
-  virtual Pinned pin(Range range, unsigned rights) = 0;
+  // A widened range has bytes that were never part of a transfer.
+  virtual Pinned pin(Range range, unsigned rights, bool is_widened) = 0;
   virtual void unpin(void* handle) = 0;
   virtual size_t pin_budget() const = 0;
-  // Whether a peer's key covers only its transfer, whatever the registration does.
+  // Whether a peer's key to a widened range can cover its transfer alone.
   virtual bool confines_keys() const { return true; }
   // Why the application's memory must not be pinned at all, and what to do about it; or nothing.
   virtual std::string_view obstacle() const { return {}; }

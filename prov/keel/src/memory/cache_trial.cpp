@@ -13,7 +13,9 @@ constexpr size_t kHitsPerRound = 2000;
 
 class NoDevice final : public Registrar {
  public:
-  Pinned pin(Range /*range*/, unsigned rights) override { return {this, rights, 0}; }
+  Pinned pin(Range /*range*/, unsigned rights, bool /*is_widened*/) override {
+    return {this, rights, 0};
+  }
   void unpin(void* /*handle*/) override {}
   size_t pin_budget() const override { return SIZE_MAX; }
 };

@@ -147,7 +147,7 @@ class Introduction {
   virtual std::vector<std::byte> own_info() = 0;
   // Throws if the other end's address leads nowhere.
   virtual void meet(std::span<const std::byte> info) = 0;
-  // The link becomes ready when this has got through, or when a packet comes.
+  // The other end answers with a test of its own, and the link is ready when both have got through.
   virtual void test_path() noexcept = 0;
 
  protected:
@@ -226,6 +226,8 @@ class Link {
   // Set once packets from the peer can arrive.
   bool is_receiving = false;
   bool is_aborted = false;
+  // The peer's verdict was Admission::full.
+  bool is_turned_away = false;
   // As in Intent.
   uint8_t rail = 0;
   // Set by the time the link is ready, as are the optional parts.

@@ -17,6 +17,8 @@ Error explain(Refusal refusal) noexcept {
       return {FI_EMFILE, "the peer has no file descriptor for a connection"};
     case Refusal::no_rail:
       return {FI_ECONNABORTED, "the peer takes no more rails"};
+    case Refusal::full:
+      return {FI_EHOSTUNREACH, "the peer has no queue pair to spare (FI_KEEL_MAX_QPS)"};
     case Refusal::wrong_endpoint:
       return {FI_ECONNREFUSED, "another endpoint has that port"};
     case Refusal::no_secret:

@@ -18,6 +18,7 @@ enum class Refusal : uint8_t {
   no_memory,
   no_descriptors,
   no_rail,
+  full,
   // The rest are final.
   wrong_endpoint,
   no_secret,

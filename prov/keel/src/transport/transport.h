@@ -47,6 +47,8 @@ struct LinkHistory {
   Ip spare_ip;
   // The number of our latest rail.
   uint8_t last_rail = 0;
+  // As in Intent, for the next attempt. That then waits less long for a silent host.
+  bool has_other_way = false;
 };
 
 // What an initiator's handshake says of the link that it wants.
@@ -55,6 +57,8 @@ struct Intent {
   uint8_t generation = 0;
   // If not 0, the link is a rail: it takes no packets, and only its initiator reads on it.
   uint8_t rail = 0;
+  // A later transport can stand in, so an acceptor that has no room need not make any.
+  bool has_other_way = false;
 };
 
 // A network that is slower than another by this factor is no rail beside that.
@@ -87,6 +91,8 @@ struct Admission {
     // The peer has a link, which is being probed.
     connected,
     no_rail,
+    // There is no room, and the peer is to come by its other way.
+    full,
   };
   Verdict verdict;
   Link* own = nullptr;
@@ -118,6 +124,8 @@ class LinkOwner {
   virtual void one_sided_finished(void* request, OneSidedEnd end) noexcept = 0;
   // For a put that is under way when its link begins to close.
   virtual void one_sided_in_doubt(void* request, RmaDoubt doubt) noexcept = 0;
+  // As far as the application has said by now.
+  virtual size_t expected_peers() const noexcept = 0;
   // From then on, the application's buffers may be gone.
   virtual bool is_closing() const noexcept = 0;
   // Whether peers' RMA must be counted, which no device can do.
@@ -175,6 +183,13 @@ class Transport {
   virtual std::string_view obstacle(const Address& peer) const noexcept = 0;
   // The link may still be connecting. Throws Unreachable, or an error that ends the search.
   virtual Link& connect(const Address& peer, const LinkHistory& history) = 0;
+  // Why an attempt is likely to meet silence, or nothing. A later transport then goes first, and an
+  // upgrade tries this one meanwhile.
+  virtual std::string_view doubt(const Address& /*peer*/) const noexcept { return {}; }
+  // A peer has such a doubt.
+  virtual void share_doubt() noexcept {}
+  // Whether it can spare a link for a peer that an earlier transport has no room for.
+  virtual bool takes_overflow() const noexcept { return true; }
   // The largest packet that its links take, if they can break. Otherwise 0.
   virtual uint32_t replay_limit() const noexcept { return 0; }
   // Where it listens, if an address has no room to say so. Peers learn it from the hello.

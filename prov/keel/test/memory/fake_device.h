@@ -16,7 +16,7 @@ inline const auto kPage = static_cast<size_t>(getpagesize());
 
 class FakeDevice final : public memory::Registrar {
  public:
-  Pinned pin(Range range, unsigned rights) override {
+  Pinned pin(Range range, unsigned rights, bool /*is_widened*/) override {
     if (pinned_bytes + range.size() > memlock) return {nullptr, 0, ENOMEM};
     auto* region = new Region{Pipe(), range.size()};
     const iovec held{range.pointer(), held_bytes};

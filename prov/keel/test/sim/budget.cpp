@@ -9,8 +9,8 @@ namespace {
 
 // The first node has id 1.
 struct Crowd {
-  Crowd(size_t count, size_t most_links)
-      : network(1, {DirectAccess::by_device, 64, 8192, false, most_links, true}) {
+  Crowd(size_t count, size_t most_links, bool has_fallback = false)
+      : network(1, {DirectAccess::by_device, 64, 8192, false, most_links, true, has_fallback}) {
     while (nodes.size() < count) nodes.emplace_back(network, nodes.size() + 1);
   }
 
@@ -65,6 +65,87 @@ TEST(the_idlest_link_is_the_one_that_is_closed) {
   }
   CHECK_EQ(crowd[1].stats().links_suspended, 8);
   CHECK_EQ(crowd[2].stats().links_suspended, 0);
+}
+
+TEST(seven_peers_in_turn_with_room_for_six_cost_two_connections_a_round) {
+  for (const Nanos pause : {Nanos{0}, 3 * kSecond}) {
+    Crowd crowd(8, 6);
+    for (size_t round = 0; round < 10; ++round) {
+      const uint64_t before = crowd[1].stats().peers_connected;
+      for (uint64_t peer = 2; peer <= 8; ++peer) {
+        crowd.pass(1, peer);
+        for (Nanos left = pause; left > 0; left -= 100 * kMillisecond)
+          crowd.turn(100 * kMillisecond);
+      }
+      CHECK_THAT(crowd[1].stats().peers_connected - before, <=, round == 0 ? 7 : 2);
+    }
+  }
+}
+
+TEST(peers_that_come_back_take_the_places_of_those_that_do_not) {
+  Crowd crowd(8, 4);
+  for (uint64_t peer = 2; peer <= 8; ++peer) crowd.pass(1, peer);
+  uint64_t before = 0;
+  for (size_t round = 0; round < 10; ++round) {
+    before = crowd[1].stats().peers_connected;
+    for (uint64_t peer = 2; peer <= 4; ++peer) crowd.pass(1, peer);
+    for (int turns = 0; turns < 5; ++turns) crowd.turn(100 * kMillisecond);
+  }
+  CHECK_EQ(crowd[1].stats().peers_connected, before);
+}
+
+TEST(an_all_to_all_among_ten_times_the_budget_connects_each_pair_about_once) {
+  for (const uint64_t budget : {2, 4, 8}) {
+    const uint64_t count = 10 * budget + 1;
+    Crowd crowd(count, budget, true);
+    for (uint64_t round = 1; round <= 5; ++round) {
+      for (uint64_t step = 1; step < count; ++step) {
+        for (Node& node : crowd.nodes) {
+          crowd.start_send(node.id, (node.id - 1 + step) % count + 1, 8);
+          crowd.post(node.id, 0);
+        }
+        for (Node& node : crowd.nodes)
+          CHECK(!crowd.await(node.id).error && !crowd.await(node.id).error);
+      }
+    }
+    for (const Node& node : crowd.nodes) {
+      CHECK_EQ(node.stats().messages_received, 5 * (count - 1));
+      CHECK_THAT(node.stats().peers_connected, <=, count - 1 + budget);
+    }
+    CHECK_EQ(crowd.network.most_links_seen, budget);
+  }
+}
+
+TEST(a_busy_peer_of_the_overflow_takes_the_place_of_a_stale_link) {
+  // The end that has no room leads the upgrade, and then follows it.
+  for (const uint64_t hub : {1, 4}) {
+    Crowd crowd(4, 2, true);
+    const uint64_t late = 5 - hub;
+    for (const uint64_t peer : {uint64_t{2}, uint64_t{3}, late}) crowd.pass(hub, peer);
+    for (int rounds = 0; rounds < 10; ++rounds) {
+      for (int turns = 0; turns < 20; ++turns) crowd.turn(100 * kMillisecond);
+      crowd.pass(hub, late);
+    }
+    CHECK(crowd[hub].stats().links_suspended == 0 && crowd[hub].stats().path_changes == 0);
+    for (int turns = 0; crowd[hub].stats().path_changes == 0;
+         ++turns, crowd.turn(50 * kMillisecond)) {
+      CHECK_THAT(turns, <, 1000);
+      crowd.pass(hub, late);
+    }
+    CHECK_EQ(crowd[hub].stats().links_suspended, 1);
+  }
+}
+
+TEST(a_peer_that_the_fallback_cannot_reach_still_gets_room) {
+  for (const bool hub_calls : {true, false}) {
+    Crowd crowd(4, 2, true);
+    crowd.network.cut(1, 4, 2);
+    for (const uint64_t peer : {2, 3}) crowd.pass(1, peer);
+    hub_calls ? crowd.start_send(1, 4, 8) : crowd.start_send(4, 1, 8);
+    crowd.post(hub_calls ? 4 : 1, 0);
+    CHECK(!crowd.await(1).error && !crowd.await(4).error);
+    CHECK_EQ(crowd[1].stats().links_suspended, 1);
+  }
 }
 
 TEST(a_large_message_outlives_its_link_and_is_still_not_copied) {
@@ -142,6 +223,17 @@ TEST(a_send_that_waits_for_a_suspended_peer_fails_if_that_dies) {
   crowd.network.kill(2);
   crowd.stopped = {2};
   CHECK_EQ(crowd.await(1, 10 * kMillisecond).error.code(), FI_ECONNREFUSED);
+}
+
+TEST(a_receive_that_names_a_dead_peer_of_the_overflow_fails_after_one_watch) {
+  Crowd crowd(4, 2, true);
+  for (const uint64_t peer : {2, 3}) crowd.pass(1, peer);
+  crowd.network.kill(4);
+  crowd.stopped = {4};
+  crowd.post(1, 4);
+  const Nanos start = crowd.network.time;
+  CHECK_EQ(crowd.await(1, 10 * kMillisecond).error.code(), FI_ECONNREFUSED);
+  CHECK_THAT(crowd.network.time - start, <, 12 * kSecond);
 }
 
 // The cut comes when only one side has had the other's last packet.

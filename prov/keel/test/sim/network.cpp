@@ -43,6 +43,7 @@ struct Pipe {
   Intent intent;
   bool is_stalled = false;
   bool is_accepted = false;
+  bool is_turned_away = false;
   bool is_silent = false;
   // For a pipe of puts and gets that the reader's device serves. Once one has failed, so do all
   // until the writer has heard of them.
@@ -212,6 +213,9 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
     } else if (state == State::connecting && !out->is_accepted &&
                departure != network_.departed_.end()) {
       close(Error(FI_ECONNREFUSED), departure->second);
+    } else if (out->is_turned_away) {
+      is_turned_away = true;
+      close(Error(FI_EHOSTUNREACH), Fate::cut_off);
     } else if (state == State::connecting && out->has_reader_gone && !out->is_accepted) {
       close(Error(FI_ECONNABORTED), out->is_closed_in_order ? Fate::closed : Fate::failed);
     } else if (out->is_broken) {
@@ -363,7 +367,8 @@ class SimTransport final : public Transport {
     if (network_.one_in(network_.connect_refusal_odds)) {
       link.close(Error(FI_ENOMEM), Fate::failed);
     } else {
-      network_.shape.can_break ? open(link, {history.generation}) : send_hello(link);
+      network_.shape.can_break ? open(link, {history.generation, 0, history.has_other_way})
+                               : send_hello(link);
     }
     count_links();
     return link;
@@ -496,6 +501,7 @@ class SimTransport final : public Transport {
 
   void make_ready(SimLink& link) const {
     link.state = Link::State::ready;
+    ++context_.stats.peers_connected;
     in_keel([&] { context_.owner.link_ready(link); });
   }
 
@@ -519,6 +525,7 @@ class SimTransport final : public Transport {
     const Admission admission =
         in_keel([&] { return context_.owner.admit(*this, pipe->from, pipe->intent); });
     if (admission.verdict == Admission::no_rail) return pipe->has_reader_gone = true;
+    if (admission.verdict == Admission::full) return pipe->is_turned_away = true;
     if (admission.verdict == Admission::wait || admission.verdict == Admission::connected)
       return false;
     auto* link = static_cast<SimLink*>(admission.own);

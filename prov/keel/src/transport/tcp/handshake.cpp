@@ -29,7 +29,8 @@ void Handshake::advance(const Greeting& greeting) {
 Greeting Handshake::speak() {
   Greeting greeting;
   greeting.step = step_;
-  greeting.intent = intent_;
+  greeting.generation = intent_.generation;
+  greeting.rail = intent_.rail;
   greeting.credential = key_->credential();
   if (step_ == Step::proof) greeting.claim = self_.claim();
   greeting.to = peer_.id;
@@ -59,7 +60,7 @@ Refusal Handshake::hear(const Greeting& greeting) {
   if (step_ == Step::proof && Address::id_for(greeting.claim) != sender.id)
     return Refusal::not_its_address;
   peer_ = sender;
-  intent_ = greeting.intent;
+  intent_ = {greeting.generation, greeting.rail};
   advance(greeting);
   return Refusal::none;
 }

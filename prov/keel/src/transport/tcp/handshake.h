@@ -23,8 +23,9 @@ struct Greeting {
   Refusal refusal = Refusal::none;
   Step step = Step::hello;
   Credential credential = Credential::none;
-  // The initiator's.
-  Intent intent;
+  // As in the initiator's Intent.
+  uint8_t generation = 0;
+  uint8_t rail = 0;
   // 0 if the initiator knows only a service.
   uint64_t to = 0;
   Address::Bytes from{};

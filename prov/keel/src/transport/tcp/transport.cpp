@@ -1,6 +1,8 @@
 // Polling, and the end of links.
 #include "transport/tcp/transport.h"
 
+#include <unistd.h>
+
 namespace keel::tcp {
 namespace {
 
@@ -38,12 +40,19 @@ Transport::~Transport() {
 Link& Transport::new_link(const Address& peer) {
   auto* link = new Link(*this, peer);
   links_.push_back(*link);
+  ++link_count_;
   return *link;
 }
 
 void Transport::destroy(Link& link) noexcept {
   link.abort(Error(FI_ECANCELED));
   delete &link;
+  --link_count_;
+}
+
+// A process may have two endpoints, and the application needs descriptors too.
+bool Transport::takes_overflow() const noexcept {
+  return std::cmp_less(4 * link_count_, sysconf(_SC_OPEN_MAX));
 }
 
 keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) {

@@ -20,6 +20,7 @@ class Transport final : public keel::Transport {
   keel::Link& connect(const Address& peer, const LinkHistory& history) override;
   std::vector<RailAddress> rail_addresses(const keel::Link& ordered) const override;
   keel::Link& connect_rail(const Address& peer, const RailRequest& request) override;
+  bool takes_overflow() const noexcept override;
   uint32_t replay_limit() const noexcept override { return kPacketLimit; }
 
   bool needs_polls() const noexcept override { return !links_.empty(); }
@@ -62,6 +63,7 @@ class Transport final : public keel::Transport {
 
   // Owns every link.
   List<Link, &Link::in_transport_> links_;
+  size_t link_count_ = 0;
   List<Link, &Link::in_due_> due_;
   List<Link, &Link::in_due_> closing_;
   List<Link, &Link::in_timed_> timed_;

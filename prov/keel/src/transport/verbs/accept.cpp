@@ -19,21 +19,26 @@ constexpr Nanos kStandstillPatience = 50 * kMillisecond;
 }  // namespace
 
 void Transport::listen() {
-  channel_ = open_channel();
-  listener_ = create_id(nullptr);
+  Handle<rdma_cm_id> id = create_id(nullptr);
   const Ip& ip = device_.port().ip;
   sockaddr_storage address = ip.with_port(context_.self.port);
-  checked(rdma_bind_addr(listener_.get(), reinterpret_cast<sockaddr*>(&address)),
+  checked(rdma_bind_addr(id.get(), reinterpret_cast<sockaddr*>(&address)),
           format("bind to %s port %u", ip.text().c_str(), context_.self.port).c_str());
-  checked(rdma_listen(listener_.get(), SOMAXCONN), "listen for RDMA connections");
+  checked(rdma_listen(id.get(), SOMAXCONN), "listen for RDMA connections");
+  listener_ = std::move(id);
+}
+
+void Transport::open_listener() {
+  channel_ = open_channel();
+  listen();
   set_nonblocking(channel_->fd);
   context_.urgent_events.add(channel_->fd);
   if (role_.is_spare) return;
   context_.self.flags |= Address::kVerbs;
   context_.self.port = ntohs(rdma_get_src_port(listener_.get()));
   // Callers take a loopback address for that port's.
-  context_.self.ip =
-      context_.only_ip != Ip() && context_.only_ip.is_relative() ? context_.only_ip : ip;
+  context_.self.ip = context_.only_ip != Ip() && context_.only_ip.is_relative() ? context_.only_ip
+                                                                                : device_.port().ip;
 }
 
 void Transport::on_request(const CmEvent& event) {
@@ -126,6 +131,7 @@ std::optional<Refusal> Transport::admit(Pending& pending) {
   if (intent.rail != 0 ? !role_.has_rails : !role_.is_ordered) return Refusal::no_rail;
   const Admission admission = context_.owner.admit(*this, peer, intent);
   if (admission.verdict == Admission::no_rail) return Refusal::no_rail;
+  if (admission.verdict == Admission::full) return Refusal::full;
   auto* link = static_cast<Link*>(admission.own);
   pending.needs_room = admission.verdict == Admission::accept;
   if (admission.verdict == Admission::connected) return Refusal::busy;

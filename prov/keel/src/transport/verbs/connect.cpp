@@ -14,12 +14,14 @@ namespace {
 
 constexpr Nanos kCrossedPatience = 500 * kMillisecond;
 constexpr Nanos kProbeTime = 750 * kMillisecond;
+// Where another transport can stand in, a request and two probes, or two searches for the address,
+// find a host silent in 1.6 s.
+constexpr Nanos kHurriedAttemptTime = 700 * kMillisecond;
+constexpr Nanos kHurriedProbeTime = 400 * kMillisecond;
+constexpr int kHurriedResolveTimeoutMs = 800;
 // The deadline may have passed while we were computing, so one failure is never enough.
 constexpr unsigned kFewestFailures = 2;
 constexpr Nanos kOverdueGrace = 100 * kMillisecond;
-// So many links get their queue pairs for RMA at once, and never need the peer's process for it.
-// The others get them at first use, which keeps a large job from tripling its queue pairs.
-constexpr size_t kMostEarlyChannels = 16;
 // Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
 constexpr uint16_t kProbePort = 0;
 
@@ -82,10 +84,13 @@ keel::Link& Transport::connect(const Address& peer, const LinkHistory& history) 
   if (role_.is_spare && history.spare_ip == Ip())
     throw Unreachable({FI_EHOSTUNREACH, "no second RDMA port of the peer's is known"},
                       Fate::unknown);
+  if (const char* fault = device_.fault())
+    throw Unreachable({FI_EHOSTUNREACH, fault}, Fate::cut_off);
   budget_.quota.accepted_in_a_row = 0;
   Link& link = new_link(peer);
   if (role_.is_spare) link.remote.ip = history.spare_ip;
   link.generation_ = history.generation;
+  link.has_other_way_ = history.has_other_way;
   try {
     resolve(link);
   } catch (...) {
@@ -129,7 +134,8 @@ void Transport::resolve(Link& link) {
   link.phase_ = Link::Phase::resolving;
   link.id_ = create_id(&link);
   if (rdma_resolve_addr(link.id_.get(), reinterpret_cast<sockaddr*>(&from),
-                        reinterpret_cast<sockaddr*>(&to), kResolveTimeoutMs) == 0)
+                        reinterpret_cast<sockaddr*>(&to),
+                        link.has_other_way_ ? kHurriedResolveTimeoutMs : kResolveTimeoutMs) == 0)
     return;
   const int code = errno;
   if (has_no_route(code)) link.give_up_at_ = 0;
@@ -146,6 +152,10 @@ void Transport::read_connection_events() {
     const CmEvent event(original);
     if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
       on_request(event);
+      continue;
+    }
+    if (event.id == listener_.get()) {
+      on_listener_event(event.type);
       continue;
     }
     auto* link = static_cast<Link*>(event.id->context);
@@ -176,21 +186,23 @@ void Transport::on_connection_event(Link& link, const CmEvent& event) {
     case RDMA_CM_EVENT_CONNECT_RESPONSE:
       return on_accepted(link, event);
     case RDMA_CM_EVENT_ESTABLISHED:
-      return established(link);
+      return link.test_path();
     case RDMA_CM_EVENT_REJECTED:
       return on_rejected(link, event);
     case RDMA_CM_EVENT_UNREACHABLE:
-      if (link.state == Link::State::connecting) return on_silence(link);
+      if (!link.is_up()) return on_silence(link);
       [[fallthrough]];
     case RDMA_CM_EVENT_DISCONNECTED:
+      if (link.phase_ == Link::Phase::testing) throw failed_test();
       throw Error(FI_ECONNRESET, "the peer's host closed the RDMA connection with no goodbye");
     case RDMA_CM_EVENT_ADDR_CHANGE:
+      link.probe();
+      return;
     case RDMA_CM_EVENT_TIMEWAIT_EXIT:
       return;
     default:
       const int code = std::abs(event.status);
-      if (has_no_route(code) || event.type == RDMA_CM_EVENT_DEVICE_REMOVAL ||
-          link.state != Link::State::connecting) {
+      if (has_no_route(code) || event.type == RDMA_CM_EVENT_DEVICE_REMOVAL || link.is_up()) {
         link.failures_ = kFewestFailures;
         link.give_up_at_ = 0;
       }
@@ -213,6 +225,7 @@ void Transport::request(Link& link) {
     hello.restarts = link.restarts_;
     hello.is_rail = link.rail != 0 ? 1 : 0;
     hello.generation = link.rail != 0 ? link.rail : link.generation_;
+    hello.has_other_way = link.has_other_way_ ? 1 : 0;
     hello.credential = key.credential();
     link.awaits_challenge_ = !link.challenge_;
     hello.answers_challenge = link.challenge_ ? 1 : 0;
@@ -226,8 +239,12 @@ void Transport::request(Link& link) {
   if (rdma_connect(link.id_.get(), &wanted) != 0)
     return on_failure(link, system_error("send a request").text());
   link.phase_ = Link::Phase::requested;
+  const bool is_hurried =
+      link.has_other_way_ && link.restarts_ == 0 && hello.answers_challenge == 0;
   link.deadline_ =
-      context_.clock.coarse_now() + (link.is_probe_ ? kProbeTime : kAttemptTime << link.restarts_);
+      context_.clock.coarse_now() +
+      (link.is_probe_ ? (is_hurried ? kHurriedProbeTime : kProbeTime)
+                      : (is_hurried ? kHurriedAttemptTime : kAttemptTime << link.restarts_));
   timed_.push_back(link);
 }
 
@@ -255,6 +272,7 @@ void Transport::start_over(Link& link) {
 
 void Transport::on_failure(Link& link, const std::string& cause) {
   if (++link.failures_ >= kFewestFailures && context_.clock.coarse_now() >= link.give_up_at_) {
+    note_silence(link);
     const std::string tries =
         link.give_up_at_ == 0 ? ""
                               : format(", in %u tries (FI_KEEL_CONNECT_TIMEOUT)", link.failures_);
@@ -322,12 +340,11 @@ void Transport::on_accepted(Link& link, const CmEvent& event) {
       return start_over(link);
     throw;
   }
-  established(link);
+  link.test_path();
 }
 
 void Transport::on_rejected(Link& link, const CmEvent& event) {
-  if (link.state != Link::State::connecting)
-    throw Error(FI_ECONNRESET, "the peer has withdrawn from the connection");
+  if (link.is_up()) throw Error(FI_ECONNRESET, "the peer has withdrawn from the connection");
   // Behind a bare service number there may be another program, which would refuse for ever.
   const bool was_dropped =
       link.phase_ == Link::Phase::accepted ||
@@ -351,6 +368,7 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
   }
   if (refusal == Refusal::busy) return back_off(link);
   if (refusal == Refusal::closing) link.fate = Fate::closed;
+  link.is_turned_away = refusal == Refusal::full;
   if (refusal != Refusal::crossed) throw Refused(refusal);
   // The peer's own request is on its way. If it never comes, ask again.
   postpone(link, kCrossedPatience);
@@ -365,37 +383,19 @@ void Transport::greeted(Link& link, const Hello& hello) {
     link.remote.secret = secret;
     context_.owner.identified(link);
   }
+  if (link.remote.has(Address::kNamed)) device_.expect_strangers();
   link.credits_ = hello.credits;
   link.caps.packet_limit = std::min(hello.packet_limit, queues_->packet_limit());
   link.caps.eager_limit = static_cast<uint32_t>(eager_limit());
+  // A fragment that just exceeds a multiple of the MTU would take one more packet on the wire.
+  constexpr uint32_t kHeader = sizeof(PacketHeader);
+  if (link.caps.packet_limit < link.caps.eager_limit)
+    link.caps.eager_fragment =
+        (link.caps.packet_limit + kHeader) / kLargestMtu * kLargestMtu - kHeader;
   if (!context_.settings.eager_limit) link.caps.pinned_eager_limit = kCachedEagerLimit;
   link.device_rma = context_.one_sided.initiator && hello.serves_alone != 0 ? &link : nullptr;
   link.enable(*link.queue_pair_, [](ibv_qp_attr& /*wanted*/) {});
   link.phase_ = Link::Phase::accepted;
-}
-
-// The accepting side waits for this too: until then the requester cannot receive.
-void Transport::established(Link& link) {
-  if (link.state != Link::State::connecting) return;
-  link.unsettled_.unlink();
-  link.deadline_ = 0;
-  link.phase_ = Link::Phase::established;
-  link.state = Link::State::ready;
-  link.is_receiving = true;
-  --budget_.quota.connecting;
-  has_news_ = true;
-  // Before any packet, so a peer that has had one from us has also done its part.
-  if (link.device_rma != nullptr && early_channels_ < kMostEarlyChannels && budget_.has_plenty()) {
-    if (RmaChannel* channel = link.rma_channel()) {
-      ++early_channels_;
-      channel->is_early = true;
-      channel->open();
-    }
-  }
-  context_.owner.link_ready(link);
-  if (link.rail != 0) return;
-  ++context_.stats.peers_connected;
-  log::info([&] { return "peer " + link.remote.text() + ": verbs: " + link.reason(); });
 }
 
 }  // namespace keel::verbs

@@ -1,8 +1,8 @@
 #include "transport/verbs/device.h"
 
-#include "base/event_set.h"
+#include <arpa/inet.h>
+
 #include "base/log.h"
-#include "base/per_process.h"
 #include "memory/memlock.h"
 
 namespace keel::verbs {
@@ -12,6 +12,9 @@ namespace {
 // each overflow costs an acknowledgement timeout, or the connection. One link stays below that.
 constexpr size_t kSoftRocePacketsPerRead = 256;
 constexpr int kSoftRoceReads = 2;
+// Registering for one transfer costs each end about 16 us, and 0.06 ns a byte on a ConnectX, where
+// a copy costs 0.1 ns a byte. The two registrations follow each other, and the copies overlap.
+constexpr size_t kLargestWorthCopying = size_t{1} << 20;
 
 Handle<ibv_context> open_device(const std::string& name) {
   const Handle<ibv_device*> devices(ibv_get_device_list(nullptr));
@@ -21,53 +24,13 @@ Handle<ibv_context> open_device(const std::string& name) {
   throw Error(FI_ENODEV, format("the RDMA device %s has gone", name.c_str()));
 }
 
-void forward(const ibv_async_event& event) {
-  const auto mailbox = [](void* context) { return static_cast<EventMailbox*>(context); };
-  switch (event.event_type) {
-    case IBV_EVENT_CQ_ERR:
-      return mailbox(event.element.cq->cq_context)->post({event.event_type, {}});
-    case IBV_EVENT_SRQ_ERR:
-      return mailbox(event.element.srq->srq_context)->post({event.event_type, {}});
-    case IBV_EVENT_QP_FATAL:
-    case IBV_EVENT_QP_REQ_ERR:
-    case IBV_EVENT_QP_ACCESS_ERR:
-    case IBV_EVENT_QP_LAST_WQE_REACHED:
-      return mailbox(event.element.qp->qp_context)
-          ->post({event.event_type, event.element.qp->qp_num});
-    default:
-      return;
-  }
+bool is_of_a_port(ibv_event_type type) {
+  return type == IBV_EVENT_PORT_ACTIVE || type == IBV_EVENT_PORT_ERR ||
+         type == IBV_EVENT_LID_CHANGE || type == IBV_EVENT_GID_CHANGE ||
+         type == IBV_EVENT_PKEY_CHANGE;
 }
 
 }  // namespace
-
-EventMailbox::EventMailbox() { Instances<EventMailbox>::add(*this); }
-
-EventMailbox::~EventMailbox() { Instances<EventMailbox>::remove(*this); }
-
-void EventMailbox::ask_others_for_room(const EventMailbox& own) noexcept {
-  Instances<EventMailbox>::with_all([&](const auto& all) {
-    for (EventMailbox* other : all)
-      if (other != &own) other->post({kRoomWanted, {}});
-  });
-}
-
-void EventMailbox::post(const Event& event) noexcept {
-  const std::lock_guard guard(mutex_);
-  if (event.type == kRoomWanted && !events_.empty() && events_.back().type == kRoomWanted) return;
-  try {
-    events_.push_back(event);
-    signal_.raise();
-  } catch (const std::bad_alloc&) {
-    // Failed completions tell the same, only later.
-  }
-}
-
-std::vector<EventMailbox::Event> EventMailbox::take() noexcept {
-  const std::lock_guard guard(mutex_);
-  if (!events_.empty()) signal_.clear();
-  return std::exchange(events_, {});
-}
 
 Device::Device(Port port, const Settings& settings, bool has_rails)
     : port_(std::move(port)),
@@ -76,10 +39,8 @@ Device::Device(Port port, const Settings& settings, bool has_rails)
       domain_(own(ibv_alloc_pd(context_.get()), "allocate a protection domain")),
       cache_(*this, settings),
       regions_(*this, settings) {
-  ibv_port_attr port_limits{};
   require_success(ibv_query_device(context(), &limits_), "query the device");
-  require_success(ibv_query_port(context(), static_cast<uint8_t>(port_.number), &port_limits),
-                  "query the port");
+  const ibv_port_attr port_limits = query_port();
   largest_read_ = largest_write_ = std::min<size_t>(port_limits.max_msg_sz, size_t{1} << 30);
   most_reads_ = limits_.max_qp_init_rd_atom;
   if (is_soft_roce()) {
@@ -88,31 +49,70 @@ Device::Device(Port port, const Settings& settings, bool has_rails)
     most_reads_ = std::min(most_reads_, kSoftRoceReads);
   }
   set_nonblocking(context_->async_fd);
+}
 
-  // Some drivers report windows that user space cannot have.
-  constexpr unsigned kWindowTypes = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-  has_windows_ = (limits_.device_cap_flags & kWindowTypes) != 0 &&
-                 Handle<ibv_mw>(ibv_alloc_mw(domain_.get(), IBV_MW_TYPE_2)) != nullptr;
+ibv_port_attr Device::query_port() const {
+  ibv_port_attr state{};
+  require_success(ibv_query_port(context(), static_cast<uint8_t>(port_.number), &state),
+                  "query the port");
+  return state;
+}
+
+// Two limited members cannot reach each other.
+std::optional<Partition> Device::find_partition(std::optional<uint16_t> key) const {
+  constexpr uint16_t kName = Partition::kFullMember - 1;
+  std::optional<Partition> limited;
+  for (uint16_t index = 0, count = query_port().pkey_tbl_len; index < count; ++index) {
+    __be16 entry = 0;
+    ibv_query_pkey(context(), static_cast<uint8_t>(port_.number), index, &entry);
+    const Partition found{index, ntohs(entry)};
+    if ((found.key & kName) == 0 || ((found.key ^ key.value_or(found.key)) & kName) != 0) continue;
+    if ((found.key & Partition::kFullMember) != 0) return found;
+    if (!limited) limited = found;
+  }
+  return limited;
+}
+
+void Device::prove() {
+  const std::lock_guard guard(trial_mutex_);
+  if (!abilities().were_tried) abilities_ = try_device(*this);
+}
+
+// An entry is in the cache's tree before it is pinned, so one that has seen the old value is
+// retired.
+void Device::expect_strangers() noexcept {
+  if (!lends_keys_.exchange(false)) return;
+  cache_.invalidate({0, UINTPTR_MAX});
+  cache_.collect();
+  regions_.take_back_keys();
 }
 
 void Device::dispatch_events() noexcept {
+  const std::lock_guard guard(events_mutex_);
   for (ibv_async_event event; ibv_get_async_event(context(), &event) == 0;) {
-    // Destroying a queue waits for the acknowledgement, so until then its mailbox is there.
-    forward(event);
+    const ibv_event_type type = event.event_type;
+    if (!is_of_a_port(type) || std::cmp_equal(event.element.port_num, port_.number)) {
+      if (type == IBV_EVENT_DEVICE_FATAL) failed_ = true;
+      if (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_PORT_ACTIVE)
+        is_port_down_ = type == IBV_EVENT_PORT_ERR;
+      if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_PORT_ERR)
+        log::warn([&] { return port_.device + ": " + ibv_event_type_str(type); });
+      // Destroying a queue waits for the acknowledgement, so until then its mailbox is there.
+      EventMailbox::forward(context(), event);
+    }
     ibv_ack_async_event(&event);
-    if (event.event_type == IBV_EVENT_DEVICE_FATAL) failed_ = true;
-    if (event.event_type == IBV_EVENT_DEVICE_FATAL || event.event_type == IBV_EVENT_PORT_ERR)
-      log::warn([&] { return port_.device + ": " + ibv_event_type_str(event.event_type); });
   }
 }
 
 Lease Device::lease(LocalBuffer buffer, unsigned rights, bool may_cache) noexcept {
   const PinnedRegions::Hold pinned =
       regions_.acquire(buffer.desc, buffer.range(), rights, may_cache);
-  if (pinned.pin != nullptr) return {nullptr, pinned};
-  return {may_cache ? cache_.acquire(buffer.whole.empty() ? buffer.range() : buffer.whole, rights)
-                    : nullptr,
-          {}};
+  if (pinned.pin != nullptr || !may_cache) return {nullptr, pinned};
+  const Range whole = buffer.whole.empty() ? buffer.range() : buffer.whole;
+  memory::Registration* cached = cache_.acquire(whole, rights);
+  if (cached != nullptr || whole.size() <= kLargestWorthCopying || !obstacle().empty())
+    return {cached, {}};
+  return {nullptr, regions_.acquire_once(buffer.range(), rights)};
 }
 
 void Device::end_lease(const Lease& lease) noexcept {
@@ -133,25 +133,30 @@ std::string_view Device::obstacle() const {
                               "RDMAV_FORK_SAFE=1 if no forked child touches the parent's heap";
 }
 
-Device::Pinned Device::pin(Range range, unsigned rights) {
+Device::Pinned Device::pin(Range range, unsigned rights, bool is_widened) {
   using namespace memory;
+  try {
+    prove();
+  } catch (...) {
+    return {nullptr, 0, current_error().code()};
+  }
+  rights &= ~kLentKey;
   const auto try_pin = [&](unsigned granted, unsigned access) {
     ibv_mr* region = register_relaxed(range, access);
     return Pinned{region, granted, region != nullptr ? 0 : errno != 0 ? errno : EFAULT};
   };
-  const unsigned remote = ((rights & kRemoteRead) != 0 ? IBV_ACCESS_REMOTE_READ : 0) |
-                          ((rights & kRemoteWrite) != 0 ? IBV_ACCESS_REMOTE_WRITE : 0);
 
-  // Writable first, so that one registration serves both directions. With windows it gives
-  // peers no right of its own, except to read on a rail.
+  // Writable first, so that one registration serves both directions. With windows its own key
+  // admits reads at most, and never of bytes that no transfer has had.
+  const bool lends = has_rails_ ? (rights & kRemoteRead) != 0 : lends_keys() && !is_widened;
   const unsigned windowed = has_rails_ ? kRemoteWrite : kRemoteRead | kRemoteWrite;
-  const Pinned writable = has_windows_
-                              ? try_pin(rights | kLocalWrite | windowed,
+  const Pinned writable = has_windows()
+                              ? try_pin(rights | kLocalWrite | windowed | (lends ? kLentKey : 0),
                                         IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND |
-                                            (has_rails_ ? remote & IBV_ACCESS_REMOTE_READ : 0))
-                              : try_pin(rights | kLocalWrite, IBV_ACCESS_LOCAL_WRITE | remote);
+                                            (lends ? IBV_ACCESS_REMOTE_READ : 0))
+                              : try_pin(rights | kLocalWrite, access_for(rights | kLocalWrite));
   if (writable.failure != EFAULT || (rights & (kLocalWrite | kRemoteWrite)) != 0) return writable;
-  return try_pin(rights, remote);
+  return try_pin(rights, access_for(rights));
 }
 
 void Device::unpin(void* handle) { ibv_dereg_mr(static_cast<ibv_mr*>(handle)); }

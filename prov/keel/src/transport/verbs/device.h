@@ -5,42 +5,29 @@
 
 #include "memory/cache.h"
 #include "transport/transport.h"
-#include "transport/verbs/handles.h"
+#include "transport/verbs/event_mailbox.h"
 #include "transport/verbs/pinned_regions.h"
 #include "transport/verbs/ports.h"
 #include "transport/verbs/read_mark.h"
+#include "transport/verbs/trial.h"
 
 namespace keel::verbs {
 
-// The context of an endpoint's queue pairs, shared receive queue and completion queues. Any worker
-// of the domain may be the one that reads the device's events, so it only leaves them here.
-class EventMailbox {
- public:
-  struct Event {
-    ibv_event_type type;
-    // Absent if it concerns all.
-    std::optional<uint32_t> queue_pair;
-  };
+// Among a registration's memory::Rights: its own key admits reads, though windows could.
+constexpr unsigned kLentKey = 8;
 
-  EventMailbox();
-  EventMailbox(const EventMailbox&) = delete;
-  EventMailbox& operator=(const EventMailbox&) = delete;
-  ~EventMailbox();
+inline unsigned access_for(unsigned rights) {
+  return ((rights & memory::kLocalWrite) != 0 ? IBV_ACCESS_LOCAL_WRITE : 0) |
+         ((rights & memory::kRemoteRead) != 0 ? IBV_ACCESS_REMOTE_READ : 0) |
+         ((rights & memory::kRemoteWrite) != 0 ? IBV_ACCESS_REMOTE_WRITE : 0);
+}
 
-  // No device raises it: another endpoint of the process has run out of queue pairs.
-  static constexpr ibv_event_type kRoomWanted = IBV_EVENT_WQ_FATAL;
-  static void ask_others_for_room(const EventMailbox& own) noexcept;
+// An entry of a port's table of P_Keys.
+struct Partition {
+  static constexpr uint16_t kFullMember = 0x8000;
 
-  void post(const Event& event) noexcept;
-  std::vector<Event> take() noexcept;
-  // Readable while there are any.
-  int fd() const { return signal_.fd(); }
-
- private:
-  // Any endpoint's thread may post here. No other lock is taken under it.
-  std::mutex mutex_;
-  std::vector<Event> events_;
-  Signal signal_;
+  uint16_t index = 0;
+  uint16_t key = 0;
 };
 
 // A registration, for as long as one transfer needs it.
@@ -49,9 +36,7 @@ struct Lease {
   ibv_mr& region() const {
     return cached != nullptr ? *static_cast<ibv_mr*>(cached->handle()) : *pinned.registration;
   }
-  bool is_writable() const {
-    return ((cached != nullptr ? cached->rights() : pinned.pin->rights) & memory::kLocalWrite) != 0;
-  }
+  unsigned rights() const { return cached != nullptr ? cached->rights() : pinned.pin->rights; }
 
   memory::Registration* cached = nullptr;
   PinnedRegions::Hold pinned;
@@ -65,6 +50,15 @@ class Device final : public memory::Registrar {
   ibv_context* context() const { return context_.get(); }
   ibv_pd* protection_domain() const { return domain_.get(); }
   const ibv_device_attr& limits() const { return limits_; }
+  ibv_port_attr query_port() const;
+  // Of that partition, or else of any: the first entry with full membership, or else the first.
+  std::optional<Partition> find_partition(std::optional<uint16_t> key = {}) const;
+
+  // Must come before the first queue pair or pinned buffer of the application's. A job on one node
+  // has neither, and so is spared the cost. Throws as try_device does.
+  void prove();
+  // All are false until then.
+  Abilities abilities() const { return abilities_.load(); }
   // How much the next work request moves of a transfer that has so many bytes left.
   size_t next_piece(Access access, size_t left) const {
     if (access == Access::write) return std::min(left, largest_write_);
@@ -76,6 +70,10 @@ class Device final : public memory::Registrar {
     for (; size != 0; ++count) size -= next_piece(access, size);
     return count;
   }
+  // At the port's rate.
+  Nanos time_for(size_t size) const {
+    return static_cast<Nanos>(8 * static_cast<double>(size) / std::max(port_.gigabits, 1.0));
+  }
   // How many reads a queue pair may have in flight.
   int most_reads() const { return most_reads_; }
   // When soft RoCE retransmits a request, it runs the binds behind it again, and they fail.
@@ -85,18 +83,23 @@ class Device final : public memory::Registrar {
   // It stops a queue pair after such a read, or when a late read request finds its window shut.
   bool stops_under_congestion() const { return is_soft_roce(); }
   // mlx5 cannot bind a window longer than 2 GiB, and no query says so.
-  size_t largest_rkey() const { return has_windows_ ? size_t{1} << 31 : SIZE_MAX; }
+  size_t largest_rkey() const { return has_windows() ? size_t{1} << 31 : SIZE_MAX; }
   memory::Cache& cache() { return cache_; }
 
   PinnedRegions& regions() { return regions_; }
-  bool has_windows() const { return has_windows_; }
+  bool has_windows() const { return abilities().has_windows; }
+  // Whether all peers are of our own job, and may read with a registration's own key.
+  bool lends_keys() const { return lends_keys_; }
+  // Ends that, and takes back the keys that were lent.
+  void expect_strangers() noexcept;
   bool has_shared_queues() const { return limits_.max_srq != 0; }
   // Lets the bus reorder the device's accesses, which is safe wherever only a completion says that
   // they are over. Leaves the cause of a failure in errno.
   ibv_mr* register_relaxed(Range range, unsigned access) const;
 
-  // From the region that the buffer names, or else from the cache. Without `may_cache`, nothing is
-  // registered for this buffer. Without a lease, the caller copies the bytes.
+  // From the region that the buffer names, else from the cache, else for this transfer alone.
+  // Without `may_cache`, nothing is registered for this buffer. Without a lease, the caller copies
+  // the bytes.
   Lease lease(LocalBuffer buffer, unsigned rights, bool may_cache = true) noexcept;
   // It takes an empty one too.
   void end_lease(const Lease& lease) noexcept;
@@ -104,15 +107,21 @@ class Device final : public memory::Registrar {
   // Passes asynchronous events to their mailboxes.
   void dispatch_events() noexcept;
   bool has_failed() const { return failed_; }
+  // Why it can carry nothing now, or null.
+  const char* fault() const {
+    return failed_         ? "the RDMA device has failed, or has been removed"
+           : is_port_down_ ? "the RDMA port is down"
+                           : nullptr;
+  }
   // Where a server on this host listens, if it has the same settings.
   Ip servers_ip;
   // Cleared for good once some region's writes have to be counted.
   std::atomic<bool> serves_alone{true};
 
-  Pinned pin(Range range, unsigned rights) override;
+  Pinned pin(Range range, unsigned rights, bool is_widened) override;
   void unpin(void* handle) override;
   size_t pin_budget() const override;
-  bool confines_keys() const override { return has_windows_ && !has_rails_; }
+  bool confines_keys() const override { return has_windows() && !has_rails_; }
   std::string_view obstacle() const override;
 
  private:
@@ -127,9 +136,16 @@ class Device final : public memory::Registrar {
   size_t largest_read_ = 0;
   size_t largest_write_ = 0;
   int most_reads_ = 0;
-  bool has_windows_ = false;
+  // Held during the trial, which takes no other lock.
+  std::mutex trial_mutex_;
+  std::atomic<Abilities> abilities_{};
+  std::atomic<bool> lends_keys_{true};
   const bool fork_moves_pages_ = ibv_is_fork_initialized() == IBV_FORK_DISABLED;
+  // Events are taken and noted under it, so that they keep their order. It comes before the
+  // mailboxes' locks.
+  std::mutex events_mutex_;
   std::atomic<bool> failed_{false};
+  std::atomic<bool> is_port_down_{false};
   memory::Cache cache_;
   PinnedRegions regions_;
 };

@@ -53,12 +53,16 @@ class Spare final : public WithoutDevice {
   const char* title() const override { return "verbs on the second port"; }
   bool has_only_rails() const override { return !role_.is_ordered; }
   std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
-    if (context.self.has(Address::kNamed) || !context.self.has(Address::kVerbs)) return {};
+    device_.dispatch_events();
+    if (context.self.has(Address::kNamed) || !context.self.has(Address::kVerbs) ||
+        device_.has_failed())
+      return {};
     TransportContext own = context;
     own.one_sided = {};
     return std::make_unique<Transport>(own, device_, role_);
   }
   memory::Cache* cache() override { return &device_.cache(); }
+  Stats counters() override { return device_.regions().counters(); }
 
  private:
   const Transport::Role role_;
@@ -76,6 +80,8 @@ class WithDevice final : public WithoutDevice {
   }
 
   std::unique_ptr<keel::Transport> open(const TransportContext& context) override {
+    device_.dispatch_events();
+    if (device_.has_failed()) return {};
     const Ip& only = context.only_ip;
     const bool has_other_way =
         context.settings.use_tcp || (context.settings.use_shm && only.is_relative());
@@ -83,13 +89,12 @@ class WithDevice final : public WithoutDevice {
       return {};
     return std::make_unique<Transport>(context, device_, Transport::Role());
   }
+  std::string absence() const override {
+    return device_.has_failed() ? device_.fault() : WithoutDevice::absence();
+  }
   bool needs_introductions() const override { return !device_.port().has_ip(); }
   memory::Cache* cache() override { return &device_.cache(); }
-  Stats counters() override {
-    Stats stats;
-    stats.mr_stale_regions = device_.regions().stale_count();
-    return stats;
-  }
+  Stats counters() override { return device_.regions().counters(); }
   void pin(memory::Region& region, bool wants_key) override {
     device_.regions().pin(region, wants_key && device_.serves_alone,
                           !shares_node_ || device_.cache().has_started());

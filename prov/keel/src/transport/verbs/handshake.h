@@ -37,7 +37,9 @@ struct Hello {
   uint8_t answers_challenge : 2 = 0;
   uint8_t is_rail : 2 = 0;
   // Whether the sender's device may serve RMA alone.
-  uint8_t serves_alone : 4 = 0;
+  uint8_t serves_alone : 2 = 0;
+  // As in Intent.
+  uint8_t has_other_way : 2 = 0;
   // New in the first two messages. The third repeats the challenge's.
   uint64_t nonce = 0;
   Digest proof{};
@@ -58,7 +60,9 @@ struct Hello {
   }
   static Error malformed() { return {FI_EINVAL, "the peer's hello is malformed"}; }
 
-  Intent intent() const { return is_rail != 0 ? Intent{0, generation} : Intent{generation}; }
+  Intent intent() const {
+    return is_rail != 0 ? Intent{0, generation} : Intent{generation, 0, has_other_way != 0};
+  }
   uint64_t sender_id() const { return answers_challenge != 0 ? Address::id_for(from) : from; }
 
   Address sender(const Ip& ip) const {
@@ -79,7 +83,9 @@ struct QpInfo {
   uint8_t mtu = 0;
   // The reads that the sender serves at once.
   uint8_t reads = 0;
-  uint32_t needs_global_route = 0;
+  uint16_t needs_global_route = 0;
+  // Its P_Key, with the sender's membership.
+  uint16_t partition = 0;
 };
 static_assert(sizeof(QpInfo) == 88);
 

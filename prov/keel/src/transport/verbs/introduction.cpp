@@ -13,9 +13,10 @@ constexpr size_t kSubnetPrefixBytes = 8;
 
 keel::Link& Transport::introduce(const Address& peer) {
   const auto number = static_cast<uint8_t>(device_.port().number);
-  ibv_port_attr port{};
+  const ibv_port_attr port = device_.query_port();
+  const std::optional<Partition> partition = device_.find_partition();
+  if (!partition) throw Error(FI_EHOSTUNREACH, "our InfiniBand port is in no partition");
   ibv_gid gid{};
-  require_success(ibv_query_port(device_.context(), number, &port), "query the port");
   require_success(ibv_query_gid(device_.context(), number, 0, &gid), "query the port's GID");
   Link& link = new_link(peer);
   try {
@@ -36,11 +37,13 @@ keel::Link& Transport::introduce(const Address& peer) {
   own.mtu = port.active_mtu;
   own.reads =
       static_cast<uint8_t>(std::min<int>(device_.limits().max_qp_rd_atom, kMostReadsInFlight));
-  own.needs_global_route = (port.flags & IBV_QPF_GRH_REQUIRED) != 0 || port.lid == 0 ? 1 : 0;
+  own.needs_global_route = needs_global_route(port) ? 1 : 0;
+  own.partition = partition->key;
   return link;
 }
 
 std::vector<std::byte> Link::own_info() {
+  has_given_info_ = true;
   const std::span bytes = std::as_bytes(std::span(infos_->data(), 1));
   return {bytes.begin(), bytes.end()};
 }
@@ -55,37 +58,37 @@ void Link::meet(std::span<const std::byte> bytes) {
     throw Error(FI_EINVAL, "the peer's queue pair address is malformed");
   if (std::memcmp(own.gid.data(), peer.gid.data(), kSubnetPrefixBytes) != 0)
     throw Error(FI_EHOSTUNREACH, "the peer's InfiniBand port is in another subnet");
+  // The end that speaks first names the partition.
+  const uint16_t named = has_given_info_ ? own.partition : peer.partition;
+  const std::optional<Partition> partition = transport_.device_.find_partition(named);
+  if (!partition || ((partition->key | peer.partition) & Partition::kFullMember) == 0)
+    throw Error::formatted(FI_EHOSTUNREACH,
+                           "our InfiniBand port cannot reach the peer's in the partition 0x%04x",
+                           named);
+  own.partition = partition->key;
+  partition_index_ = partition->index;
   transport_.greeted(*this, hello);
 }
 
-int Link::attributes_by_info(ibv_qp_attr& wanted) const {
+void Link::fill_from_infos(ibv_qp_attr& wanted) const {
   const auto& [own, peer] = *infos_;
-  const auto port = static_cast<uint8_t>(transport_.device_.port().number);
-  if (wanted.qp_state == IBV_QPS_INIT) {
-    wanted.port_num = port;
-    return IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-  }
-  if (wanted.qp_state == IBV_QPS_RTS) {
-    wanted.sq_psn = own.first_sequence_number;
-    wanted.max_rd_atomic = peer.reads;
-    wanted.retry_cnt = Transport::kTransportRetries;
-    wanted.rnr_retry = Transport::kReceiverNotReadyRetries;
-    return IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT |
-           IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT;
-  }
+  wanted.port_num = wanted.ah_attr.port_num =
+      static_cast<uint8_t>(transport_.device_.port().number);
+  wanted.pkey_index = partition_index_;
+  wanted.sq_psn = own.first_sequence_number;
+  wanted.max_rd_atomic = peer.reads;
+  wanted.retry_cnt = kTransportRetries;
+  wanted.rnr_retry = Transport::kReceiverNotReadyRetries;
   wanted.path_mtu = static_cast<ibv_mtu>(std::min(own.mtu, peer.mtu));
   wanted.dest_qp_num = peer.queue_pair;
   wanted.rq_psn = peer.first_sequence_number;
   wanted.max_dest_rd_atomic = own.reads;
-  wanted.ah_attr.port_num = port;
   wanted.ah_attr.dlid = peer.lid;
   if (own.needs_global_route != 0 || peer.needs_global_route != 0) {
     wanted.ah_attr.is_global = 1;
     wanted.ah_attr.grh.hop_limit = 1;
     std::ranges::copy(peer.gid, wanted.ah_attr.grh.dgid.raw);
   }
-  return IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 }
 
 }  // namespace keel::verbs

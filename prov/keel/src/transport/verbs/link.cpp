@@ -224,7 +224,8 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   const Lease lease = device.lease(
       buffer, writes ? memory::kLocalWrite | memory::kRemoteWrite : memory::kRemoteRead);
   if (!lease) return {};
-  auto* grant = new (std::nothrow) KeyGrant{lease, nullptr, 0, false, {}};
+  auto* grant =
+      new (std::nothrow) KeyGrant{lease, nullptr, 0, false, device.time_for(buffer.size), {}};
   if (grant == nullptr) {
     device.end_lease(lease);
     return {};
@@ -232,7 +233,9 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   grants_.push_back(*grant);
   const auto address = reinterpret_cast<uintptr_t>(buffer.data);
   // A rail has no packets, which would order a window's bind before its use, and end it afterwards.
-  if (!device.has_windows() || !lease.is_writable() || rail != 0)
+  const unsigned rights = lease.rights();
+  if (!device.has_windows() || (rights & memory::kLocalWrite) == 0 || rail != 0 ||
+      (!writes && (rights & kLentKey) != 0 && device.lends_keys()))
     return {{address, lease.region().rkey}, grant};
 
   // The window gives this peer these bytes for this transfer, whatever else the registration
@@ -363,7 +366,7 @@ OneSided Link::access(Access access, LocalBuffer local, RemoteBuffer region,
 
 // For a peer that we are waiting for: if it is silent, makes its device answer.
 void Link::check_liveness(Nanos time, bool awaited) noexcept {
-  if (!awaited || state != State::ready || time < deadline_) return;
+  if (!awaited || !is_up() || time < deadline_) return;
   deadline_ = time + kProbeInterval;
   // A request in flight is already being retried by the device.
   if (!std::exchange(heard_from_, false) && last_signalled_ <= completed_) post_marker();
@@ -372,7 +375,8 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
 // The goodbye is an empty send, which no packet can be.
 bool Link::say_goodbye() noexcept {
   // The requester may hold the link to be up already, and would take its end for our death.
-  if (state == State::connecting && phase_ == Phase::accepted && !infos_) return false;
+  if (state == State::connecting && (is_up() || (phase_ == Phase::accepted && !infos_)))
+    return false;
   if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
   // The peer may close its end at once, and RMA keeps no order with this.
   if (!has_room() || !waiting_.empty() || (rma_ && !rma_->is_idle())) {
@@ -398,7 +402,7 @@ void Link::cut(Error cause) noexcept {
 
 // The device must get an answer for this, from the very queue pair that it knows.
 bool Link::probe() noexcept {
-  if (state == State::ready && last_signalled_ <= completed_) post_marker();
+  if (is_up() && last_signalled_ <= completed_) post_marker();
   return true;
 }
 
@@ -406,7 +410,7 @@ void Link::on_device_event(ibv_event_type event) noexcept {
   // This one follows any error, and a completion will give the cause.
   if (event == IBV_EVENT_QP_LAST_WQE_REACHED) {
     receives_ended_ = true;
-    if (state == State::ready) post_marker();
+    if (is_up()) post_marker();
     return;
   }
   transport_.close(*this,
@@ -420,9 +424,11 @@ std::string Link::route() const {
 std::string Link::reason() const {
   const Device& device = transport_.device_;
   return format(
-      "%s; through %s%s, with %u bytes inline, %smemory windows, %s receive queue and up to %zu "
+      "%s; through %s%s, with %s%u bytes inline, %smemory windows, %s receive queue and up to %zu "
       "queue pairs",
-      why_chosen.c_str(), device.port().text().c_str(), infos_ ? " by LID" : "", inline_limit_,
+      why_chosen.c_str(), device.port().text().c_str(),
+      infos_ ? format(" by LID in the partition 0x%04x", infos_->front().partition).c_str() : "",
+      device.abilities().wakes_selectively ? "" : "a wake-up for any message, ", inline_limit_,
       device.has_windows() ? "" : "no ", device.has_shared_queues() ? "a shared" : "its own",
       transport_.budget_.planned());
 }

@@ -47,7 +47,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   // These are in introduction.cpp.
   std::vector<std::byte> own_info() override;
   void meet(std::span<const std::byte> bytes) override;
-  void test_path() noexcept override { post_marker(); }
+  // In path_test.cpp.
+  void test_path() noexcept override;
 
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
@@ -61,7 +62,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
  private:
   friend class Transport;
   friend class RmaChannel;
-  enum class Phase : uint8_t { resolving, requested, postponed, accepted, established };
+  enum class Phase : uint8_t { resolving, requested, postponed, accepted, testing, established };
 
   // What stands behind a RemoteKey.
   struct KeyGrant {
@@ -71,6 +72,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
     uint32_t key;
     // The peer has invalidated the window.
     bool is_shut;
+    // How long the peer's device needs for its bytes, until the first nudge has allowed for that.
+    Nanos transfer_time;
     ListHook hook;
   };
 
@@ -98,10 +101,11 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   void destroy_queue_pair() noexcept;
   void replace_queue_pair();
   void enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& adjust);
-  // Fills in the attributes for `wanted.qp_state` from both QpInfos, and returns their mask.
-  int attributes_by_info(ibv_qp_attr& wanted) const;
+  void fill_from_infos(ibv_qp_attr& wanted) const;
   // Null if there is no memory for it.
   RmaChannel* rma_channel() noexcept;
+  // Whether its queue pair is connected.
+  bool is_up() const { return phase_ >= Phase::testing && state != State::closing; }
   bool is_idle() const { return posted_ == completed_ && (!rma_ || rma_->is_idle()); }
 
   bool has_room() const { return posted_ - completed_ < depth_ - 1; }
@@ -174,6 +178,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   Nanos next_nudge_ = 0;
   // Ours and the peer's, if the connection manager has no part in the link.
   std::unique_ptr<std::array<QpInfo, 2>> infos_;
+  uint16_t partition_index_ = 0;
+  bool has_given_info_ = false;
 
   Phase phase_ = Phase::resolving;
   // Pauses and failures since the peer's host last answered, and when such failures become final.
@@ -188,6 +194,9 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   std::optional<uint64_t> challenge_;
   bool awaits_challenge_ = false;
   bool has_accepted_ = false;
+  // As in LinkHistory.
+  bool has_other_way_ = false;
+  bool has_had_test_ = false;
   // This request goes to the peer's kernel, only to learn that it is there.
   bool is_probe_ = false;
   bool is_overdue_ = false;

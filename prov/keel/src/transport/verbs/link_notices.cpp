@@ -88,13 +88,16 @@ bool Link::replenish() noexcept {
   return true;
 }
 
-// While the device is at work, a nudge would only wait behind that.
+// While our device is at work, a nudge would only wait behind that. And a peer whose device is
+// reading gives no sign until it has all.
 bool Link::nudge() noexcept {
-  if (last_signalled_ > completed_ ||
-      (next_nudge_ != 0 && transport_.context_.clock.coarse_now() < next_nudge_) ||
+  const Nanos time = transport_.context_.clock.now();
+  if (!grants_.empty() && grants_.front().transfer_time > caps.nudge_patience)
+    next_nudge_ = std::max(next_nudge_, time + std::exchange(grants_.front().transfer_time, 0));
+  if (last_signalled_ > completed_ || time < next_nudge_ ||
       !send_notice({Notice::Type::nudge}, true))
     return false;
-  next_nudge_ = transport_.context_.clock.coarse_now() + kUnansweredNudgeInterval;
+  next_nudge_ = time + kUnansweredNudgeInterval;
   return true;
 }
 

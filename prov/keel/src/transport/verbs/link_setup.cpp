@@ -43,8 +43,9 @@ void Link::destroy_queue_pair() noexcept {
 
 void Link::create_queue_pair() {
   Queues& queues = transport_.open_queues();
+  transport_.device_.prove();
   if (completion_queue_ == nullptr) completion_queue_ = queues.claim_completion_queue();
-  if (!inbox_) inbox_.emplace(queues.receives());
+  if (!inbox_) inbox_.emplace(queues.receives(), transport_.context_.owner.expected_peers());
   depth_ = queues.send_depth();
   signal_interval_ = std::min(kLongestSignalInterval, depth_ / 2);
   QueuePairShape shape{completion_queue_, queues.receives().shared_queue(), depth_,
@@ -62,9 +63,9 @@ void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& a
   for (const ibv_qp_state next : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
     ibv_qp_attr wanted{};
     wanted.qp_state = next;
-    int mask = 0;
+    int mask = attributes_needed(next);
     if (infos_) {
-      mask = attributes_by_info(wanted);
+      fill_from_infos(wanted);
     } else {
       checked(rdma_init_qp_attr(id_.get(), &wanted, &mask), "get queue pair attributes");
     }
@@ -73,7 +74,7 @@ void Link::enable(ibv_qp& queue_pair, const std::function<void(ibv_qp_attr&)>& a
         settings.traffic_class.value_or(wanted.ah_attr.grh.traffic_class);
     wanted.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     wanted.min_rnr_timer = kReceiverNotReadyTimer;
-    wanted.timeout = Transport::kAckTimeout;
+    wanted.timeout = kAckTimeout;
     wanted.max_dest_rd_atomic =
         static_cast<uint8_t>(std::min<int>(wanted.max_dest_rd_atomic, limits.max_qp_rd_atom));
     wanted.max_rd_atomic =

@@ -116,8 +116,10 @@ bool PinnedRegions::begin_use(Pin& pin) noexcept {
 
 bool PinnedRegions::end_use(Pin& pin) noexcept {
   const std::lock_guard guard(watch_mutex_);
-  if (--pin.users == 0 && pin.is_stale) deregister_all(pin);
-  return pin.users == 0;
+  if (--pin.users != 0) return false;
+  if (pin.is_stale) deregister_all(pin);
+  if ((pin.rights & kLentKey) != 0 && !device_.lends_keys()) deregister(pin.local, pin.range);
+  return true;
 }
 
 void PinnedRegions::deregister_all(Pin& pin) noexcept {
@@ -161,6 +163,9 @@ void PinnedRegions::deregister(Handle<ibv_mr>& registration, Range range) noexce
 // the rkey where no window can stand in for it, and must not be able to write with that.
 void PinnedRegions::pin_locally(Pin& pin, unsigned remote_access, bool has_key) noexcept {
   const bool has_windows = device_.has_windows();
+  const bool lends = !has_key && has_windows && device_.lends_keys() &&
+                     (pin.lent_rights & memory::kRemoteRead) != 0;
+  if (lends) remote_access = IBV_ACCESS_REMOTE_READ;
   if (!has_key && !has_windows)
     remote_access =
         pin.lent_rights == memory::kRemoteWrite ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
@@ -174,7 +179,8 @@ void PinnedRegions::pin_locally(Pin& pin, unsigned remote_access, bool has_key) 
   pin.has_failed = !pin.local;
   pin.local_has_key = has_key && pin.local;
   if ((access & IBV_ACCESS_MW_BIND) != 0) access |= kRemoteAccess;
-  pin.rights = ((access & IBV_ACCESS_LOCAL_WRITE) != 0 ? memory::kLocalWrite : 0U) |
+  pin.rights = (lends ? kLentKey : 0U) |
+               ((access & IBV_ACCESS_LOCAL_WRITE) != 0 ? memory::kLocalWrite : 0U) |
                ((access & IBV_ACCESS_REMOTE_READ) != 0 ? memory::kRemoteRead : 0U) |
                ((access & IBV_ACCESS_REMOTE_WRITE) != 0 ? memory::kRemoteWrite : 0U);
   // Registering a large region takes long, and in a transfer it would hold up all others.
@@ -195,7 +201,13 @@ void PinnedRegions::pin(memory::Region& region, bool wants_key, bool is_device_i
   region.desc = pin.desc;
   pin.lent_rights = rights_lent_by(region.local_access);
   // A job that may never leave its node pins only regions that have a key.
-  if (!(wants_key || is_device_in_use) || !watch(pin) || !begin_use(pin)) return;
+  if (!wants_key && !is_device_in_use) return;
+  try {
+    device_.prove();
+  } catch (const Error& error) {
+    return explain_once(pin.range, error.what());
+  }
+  if (!watch(pin) || !begin_use(pin)) return;
 
   std::optional<RegionKey> key;
   if (wants_key && region.remote_start == 0) {
@@ -270,20 +282,40 @@ ibv_mr* PinnedRegions::registration_with(Pin& pin, unsigned rights) noexcept {
   return further.get();
 }
 
+// A source is pinned for reading if it can be, since a pin for writing copies or dirties a file's
+// pages. But a window needs that.
 PinnedRegions::Hold PinnedRegions::register_once(Range range, unsigned rights) noexcept {
+  using namespace memory;
   try {
     Pin& pin = make_pin(range);
-    pin.lent_rights = rights & (memory::kRemoteRead | memory::kRemoteWrite);
     pin.is_closed = true;
     pin.users = 1;
-    pin_locally(pin, 0, false);
-    if (ibv_mr* registration = pin.local ? registration_with(pin, rights) : nullptr)
-      return {&pin, registration};
+    const unsigned windowed = kRemoteWrite | (device_.lends_keys() ? 0U : kRemoteRead);
+    if (device_.has_windows() && (rights & windowed) != 0)
+      pin.local = register_pages(range, range.start, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    pin.rights = rights | (pin.local ? kLocalWrite : 0U);
+    if (!pin.local && !(device_.has_windows() && (rights & kRemoteWrite) != 0))
+      pin.local = register_pages(range, range.start, access_for(rights));
+    if (pin.local) {
+      once_count_.fetch_add(1, std::memory_order_relaxed);
+      return {&pin, pin.local.get()};
+    }
     destroy(pin);
   } catch (const std::exception&) {
     // The transfer is copied.
   }
   return {};
+}
+
+PinnedRegions::Hold PinnedRegions::acquire_once(Range range, unsigned rights) noexcept {
+  const std::lock_guard guard(mutex_);
+  return register_once(range, rights);
+}
+
+void PinnedRegions::take_back_keys() noexcept {
+  const std::lock_guard guard(mutex_);
+  for (auto& [desc, pin] : pins_)
+    if (begin_use(pin)) end_use(pin);
 }
 
 PinnedRegions::Hold PinnedRegions::acquire(memory::Desc desc, Range range, unsigned rights,

@@ -67,11 +67,21 @@ class PinnedRegions {
   // Empty unless that region covers the range with the pages that are there now, and can have these
   // rights. `may_register` allows a registration for this transfer alone.
   Hold acquire(memory::Desc desc, Range range, unsigned rights, bool may_register) noexcept;
+  // A registration of any memory, which ends with its release. Empty if it cannot be made.
+  Hold acquire_once(Range range, unsigned rights) noexcept;
   void release(Pin& pin) noexcept;
+  // For Device::expect_strangers. One that a transfer is using goes when that ends.
+  void take_back_keys() noexcept;
 
   // The pages there have changed. It takes only `watch_mutex_`.
   void invalidate(Range range) noexcept;
-  uint64_t stale_count() const { return stale_count_.load(std::memory_order_relaxed); }
+  // Any thread may ask.
+  Stats counters() const {
+    Stats stats;
+    stats.mr_stale_regions = stale_count_.load(std::memory_order_relaxed);
+    stats.mr_uncached = once_count_.load(std::memory_order_relaxed);
+    return stats;
+  }
 
  private:
   Handle<ibv_mr> register_pages(Range range, uint64_t address, unsigned access) noexcept;
@@ -105,6 +115,7 @@ class PinnedRegions {
   // Those that have yet to end their subscriptions.
   List<Pin, &Pin::in_stale> stale_;
   std::atomic<uint64_t> stale_count_{0};
+  std::atomic<uint64_t> once_count_{0};
   // Last, so that notifications end first.
   memory::Monitor monitor_{memory::Monitor::Client::own_cache, memory::Watchable::any};
 };

@@ -5,6 +5,23 @@
 
 namespace keel::verbs {
 
+// 4.096 us << 16 is 0.27 s, so seven tries find a path silent after 1.9 s, and another is sought.
+// The connection manager's choice varies with the kernel and the subnet, and is 4 times that or
+// more.
+constexpr uint8_t kAckTimeout = 16;
+// 7 would mean for ever on some devices.
+constexpr uint8_t kTransportRetries = 6;
+
+// Soft RoCE passes on the kernel's bit for this, which to libibverbs means a good IP checksum. No
+// reliable connection reports those.
+constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
+
+// What a reliable connection must be given to enter each of INIT, RTR and RTS.
+int attributes_needed(ibv_qp_state state);
+inline bool needs_global_route(const ibv_port_attr& port) {
+  return (port.flags & IBV_QPF_GRH_REQUIRED) != 0 || port.lid == 0;
+}
+
 class QueuePairBudget;
 
 struct CountedDestroy {
@@ -22,6 +39,12 @@ struct QueuePairShape {
   // What is wanted, and then what the device has granted.
   uint32_t inline_limit;
 };
+
+// Leaves the cause of a failure in errno. `largest_inline` remembers what the device has refused.
+ibv_qp* try_queue_pair(const Device& device, QueuePairShape& shape, EventMailbox* mailbox,
+                       uint32_t& largest_inline);
+// FI_ENOMEM for a shortage.
+Error queue_pair_failure(const Device& device, int failure);
 
 class QueuePairBudget {
  public:
@@ -48,7 +71,6 @@ class QueuePairBudget {
   friend CountedDestroy;
 
   void lower_to(size_t limit) noexcept;
-  ibv_qp* try_create(QueuePairShape& shape);
 
   Device& device_;
   EventMailbox& mailbox_;
@@ -56,7 +78,6 @@ class QueuePairBudget {
   const Clock clock_;
   size_t planned_ = quota.limit;
   Nanos lowered_until_ = 0;
-  // The device has refused more.
   uint32_t largest_inline_ = UINT32_MAX;
 };
 

@@ -8,7 +8,6 @@ namespace {
 
 constexpr size_t kBuffersPerSendSlab = 32;
 constexpr size_t kFirstQueueConnections = 64;
-constexpr int kSolicitedOnly = 1;
 // Far longer than a peer that has a receive buffer takes to confirm a send.
 constexpr Nanos kStarvationPatience = 10 * kMillisecond;
 
@@ -33,7 +32,7 @@ Queues::Queues(Device& device, size_t packet_limit, size_t most_links,
   events_.add(channel_->fd);
 }
 
-Queues::~Queues() { events_.remove(channel_->fd); }
+Queues::~Queues() { stop_wakeups(); }
 
 size_t Queues::buffers_per_slab() const { return std::min(kBuffersPerSendSlab, budget_ / stride_); }
 
@@ -82,7 +81,7 @@ ibv_cq* Queues::claim_completion_queue() {
   }
   // Each is four times the last, so that polling stays short however many peers there are.
   const size_t shared = receives_.capacity();
-  const size_t each = send_depth_ + (shared == 0 ? ReceivePool::link_cost(device_) : 0);
+  const size_t each = send_depth_ + (shared == 0 ? ReceivePool::link_cost(device_, stride_) : 0);
   const size_t room = static_cast<size_t>(device_.limits().max_cqe) - shared - 1;
   const size_t connections = std::clamp<size_t>(
       room / each, 1,
@@ -91,7 +90,7 @@ ibv_cq* Queues::claim_completion_queue() {
   const auto entries = static_cast<int>(connections * each + shared);
   auto queue = own(ibv_create_cq(device_.context(), entries, &mailbox_, channel_.get(), 0),
                    "create a completion queue");
-  ibv_req_notify_cq(queue.get(), kSolicitedOnly);
+  arm(queue.get());
   completion_queues_.push_back({std::move(queue), connections - 1});
   return completion_queues_.back().queue.get();
 }
@@ -99,6 +98,11 @@ ibv_cq* Queues::claim_completion_queue() {
 void Queues::release_completion_queue(ibv_cq* queue) {
   for (CompletionQueue& each : completion_queues_)
     if (each.queue.get() == queue) ++each.vacancies;
+}
+
+// A device that cannot tell a nudge from other messages wakes us for any.
+void Queues::arm(ibv_cq* queue) const {
+  ibv_req_notify_cq(queue, device_.abilities().wakes_selectively ? 1 : 0);
 }
 
 void Queues::request_wakeups() {
@@ -110,7 +114,7 @@ void Queues::acknowledge_wakeups() {
   void* context = nullptr;
   while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) {
     ibv_ack_cq_events(queue, 1);
-    ibv_req_notify_cq(queue, kSolicitedOnly);
+    arm(queue);
   }
 }
 

@@ -10,6 +10,7 @@ namespace keel::verbs {
 
 // With its spare entry, a power of two.
 constexpr uint32_t kDeepestSendQueue = 63;
+constexpr uint32_t kLargestMtu = 4096;
 
 // Made at the first connection, so that a job on one node pins nothing.
 class Queues {
@@ -31,6 +32,11 @@ class Queues {
   uint32_t packet_limit() const { return packet_limit_; }
   uint32_t send_depth() const { return send_depth_; }
   ReceivePool& receives() { return receives_; }
+  // Zeros, as many as the largest MTU has.
+  ibv_sge test_packet() const {
+    const Buffer zeros = zeros_.at(0);
+    return {reinterpret_cast<uintptr_t>(zeros.data), kLargestMtu, zeros.key};
+  }
 
   // Null data if the caller, which has `held` in flight, must wait for one of those or another's.
   Buffer next_send_buffer(size_t held) noexcept;
@@ -57,6 +63,7 @@ class Queues {
   // Otherwise only a solicited message, or an error, makes the channel readable.
   void request_wakeups();
   void acknowledge_wakeups();
+  void stop_wakeups() { events_.remove(channel_->fd); }
 
  private:
   struct CompletionQueue {
@@ -64,6 +71,7 @@ class Queues {
     size_t vacancies;
   };
 
+  void arm(ibv_cq* queue) const;
   size_t buffers_per_slab() const;
   void add_send_slab(size_t count, size_t fewest);
 
@@ -77,6 +85,7 @@ class Queues {
   const size_t budget_;
   const size_t most_links_;
   ReceivePool receives_;
+  const Slab zeros_{device_, kLargestMtu, 1, 1};
   std::vector<Slab> send_slabs_;
   size_t send_buffers_ = 0;
   // After a slab could not be made, another is not tried before this.

@@ -4,34 +4,44 @@ namespace keel::verbs {
 namespace {
 
 constexpr size_t kFirstBytes = size_t{8} << 20;
-constexpr size_t kMostFirstBuffers = 512;
 // The least window, and one for notices.
 constexpr size_t kSharedLinkCost = kLeastWindow + 1;
+// The first buffers serve so many links. Each further one adds these bytes, and the buffers that it
+// does not need itself go to the surplus.
+constexpr size_t kFirstLinks = 31;
+constexpr size_t kLinkBytes = 49 << 10;
 constexpr size_t kLinksPerSlab = 16;
+// A burst of 32 packets, and a link's share of those that are kept back.
+constexpr size_t kBuffersForBurst = 40;
+// With half of this, messages of 8 to 16 KiB take up to a third longer.
+constexpr size_t kLeastPayload = 8192 + 128;
 // A window of 32, and an eighth more for notices.
 constexpr size_t kOwnQueueDepth = 36;
 
 }  // namespace
 
-size_t ReceivePool::link_cost(const Device& device) {
+size_t ReceivePool::largest_payload(size_t peers) {
+  return std::max(kFirstBytes / kBuffersForBurst / std::max<size_t>(peers, 1), kLeastPayload);
+}
+
+size_t ReceivePool::link_cost(const Device& device, size_t stride) {
   return device.has_shared_queues()
-             ? kSharedLinkCost
+             ? std::max(kSharedLinkCost, kLinkBytes / stride)
              : std::min(kOwnQueueDepth, static_cast<size_t>(device.limits().max_qp_wr));
 }
 
 ReceivePool::ReceivePool(Device& device, size_t stride, size_t budget, size_t most_links,
                          EventMailbox& mailbox, Stats& stats)
-    : device_(device), bytes_{stats.verbs_receive_bytes}, stride_(stride) {
+    : device_(device), bytes_{stats.verbs_receive_bytes}, stride_(stride), most_links_(most_links) {
   if (!device.has_shared_queues()) return;
   const ibv_device_attr& limits = device.limits();
   const auto deepest = static_cast<size_t>(std::min(limits.max_srq_wr - 1, limits.max_cqe / 2));
-  grow(std::min({std::min(kFirstBytes, budget) / stride, kMostFirstBuffers, deepest}),
-       Slab::kFewestToReceive);
+  grow(std::min(std::min(kFirstBytes, budget) / stride, deepest), Slab::kFewestToReceive);
   const size_t count = records_.size();
-  capacity_ = std::min(count + kSharedLinkCost * most_links, deepest);
+  capacity_ = std::min(count + link_cost(device, stride) * most_links, deepest);
   // A sixteenth is promised to nobody, and takes the notices that come in bursts.
-  reserve_ = kSharedLinkCost * std::max<size_t>(count / 16, 1);
-  whole_surplus_ = surplus_ = count - count / 16 - reserve_;
+  reserve_ = kSharedLinkCost * std::clamp<size_t>(count / 16, 1, kFirstLinks);
+  first_surplus_ = whole_surplus_ = surplus_ = count - count / 16 - reserve_;
 
   ibv_srq_init_attr shape{&mailbox, {static_cast<uint32_t>(capacity_), 1, 0}};
   shared_queue_ =
@@ -89,13 +99,18 @@ void ReceivePool::repost(Received& record) noexcept {
 }
 
 // Returns the link's first window.
-uint32_t ReceivePool::join_shared_queue() {
+uint32_t ReceivePool::join_shared_queue(size_t peers) {
+  const size_t cost = link_cost(device_, stride_);
   if (reserve_ < kSharedLinkCost) {
     try {
       const size_t room = capacity_ - records_.size();
       if (room < kSharedLinkCost) throw Error(FI_ENOMEM, "the shared receive queue is full");
-      grow(std::min(kLinksPerSlab * kSharedLinkCost, room), kSharedLinkCost);
-      reserve_ += post(idle_, nullptr, nullptr);
+      grow(std::min(kLinksPerSlab * cost, room), kSharedLinkCost);
+      const size_t added = post(idle_, nullptr, nullptr);
+      const size_t spare = added / cost * (cost - kSharedLinkCost);
+      reserve_ += added - spare;
+      surplus_ += spare;
+      whole_surplus_ += spare;
       if (reserve_ < kSharedLinkCost) throw Error(FI_ENOMEM, "the shared receive queue is full");
     } catch (const Error&) {
       if (surplus_ < kSharedLinkCost) throw;
@@ -105,7 +120,12 @@ uint32_t ReceivePool::join_shared_queue() {
     }
   }
   reserve_ -= kSharedLinkCost;
-  const size_t more = std::min<size_t>(surplus_ / 4, kLargestWindow - kLeastWindow);
+  const size_t links = std::clamp<size_t>(peers, 1, most_links_);
+  const size_t even =
+      (first_surplus_ + (links - std::min(links, kFirstLinks)) * (cost - kSharedLinkCost)) / links;
+  // More peers may come than are known.
+  const size_t most = std::max(surplus_ / 4, std::min(surplus_, kBuffersForBurst));
+  const size_t more = std::min({even, most, size_t{kLargestWindow - kLeastWindow}});
   surplus_ -= more;
   return kLeastWindow + static_cast<uint32_t>(more);
 }
@@ -124,12 +144,12 @@ void ReceivePool::adjust(Window& window, bool streams) noexcept {
   surplus_ -= window.size();
 }
 
-Inbox::Inbox(ReceivePool& pool) : pool_(pool) {
+Inbox::Inbox(ReceivePool& pool, size_t expected_peers) : pool_(pool) {
   if (pool.shared_queue() != nullptr) {
-    window = Window(pool.join_shared_queue());
+    window = Window(pool.join_shared_queue(expected_peers));
     return;
   }
-  const size_t wanted = ReceivePool::link_cost(pool.device_);
+  const size_t wanted = ReceivePool::link_cost(pool.device_, pool.stride_);
   const auto take_idle = [&] {
     for (; own_count_ < wanted && !pool.idle_.empty(); ++own_count_)
       move_to(spent_, pool.idle_.front());

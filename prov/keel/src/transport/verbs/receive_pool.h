@@ -1,7 +1,7 @@
 // An endpoint's receive buffers, and each link's share of them.
 //
-// With a shared receive queue, every link has a least window, and a fixed surplus goes to those
-// that stream. Without one, each link borrows buffers for its own queue.
+// With a shared receive queue, every link has a least window. A surplus is first shared out evenly,
+// and then goes to those that stream. Without one, each link borrows buffers for its own queue.
 #pragma once
 
 #include <deque>
@@ -39,7 +39,9 @@ struct Received {
 class ReceivePool {
  public:
   // What a link adds to the pool, in buffers.
-  static size_t link_cost(const Device& device);
+  static size_t link_cost(const Device& device, size_t stride);
+  // Of a shared queue whose first buffers give so many peers a burst each, as far as speed allows.
+  static size_t largest_payload(size_t peers);
 
   // Throws. `budget` is in bytes, and does not cover what links add.
   ReceivePool(Device& device, size_t stride, size_t budget, size_t most_links,
@@ -62,7 +64,7 @@ class ReceivePool {
   void grow(size_t count, size_t fewest);
   // Returns how many it posted. Those move to `posted`, or for the shared queue to `shared_`.
   size_t post(List<Received>& records, ibv_qp* own_queue, List<Received>* posted) noexcept;
-  uint32_t join_shared_queue();
+  uint32_t join_shared_queue(size_t peers);
   void adjust(Window& window, bool streams) noexcept;
 
   Device& device_;
@@ -84,6 +86,8 @@ class ReceivePool {
   size_t reserve_ = 0;
   size_t surplus_ = 0;
   size_t whole_surplus_ = 0;
+  size_t first_surplus_ = 0;
+  size_t most_links_;
   uint32_t fair_window_ = kLargestWindow;
   bool is_contended_ = false;
   Handle<ibv_srq> shared_queue_;
@@ -93,7 +97,7 @@ class ReceivePool {
 class Inbox {
  public:
   // Throws if the pool cannot grow.
-  explicit Inbox(ReceivePool& pool);
+  Inbox(ReceivePool& pool, size_t expected_peers);
   Inbox(const Inbox&) = delete;
   Inbox& operator=(const Inbox&) = delete;
   ~Inbox();

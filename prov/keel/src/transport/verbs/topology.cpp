@@ -44,15 +44,23 @@ std::optional<size_t> launchers_local_rank() {
 }
 
 // Slurm's is a list such as "4(x2),3", whose first number is the largest.
-size_t launchers_local_size() {
+std::optional<size_t> launchers_local_size() {
   for (const char* name : {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE",
                            "MV2_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"})
     if (const char* value = std::getenv(name))
       return std::max<size_t>(std::strtoul(value, nullptr, 10), 1);
-  return launchers_local_rank().value_or(0) + 1;
+  return {};
 }
 
 }  // namespace
+
+size_t most_local_ranks() {
+  if (const std::optional<size_t> ranks = launchers_local_size()) return *ranks;
+  const auto processors = static_cast<size_t>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
+  const size_t siblings =
+      read_list("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list").size();
+  return processors / std::clamp<size_t>(siblings, 1, processors);
+}
 
 void read_device(const std::string& directory, unsigned port, Nic& nic) {
   const std::string rate = read_small_file(format("%s/ports/%u/rate", directory.c_str(), port));
@@ -78,7 +86,7 @@ Placement Placement::of_this_thread() {
   for (unsigned cpu = 0; cpu < sizeof masks * 8; ++cpu)
     if (CPU_ISSET_S(cpu, sizeof masks, masks)) cpus.push_back(cpu);
   Placement placement = of("/sys/devices/system/node", cpus, launchers_local_rank());
-  placement.ranks = launchers_local_size();
+  placement.ranks = launchers_local_size().value_or(launchers_local_rank().value_or(0) + 1);
   return placement;
 }
 

@@ -12,6 +12,9 @@ namespace keel::verbs {
 // Fills in what the directory of an RDMA device, such as /sys/class/infiniband/mlx5_0, says of it.
 void read_device(const std::string& directory, unsigned port, Nic& nic);
 
+// How many ranks may share this node: as the launcher says, or else one for each core.
+size_t most_local_ranks();
+
 struct Placement {
   static Placement of_this_thread();
   // `nodes` is the directory of NUMA nodes. Without a `local_rank`, one is made up.

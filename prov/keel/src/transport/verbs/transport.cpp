@@ -16,10 +16,6 @@ constexpr Nanos kClosePatience = kSecond;
 // A sender that has been silent for this long gives up its credit, if others lack buffers.
 constexpr Nanos kSharingInterval = 100 * kMillisecond;
 
-// Soft RoCE passes on the kernel's bit for this, which to libibverbs means a good IP checksum. No
-// reliable connection reports those.
-constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
-
 // For a link that has ended with neither a goodbye nor a verdict of ours.
 Fate fate_after(const Link& link) {
   const int code = link.failure.code();
@@ -45,7 +41,8 @@ Error completion_error(ibv_wc_status status, const Device& device) {
 
 Transport::Transport(const TransportContext& context, Device& device, Role role)
     : context_(context), device_(device), role_(role) {
-  if (device.port().has_ip()) listen();
+  if (context.self.has(Address::kNamed)) device.expect_strangers();
+  if (device.port().has_ip()) open_listener();
   context.urgent_events.add(mailbox_.fd());
   context.urgent_events.add(device.context()->async_fd);
 }
@@ -65,21 +62,24 @@ size_t Transport::eager_limit() const noexcept {
                                                                           : kUncachedEagerLimit);
 }
 
-// Where each peer needs buffers of its own, many small ones serve better than a few large.
+// Where each peer needs buffers of its own, many small ones serve better than a few large. The
+// first answer stands, since associations rely on it.
 uint32_t Transport::replay_limit() const noexcept {
-  if (queues_) return queues_->packet_limit();
-  const size_t payload = device_.has_shared_queues() || context_.settings.eager_limit
-                             ? eager_limit() + kPacketSlack
-                             : 0;
-  return static_cast<uint32_t>(
-      std::clamp<size_t>(payload, kSmallestPacketLimit, kLargestPacketLimit));
+  if (packet_limit_ != 0) return packet_limit_;
+  size_t payload = eager_limit() + kPacketSlack;
+  if (!context_.settings.eager_limit)
+    payload = device_.has_shared_queues()
+                  ? std::min(payload, ReceivePool::largest_payload(context_.owner.expected_peers()))
+                  : 0;
+  return packet_limit_ = static_cast<uint32_t>(
+             std::clamp<size_t>(payload, kSmallestPacketLimit, kLargestPacketLimit));
 }
 
 Queues& Transport::open_queues() {
   if (queues_) return *queues_;
   const size_t packet_limit = replay_limit();
-  budget_.plan(context_.settings,
-               ReceivePool::link_cost(device_) * Queues::stride_of(packet_limit));
+  const size_t stride = Queues::stride_of(packet_limit);
+  budget_.plan(context_.settings, ReceivePool::link_cost(device_, stride) * stride);
   return queues_.emplace(device_, packet_limit, budget_.planned(), context_, mailbox_);
 }
 
@@ -175,7 +175,7 @@ void Transport::share_out_credit(Nanos time) {
 
 [[gnu::flatten]] unsigned Transport::digest_polled() {
   const int count = std::exchange(polled_count_, 0);
-  if (count < 0) return fail_all("the completion queue cannot be polled"), 0;
+  if (count < 0) return fail_all({FI_EIO, "the completion queue cannot be polled"}), 0;
   for (const ibv_wc *next = polled_, *end = next + count; next != end;) {
     const auto found = by_number_.find(next->qp_num);
     if (found == by_number_.end()) [[unlikely]] {
@@ -200,16 +200,19 @@ void Transport::share_out_credit(Nanos time) {
 [[gnu::noinline]] void Transport::digest(Link& link, const ibv_wc& completion) {
   if ((completion.wr_id & Queues::kOneSidedFlag) != 0) return link.rma_->digest(completion);
   if (completion.status != IBV_WC_SUCCESS) {
-    if (completion.status == IBV_WC_RETRY_EXC_ERR)
+    const bool is_silence = completion.status == IBV_WC_RETRY_EXC_ERR;
+    if (is_silence) {
       link.silent_for = (kTransportRetries + 1) * (Nanos{4096} << kAckTimeout);
-    close(link, completion_error(completion.status, device_));
+      if (link.state != Link::State::closing) note_silence(link);
+    }
+    close(link, is_silence && link.confirmed_ == 0 ? failed_test()
+                                                   : completion_error(completion.status, device_));
     return link.retire_through(completion.wr_id, false);
   }
   link.heard_from_ = true;
   link.retire_through(completion.wr_id, true);
   link.confirmed_ = completion.wr_id;
-  // Only an introduced link sends before it is up, and that is to test its path.
-  if (link.state == Link::State::connecting) established(link);
+  if (link.has_had_test_) established(link);
 }
 
 void Transport::receive_failed(Link& link, const ibv_wc& completion) {
@@ -229,11 +232,8 @@ const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* 
   const uint32_t mark = inbox.mark_of(number);
   if (Received::of(*first).queue_pair != mark) return first + 1;
   if (!link.in_spent_.is_linked()) spent_.push_back(link);
-  // A packet can overtake the last message of the handshake.
-  if (link.state == Link::State::connecting) [[unlikely]] {
-    if (link.id_) rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
-    established(link);
-  }
+  if (__builtin_expect(link.phase_ != Link::Phase::established, false) && takes_test(link, *first))
+    return first + 1;
   link.heard_from_ = link.is_receiving = true;
   link.next_nudge_ = 0;
   const size_t most_payload = Queues::stride_of(queues_->packet_limit()) - sizeof(PacketHeader);
@@ -341,28 +341,6 @@ void Transport::close(Link& link, Error cause) {
   if (was_ready) link.post_marker();
 }
 
-void Transport::fail_all(const char* cause) {
-  for (Link& link : links_) close(link, {FI_EIO, cause});
-}
-
-void Transport::read_mailbox() {
-  for (const EventMailbox::Event& event : mailbox_.take()) {
-    if (event.type == EventMailbox::kRoomWanted) {
-      if (budget_.quota.used == 0) continue;
-      // The limit falls below what is in use, and the owner closes links until they fit.
-      budget_.give_way();
-      has_news_ = true;
-    } else if (!event.queue_pair) {
-      fail_all(ibv_event_type_str(event.type));
-    } else if (const auto found = by_number_.find(*event.queue_pair); found != by_number_.end()) {
-      // An RmaChannel learns all that it needs from its completions.
-      Link& link = *found->second;
-      if (link.queue_pair_ && link.queue_pair_->qp_num == *event.queue_pair)
-        link.on_device_event(event.type);
-    }
-  }
-}
-
 // Runs only when the completion queues have just been emptied.
 unsigned Transport::reap() {
   const Nanos time = context_.clock.now();
@@ -404,7 +382,7 @@ void Transport::tick() noexcept {
     share_out_credit(time);
   }
   device_.cache().collect();
-  if (device_.has_failed()) fail_all("the RDMA device has failed");
+  if (channel_ && !listener_) listen_again();
   budget_.tick(time);
   check_deadlines();
   if (!pending_.empty()) accept_pending();

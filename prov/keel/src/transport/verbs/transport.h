@@ -7,8 +7,10 @@
 #include <optional>
 #include <unordered_map>
 
+#include "base/per_process.h"
 #include "transport/verbs/cm_event.h"
 #include "transport/verbs/link.h"
+#include "transport/verbs/silences.h"
 
 namespace keel::verbs {
 
@@ -29,6 +31,8 @@ class Transport final : public keel::Transport {
 
   std::string_view obstacle(const Address& peer) const noexcept override;
   keel::Link& connect(const Address& peer, const LinkHistory& history) override;
+  std::string_view doubt(const Address& peer) const noexcept override;
+  void share_doubt() noexcept override;
   uint32_t replay_limit() const noexcept override;
   Ip spare_ip() const noexcept override {
     return role_.is_spare && role_.is_ordered ? device_.port().ip : Ip();
@@ -68,15 +72,9 @@ class Transport final : public keel::Transport {
   static constexpr size_t kBatchSize = 16;
   // With the device's own fields, this makes a request of 256 bytes on common hardware.
   static constexpr size_t kLargestInline = 216;
-  // 4.096 us << 16 is 0.27 s, so seven tries find a path silent after 1.9 s, and another is sought.
-  // The connection manager's choice varies with the kernel and the subnet, and is 4 times that or
-  // more.
-  static constexpr uint8_t kAckTimeout = 16;
 
   static constexpr uint8_t kMostReadsInFlight = 16;
-  // 7 would mean for ever on some devices.
-  static constexpr uint8_t kTransportRetries = 6;
-  // Here 7 does mean for ever: a receiver that is slow or stopped is not dead.
+  // 7 means for ever: a receiver that is slow or stopped is not dead.
   static constexpr uint8_t kReceiverNotReadyRetries = 7;
   // The kernel would repeat a request only after 4 s. It doubles with each restart, but stays well
   // below the 17 minutes for which an accepting kernel waits for us.
@@ -105,6 +103,7 @@ class Transport final : public keel::Transport {
     std::optional<Refusal> verdict_on_address{};
   };
 
+  void open_listener();
   void listen();
   Handle<rdma_cm_id> create_id(Link* link);
   Queues& open_queues();
@@ -128,12 +127,10 @@ class Transport final : public keel::Transport {
   unsigned deliver(Link& link);
   unsigned take_arrivals();
   void share_out_credit(Nanos time);
-  void read_mailbox();
 
   Link& new_link(const Address& peer);
   void destroy(Link& link);
   [[gnu::noinline]] void close(Link& link, Error cause);
-  void fail_all(const char* cause);
   unsigned reap();
 
   // In connect.cpp.
@@ -154,7 +151,19 @@ class Transport final : public keel::Transport {
   void on_rejected(Link& link, const CmEvent& event);
   void verify(Link& link, const Hello& hello) const;
   void greeted(Link& link, const Hello& hello);
+
+  // In path_test.cpp.
+  [[gnu::noinline]] bool takes_test(Link& link, const ibv_wc& completion);
   void established(Link& link);
+  Error failed_test() const;
+  void note_silence(const Link& link) const noexcept;
+
+  // In port_events.cpp.
+  [[gnu::noinline]] void fail_all(const Error& cause);
+  void on_event(const EventMailbox::Event& event);
+  void read_mailbox();
+  void on_listener_event(rdma_cm_event_type type) noexcept;
+  void listen_again() noexcept;
 
   // In accept.cpp.
   void on_request(const CmEvent& event);
@@ -174,11 +183,16 @@ class Transport final : public keel::Transport {
   const TransportContext context_;
   Device& device_;
   const Role role_;
-  EventMailbox mailbox_;
+  Silences& silences_ = per_process<Silences>();
+  EventMailbox mailbox_{device_.context()};
   QueuePairBudget budget_{device_, mailbox_, context_.stats, context_.clock};
   // Null if the port has no IP address.
   Handle<rdma_event_channel> channel_;
+  // Null also while its address has no device.
   Handle<rdma_cm_id> listener_;
+  Nanos next_listen_ = 0;
+  bool has_left_device_ = false;
+  mutable uint32_t packet_limit_ = 0;
   std::optional<Queues> queues_;
   std::vector<Handle<ibv_mw>> free_windows_;
 

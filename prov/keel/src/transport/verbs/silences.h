@@ -1,0 +1,53 @@
+// Which RDMA addresses this process has found silent, so that it waits for none of them twice.
+#pragma once
+
+#include <mutex>
+#include <set>
+#include <string_view>
+
+#include "base/address.h"
+
+namespace keel::verbs {
+
+// There is one for the process, since an MPI opens several domains. Any thread may call it.
+class Silences {
+ public:
+  // Why a call to that address is likely to go unanswered, or nothing.
+  std::string_view doubt(const Ip& ip) noexcept {
+    const std::lock_guard guard(mutex_);
+    if (silent_.contains(ip.bytes)) return "RDMA traffic to that host has gone unanswered";
+    return is_doubted_ && !has_crossed_
+               ? "RDMA traffic between this job's hosts has gone unanswered"
+               : "";
+  }
+
+  void note_silence(const Ip& ip) noexcept {
+    const std::lock_guard guard(mutex_);
+    is_doubted_ = true;
+    try {
+      silent_.insert(ip.bytes);
+    } catch (const std::bad_alloc&) {
+      // The next call to it finds out again.
+    }
+  }
+  // A peer has that doubt. It counts only until we have seen otherwise.
+  void share_doubt() noexcept {
+    const std::lock_guard guard(mutex_);
+    is_doubted_ = true;
+  }
+  // For an address other than our own, whose traffic crosses the fabric.
+  void note_answer(const Ip& ip) noexcept {
+    const std::lock_guard guard(mutex_);
+    has_crossed_ = true;
+    silent_.erase(ip.bytes);
+  }
+
+ private:
+  // No other lock is taken under it.
+  std::mutex mutex_;
+  std::set<decltype(Ip::bytes)> silent_;
+  bool is_doubted_ = false;
+  bool has_crossed_ = false;
+};
+
+}  // namespace keel::verbs
