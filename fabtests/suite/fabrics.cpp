@@ -65,7 +65,7 @@ TEST_IN(kDisposable, a_fabric_that_drops_roce_is_waited_for_by_one_rank_alone) {
         endpoint.receive_now(FI_ADDR_UNSPEC, &letter, 1);
       } else {
         CHECK_HAS(endpoint.path(next).reason, "has gone unanswered");
-        expect_one_line(endpoint, said, "verbs");
+        expect_one_line(endpoint, said, "has gone unanswered");
       }
     });
   });

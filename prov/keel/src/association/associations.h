@@ -196,6 +196,7 @@ class Associations {
   bool greet(Association& association) noexcept;
   uint32_t packet_limit_for(const Association& association) const noexcept;
   const char* keep_host_name(std::string_view name);
+  void share_doubt(Association& association) noexcept;
   void on_hello(Association& association, const Packet& packet);
   void reset_counts(Association& association) noexcept;
   bool resend(Association& association, unsigned& work) noexcept;

@@ -77,6 +77,23 @@ const char* Associations::keep_host_name(std::string_view name) {
                                          : "another host";
 }
 
+// It is also why the peer has come by a later transport.
+void Associations::share_doubt(Association& association) noexcept {
+  Link& link = *association.link;
+  for (size_t slot = 0; slot < transports.size(); ++slot) {
+    Transport* transport = transports[slot].transport.get();
+    if (transport == nullptr) continue;
+    transport->share_doubt();
+    const std::string_view doubt = transport->doubt(link.remote);
+    try {
+      if (slot < association.transport && link.why_chosen.find(doubt) == std::string::npos)
+        add_reason(link.why_chosen, doubt);
+    } catch (const std::bad_alloc&) {
+      // The link works without its explanation.
+    }
+  }
+}
+
 void Associations::on_hello(Association& association, const Packet& packet) {
   OnLink& on_link = association.on_link();
   Link& link = *association.link;
@@ -117,8 +134,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   on_link.peer_generation = hello->generation;
   on_link.is_joined = true;
   association.history.spare_ip = hello->spare_ip;
-  for (const TransportSlot& slot : transports)
-    if (slot.transport && (hello->flags & kDoubts) != 0) slot.transport->share_doubt();
+  if ((hello->flags & kDoubts) != 0) share_doubt(association);
   user.resuming(association, hello->served);
   upgrades_.joined(association);
   if (unsigned work = 0; advance(association, work)) user.attend_to(association);
