@@ -51,14 +51,15 @@ TEST_IN(kImitated, no_registration_stays_writable_and_none_readable_once_strange
 }
 
 TEST_IN(kImitated, memory_that_the_cache_cannot_keep_is_registered_for_a_large_transfer) {
-  constexpr size_t kSize = 16 * kMiB;
   struct Case {
     const char* device;
     int flags;
     bool denies_userfaultfd = false;
+    size_t size = 16 * kMiB;
   };
   for (const Case& each : {Case{"mlx5", MAP_SHARED | MAP_ANONYMOUS},
                            {"hfi1", MAP_PRIVATE},
+                           {"mlx5", MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB, false, 4 * kMiB},
                            {"mlx5", MAP_PRIVATE | MAP_ANONYMOUS, true}}) {
     const Setting device("KEEL_TEST_NIC", each.device);
     run(2, [&](Rank& rank) {
@@ -66,12 +67,12 @@ TEST_IN(kImitated, memory_that_the_cache_cannot_keep_is_registered_for_a_large_t
       Endpoint endpoint;
       join(rank, endpoint);
       const int file = memfd_create("test", 0);
-      CHECK(ftruncate(file, kSize) == 0);
-      void* data = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, each.flags, file, 0);
+      CHECK(ftruncate(file, each.size) == 0);
+      void* data = mmap(nullptr, each.size, PROT_READ | PROT_WRITE, each.flags, file, 0);
       CHECK(data != MAP_FAILED);
-      pass(rank, endpoint, data, kSize, 1);
+      pass(rank, endpoint, data, each.size, 1);
       CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 && endpoint.counter("mr_uncached") == 1);
-      CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), rank.index * kSize);
+      CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), rank.index * each.size);
       rank.wait_until("the registration to end",
                       [&] { return endpoint.counter("mr_region_bytes") == 0; });
       CHECK(nic.readable_registrations == 0 && endpoint.counter("mr_entries") == 0);

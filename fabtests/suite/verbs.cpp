@@ -87,19 +87,24 @@ TEST_IN(kVerbs, a_chain_that_outgrows_the_send_queue_is_posted_as_far_as_it_fits
 }
 
 TEST_IN(kVerbs, a_reused_buffer_is_registered_once_and_never_copied) {
-  run(2, [](Rank& rank) {
-    // Without privilege, and with the memlock limit that most systems give.
-    limit_memlock(8 * kMiB);
-    Endpoint endpoint;
-    join(rank, endpoint);
-    Bytes bytes(kSize, 0);
-    for (uint64_t round = 0; round < 20; ++round) pass(rank, endpoint, bytes.data(), kSize, round);
-    expect_cache(endpoint, 1, 19);
-    CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 &&
-          endpoint.counter("verbs_eager_bytes") == 0);
-    CHECK_EQ(endpoint.counter("verbs_window_binds"), 0);
-    rank.barrier();
-  });
+  for (const bool is_server : {false, true}) {
+    run(2, [=](Rank& rank) {
+      // Without privilege, and with the memlock limit that most systems give.
+      limit_memlock(8 * kMiB);
+      Endpoint endpoint(is_server ? serving() : Options());
+      join(rank, endpoint);
+      Bytes bytes(kSize, 0);
+      for (uint64_t round = 0; round < 20; ++round)
+        pass(rank, endpoint, bytes.data(), kSize, round);
+      expect_cache(endpoint, 1, 19);
+      CHECK(endpoint.counter("verbs_pipelined_bytes") == 0 &&
+            endpoint.counter("verbs_eager_bytes") == 0);
+      // Each transfer of a server's gets a key of its own, for its own bytes.
+      const bool binds = is_server && rank.index == 0 && Grant(endpoint, 1).has_windows;
+      CHECK_EQ(endpoint.counter("verbs_window_binds"), binds ? 20 : 0);
+      rank.barrier();
+    });
+  }
 }
 
 TEST_IN(kVerbs, registering_pins_a_buffer_but_not_a_vast_region) {
