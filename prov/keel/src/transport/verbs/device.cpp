@@ -12,8 +12,8 @@ namespace {
 // each overflow costs an acknowledgement timeout, or the connection. One link stays below that.
 constexpr size_t kSoftRocePacketsPerRead = 256;
 constexpr int kSoftRoceReads = 2;
-// Registering for one transfer costs each end about 16 us, and 0.06 ns a byte on a ConnectX, where
-// a copy costs 0.1 ns a byte. The two registrations follow each other, and the copies overlap.
+// By UCX's estimate for a ConnectX, registering for one transfer costs each end 16 us and 0.06 ns a
+// byte. The two registrations follow each other, whereas two copies overlap.
 constexpr size_t kLargestWorthCopying = size_t{1} << 20;
 
 Handle<ibv_context> open_device(const std::string& name) {

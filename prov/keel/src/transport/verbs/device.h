@@ -54,8 +54,8 @@ class Device final : public memory::Registrar {
   // Of that partition, or else of any: the first entry with full membership, or else the first.
   std::optional<Partition> find_partition(std::optional<uint16_t> key = {}) const;
 
-  // Must come before the first queue pair or pinned buffer of the application's. A job on one node
-  // has neither, and so is spared the cost. Throws as try_device does.
+  // Must come before the first queue pair or pinned buffer of the application's, and no sooner, so
+  // that a job which has neither is spared the cost. Throws as try_device does.
   void prove();
   // All are false until then.
   Abilities abilities() const { return abilities_.load(); }

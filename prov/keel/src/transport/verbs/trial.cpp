@@ -1,7 +1,6 @@
 #include "transport/verbs/trial.h"
 
 #include <arpa/inet.h>
-#include <poll.h>
 
 #include <cstring>
 #include <thread>
