@@ -28,7 +28,7 @@ CLEANFILES += $(test_units)
 
 # `make quickly TARGETS=...` does the same for the rest. That would hide a missing include and change
 # what is inlined, so the main build does not use it.
-unity_libraries = libkeel_core_la libkeel_fi_la libkeel_client_la libkeel_test_la
+unity_libraries = libkeel_core_la libkeel_fi_la libkeel_client_la libkeel_job_la libkeel_test_la
 unity_programs = keel_bench keel_info keel_run keel_stale_check
 quickly:
 	$(MAKE) $(AM_MAKEFLAGS) $(TARGETS) $(foreach each,$(unity_libraries),$(each)_OBJECTS=unity/$(each).lo) \

@@ -118,6 +118,12 @@ std::string read_file(const std::string& path) {
   return text.str();
 }
 
+std::string host_name() {
+  char name[64] = {};
+  gethostname(name, sizeof name - 1);
+  return name;
+}
+
 size_t count_entries(const std::string& directory) {
   return static_cast<size_t>(std::distance(std::filesystem::directory_iterator(directory), {}));
 }

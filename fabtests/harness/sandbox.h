@@ -26,6 +26,7 @@ void become_user(unsigned uid);
 void shell(const std::string& command);
 void write_file(const std::string& path, const std::string& text);
 std::string read_file(const std::string& path);
+std::string host_name();
 size_t count_entries(const std::string& directory);
 size_t resident_bytes();
 // The same once the allocator has given back its free pages, which follow its busiest moment.

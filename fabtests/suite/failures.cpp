@@ -97,10 +97,12 @@ void kill_at(uint64_t seed) {
     CHECK(later < 0 && later != -FI_EAGAIN);
     Request request;
     endpoint.send(peer, out.data(), size, 0, request);
-    CHECK(endpoint.outcome(request) != 0 && request.error_text.starts_with("peer 1: "));
+    CHECK(endpoint.outcome(request) != 0 &&
+          request.error_text.starts_with(peer_name(rank, 1) + ": "));
     const fi_msg_tagged unsent{nullptr, nullptr, 0, peer, 5, 0, &request, 0};
     endpoint.start("fi_trecvmsg", request, [&] { return fi_trecvmsg(handle, &unsent, FI_PEEK); });
-    CHECK(endpoint.outcome(request) != FI_ENOMSG && request.error_text.starts_with("peer 1: "));
+    CHECK(endpoint.outcome(request) != FI_ENOMSG &&
+          request.error_text.starts_with(peer_name(rank, 1) + ": "));
     rank.reach(1);
     greet(endpoint, 2);
     rank.reach(2);

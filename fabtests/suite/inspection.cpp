@@ -48,15 +48,18 @@ TEST_IN(kShm | kTcp, inspection_finds_the_near_misses_of_a_process_that_makes_no
     }
     rank.await(1, 1);
     const std::string text = inspection_of(rank, 1);
-    for (const char* expected :
-         {" rank=5 endpoint fi_keel://",
-          ("likely cause: a message from peer 0 with tag 0xa1 misses a receive only by its tag: "
-           "that wants 0xa2 and ignores 0xf0000\n"),
-          "with tag 0xb00 misses a receive only by its source: that wants peer 1\n",
-          "posted receives: 2, 300 bytes\n    source peer 0, size 100, age_s ",
-          "unexpected messages: 102, 24 bytes\n", "    and more; 102 for peer 0\n",
-          "operation send, peer 0, size 614400, tag 0xc3, waits_for a matching receive\n",
-          "peer 0, state ready, path ", " messages_received=103 ", "status 0"})
+    const std::string peer =
+        "peer 0 (rank 5, pid " + std::to_string(getpid()) + " on " + host_name() + ")";
+    for (const std::string& expected : std::initializer_list<std::string>{
+             " rank=5 endpoint fi_keel://",
+             "likely cause: a message from " + peer +
+                 " with tag 0xa1 misses a receive only by its tag: "
+                 "that wants tag 0xa2 and ignores 0xf0000\n",
+             "with tag 0xb00 misses a receive only by its source: that wants peer 1",
+             "posted receives: 2, 300 bytes\n    source " + peer + ", size 100, age_s ",
+             "unexpected messages: 102, 24 bytes\n", "    and more; 102 for " + peer + "\n",
+             "operation send, " + peer + ", size 614400, tag 0xc3, waits_for a matching receive\n",
+             peer + ", state ready, path ", " messages_received=103 ", "status 0"})
       CHECK_HAS(text, expected);
     const std::string json = inspection_of(rank, 1, "--json");
     CHECK_HAS(json, "\"ignore\": \"0xf0000\"");
@@ -85,8 +88,8 @@ TEST_IN(kShm | kTcp | kSleeps,
       CHECK_HAS(inspection_of(rank, 1), "status 1");
       send_with(endpoint, 1, nullptr, 0, 0, request, FI_DELIVERY_COMPLETE);
       rank.wait_until("the silence to show", [&] {
-        return inspection_of(rank, 0).find("likely cause: peer 1 has stopped reading") !=
-               std::string::npos;
+        return inspection_of(rank, 0).find("likely cause: " + peer_name(rank, 1) +
+                                           " has stopped reading") != std::string::npos;
       });
       CHECK_HAS(inspection_of(rank, 0), "waits_for the peer's answer");
     });
@@ -104,10 +107,10 @@ TEST_IN(kShm, inspection_shows_a_lack_of_credit_at_both_ends) {
       return fi_tinject(endpoint.get(), nullptr, 0, 1, 0), endpoint.counter("credit_waits") != 0;
     });
     endpoint.poll();
-    CHECK_HAS(inspection_of(rank, 0), "likely cause: peer 1 gives no credit");
+    CHECK_HAS(inspection_of(rank, 0), "likely cause: " + peer_name(rank, 1) + " gives no credit");
     rank.wait_until("the receiver to hear of it", [&] {
-      return inspection_of(rank, 1).find("likely cause: peer 0 is out of credit") !=
-             std::string::npos;
+      return inspection_of(rank, 1).find("likely cause: " + peer_name(rank, 0) +
+                                         " is out of credit") != std::string::npos;
     });
     rank.reach(1);
   });
@@ -208,8 +211,8 @@ TEST_IN(kShm | kSleeps, inspection_tells_an_unread_rendezvous_from_an_unmatched_
     while_stopped(rank, 1, [&] {
       endpoint.send(1, bytes.data(), bytes.size(), 0, request);
       rank.wait_until("the silence to show", [&] {
-        return inspection_of(rank, 0).find("likely cause: peer 1 has stopped reading") !=
-               std::string::npos;
+        return inspection_of(rank, 0).find("likely cause: " + peer_name(rank, 1) +
+                                           " has stopped reading") != std::string::npos;
       });
     });
     endpoint.wait(request);

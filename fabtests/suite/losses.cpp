@@ -26,8 +26,7 @@ TEST_IN(kAll, an_operation_that_fails_for_a_dead_peer_gets_one_line) {
       CHECK(endpoint.outcome(request) != 0);
     }
     CHECK_EQ(lines_in(said.text()), 1);
-    CHECK_HAS(said.text(),
-              on_verbs() ? "cannot reach peer 1 on host " : "cannot reach peer 1 on this host: ");
+    CHECK_HAS(said.text(), "cannot reach " + peer_name(rank, 1) + ": ");
     CHECK_HAS(said.text(), "See whether its process has failed or was killed");
     CHECK(said.text().find("silent") == std::string::npos);
   });
@@ -89,7 +88,7 @@ TEST_IN(kAll, a_close_says_what_was_lost_with_a_peer_that_died_first) {
     if (rank.index == 1) rank.kill(1);
     const CapturedErrors said;
     endpoint.close();
-    CHECK_HAS(said.text(), "cannot reach peer 1 on ");
+    CHECK_HAS(said.text(), "cannot reach " + peer_name(rank, 1) + ": ");
     CHECK_HAS(said.text(), "Messages lost with it: 2. ");
   });
 }

@@ -250,7 +250,8 @@ TEST_IN(kAll, a_long_message_is_truncated_and_the_next_is_whole) {
         CHECK(has_pattern(bytes.data(), room, 0) &&
               std::memcmp(bytes.data() + room, before.data() + room, size - room) == 0);
         if (room < size)
-          CHECK_HAS(request.error_text, "peer 0: a message of " + std::to_string(size));
+          CHECK_HAS(request.error_text,
+                    peer_name(rank, 0) + ": a message of " + std::to_string(size));
       }
     }
   });

@@ -91,7 +91,8 @@ TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
       for (const size_t size : {size_t{8}, kSize}) {
         if (rank.index == 1) break;
         fill_pattern(bytes.data(), kSize, 2);
-        const auto refused = [&](Window to_write, Window to_read, int error, const char* text) {
+        const auto refused = [&](Window to_write, Window to_read, int error,
+                                 const std::string& text) {
           endpoint.write(1, bytes.data(), size, to_write, request);
           CHECK_EQ(endpoint.outcome(request), error);
           CHECK_HAS(request.error_text, text);
@@ -108,7 +109,7 @@ TEST_IN(kAll, a_wrong_key_range_or_right_fails_and_changes_nothing) {
         const Window unknown{open.at(1).address, open.at(1).key + 1};
         const Window before{open.at(1).address - 1, open.at(1).key};
         refused(unknown, unknown, FI_EKEYREJECTED,
-                "peer 1: the target has no region with this key");
+                peer_name(rank, 1) + ": the target has no region with this key");
         refused(closed.at(1), closed.at(1), FI_EKEYREJECTED, "no region with this key");
         refused(before, before, FI_EACCES, "outside the target's region");
         refused(open.at(1, kSize - size + 1), open.at(1, kSize - size + 1), FI_EACCES,

@@ -319,6 +319,15 @@ void with_network(const std::string& change, const std::string& undo,
 }
 
 std::string keel_info(const std::string& whom, const char* option, uid_t user) {
+  std::vector<std::string> arguments{"--inspect", whom};
+  if (option != nullptr) arguments.emplace_back(option);
+  return run_keel_info(arguments, user);
+}
+
+std::string run_keel_info(const std::vector<std::string>& given, uid_t user) {
+  std::vector<const char*> arguments{"keel-info"};
+  for (const std::string& each : given) arguments.push_back(each.c_str());
+  arguments.push_back(nullptr);
   const std::string tool = std::filesystem::path(own_path()).replace_filename("keel-info");
   const CapturedErrors output;
   const pid_t child = fork();
@@ -326,14 +335,18 @@ std::string keel_info(const std::string& whom, const char* option, uid_t user) {
     const int program = open(tool.c_str(), O_PATH);
     dup2(STDERR_FILENO, STDOUT_FILENO);
     if (user != 0) become_user(user);
-    const char* arguments[] = {"keel-info", "--inspect", whom.c_str(), option, nullptr};
     alarm(60);
-    fexecve(program, const_cast<char**>(arguments), environ);
+    fexecve(program, const_cast<char**>(arguments.data()), environ);
     _exit(127);
   }
   int status = -1;
   waitpid(child, &status, 0);
   return output.text() + "status " + std::to_string(WEXITSTATUS(status));
+}
+
+std::string peer_name(const Rank& rank, size_t other) {
+  return "peer " + std::to_string(other) + " (pid " + std::to_string(rank.pid_of(other)) + " on " +
+         host_name() + ")";
 }
 
 void with_second_ports(const std::function<void()>& body) {

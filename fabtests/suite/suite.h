@@ -227,9 +227,12 @@ void with_network(const std::string& change, const std::string& undo,
                   const std::function<void()>& body);
 // Adds rxe2 and rxe3, on the interfaces spare0 and spare1.
 void with_second_ports(const std::function<void()>& body);
-// The output of --inspect, and then its exit status. It is run by descriptor, which a user may have
-// no path to.
+// Its output, and then its exit status. It is run by descriptor, which a user may have no path to.
+std::string run_keel_info(const std::vector<std::string>& arguments, uid_t user = 0);
+// The same with --inspect.
 std::string keel_info(const std::string& whom, const char* option = nullptr, uid_t user = 0);
+// As keel names another rank of this host once they have met, if no launcher has given ranks.
+std::string peer_name(const Rank& rank, size_t other);
 // Several tests that wait at once leave the cores to others.
 void doze_until(Endpoint& endpoint, const std::function<bool()>& condition);
 // A line of the progress thread's is printed by a later poll of the application's.

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/event_set.h"
-#include "base/unix_socket.h"
+#include "info/local_call.h"
 #include "info/processes.h"
 #include "transport/shm/identity.h"
 
@@ -20,7 +20,6 @@ constexpr size_t kCallsAtOnce = 512;
 // Anyone can bind such a name, so an answer is not trusted to be a snapshot.
 constexpr size_t kLongestAnswer = 1 << 20;
 constexpr int kDeepestAnswer = 8;
-constexpr const char* kRefused = "it answers only its own user, and root";
 
 std::string why_silent(pid_t pid) {
   return shm::is_stopped(pid)
@@ -57,26 +56,10 @@ std::string hear(const UniqueFd& socket, pid_t pid, Nanos deadline, Json& endpoi
   return {};
 }
 
-struct Call {
-  // A socket that could not connect has no owner.
-  explicit Call(const std::string& socket_name)
-      : name(socket_name),
-        failure(SocketName(name).connect(socket)),
-        owner(credentials_of(socket)) {}
-
-  std::string name;
-  UniqueFd socket = open_unix_socket(SOCK_STREAM);
-  int failure;
-  ucred owner;
-};
-
-// A rootless container does not know our root, but it knows its own user.
-std::string ask_as_owner(const Call& refused, Json& endpoints) {
-  if (seteuid(refused.owner.uid) != 0) return kRefused;
-  const Call call(refused.name);
-  checked(seteuid(0), "become root again");
-  if (call.owner.pid != refused.owner.pid) return kRefused;
-  return hear(call.socket, call.owner.pid, now() + kAnswerPatience, endpoints);
+std::string ask_as_owner(const std::string& name, const ucred& owner, Json& endpoints) {
+  const LocalCall call(name, {}, owner.uid);
+  if (call.owner.pid != owner.pid) return kRefused;
+  return hear(call.socket, owner.pid, now() + kAnswerPatience, endpoints);
 }
 
 class Inspector {
@@ -119,18 +102,19 @@ class Inspector {
     const auto listeners = listeners_beside(getpid(), prefix_);
     for (auto each = listeners.begin(); each != listeners.end();) {
       // All are called first, so that the silent ones are waited for together.
-      std::vector<Call> calls;
+      std::vector<LocalCall> calls;
       for (; each != listeners.end() && calls.size() < kCallsAtOnce; ++each) {
-        Call call(each->first);
+        LocalCall call(each->first, {});
         // Earlier calls were never taken, and have filled its backlog.
         if (call.failure == EAGAIN) blame_owner(each->second, why_silent);
         if (call.failure == 0 && is_wanted(call.owner)) calls.push_back(std::move(call));
       }
       const Nanos deadline = now() + kAnswerPatience;
-      for (const Call& call : calls) {
+      for (const LocalCall& call : calls) {
         Json& entry = entry_for(call.owner.pid);
         std::string problem = hear(call.socket, call.owner.pid, deadline, entry["endpoints"]);
-        if (problem == kRefused && geteuid() == 0) problem = ask_as_owner(call, entry["endpoints"]);
+        if (problem == kRefused && geteuid() == 0)
+          problem = ask_as_owner(call.name, call.owner, entry["endpoints"]);
         if (!problem.empty()) entry["problem"] = problem;
       }
     }

@@ -11,6 +11,7 @@
 #include "client/installation.h"
 #include "client/usage.h"
 #include "info/inspect.h"
+#include "info/job/show.h"
 #include "info/survey.h"
 
 namespace keel::info {
@@ -18,12 +19,17 @@ namespace {
 
 constexpr const char* kUsage = R"(usage: keel-info [--json] [--peer PID]
        keel-info [--json] --inspect PID|all
+       keel-info --job [PID] [--watch | --json | --prometheus | --html FILE]
 Tries keel on this machine, and gives a remedy for each problem.
   --peer PID     also say which path would reach that process, and why
   --inspect PID  instead, show what that running process, or all of them, holds and waits for
+  --job [PID]    instead, show who waits for whom in that process's job, or this user's, on all hosts
+  --watch        keep that up to date, each second
   --json         print JSON
-The exit status is 0 if keel is usable or all have answered, 1 if not, and 2 for a bad argument.
-See keel-info(1).
+  --prometheus   print the job's metrics for node_exporter
+  --html FILE    also write a page with the job's traffic and waits
+The exit status is 0 if keel is usable, or all have answered and none is deadlocked; 1 if not; and
+2 for a bad argument. See keel-info(1).
 )";
 
 std::string text_of(const Json& value, const char* if_null = "-") {
@@ -34,12 +40,17 @@ void line(const char* label, const std::string& text) {
   std::printf("%-20s%s\n", label, text.c_str());
 }
 
+// keel-check reads this, to pair the cables of two hosts.
+std::string place_of(const Json& interface) {
+  return text_of(interface["interface"]) + " " + text_of(interface["address"]) +
+         (interface["subnet"].is_null() ? "" : " in " + text_of(interface["subnet"]));
+}
+
 void print_ports(const Json& ports) {
   if (ports.empty()) line("RDMA ports", "none");
   for (const Json& port : ports) {
     std::string text = text_of(port["device"]) + ":" + text_of(port["port"]);
-    if (!text_of(port["interface"]).empty())
-      text += " " + text_of(port["interface"]) + " " + text_of(port["address"]);
+    if (!text_of(port["interface"]).empty()) text += " " + place_of(port);
     if (!text_of(port["gid"]).empty())
       text += format(", GID %s, %s %g Gb/s", text_of(port["gid"]).c_str(),
                      text_of(port["link_layer"]).c_str(), port["gigabits"].get<double>());
@@ -68,7 +79,7 @@ void print_interfaces(const Json& interfaces) {
     const std::string problem = text_of(each["problem"]);
     const bool is_offered = each["offered"].get<bool>();
     if (is_offered || problem.empty() || problem == "it is down")
-      line("TCP interface", text_of(each["interface"]) + " " + text_of(each["address"]) +
+      line("TCP interface", place_of(each) +
                                 (is_offered        ? " (offered to peers)"
                                  : problem.empty() ? ""
                                                    : " - " + problem) +
@@ -153,21 +164,34 @@ int show_inspection(pid_t pid, bool json) {
 int run(int count, char** arguments) {
   static const option kOptions[] = {
       {"json", no_argument, nullptr, 'j'},          {"peer", required_argument, nullptr, 'p'},
-      {"inspect", required_argument, nullptr, 'i'}, {"help", no_argument, nullptr, 'h'},
+      {"inspect", required_argument, nullptr, 'i'}, {"job", optional_argument, nullptr, 'J'},
+      {"watch", no_argument, nullptr, 'w'},         {"prometheus", no_argument, nullptr, 'P'},
+      {"html", required_argument, nullptr, 'H'},    {"help", no_argument, nullptr, 'h'},
       {"version", no_argument, nullptr, 'V'},       {}};
+  constexpr const char* kJobRule = "--job takes a PID";
   bool json = false;
+  bool is_job = false;
   pid_t peer = 0;
   std::optional<pid_t> inspected;
+  job::Request job;
   for (int choice = 0; (choice = getopt_long(count, arguments, "h", kOptions, nullptr)) != -1;) {
     if (choice == 'V') return client::show_version("keel-info");
     if (choice == 'h') return client::show_help(kUsage);
     if (choice == '?') return client::refuse_arguments(kUsage);
-    if (choice == 'j') json = true;
+    if (choice == 'j') json = job.json = true;
     if (choice == 'p') peer = pid_in(optarg, "--peer takes a PID");
     if (choice == 'i')
       inspected = lowered(optarg) == "all" ? 0 : pid_in(optarg, "--inspect takes a PID or all");
+    if (choice == 'J') is_job = true;
+    if (choice == 'J' && optarg != nullptr) job.pid = pid_in(optarg, kJobRule);
+    if (choice == 'w') is_job = job.watches = true;
+    if (choice == 'P') is_job = job.prometheus = true;
+    if (choice == 'H') is_job = true, job.html_file = optarg;
   }
-  if (optind != count || (inspected && peer != 0)) return client::refuse_arguments(kUsage);
+  if (is_job && job.pid == 0 && optind != count) job.pid = pid_in(arguments[optind++], kJobRule);
+  if (optind != count || is_job + inspected.has_value() + (peer != 0) > 1)
+    return client::refuse_arguments(kUsage);
+  if (is_job) return job::show(job);
   if (inspected) return show_inspection(*inspected, json);
   client::offer_own_provider();
   const Json found = survey(peer);

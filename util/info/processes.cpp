@@ -40,6 +40,8 @@ std::string target_of(const fs::path& link) {
   return fs::read_symlink(link, ignored);
 }
 
+}  // namespace
+
 // The owner of a rootless container has the right to its network only from inside its user
 // namespace.
 bool join_network_of(pid_t pid) {
@@ -48,8 +50,6 @@ bool join_network_of(pid_t pid) {
   return setns(network.get(), CLONE_NEWNET) == 0 ||
          (setns(users.get(), CLONE_NEWUSER) == 0 && setns(network.get(), CLONE_NEWNET) == 0);
 }
-
-}  // namespace
 
 std::vector<pid_t> processes_like(pid_t pid) {
   if (pid != 0) return {pid};

@@ -22,6 +22,8 @@ std::string network_namespace_of(pid_t pid);
 std::map<std::string, ino_t> listeners_beside(pid_t pid, const std::string& prefix);
 bool has_socket(pid_t pid, ino_t inode);
 
+// Returns false if this user may not go there.
+bool join_network_of(pid_t pid);
 // Runs `ask` in a child that has joined that process's network namespace, and returns its result.
 // There is none if this user may not go there.
 std::optional<std::string> in_network_namespace_of(pid_t pid,

@@ -75,6 +75,15 @@ void try_transport(const char* name, const std::function<void()>& prepare) {
   });
 }
 
+Json subnet_of(Ip ip, const Ip& netmask) {
+  int bits = 0;
+  for (size_t byte = ip.is_v4() ? 12 : 0; byte < ip.bytes.size(); ++byte) {
+    ip.bytes[byte] &= netmask.bytes[byte];
+    bits += std::popcount(netmask.bytes[byte]);
+  }
+  return format("%s/%d", ip.text().c_str(), bits);
+}
+
 class Survey {
  public:
   Json take(pid_t peer) {
@@ -189,6 +198,11 @@ class Survey {
         report_["interfaces"].push_back(
             {{"interface", each.name},
              {"address", each.ip.text()},
+             {"subnet",
+              routes.is_allowed(each) && !tcp::Routes::is_side_door(each) &&
+                      (routes.listening_ip().is_unspecified() || routes.listening_ip() == each.ip)
+                  ? subnet_of(each.ip, each.netmask)
+                  : Json()},
              {"offered", std::ranges::count(self.ips(), each.ip) != 0},
              {"rail", settings_.max_rails > 1 && routes.suits_rails(each)},
              {"problem", tcp::Routes::problem_of(each)}});
@@ -238,22 +252,24 @@ class Survey {
     for (const verbs::Port& port : ports) {
       Json limits = Json::object();
       for (const auto& [name, value] : port.limits) limits[name] = value;
-      report_["ports"].push_back({{"device", port.device},
-                                  {"port", port.number},
-                                  {"interface", port.interface},
-                                  {"address", port.interface.empty() ? "" : port.ip.text()},
-                                  {"gid", port.gid},
-                                  {"link_layer", port.link_layer},
-                                  {"gigabits", port.gigabits},
-                                  {"chosen", port.text() == chosen},
-                                  {"rail", std::ranges::count(rails, port.text()) != 0},
-                                  {"problem", port.problem},
-                                  {"driver", port.driver},
-                                  {"firmware", port.firmware},
-                                  {"pci", port.pci ? Json(port.pci->text()) : Json()},
-                                  {"numa_node", port.numa_node ? Json(*port.numa_node) : Json()},
-                                  {"mtu", port.mtu},
-                                  {"limits", limits}});
+      report_["ports"].push_back(
+          {{"device", port.device},
+           {"port", port.number},
+           {"interface", port.interface},
+           {"address", port.interface.empty() ? "" : port.ip.text()},
+           {"subnet", port.has_ip() ? subnet_of(port.ip, port.netmask) : Json()},
+           {"gid", port.gid},
+           {"link_layer", port.link_layer},
+           {"gigabits", port.gigabits},
+           {"chosen", port.text() == chosen},
+           {"rail", std::ranges::count(rails, port.text()) != 0},
+           {"problem", port.problem},
+           {"driver", port.driver},
+           {"firmware", port.firmware},
+           {"pci", port.pci ? Json(port.pci->text()) : Json()},
+           {"numa_node", port.numa_node ? Json(*port.numa_node) : Json()},
+           {"mtu", port.mtu},
+           {"limits", limits}});
     }
     if (has_device_ && memory::memlock_limit() < kComfortableMemlock)
       note("the memlock limit is low",

@@ -143,6 +143,7 @@ struct Association {
   uint32_t packet_limit = 0;
   // The links that have carried it and ended. Each has taken its keys with it.
   uint32_t links_ended = 0;
+  uint32_t outages_survived = 0;
   RmaMark served;
   LinkHistory history;
   // Whether its links can break, which they all agree in; and whether the last had passed on all.

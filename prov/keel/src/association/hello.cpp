@@ -16,9 +16,7 @@ std::optional<Hello> Hello::parse(std::span<const std::byte> bytes) noexcept {
       hello.packet_limit > kLargestPacketLimit || hello.generation == 0 ||
       (hello.known_id == 0 && (hello.delivered | hello.sent) != 0))
     return {};
-  hello.host.back() = '\0';
-  for (char& letter : hello.host)
-    if (letter != '\0' && (letter <= ' ' || letter > '~')) letter = '?';
+  make_printable(hello.host);
   return hello;
 }
 

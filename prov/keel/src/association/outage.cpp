@@ -76,6 +76,7 @@ void Associations::end_outage(Association& association) noexcept {
     return;
   const Nanos length = clock.now() - outage->began;
   ++stats.outages_survived;
+  ++association.outages_survived;
   stats.outage_ms += static_cast<uint64_t>(length / kMillisecond);
   note_outage(length);
   tell_of(outage->was_told ? News::end_of_silence : News::recovery, [&] {

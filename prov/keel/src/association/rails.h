@@ -62,6 +62,9 @@ class Rails {
   void stop() noexcept;
 
   std::vector<RailReport> describe() const;
+  const std::list<Striper::Rail>& all() const { return striper_.rails; }
+  // The routes that have worked, and have since failed or been found far slower than the first.
+  std::vector<RailRequest> left_out() const;
 
  private:
   using Rail = Striper::Rail;

@@ -41,6 +41,18 @@ void Rails::fail(Rail& rail, const char* cause, bool tells, Nanos time) noexcept
   go_on();
 }
 
+std::vector<RailRequest> Rails::left_out() const {
+  std::vector<RailRequest> unused;
+  for (size_t index = 1; index < routes_.size() && demand_ != 0; ++index)
+    if (const Route& route = routes_[index];
+        route.is_proven && route.failures != 0 &&
+        std::ranges::none_of(striper_.rails, [&](const Rail& rail) {
+          return rail.route == index && rail.link.state == Link::State::ready;
+        }))
+      unused.push_back({route.own.ip, route.peer});
+  return unused;
+}
+
 void Rails::check(Nanos time) noexcept {
   served_.each_link([&](Link& link) { link.check_liveness(time, true); });
   for (Rail& rail : striper_.rails)

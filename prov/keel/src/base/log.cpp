@@ -20,8 +20,9 @@
 namespace keel::log {
 namespace {
 
-// libfabric cuts a line at 1 KiB, its own prefix included.
-constexpr size_t kLongestPiece = 800;
+// These leave room for libfabric's prefix; and the second for a signature too.
+constexpr size_t kLongestPiece = kLongestLine - 80;
+constexpr size_t kLongestUnsigned = kLongestPiece - 110;
 
 const fi_provider* attached_provider = nullptr;
 
@@ -65,7 +66,7 @@ class Warning {
  public:
   // The middle of a long line is left out, since its cause comes at the end.
   explicit Warning(std::string_view line) {
-    constexpr size_t kHalf = (kLongestPiece - 8) / 2;
+    constexpr size_t kHalf = (kLongestUnsigned - 8) / 2;
     if (line.size() > 2 * kHalf) {
       append(line.substr(0, kHalf));
       append(" ... ");
@@ -81,7 +82,7 @@ class Warning {
   // Null if this process has had it already. With the table full, it takes an old line's place.
   const char* signed_once(std::span<std::atomic<uint64_t>> seen) {
     // The signature has room, however many values were added.
-    size_ = std::min(size_, sizeof text_ - 160);
+    size_ = std::min(size_, kLongestUnsigned);
     append(" [");
     append(Whoami().text().data());
     append("]");
@@ -97,7 +98,7 @@ class Warning {
   }
 
  private:
-  char text_[2 * kLongestPiece] = {};
+  char text_[kLongestPiece + 1] = {};
   size_t size_ = 0;
 };
 

@@ -11,6 +11,9 @@ struct fi_provider;
 
 namespace keel::log {
 
+// srun passes on 1 KiB at a time, and libfabric cuts its lines there.
+constexpr size_t kLongestLine = 1000;
+
 enum class Level { warn, info, debug };
 
 // Until this is called, lines are dropped.

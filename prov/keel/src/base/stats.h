@@ -50,6 +50,7 @@ namespace keel {
   STAT(unexpected_bytes) \
   STAT(peers_connected) \
   STAT(peers_lost) \
+  STAT(peers_failed) \
   STAT(links_released) \
   STAT(credit_waits) \
   STAT(credit_overdrafts) \

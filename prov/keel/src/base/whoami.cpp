@@ -9,21 +9,37 @@
 #include <cstring>
 
 namespace keel {
+namespace {
 
-Whoami::Whoami() noexcept : pid(getpid()) {
-  gethostname(host, sizeof host - 1);
-  // It must stay one word of one line.
-  std::replace_if(
-      host, host + std::strlen(host), [](char each) { return each <= ' ' || each > '~'; }, '?');
-  // Slurm's comes last: under mpirun it numbers the daemons.
-  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID",
-                           "FLUX_TASK_RANK", "SLURM_PROCID"}) {
+// In the first of these variables that has one.
+std::optional<unsigned> number_in(std::initializer_list<const char*> variables) noexcept {
+  for (const char* name : variables) {
     const char* value = std::getenv(name);
     unsigned number = 0;
-    if (!rank && value != nullptr &&
+    if (value != nullptr &&
         std::from_chars(value, value + std::strlen(value), number).ec == std::errc())
-      rank = number;
+      return number;
   }
+  return {};
+}
+
+}  // namespace
+
+void make_printable(std::span<char> name) noexcept {
+  name.back() = '\0';
+  std::ranges::replace_if(
+      name, [](char each) { return each != '\0' && (each <= ' ' || each > '~'); }, '?');
+}
+
+// Slurm's variables come last: under mpirun they count the daemons.
+Whoami::Whoami() noexcept
+    : pid(getpid()),
+      rank(number_in({"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID",
+                      "FLUX_TASK_RANK", "SLURM_PROCID"})),
+      ranks(number_in(
+          {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE", "SLURM_STEP_NUM_TASKS"})) {
+  gethostname(host, sizeof host - 1);
+  make_printable(host);
 }
 
 std::array<char, 128> Whoami::text() const noexcept {

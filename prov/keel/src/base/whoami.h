@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 
 namespace keel {
 
@@ -17,8 +18,12 @@ struct Whoami {
 
   char host[65] = {};
   pid_t pid;
-  // As the launcher has set it, if at all.
+  // As the launcher has set them, if at all: its rank, and the number of ranks.
   std::optional<unsigned> rank;
+  std::optional<unsigned> ranks;
 };
+
+// A host's name must stay one word of one line. This also ends it with a null.
+void make_printable(std::span<char> name) noexcept;
 
 }  // namespace keel

@@ -40,6 +40,14 @@ Address AddressTable::at(fi_addr_t index) const {
   return entry(index);
 }
 
+std::vector<Address> AddressTable::all() const {
+  const std::lock_guard guard(mutex_);
+  std::vector<Address> used;
+  for (const Address& each : entries_)
+    if (each.magic != 0) used.push_back(each);
+  return used;
+}
+
 Address AddressTable::remove(fi_addr_t index) {
   const std::lock_guard guard(mutex_);
   const Address address = entry(index);

@@ -22,6 +22,7 @@ class AddressTable {
   Address at(fi_addr_t index) const;
   // The lowest index that leads to this endpoint, or FI_ADDR_NOTAVAIL.
   fi_addr_t find(const Address& address) const noexcept;
+  std::vector<Address> all() const;
   size_t size() const noexcept {
     const std::lock_guard guard(mutex_);
     return entries_.size() - free_.size();

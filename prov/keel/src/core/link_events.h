@@ -6,6 +6,18 @@
 
 namespace keel::core {
 
+// Whoever answers keel-info for a worker. It is called under the worker's lock.
+class Inspector {
+ public:
+  // Soon after one of its descriptors among the worker's urgent events has become ready.
+  virtual void service() noexcept = 0;
+  // As in LinkOwner.
+  virtual Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) = 0;
+
+ protected:
+  ~Inspector() = default;
+};
+
 class LinkEvents final : public LinkOwner {
  public:
   LinkEvents(PeerTable& peers, proto::Protocols& protocols, association::Associations& associations,
@@ -28,6 +40,9 @@ class LinkEvents final : public LinkOwner {
     if (link.owner != nullptr) associations_.link_ready(link);
   }
   void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
+  Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) override {
+    return inspector != nullptr ? inspector->take_question(question, socket) : Refusal::busy;
+  }
   void quota_changed() noexcept override { associations_.share_out_room(); }
   void link_down(Link& link) noexcept override { associations_.link_down(link); }
 
@@ -67,6 +82,8 @@ class LinkEvents final : public LinkOwner {
   static PeerEntry& peer_of(const Link& link) {
     return entry_of(*static_cast<association::Association*>(link.owner));
   }
+
+  Inspector* inspector = nullptr;
 
  private:
   static proto::Request& request_of(void* request) {

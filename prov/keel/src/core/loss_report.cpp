@@ -36,8 +36,7 @@ struct Reports {
 
 }  // namespace
 
-void report_loss(const std::string& name, const Address& address, const Error& cause,
-                 const std::string& lost) {
+void report_loss(const std::string& name, const Error& cause, const std::string& lost) {
   auto& reports = per_process<Reports>();
   // A setting that keeps one peer away keeps all away.
   const std::string text = cause.text();
@@ -50,14 +49,10 @@ void report_loss(const std::string& name, const Address& address, const Error& c
   if (earlier == kMostReports)
     log::tell_user("more peers are lost or out of reach; FI_LOG_LEVEL=warn lists them");
   if (earlier >= kMostReports) return;
-  const bool is_here = address.ip.is_relative() && address.node == this_node();
-  const std::string host = is_here                       ? "this host"
-                           : address.ip.is_unspecified() ? "a host with no IP address"
-                                                         : "host " + address.ip.text();
   // If a setting has barred the last way, its value is the remedy, and tell_user adds that.
   const bool is_barred = setting != std::string::npos &&
                          text.find(", and ", setting) == std::string::npos && lost.empty();
-  log::tell_user("cannot reach " + name + " on " + host + ": " + text +
+  log::tell_user("cannot reach " + name + ": " + text +
                  (is_barred ? "" : ". " + lost + remedy_for(cause)));
 }
 

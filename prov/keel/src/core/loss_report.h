@@ -3,13 +3,12 @@
 
 #include <string>
 
-#include "base/address.h"
+#include "base/error.h"
 
 namespace keel::core {
 
 // A process prints only its first few. `lost` says what went with the peer, and may be empty.
 // Throws std::bad_alloc.
-void report_loss(const std::string& name, const Address& address, const Error& cause,
-                 const std::string& lost);
+void report_loss(const std::string& name, const Error& cause, const std::string& lost);
 
 }  // namespace keel::core

@@ -10,8 +10,7 @@ constexpr uint8_t kMostWatchDoublings = 6;
 }  // namespace
 
 std::string PeerEvents::describe(Association& association) const {
-  const std::string identity = association.identity.text();
-  return peers_.describe(entry_of(association)) + (identity.empty() ? "" : " (" + identity + ")");
+  return peers_.describe(entry_of(association));
 }
 
 bool PeerEvents::is_clean(Association& association) const noexcept {
@@ -87,7 +86,7 @@ void PeerEvents::begin_afresh(Association& association) noexcept {
 void PeerEvents::opened(Association& association) noexcept {
   PeerEntry& peer = entry_of(association);
   peer.is_inlined = peer.owner->transports[peer.transport].transport.get() == inlined_transport;
-  peer.has_refused = peer.was_reported = peer.owes_error = false;
+  peer.has_refused = peer.was_reported = peer.counts_as_failed = peer.owes_error = false;
   peer.last_fate.reset();
   protocols_.opened(peer);
 }
@@ -142,7 +141,9 @@ void PeerEvents::out_of_reach(Association& association, const Error& cause) noex
   const bool was_refused = cause.code() == FI_ECONNREFUSED;
   if (was_refused && (peer.owes_error || peer.tx.has_unsent())) peer.last_fate = Fate::failed;
   protocols_.tx.fail_unsent(peer, cause);
-  if (!was_refused || peer.last_fate == Fate::failed) protocols_.rx.fail_receives_from(peer, cause);
+  if (was_refused && peer.last_fate != Fate::failed) return;
+  count_failure(peer);
+  protocols_.rx.fail_receives_from(peer, cause);
 }
 
 // An endpoint that closes has no completion to say it with. A link may seem to hold packets for a
@@ -178,13 +179,21 @@ void PeerEvents::losing(Association& association, const Error& cause, Fate fate)
   peer.owes_error = std::exchange(peer.has_refused, false);
   if (fate == Fate::unknown && peer.tx.has_unsent()) fate = Fate::failed;
   // An attempt that fails says nothing new of a peer that had gone before.
-  protocols_.give_up(peer, cause, peer.last_fate.value_or(fate));
+  fate = peer.last_fate.value_or(fate);
+  if (fate == Fate::failed) count_failure(peer);
+  protocols_.give_up(peer, cause, fate);
+}
+
+// Each new attempt at a peer that is gone fails again.
+void PeerEvents::count_failure(PeerEntry& peer) noexcept {
+  if (!std::exchange(peer.counts_as_failed, true)) ++protocols_.stats.peers_failed;
 }
 
 // A correct program may name a peer that has closed in a receive, but does not send to it.
 void PeerEvents::sent_in_vain(PeerEntry& peer) noexcept {
   if (peer.fate != Fate::unknown) return;
   peer.fate = Fate::failed;
+  count_failure(peer);
   protocols_.rx.fail_receives_from(peer, peer.failure);
 }
 

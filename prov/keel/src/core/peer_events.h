@@ -60,6 +60,7 @@ class PeerEvents final : public association::User {
   void review(Association& association, Nanos time) noexcept override;
 
  private:
+  void count_failure(PeerEntry& peer) noexcept;
   void report_what_is_lost(PeerEntry& peer, const Error& cause) const noexcept;
   static bool may_watch(PeerEntry& peer, Nanos time) noexcept;
 

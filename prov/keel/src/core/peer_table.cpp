@@ -6,6 +6,16 @@
 #include "core/loss_report.h"
 
 namespace keel::core {
+namespace {
+
+// For a peer that has never said who it is.
+std::string place_of(const Address& address) {
+  return address.ip.is_relative() && address.node == this_node() ? " on this host"
+         : address.ip.is_unspecified()                           ? " on a host with no IP address"
+                                                                 : " on host " + address.ip.text();
+}
+
+}  // namespace
 
 PeerTable::~PeerTable() { peers_.clear_and_dispose(std::default_delete<PeerEntry>()); }
 
@@ -97,7 +107,9 @@ fi_addr_t PeerTable::index_of(proto::Peer& peer) const noexcept {
 
 std::string PeerTable::describe(proto::Peer& peer) const {
   const fi_addr_t index = index_of(peer);
-  return index != FI_ADDR_NOTAVAIL ? format("peer %" PRIu64, index) : "peer " + peer.address.text();
+  const std::string identity = peer.identity.text();
+  if (index == FI_ADDR_NOTAVAIL) return identity.empty() ? "peer " + peer.address.text() : identity;
+  return format("peer %" PRIu64, index) + (identity.empty() ? "" : " (" + identity + ")");
 }
 
 // An operation may also fail for a cause of its own.
@@ -115,7 +127,8 @@ void PeerTable::report_loss(PeerEntry& peer, const Error& cause, size_t lost_sen
   try {
     std::string lost = lost_sends != 0 ? format("Messages lost with it: %zu. ", lost_sends) : "";
     if (has_lost_packets) lost += "It had not confirmed the last that were reported as sent. ";
-    core::report_loss(describe(peer), peer.address, cause, lost);
+    core::report_loss(describe(peer) + (peer.identity.pid != 0 ? "" : place_of(peer.address)),
+                      cause, lost);
   } catch (const std::bad_alloc&) {
     peer.was_reported = false;
   }
@@ -127,6 +140,8 @@ void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
   if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_between_links())
     return;
   --count_;
+  bytes_of_departed_.sent += peer.bytes.sent;
+  bytes_of_departed_.received += peer.bytes.received;
   delete &peer;
 }
 

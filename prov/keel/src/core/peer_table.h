@@ -25,8 +25,9 @@ struct PeerEntry : proto::Peer {
   // same for the last obstacle: the next such operation gets that as its error.
   bool has_refused = false;
   bool owes_error = false;
-  // The user has been told that it is lost, since it last had a link.
+  // Since it last had a link: the user has been told that it is lost; and it is in peers_failed.
   bool was_reported = false;
+  bool counts_as_failed = false;
   bool was_awaited = false;
   // How it ended before it was revived, or refused a send, until it has a link again.
   std::optional<Fate> last_fate;
@@ -97,6 +98,11 @@ class PeerTable final : public proto::PeerNames {
   List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }
   size_t size() const { return count_; }
   size_t address_count() const noexcept { return addresses_ != nullptr ? addresses_->size() : 0; }
+  std::vector<Address> addresses() const {
+    return addresses_ != nullptr ? addresses_->all() : std::vector<Address>();
+  }
+  // The sum over the peers that have been destroyed.
+  const proto::ByteCounts& bytes_of_departed() const { return bytes_of_departed_; }
 
  private:
   struct IdOf {
@@ -123,6 +129,7 @@ class PeerTable final : public proto::PeerNames {
   // Owns every peer.
   List<PeerEntry, &PeerEntry::in_table> peers_;
   size_t count_ = 0;
+  proto::ByteCounts bytes_of_departed_;
   List<PeerEntry, &PeerEntry::in_maybe_unused> maybe_unused_;
   Set<IdOf, &PeerEntry::by_id> by_id_;
   Set<ServiceOf, &PeerEntry::by_service> by_service_;

@@ -11,6 +11,7 @@ namespace {
 // while nothing else is happening.
 constexpr unsigned kBusyPollsPerClockRead = 128;
 constexpr unsigned kTightPollsPerClockRead = 64;
+constexpr unsigned kMeteredPollsPerClockRead = 8;
 constexpr unsigned kIdlePollsPerStallCheck = 64;
 constexpr unsigned kIdlePollsPerService = 4096;
 // Enough to take a first hello and then drain a full ring.
@@ -41,8 +42,9 @@ Worker::Worker(Resources& resources, const Options& options)
       membership_(resources.bias, lock, true),
       auth_key_(options.auth_key),
       self_(options.address),
-      protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock, stats_),
-      associations_(peer_events_, transports_, self_, resources.settings, resources.clock, stats_) {
+      protocols_(options.protocols, resources.regions, auth_key_, peers_, resources.clock),
+      associations_(peer_events_, transports_, self_, resources.settings, resources.clock,
+                    protocols_.stats) {
   events_.add(urgent_events_.fd());
   protocols_.huge_pages = &resources.huge_pages;
   protocols_.rx.note_time(last_seen_at_work_, last_seen_at_work_);
@@ -59,8 +61,8 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   const Place& place = options.place;
   transports_ = listen(resources.drivers,
                        {resources.settings, self_, place.service.value_or(0) != 0, place.family,
-                        place.only_ip, options.one_sided, auth_key_, resources.clock, stats_,
-                        events_, urgent_events_, link_events_},
+                        place.only_ip, options.one_sided, auth_key_, resources.clock,
+                        protocols_.stats, events_, urgent_events_, link_events_},
                        place.service);
   protocols_.is_server = self_.has(Address::kNamed);
   for (const TransportSlot& slot : transports_) {
@@ -140,7 +142,7 @@ void Worker::cancel(void* context) {
 }
 
 int Worker::call_lacked_memory() noexcept {
-  ++stats_.shortage_retries;
+  ++protocols_.stats.shortage_retries;
   if (!call_shortage_.note_failure(protocols_.clock.coarse_now())) return -FI_EAGAIN;
   call_shortage_.reset();
   log::tell_user(lasting_shortage(Error(FI_ENOMEM)).what());
@@ -176,20 +178,34 @@ bool Worker::progress() noexcept {
     return true;
   }
   // The first after work reads the clock too, since the application may have computed in between.
-  if ((++idle_polls_ & clock_mask_) <= 1 && (idle_polls_ % kIdlePollsPerStallCheck == 0 ||
-                                             protocols_.clock.coarse_now() != last_polled()))
+  if ((++idle_polls_ & clock_mask_) > 1) return false;
+  if (wait_meter_.is_on()) [[unlikely]]
+    measure_wait();
+  if (idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_polled())
       [[unlikely]]
     attend();
   return false;
 }
 
+void Worker::start_wait_meter() noexcept {
+  wait_meter_.start();
+  clock_mask_ &= kMeteredPollsPerClockRead - 1;
+}
+
+void Worker::measure_wait() noexcept {
+  if (protocols_.poller == Poller::application)
+    wait_meter_.sample({idle_polls_, busy_polls_.load(std::memory_order_relaxed)});
+}
+
 void Worker::set_tight_loop(bool is_tight) noexcept {
-  clock_mask_ = is_tight ? kTightPollsPerClockRead - 1 : 0;
+  const unsigned polls = wait_meter_.is_on() ? kMeteredPollsPerClockRead : kTightPollsPerClockRead;
+  clock_mask_ = is_tight ? polls - 1 : 0;
   busy_clock_mask_ = is_tight ? kBusyPollsPerClockRead - 1 : 0;
 }
 
 void Worker::attend() noexcept {
   count_up(attends_);
+  if (wait_meter_.is_asleep()) measure_wait();
   protocols_.nudges.look_if_due();
   if (protocols_.rendezvous.may_steal()) protocols_.rendezvous.steal_stalled();
   protocols_.completions.retry();
@@ -198,6 +214,7 @@ void Worker::attend() noexcept {
   last_tick_.store(time, std::memory_order_relaxed);
   const bool ticked = gap != 0;
   if (protocols_.poller != Poller::async_progress) last_seen_at_work_ = time;
+  if (protocols_.poller == Poller::application) last_called_ = time;
   if (ticked) protocols_.rx.note_time(time, last_seen_at_work_);
   // Twice within a tick means a tight loop, in which a few polls more or less take no time. It
   // has ended if a tick was missed. A cancellation must not depend on such a loop going on.
@@ -233,7 +250,7 @@ void Worker::service() noexcept {
   if (timer_) timer_->set(0);
   for (const TransportSlot& slot : transports_)
     if (slot.transport) slot.transport->service();
-  if (answer_) answer_();
+  if (link_events_.inspector != nullptr) link_events_.inspector->service();
   // We may have taken the wake-up that was meant for another thread.
   wake_sleepers();
 }
@@ -245,7 +262,7 @@ void Worker::check_shortage(Nanos time) noexcept {
   const Error cause = std::exchange(peer_events_.shortage, {});
   was_short_ = static_cast<bool>(cause);
   if (!was_short_) return progress_shortage_.reset();
-  ++stats_.shortage_retries;
+  ++protocols_.stats.shortage_retries;
   if (!progress_shortage_.note_failure(time)) return;
   progress_shortage_.reset();
 
@@ -273,11 +290,6 @@ void Worker::end_links_that_hold(memory::Desc desc) noexcept {
       peer.link->cut({FI_ETIMEDOUT, "a region was closed under a transfer that names it"});
 }
 
-void Worker::answer_on(int fd, std::function<void()> answer) {
-  urgent_events_.add(fd);
-  answer_ = std::move(answer);
-}
-
 int Worker::wait_fd() {
   if (!timer_) {
     Timer timer;
@@ -295,6 +307,11 @@ bool Worker::prepare_to_sleep() noexcept {
   // Even with no peers, since another thread may add one.
   timer_->set(longest_sleep(needs_ticks()));
   is_timer_short_ = false;
+  if (wait_meter_.is_on() && protocols_.poller == Poller::application) {
+    wait_meter_.note_sleep();
+    // The poll that ends the sleep must be measured, though it finds work.
+    busy_clock_mask_ = 0;
+  }
   return true;
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <climits>
-#include <functional>
 
 #include "core/link_events.h"
+#include "core/wait_meter.h"
 #include "memory/huge_pages.h"
 #include "memory/monitor.h"
 #include "transport/shm/transport.h"
@@ -60,7 +60,8 @@ class Worker final {
   OptionalLock lock;
 
   const Address& address() const { return self_; }
-  const Stats& stats() const { return stats_; }
+  const AuthKey& auth_key() const { return auth_key_; }
+  const Stats& stats() const { return protocols_.stats; }
   PeerTable& peers() { return peers_; }
   proto::Protocols& protocols() { return protocols_; }
   const std::vector<TransportSlot>& transports() const { return transports_; }
@@ -139,11 +140,15 @@ class Worker final {
 
   void end_links_that_hold(memory::Desc desc) noexcept;
 
-  // Whoever drives the worker calls `answer`, under the lock, soon after the descriptor has become
-  // readable. It wakes the background thread too.
-  void answer_on(int fd, std::function<void()> answer);
-  // By the coarse clock. A receive that no poll has seen is taken to be that old.
+  // For keel-info. The urgent events wake the background thread too.
+  void set_inspector(Inspector* inspector) noexcept { link_events_.inspector = inspector; }
+  EventSet& urgent_events() { return urgent_events_; }
+  void start_wait_meter() noexcept;
+  const WaitMeter& wait_meter() const { return wait_meter_; }
+  // By the coarse clock. A receive that no poll has seen is taken to be as old as the first. The
+  // second leaves out the polls of FI_PROGRESS_AUTO too.
   Nanos last_seen_at_work() const { return last_seen_at_work_; }
+  Nanos last_called() const { return last_called_; }
 
   // Readable when a sleeper should call `progress`.
   int wait_fd();
@@ -181,7 +186,7 @@ class Worker final {
   std::optional<Nanos> prepare_background_sleep() noexcept;
   // Whether there is local work that no incoming event will trigger.
   bool has_local_work() const noexcept;
-  void count_background_run() noexcept { ++stats_.async_progress_runs; }
+  void count_background_run() noexcept { ++protocols_.stats.async_progress_runs; }
 
   // Closing takes many steps, between which the lock is free. First peers take what was sent to
   // them. Then the worker waits until none can write to our memory. Returns true when that is over.
@@ -220,6 +225,7 @@ class Worker final {
   [[gnu::noinline]] unsigned flush() noexcept;
   [[gnu::cold, gnu::noinline]] void lacked_memory() noexcept;
   [[gnu::noinline]] void attend() noexcept;
+  [[gnu::cold, gnu::noinline]] void measure_wait() noexcept;
   void set_tight_loop(bool is_tight) noexcept;
   void service() noexcept;
   void check_shortage(Nanos time) noexcept;
@@ -254,7 +260,6 @@ class Worker final {
   const LockBias::Member membership_;
   const AuthKey auth_key_;
   Address self_;
-  Stats stats_;
   EventSet events_;
   EventSet urgent_events_;
   std::atomic<bool> has_urgent_event_{false};
@@ -275,7 +280,8 @@ class Worker final {
   ShortageTimer call_shortage_{100 * kMillisecond};
   Nanos next_trim_ = 0;
   Nanos last_seen_at_work_ = protocols_.clock.coarse_now();
-  std::function<void()> answer_;
+  Nanos last_called_ = last_seen_at_work_;
+  WaitMeter wait_meter_{protocols_};
 
   Phase phase_ = Phase::open;
   // When the phase began, and whether the user has been told.

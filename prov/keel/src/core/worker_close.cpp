@@ -43,7 +43,7 @@ void Worker::explain_wait(PeerEntry& peer, const char* what) noexcept {
       std::exchange(has_explained_wait_, true))
     return;
   try {
-    log::tell_user(format("closing an endpoint, and waiting for %s (%s), which %s",
+    log::tell_user(format("closing an endpoint, and waiting for %s at %s, which %s",
                           peers_.describe(peer).c_str(), peer.address.text().c_str(), what));
   } catch (const std::bad_alloc&) {
     has_explained_wait_ = false;
@@ -102,7 +102,7 @@ bool Worker::halt_step() noexcept {
     explain_wait(peer, "is in the middle of a write to our memory");
   }
   // Nothing else answers an inspection now, and this wait has no bound.
-  if (!is_halted && answer_) answer_();
+  if (!is_halted && link_events_.inspector != nullptr) link_events_.inspector->service();
   if (!is_halted) return false;
   for (PeerEntry& peer : peers_.all()) associations_.lose(peer, cause, Fate::failed);
   return true;

@@ -36,8 +36,10 @@ bool needs_lock(const fi_info* info) {
   return enum_value(attributes_in(info).threading) != FI_THREAD_DOMAIN || progresses_itself(info);
 }
 
+// fi_endpoint is inline, so the caller is in the library that uses the endpoint.
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** endpoint, void* context) {
-  return open_object<Endpoint>(endpoint, Domain::of(domain), info, context);
+  return open_object<Endpoint>(endpoint, Domain::of(domain), info, context,
+                               inspect::mpi_at(__builtin_return_address(0)));
 }
 
 fi_ops_domain domain_table = {
@@ -259,11 +261,16 @@ Stats Domain::stats() {
 void Domain::print_stats(bool may_lock) {
   if (!resources.settings.print_stats || std::exchange(printed_stats_, true)) return;
   const Stats stats = workers.stats(may_lock);
-  std::string line = "keel:";
-  for (const StatField& field : kStatFields)
-    line += format(" %s=%" PRIu64, field.name, stats.*field.value);
-  // In one write, so that the lines of different ranks do not mix.
-  std::fputs((line + " " + Whoami().text().data() + "\n").c_str(), stderr);
+  // Each line says whose it is, and is written at once, so that it cannot mix with another rank's.
+  const std::string signature = format(" %s\n", Whoami().text().data());
+  std::vector<std::string> lines;
+  for (const StatField& field : kStatFields) {
+    const std::string counter = format(" %s=%" PRIu64, field.name, stats.*field.value);
+    if (lines.empty() || (lines.back() + counter + signature).size() > log::kLongestLine)
+      lines.emplace_back("keel:");
+    lines.back() += counter;
+  }
+  for (const std::string& line : lines) std::fputs((line + signature).c_str(), stderr);
 }
 
 }  // namespace keel::ofi

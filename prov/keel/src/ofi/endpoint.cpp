@@ -139,10 +139,11 @@ IoList buffer_of(const iovec* parts, size_t count) {
   return list;
 }
 
-Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context)
+Endpoint::Endpoint(Domain& domain, const fi_info* info, void* context, inspect::Mpi mpi)
     : Object(context),
       directs_receives((checked_info(info).caps & FI_DIRECTED_RECV) != 0),
       domain_(domain),
+      mpi_(mpi),
       options_(options_for(domain, *info, context)),
       worker_(domain.resources, options_) {
   ops = &endpoint_table;
@@ -282,7 +283,7 @@ int Endpoint::control(int command, void* argument) {
   domain_->enable(worker_);
   const std::lock_guard inner(worker_.lock);
   enabled_ = true;
-  inspection_.emplace(worker_, domain_->resources);
+  responder_.emplace(worker_, domain_->resources, mpi_);
   note_bindings();
   return 0;
 }

@@ -6,10 +6,10 @@
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
+#include "inspect/responder.h"
 #include "ofi/address_vector.h"
 #include "ofi/completion_queue.h"
 #include "ofi/counter.h"
-#include "ofi/inspection.h"
 
 namespace keel::ofi {
 
@@ -60,7 +60,8 @@ enum Side { kTransmitSide, kReceiveSide };
 
 class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
  public:
-  Endpoint(Domain& domain, const fi_info* info, void* context);
+  // `mpi` is whose library has opened it.
+  Endpoint(Domain& domain, const fi_info* info, void* context, inspect::Mpi mpi);
   ~Endpoint();
 
   int bind(struct fid* other, uint64_t flags);
@@ -119,6 +120,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   [[gnu::cold]] int call_failed() noexcept;
 
   Use<Domain> domain_;
+  const inspect::Mpi mpi_;
   bool enabled_ = false;
   // Both are false until it is enabled.
   bool can_report_[2] = {};
@@ -129,7 +131,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   core::Worker::Options options_;
   core::Worker worker_;
   // Before the endpoint is enabled, nothing would answer.
-  std::optional<Inspection> inspection_;
+  std::optional<inspect::Responder> responder_;
 };
 
 // The inject calls have no completion, and so no level of completion either.

@@ -3,9 +3,9 @@
 
 #include <cstring>
 
+#include "inspect/snapshot.h"
 #include "memory/cache_trial.h"
 #include "ofi/endpoint.h"
-#include "ofi/snapshot.h"
 
 namespace keel::ofi {
 namespace {
@@ -96,7 +96,7 @@ int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
     const Error shortage = worker.take_lasting_shortage(peer);
     const PathReport report =
         shortage ? PathReport{FI_KEEL_PATH_FAILED, FI_KEEL_STAGING_RING, shortage.text()}
-                 : path_of(peer, worker.address());
+                 : inspect::path_of(peer, worker.address());
     sized(description).path = report.path;
     description->staging = report.staging;
     give_text(report.reason.c_str(), description->reason, sizeof description->reason);

@@ -66,6 +66,7 @@ void Eager::on_message(Peer& peer, const Packet& packet, Request* found) {
   }
   peer.flow.charge(CreditCost::of_eager(size));
   ++protocols_.stats.messages_received;
+  peer.bytes.received += size;
   append(peer, packet);
 }
 

@@ -128,6 +128,7 @@ inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const 
 inline void Protocols::count_sent(Peer& peer, Link& link, size_t size) noexcept {
   peer.flow.spend(CreditCost::of_eager(size));
   ++stats.messages_sent;
+  peer.bytes.sent += size;
   link.eager_bytes += size;
 }
 
@@ -203,6 +204,7 @@ uint32_t Protocols::receive_at_once(Peer& peer, ConcreteLink& link, Packets pack
   if (count == 0) return 0;
   completions.receive_queue->use_loan(static_cast<size_t>(next - room.data()));
   stats.messages_received += count;
+  peer.bytes.received += bytes;
   link.eager_bytes += bytes;
   replies.send_acks(peer, link);
   peer.flow.charge({count, 0});
@@ -233,6 +235,7 @@ inline void Protocols::on_message(Peer& peer, const Packet& packet, CreditCost c
        receive->data.front(), header.data, header.tag},
       peer);
   ++stats.messages_received;
+  peer.bytes.received += size;
   peer.link->eager_bytes += size;
   peer.flow.charge(cost);
   flow.repay(peer, cost);

@@ -24,7 +24,7 @@ void FlowControl::reset(Peer& peer) noexcept {
   peer.flow.backlog_ = backlog;
   const Windows& windows = protocols_.windows;
   peer.flow.credit_ = peer.flow.granted_ = {windows.envelopes, windows.payload};
-  peer.flow.envelopes_received_ = windows.envelopes;
+  peer.flow.envelopes_received_ = peer.flow.envelopes_given_ = windows.envelopes;
 }
 
 void FlowControl::stop_granting(Peer& peer) noexcept {
@@ -81,6 +81,7 @@ void FlowControl::grant(Peer& peer, CreditCost amount) noexcept {
     account->envelopes += amount.envelopes;
     account->payload += amount.payload;
   }
+  state.envelopes_given_ += amount.envelopes;
   state.freed_ = {};
   // Only a packet makes the peer ask again.
   if (!state.owes_credit()) return;

@@ -52,6 +52,8 @@ class FlowControl {
       return granted_.envelopes >= cost.envelopes && granted_.payload >= cost.payload;
     }
     uint32_t envelopes_granted() const { return granted_.envelopes; }
+    // The same count as the peer's `envelopes_spent`, once all have arrived.
+    uint64_t envelopes_arrived() const { return envelopes_given_ - granted_.envelopes; }
     void charge(CreditCost cost) { subtract(granted_, cost); }
     bool is_starved() const { return is_starved_; }
     bool is_busy() const { return must_ask_ || is_starved_ || owes_credit(); }
@@ -72,6 +74,7 @@ class FlowControl {
     CreditCost freed_{};
     CreditCost owed_{};
     uint64_t envelopes_received_ = 0;
+    uint64_t envelopes_given_ = 0;
     bool must_ask_ = false;
     bool has_asked_ = false;
 

@@ -62,6 +62,9 @@ class Nudges {
   // Whether that time may have become shorter since the last look.
   bool has_news() const noexcept { return has_news_; }
 
+  // Null if there is none.
+  const Peer* first_awaited() const { return awaited_.empty() ? nullptr : awaited_.front().peer_; }
+
   // It needs no lock. The reminder, if there is one, is set whenever there is more to wait for.
   bool awaits_any() const { return awaits_any_.load(); }
   // The same for work that can wait for a check or two.

@@ -12,9 +12,16 @@
 
 namespace keel::proto {
 
+// Payload, counted as each operation begins. RMA counts at its initiator alone.
+struct ByteCounts {
+  uint64_t sent = 0;
+  uint64_t received = 0;
+};
+
 struct Peer : association::Association {
   // The fast path of a send tests these at once, with kNotReady.
   enum Detours : unsigned { kBusy = 2, kOrderedRma = 4 };
+  ByteCounts bytes;
   FlowControl::PeerState flow;
   Rx::PeerState rx;
   Eager::PeerState eager;

@@ -5,15 +5,13 @@
 namespace keel::proto {
 
 Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& regions,
-                     const AuthKey& auth_key, const PeerNames& peer_names, Clock own_clock,
-                     Stats& own_stats)
-    : stats(own_stats),
-      windows(options.windows),
+                     const AuthKey& auth_key, const PeerNames& peer_names, Clock own_clock)
+    : windows(options.windows),
       clock(own_clock),
       names(peer_names),
       completions(peer_names),
       flow(*this, options.windows),
-      rx(*this, own_stats),
+      rx(*this, stats),
       tx(*this, options.queue_limit, options.orders_rma),
       eager(*this),
       replies(*this),

@@ -30,7 +30,7 @@ struct ProtocolOptions {
 class Protocols {
  public:
   Protocols(const ProtocolOptions& options, memory::RegionTable& regions, const AuthKey& auth_key,
-            const PeerNames& peer_names, Clock own_clock, Stats& own_stats);
+            const PeerNames& peer_names, Clock own_clock);
 
   // These are defined in fast_path.h. The first is the path of a small message, and returns false,
   // having done nothing, if the message needs more than that.
@@ -108,7 +108,7 @@ class Protocols {
   // Anyone may be a server's peer, so what a peer can hold up or make it keep has a bound.
   bool is_server = false;
   memory::HugePages* huge_pages = nullptr;
-  Stats& stats;
+  Stats stats;
   const Windows windows;
   const Clock clock;
   const PeerNames& names;

@@ -28,6 +28,7 @@ void Rendezvous::on_rts(Peer& peer, const Packet& packet) {
   peer.rendezvous.early_sink_.reset();
   peer.flow.charge(cost);
   ++protocols_.stats.messages_received;
+  peer.bytes.received += rts.size;
   if (kept != nullptr && peer.linger.is_peer_closing()) protocols_.linger.fetch(*kept);
   if (request == nullptr) return;
   receive(*request, {rts, packet.header.length}, Age::latest);

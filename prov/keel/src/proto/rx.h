@@ -107,6 +107,7 @@ class Rx {
 
   // Whether the application has a receive or a peek that nothing has matched.
   bool is_waiting() noexcept;
+  bool has_missed_peek() const { return has_missed_peek_; }
   // Whether that may be for a message of this peer's.
   bool may_await(const Peer& peer) noexcept;
   void fail_receives_from(Peer& peer, const Error& cause) noexcept;

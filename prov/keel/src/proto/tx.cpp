@@ -63,6 +63,9 @@ inline int Tx::accept(Request& request) {
   }
   Stats& stats = protocols_.stats;
   uint64_t& accepted = request.kind() == Kind::message ? stats.messages_sent : stats.rma_operations;
+  // A request that starts may end at once.
+  uint64_t& bytes = request.kind() == Kind::read ? peer.bytes.received : peer.bytes.sent;
+  const size_t size = request.entry.len;
   if (!state.queued_.empty() || start(request) != Attempt::started) {
     // An accepted inject must be on its way. It fits in one packet, so none of it has been sent.
     if (request.is_silent() || state.unsent_count_ >= queue_limit_) {
@@ -78,6 +81,7 @@ inline int Tx::accept(Request& request) {
     protocols_.await(peer);
   }
   ++accepted;
+  bytes += size;
   return 0;
 }
 

@@ -118,6 +118,21 @@ struct PathReport {
   std::string route{};
 };
 
+// For keel-info --job. What a transport does not measure is left as it is.
+struct LinkHealth {
+  fi_keel_path path = FI_KEEL_PATH_PENDING;
+  Ip own_ip{};
+  Ip peer_ip{};
+  // With headers.
+  std::optional<uint64_t> bytes_received{};
+  // As it has lately been, and with no queue on the way.
+  Nanos round_trip = 0;
+  Nanos least_round_trip = 0;
+  // What this end has sent, and how much of that was sent again.
+  uint64_t segments = 0;
+  uint64_t retransmissions = 0;
+};
+
 // Places in a link's stream, in any unit. The defaults are for one whose packets arrive at once.
 struct LinkCounts {
   // The end of the last packet.
@@ -221,6 +236,8 @@ class Link {
   virtual bool is_halted() noexcept { return true; }
 
   virtual PathReport describe() const = 0;
+  // For one that is ready.
+  virtual LinkHealth health() const { return {describe().path}; }
 
   State state = State::connecting;
   // Set once packets from the peer can arrive.

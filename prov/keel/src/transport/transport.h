@@ -23,6 +23,7 @@
 #include "transport/link.h"
 #include "transport/link_quota.h"
 #include "transport/nic.h"
+#include "transport/refusal.h"
 
 namespace keel {
 
@@ -98,6 +99,12 @@ struct Admission {
   Link* own = nullptr;
 };
 
+// What keel-info asks at an endpoint's port is as long as the first message of a handshake, and is
+// told from that by one byte.
+constexpr size_t kQuestionSize = 88;
+constexpr size_t kQuestionMarkOffset = 4;
+constexpr uint8_t kQuestionMark = 0x80;
+
 class Transport;
 
 // The worker, as its transports see it. They call it from `connect`, `poll`, `service` and `tick`.
@@ -133,6 +140,8 @@ class LinkOwner {
   // An incoming connection has to wait for a shortage of ours. Repeated at each tick while that is
   // so.
   virtual void cannot_accept(const Error& cause) noexcept = 0;
+  // Takes the socket too, unless it refuses or throws.
+  virtual Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) = 0;
   // The transport's quota has more room, or more callers.
   virtual void quota_changed() noexcept = 0;
   // All that arrived has been delivered, and the link is halted. It is destroyed when this

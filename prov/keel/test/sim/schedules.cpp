@@ -639,7 +639,7 @@ TEST(seeded_schedules_agree_with_the_model) {
   std::signal(SIGSEGV, name_seed);
 
   // The first report makes a count that lasts as long as the process.
-  core::report_loss("nobody", {}, Error(FI_ECONNRESET), "");
+  core::report_loss("nobody", Error(FI_ECONNRESET), "");
   Coverage coverage;
   for (uint64_t seed = first; seed <= last; ++seed) {
     std::snprintf(seed_line, sizeof seed_line, "repeat it with KEEL_SEEDS=%" PRIu64 "\n", seed);

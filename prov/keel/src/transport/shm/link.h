@@ -79,6 +79,7 @@ class Link final : public keel::Link, public DirectIo {
   bool probe() noexcept override;
   bool is_halted() noexcept override;
   PathReport describe() const override;
+  LinkHealth health() const override { return {FI_KEEL_PATH_SHARED_MEMORY}; }
 
  private:
   friend class Transport;

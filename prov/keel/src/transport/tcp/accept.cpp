@@ -117,13 +117,25 @@ unsigned Listener::answer(Pending& pending) noexcept {
     refusal.refusal = *verdict;
     pending.line.socket->send(&refusal, sizeof refusal);
   }
+  // A question is no work, or it would end the wait that it asks about.
+  const bool has_link = *verdict == Refusal::none && pending.is_challenged;
   drop(pending);
-  return *verdict == Refusal::none ? 1 : 0;
+  return has_link ? 1 : 0;
 }
 
 // Nothing while the handshake goes on.
 std::optional<Refusal> Listener::converse(Pending& pending) {
-  std::optional<Refusal> refusal = pending.check ? Refusal::none : pending.line.hear();
+  std::optional<Refusal> refusal = Refusal::none;
+  if (!pending.check) {
+    const Greeting* greeting = pending.line.receive();
+    if (greeting == nullptr) return {};
+    if (!pending.is_challenged && greeting->step == Step::question)
+      return pending.line.socket->hand_over([&](UniqueFd& socket) {
+        return transport_.context.owner.take_question(std::as_bytes(std::span(greeting, 1)),
+                                                      socket);
+      });
+    refusal = pending.line.handshake.hear(*greeting);
+  }
   if (refusal != Refusal::none) return refusal;
   if (pending.is_challenged) {
     Address peer = pending.line.handshake.peer();

@@ -14,7 +14,7 @@
 
 namespace keel::tcp {
 
-enum class Step : uint8_t { hello, challenge, proof, verdict };
+enum class Step : uint8_t { hello, challenge, proof, verdict, question = kQuestionMark };
 
 // A refusal has no field but the first four, and so tells a stranger nothing.
 struct Greeting {
@@ -38,7 +38,7 @@ struct Greeting {
   // Throws unless these first bytes of a message are of this protocol.
   static void check_start(std::span<const std::byte> bytes);
 };
-static_assert(sizeof(Greeting) == 88);
+static_assert(sizeof(Greeting) == kQuestionSize && offsetof(Greeting, step) == kQuestionMarkOffset);
 
 // One side's part in one handshake.
 class Handshake {

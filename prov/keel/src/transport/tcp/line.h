@@ -18,17 +18,21 @@ struct Line {
     if (moved.bytes != sizeof greeting) throw Error(ENOBUFS);
   }
 
-  // Takes no byte of what follows the message. Nothing until that is whole.
-  std::optional<Refusal> hear() {
+  // Takes no byte of what follows the message. Null until that is whole.
+  const Greeting* receive() {
     const std::span bytes = std::as_writable_bytes(std::span(&arriving_, 1));
     iovec piece{&bytes[arrived_], bytes.size() - arrived_};
     const Moved moved = socket->receive({&piece, 1});
     if (moved.error != 0) throw Error(moved.error, errno_text(moved.error));
     arrived_ += moved.bytes;
     Greeting::check_start(bytes.first(arrived_));
-    if (arrived_ != bytes.size()) return {};
+    if (arrived_ != bytes.size()) return nullptr;
     arrived_ = 0;
-    return handshake.hear(arriving_);
+    return &arriving_;
+  }
+  std::optional<Refusal> hear() {
+    const Greeting* greeting = receive();
+    return greeting != nullptr ? std::optional(handshake.hear(*greeting)) : std::nullopt;
   }
 
   Handshake handshake;

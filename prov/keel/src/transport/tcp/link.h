@@ -48,6 +48,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   void cut(Error cause) noexcept override;
   bool probe() noexcept override;
   PathReport describe() const override;
+  LinkHealth health() const override { return socket_->health(); }
 
   // Ends the handshake, whichever side connected.
   void establish(std::unique_ptr<Socket> socket, const Address& peer) noexcept;

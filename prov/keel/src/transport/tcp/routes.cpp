@@ -9,8 +9,18 @@
 namespace keel::tcp {
 namespace {
 
-// Bridges for guests, and tunnels. They seldom lead to another host, and never fast.
-bool is_side_door(const Interface& interface) {
+// IFF_LOWER_UP, whose header clashes with glibc's. IFF_RUNNING follows it after up to a second.
+constexpr unsigned kLowerUp = 1 << 16;
+
+auto merit_of(const Interface& interface) {
+  return std::tuple(Routes::problem_of(interface).empty(), !Routes::is_side_door(interface),
+                    (interface.flags & (IFF_RUNNING | kLowerUp)) != 0, interface.ip.is_v4(),
+                    interface.megabits);
+}
+
+}  // namespace
+
+bool Routes::is_side_door(const Interface& interface) {
   constexpr std::string_view kNames[] = {"docker", "br-",  "virbr", "lxc",  "lxd",      "podman",
                                          "cni",    "cali", "kube",  "vbox", "vmnet",    "flannel",
                                          "tun",    "tap",  "wg",    "zt",   "tailscale"};
@@ -19,17 +29,6 @@ bool is_side_door(const Interface& interface) {
            return interface.name.starts_with(name);
          });
 }
-
-// IFF_LOWER_UP, whose header clashes with glibc's. IFF_RUNNING follows it after up to a second.
-constexpr unsigned kLowerUp = 1 << 16;
-
-auto merit_of(const Interface& interface) {
-  return std::tuple(Routes::problem_of(interface).empty(), !is_side_door(interface),
-                    (interface.flags & (IFF_RUNNING | kLowerUp)) != 0, interface.ip.is_v4(),
-                    interface.megabits);
-}
-
-}  // namespace
 
 std::string_view Routes::problem_of(const Interface& interface) {
   if ((interface.flags & IFF_UP) == 0) return "it is down";

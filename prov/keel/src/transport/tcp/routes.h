@@ -16,10 +16,14 @@ class Routes {
   const std::vector<Interface>& interfaces() const { return interfaces_; }
   // Why an interface is not given out, or nothing.
   static std::string_view problem_of(const Interface& interface);
+  // Bridges for guests, and tunnels. They seldom lead to another host, and never fast.
+  static bool is_side_door(const Interface& interface);
 
   // Unspecified for all addresses.
   const Ip& listening_ip() const { return only_; }
   bool has_ipv6() const;
+  // Whether it is usable, and in FI_KEEL_IFACE if that is a list.
+  bool is_allowed(const Interface& interface) const;
   // Adds the best addresses that have room. The family is as in TransportContext.
   void advertise(Address& self, int family = AF_UNSPEC) const;
   // The peer's addresses that may lead to it, the likeliest first.
@@ -31,8 +35,6 @@ class Routes {
   std::vector<RailAddress> rails_beside(const Ip& own, const Ip& peer) const;
 
  private:
-  bool is_allowed(const Interface& interface) const;
-
   // The best first.
   std::vector<Interface> interfaces_;
   Ip only_;

@@ -54,6 +54,13 @@ sockaddr_in6 name_by(int (*query)(int, sockaddr*, socklen_t*), const UniqueFd& s
   return name;
 }
 
+tcp_info facts_of(const UniqueFd& socket) {
+  tcp_info facts{};
+  socklen_t length = sizeof facts;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &facts, &length);
+  return facts;
+}
+
 Ip ip_in(const sockaddr_in6& name) { return Ip::of(reinterpret_cast<const sockaddr&>(name)); }
 
 }  // namespace
@@ -187,11 +194,21 @@ size_t Socket::unacknowledged() const noexcept {
 // tries makes the limit follow the round trip, and leaves out any time for which we were stopped.
 bool Socket::is_silent() const noexcept {
   constexpr unsigned kTries = 3;
-  tcp_info facts{};
-  socklen_t length = sizeof facts;
-  getsockopt(descriptor_.get(), IPPROTO_TCP, TCP_INFO, &facts, &length);
+  const tcp_info facts = facts_of(descriptor_);
   return facts.tcpi_retransmits + facts.tcpi_probes >= kTries &&
          facts.tcpi_last_ack_recv >= kSilenceLimit / kMillisecond;
+}
+
+LinkHealth Socket::health() const noexcept {
+  const tcp_info facts = facts_of(descriptor_);
+  return {FI_KEEL_PATH_TCP,
+          own_ip(),
+          peer_ip(),
+          facts.tcpi_bytes_received,
+          facts.tcpi_rtt * kMicrosecond,
+          facts.tcpi_min_rtt * kMicrosecond,
+          facts.tcpi_data_segs_out,
+          facts.tcpi_total_retrans};
 }
 
 void Socket::shut_down() const noexcept { shutdown(descriptor_.get(), SHUT_RDWR); }

@@ -8,6 +8,7 @@
 #include "base/address.h"
 #include "base/event_set.h"
 #include "base/id_table.h"
+#include "transport/link.h"
 
 namespace keel::tcp {
 
@@ -99,6 +100,7 @@ class Socket {
   size_t unacknowledged() const noexcept;
   // Whether the kernel keeps asking the other host, and that does not answer.
   bool is_silent() const noexcept;
+  LinkHealth health() const noexcept;
   // Nothing more is sent or acknowledged. What has been acknowledged can still be read.
   void shut_down() const noexcept;
   int fd() const { return descriptor_.get(); }
@@ -106,11 +108,17 @@ class Socket {
   Ip own_ip() const noexcept;
   Ip peer_ip() const noexcept;
 
+  // Takes it out of its set, for `use(descriptor)`, which may keep that.
+  auto hand_over(auto use) {
+    set_.events_.remove(descriptor_.get());
+    return use(descriptor_);
+  }
+
   Handler* handler;
 
  private:
   SocketSet& set_;
-  const UniqueFd descriptor_;
+  UniqueFd descriptor_;
   SocketSet::Id id_{};
   bool watches_output_ = false;
 };

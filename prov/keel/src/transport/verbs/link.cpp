@@ -417,6 +417,10 @@ void Link::on_device_event(ibv_event_type event) noexcept {
                    Error::formatted(FI_EIO, "the device reported: %s", ibv_event_type_str(event)));
 }
 
+LinkHealth Link::health() const {
+  return {FI_KEEL_PATH_VERBS, transport_.device_.port().ip, remote.ip};
+}
+
 std::string Link::route() const {
   return "from " + transport_.device_.port().text() + " to " + remote.ip.text();
 }

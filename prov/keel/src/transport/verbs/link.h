@@ -58,6 +58,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   PathReport describe() const override {
     return {FI_KEEL_PATH_VERBS, FI_KEEL_STAGING_RING, reason(), route()};
   }
+  LinkHealth health() const override;
 
  private:
   friend class Transport;

@@ -1,4 +1,4 @@
-#include "ofi/snapshot.h"
+#include "inspect/snapshot.h"
 
 #include <cinttypes>
 #include <cmath>
@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/path_name.h"
+#include "inspect/trouble.h"
 #include "memory/cache.h"
-#include "ofi/attributes.h"
 
-namespace keel::ofi {
+namespace keel::inspect {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -19,8 +19,6 @@ constexpr size_t kMostShown = 16;
 constexpr size_t kMostPeersShown = 32;
 // The oldest so many of each queue are compared with each other.
 constexpr size_t kMostCompared = 512;
-// Ages are in whole seconds, so this is more than one.
-constexpr uint32_t kSuspectSilence = 2;
 
 std::string in_hex(uint64_t value) { return format("0x%" PRIx64, value); }
 
@@ -56,7 +54,7 @@ class Summary {
 const char* operation_of(const proto::Request& request) {
   const uint64_t flags = request.entry.flags;
   if (request.is_abandoned()) return "cancelled";
-  if ((flags & kRemoteAccess) != 0) return "peer's RMA";
+  if ((flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0) return "peer's RMA";
   if ((flags & FI_ATOMIC) != 0) return "atomic";
   if ((flags & FI_RMA) != 0) return (flags & FI_READ) != 0 ? "read" : "write";
   if (flags == 0) return (request.flags & FI_INJECT) != 0 ? "inject" : "completed";
@@ -89,8 +87,10 @@ const char* awaited_by(const proto::Request& request) {
 
 class Snapshot {
  public:
-  explicit Snapshot(core::Worker& worker)
-      : worker_(worker), second_(proto::Rx::second_of(worker.protocols().clock.coarse_now())) {}
+  Snapshot(core::Worker& worker, Mpi mpi)
+      : worker_(worker),
+        mpi_(mpi),
+        second_(proto::Rx::second_of(worker.protocols().clock.coarse_now())) {}
 
   void add_to(Json& json) {
     Summary posted;
@@ -118,6 +118,12 @@ class Snapshot {
                : "any";
   }
 
+  // Null unless an MPI has made it, in a way that is known.
+  Json meaning_of(bool is_tagged, uint64_t tag, uint64_t ignore = 0) const {
+    const std::optional<MpiTag> decoded = MpiTag::decode(mpi_, tag, ignore);
+    return is_tagged && decoded ? Json(decoded->text()) : Json();
+  }
+
   void suspect(const std::string& cause) {
     if (causes_.size() < kMostShown && std::ranges::count(causes_, cause) == 0)
       causes_.push_back(cause);
@@ -138,44 +144,42 @@ class Snapshot {
                     {"size", receive.data.size()},
                     {"age_s", second_ - since},
                     {"tag", tag(each.pattern.tag)},
-                    {"ignore", tag(each.pattern.ignore)}};
+                    {"ignore", tag(each.pattern.ignore)},
+                    {"mpi", meaning_of(is_tagged, each.pattern.tag, each.pattern.ignore)}};
       });
     }
     size_t compared = 0;
     queues.unexpected.each([&](const match::Unexpected& each) {
       const auto& message = static_cast<const proto::UnexpectedMessage&>(each);
-      if (compared++ < kMostCompared) find_near_miss(message, patterns);
+      if (compared++ < kMostCompared)
+        find_near_miss(is_tagged ? mpi_ : Mpi::unknown, message, patterns);
       unexpected.add(message.source, message.size, [&] {
         return Json{
             {"source", name_of(message.source)},
             {"size", message.size},
             {"age_s", (second_ - message.seen_at) % (1U << proto::UnexpectedMessage::kSeenAtBits)},
-            {"tag", tag(message.tag)}};
+            {"tag", tag(message.tag)},
+            {"mpi", meaning_of(is_tagged, message.tag)}};
       });
     });
   }
 
-  // The receive that it misses by the least: by its source alone, or by the fewest bits of its tag.
-  void find_near_miss(const match::Unexpected& message,
+  // The receive that it misses by the least: by one thing alone, and by the fewest bits of its tag.
+  void find_near_miss(Mpi mpi, const match::Unexpected& message,
                       const std::vector<match::Pattern>& patterns) {
-    constexpr int kFar = 65;
-    const auto wrong_bits = [&](const match::Pattern& each) {
-      return (each.tag ^ message.tag) & ~each.ignore;
+    const auto miss_of = [&](const match::Pattern& each) {
+      return find_miss(mpi, message.tag, each.tag, each.ignore,
+                       each.source == nullptr || each.source == message.source);
     };
-    const auto distance = [&](const match::Pattern& each) {
-      const int bits = std::popcount(wrong_bits(each));
-      return each.source == nullptr || each.source == message.source || bits == 0 ? bits : kFar;
-    };
-    const auto nearest = std::ranges::min_element(patterns, {}, distance);
-    if (nearest == patterns.end() || distance(*nearest) == kFar || causes_.size() == kMostShown / 2)
-      return;
-    const std::string start =
-        "a message from " + name_of(message.source) + " with tag " + in_hex(message.tag);
-    suspect(wrong_bits(*nearest) == 0
-                ? start + " misses a receive only by its source: that wants " +
-                      name_of(nearest->source)
-                : start + " misses a receive only by its tag: that wants " + in_hex(nearest->tag) +
-                      " and ignores " + in_hex(nearest->ignore));
+    const auto nearest = std::ranges::min_element(patterns, {}, [&](const match::Pattern& each) {
+      return std::pair(miss_of(each), std::popcount((each.tag ^ message.tag) & ~each.ignore));
+    });
+    const Miss miss = nearest != patterns.end() ? miss_of(*nearest) : Miss::far;
+    if (miss == Miss::far || causes_.size() == kMostShown / 2) return;
+    const std::string wanted = miss == Miss::source ? name_of(nearest->source)
+                                                    : tag_text(mpi, nearest->tag, nearest->ignore);
+    suspect("a message from " + name_of(message.source) + " with " + tag_text(mpi, message.tag) +
+            " misses a receive only by its " + inspect::name_of(miss) + ": that wants " + wanted);
   }
 
   Json describe_pending(const proto::Request& request) const {
@@ -184,41 +188,41 @@ class Snapshot {
     const bool receives =
         (request.entry.flags & FI_RECV) != 0 || request.state == State::assembling ||
         (request.has_rendezvous() && request.entry.flags == 0 && (request.flags & FI_INJECT) == 0);
-    return {
-        {"operation", operation_of(request)},
-        {"peer", name_of(request.peer)},
-        {"size", request.entry.len},
-        {"tag", has_tag ? Json(in_hex(receives ? request.entry.tag : request.header.tag)) : Json()},
-        {"waits_for", awaited_by(request)}};
+    const uint64_t tag = !has_tag ? 0 : receives ? request.entry.tag : request.header.tag;
+    return {{"operation", operation_of(request)}, {"peer", name_of(request.peer)},
+            {"size", request.entry.len},          {"tag", has_tag ? Json(in_hex(tag)) : Json()},
+            {"mpi", meaning_of(has_tag, tag)},    {"waits_for", awaited_by(request)}};
   }
 
   // Null for a peer that is well.
-  const char* trouble_of(core::PeerEntry& peer) {
+  const char* note_trouble(core::PeerEntry& peer) {
     const auto say = [&](const char* state, const std::string& cause) {
       suspect(worker_.peers().describe(peer) + cause);
       return state;
     };
-    if (peer.failure && peer.fate == Fate::closed)
-      return peer.rx.is_named() ? say("closed", " has closed, and a receive still names it")
-                                : nullptr;
-    if (peer.failure || peer.is_unreachable)
-      return say("failed", " has failed: " + path_of(peer, worker_.address()).reason);
-    if (peer.outage() != nullptr && !peer.is_open() && peer.last_obstacle)
-      return say(association::name_of(peer.state),
-                 " is out of reach, and is waited for: " + peer.last_obstacle.text());
-    if (peer.flow.is_waiting())
-      return say("no credit",
-                 " gives no credit: it holds too many of our messages that no receive has taken");
-    if (peer.flow.is_starved())
-      return say("out of credit", " is out of credit: no receive here takes its messages");
     const uint32_t silence = second_ - peer.heard_at;
-    if (peer.link == nullptr || !peer.holds_us_up() || silence < kSuspectSilence ||
-        peer.link->activity().progress != peer.progress)
-      return nullptr;
-    return peer.is_ready()
-               ? say("not reading",
-                     format(" has stopped reading: nothing has moved for %u s", silence))
-               : say("not answering", format(" has not answered our call for %u s", silence));
+    switch (trouble_of(peer, second_)) {
+      case Trouble::closed:
+        return peer.rx.is_named() ? say("closed", " has closed, and a receive still names it")
+                                  : nullptr;
+      case Trouble::failed:
+        return say("failed", " has failed: " + path_of(peer, worker_.address()).reason);
+      case Trouble::out_of_reach:
+        return say(association::name_of(peer.state),
+                   " is out of reach, and is waited for: " + peer.last_obstacle.text());
+      case Trouble::no_credit:
+        return say("no credit",
+                   " gives no credit: it holds too many of our messages that no receive has taken");
+      case Trouble::out_of_credit:
+        return say("out of credit", " is out of credit: no receive here takes its messages");
+      case Trouble::not_reading:
+        return say("not reading",
+                   format(" has stopped reading: nothing has moved for %u s", silence));
+      case Trouble::not_answering:
+        return say("not answering", format(" has not answered our call for %u s", silence));
+      default:
+        return nullptr;
+    }
   }
 
   Json describe_peer(core::PeerEntry& peer, const char* trouble) const {
@@ -251,7 +255,7 @@ class Snapshot {
     Json entries = Json::array();
     std::vector<core::PeerEntry*> well;
     for (core::PeerEntry& peer : worker_.peers().all()) {
-      const char* trouble = trouble_of(peer);
+      const char* trouble = note_trouble(peer);
       if (trouble != nullptr && entries.size() < kMostPeersShown)
         entries.push_back(describe_peer(peer, trouble));
       if (trouble == nullptr) well.push_back(&peer);
@@ -265,6 +269,7 @@ class Snapshot {
   }
 
   core::Worker& worker_;
+  const Mpi mpi_;
   const uint32_t second_;
   std::vector<std::string> causes_;
 };
@@ -288,16 +293,17 @@ PathReport path_of(const core::PeerEntry& peer, const Address& self) {
                                          : "connecting");
 }
 
-std::string snapshot_of(core::Worker& worker, const core::Resources& resources, const Whoami& who) {
+std::string snapshot_of(core::Worker& worker, const core::Resources& resources, const Whoami& who,
+                        Mpi mpi) {
   Json json{{"host", who.host},
             {"rank", who.rank ? Json(*who.rank) : Json()},
             {"version", KEEL_VERSION},
             {"address", worker.address().text()}};
-  Snapshot(worker).add_to(json);
+  Snapshot(worker, mpi).add_to(json);
   Stats stats = worker.stats();
   if (memory::Cache* cache = resources.cache()) stats += cache->counters();
   for (const StatField& field : kStatFields) json["counters"][field.name] = stats.*field.value;
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-}  // namespace keel::ofi
+}  // namespace keel::inspect

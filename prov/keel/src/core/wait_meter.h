@@ -1,0 +1,64 @@
+// How long the application waits in its polls, and for whom. It reads the precise clock, so it runs
+// only while keel-info is looking.
+#pragma once
+
+#include <map>
+
+#include "base/crowding.h"
+#include "proto/protocols.h"
+
+namespace keel::core {
+
+class WaitMeter {
+ public:
+  // The worker's counts. The first is 0 after a poll that found work, and the second is of those.
+  struct Polls {
+    unsigned idle;
+    unsigned busy;
+  };
+
+  explicit WaitMeter(proto::Protocols& protocols) : protocols_(protocols) {}
+
+  // It runs for some seconds from now.
+  void start() noexcept;
+  bool is_on() const { return is_on_; }
+
+  // For the application's polls alone: some of the idle ones, and the first after a sleep.
+  void sample(Polls polls) noexcept;
+  void note_sleep() noexcept { is_asleep_ = is_on_; }
+  bool is_asleep() const { return is_asleep_; }
+
+  // Only a change of these means anything. The peers are known by their endpoints' ids.
+  Nanos waited() const noexcept;
+  Nanos waited_for(uint64_t peer) const noexcept;
+  // The processor time of the process's threads other than the one that polls.
+  Nanos computed_beside() const { return computed_beside_; }
+
+ private:
+  bool was_only_preempted(Nanos allowance) noexcept;
+  void blame_peer() noexcept;
+  void sample_other_threads(Nanos time) noexcept;
+
+  proto::Protocols& protocols_;
+  bool is_on_ = false;
+  bool is_asleep_ = false;
+  Nanos until_ = 0;
+  Nanos sampled_at_ = 0;
+  Polls polls_{};
+
+  // As it was after the last long gap between samples, and the sum of the short gaps since.
+  Crowding::Usage usage_;
+  Nanos short_gaps_ = 0;
+
+  Nanos waited_ = 0;
+  Nanos unblamed_ = 0;
+  std::map<uint64_t, Nanos> waited_for_;
+
+  // The thread that has taken every sample since `threads_sampled_at_`, if one has.
+  std::optional<pthread_t> sole_poller_;
+  Nanos threads_sampled_at_ = 0;
+  Nanos others_running_ = 0;
+  Nanos computed_beside_ = 0;
+};
+
+}  // namespace keel::core

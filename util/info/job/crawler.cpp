@@ -1,0 +1,342 @@
+#include "info/job/crawler.h"
+
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <cinttypes>
+
+#include "info/local_call.h"
+#include "info/processes.h"
+#include "transport/shm/identity.h"
+#include "transport/tcp/socket.h"
+
+namespace keel::info::job {
+namespace {
+
+// It allows for one lost SYN.
+constexpr Nanos kPatience = 2 * kSecond;
+constexpr size_t kLongestStatus = 64 << 20;
+
+// As many as possible are asked at once, so that those that are silent are waited for together.
+size_t raise_descriptor_limit() {
+  constexpr rlim_t kForOtherUses = 32;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  return std::max(limit.rlim_cur, kForOtherUses + 1) - kForOtherUses;
+}
+
+// From there, its job's other ranks can be reached as it reaches them.
+void go_beside(pid_t pid) {
+  if (const std::string theirs = network_namespace_of(pid);
+      !theirs.empty() && theirs != network_namespace_of(getpid()) && !join_network_of(pid))
+    throw Error(FI_EACCES, format("this user may not enter the network namespace of %d", pid));
+}
+
+bool go_to_a_container() {
+  std::set<std::string> visited{"", network_namespace_of(getpid())};
+  return std::ranges::any_of(processes_like(0), [&](pid_t each) {
+    return visited.insert(network_namespace_of(each)).second &&
+           !listeners_beside(each, kInspectionPrefix).empty() && join_network_of(each);
+  });
+}
+
+// Anyone can put a PID in a name, and in a container it is another.
+ucred owner_of(const Endpoint& endpoint) {
+  std::vector<pid_t> suspects = processes_like(0);
+  suspects.insert(suspects.begin(), endpoint.local_pid);
+  for (const pid_t each : suspects)
+    if (struct stat facts{}; has_socket(each, endpoint.socket_inode) &&
+                             stat(format("/proc/%d", each).c_str(), &facts) == 0)
+      return {each, facts.st_uid, facts.st_gid};
+  return {0, static_cast<uid_t>(-1), 0};
+}
+
+}  // namespace
+
+Crawler::Crawler(pid_t pid, uint16_t most_peers)
+    : pid_(pid), most_peers_(most_peers), most_calls_(raise_descriptor_limit()) {
+  if (pid != 0) go_beside(pid);
+  if (!find_seed() && !(pid == 0 && go_to_a_container() && find_seed()))
+    throw Error(FI_ENOENT,
+                pid != 0 ? format("process %d has no keel endpoint; give the PID of a rank", pid)
+                         : "no process of this user has a keel endpoint on this node");
+  if (geteuid() != 0 && user_ != geteuid())
+    throw Error(FI_EACCES, format("process %d: %s", pid, kRefused));
+}
+
+void Crawler::find_local() {
+  for (const auto& [name, inode] : listeners_beside(getpid(), kInspectionPrefix)) {
+    pid_t pid = 0;
+    uint64_t id = 0;
+    if (std::sscanf(&name[std::strlen(kInspectionPrefix)], "%d-%" SCNx64, &pid, &id) != 2 ||
+        id == 0 || !entries_[id].socket_name.empty())
+      continue;
+    Entry& entry = entries_[id];
+    entry.id = id;
+    entry.socket_name = name;
+    entry.socket_inode = inode;
+    entry.local_pid = pid;
+  }
+}
+
+// All of its user's endpoints here are asked, since the seed itself may be the one that is stopped.
+bool Crawler::find_seed() {
+  entries_.clear();
+  find_local();
+  std::vector<Entry*> local;
+  for (auto& [id, entry] : entries_) local.push_back(&entry);
+  const pid_t named = pid_ != 0 ? own_view_of(pid_) : 0;
+  std::ranges::sort(
+      local, {}, [&](Entry* each) { return std::pair(each->local_pid != named, each->local_pid); });
+  const auto is_seed = [&](Entry* each, bool of_any_user) {
+    if (pid_ != 0 && each->local_pid != named) return false;
+    const LocalCall call(each->socket_name, question_for(*each));
+    const ucred owner = call.failure == EAGAIN ? owner_of(*each) : call.owner;
+    user_ = owner.uid;
+    return owner.pid != 0 && (pid_ != 0 ? owner.pid == pid_ : of_any_user || user_ == geteuid());
+  };
+  auto seed = std::ranges::find_if(local, [&](Entry* each) { return is_seed(each, false); });
+  if (seed == local.end() && pid_ == 0 && geteuid() == 0)
+    seed = std::ranges::find_if(local, [&](Entry* each) { return is_seed(each, true); });
+  if (seed == local.end()) return false;
+  (*seed)->is_member = true;
+  to_ask_.assign(local.begin(), local.end());
+  return true;
+}
+
+void Crawler::look() {
+  if (std::exchange(has_looked_, true)) {
+    find_local();
+    for (auto& [id, entry] : entries_) entry.is_member ? to_ask_.push_back(&entry) : hang_up(entry);
+  }
+  for (epoll_event room[256];;) {
+    for (; !to_ask_.empty() && calls_.size() < most_calls_; to_ask_.pop_front())
+      ask(*to_ask_.front());
+    const std::span<epoll_event> ready = events_.take(room);
+    for (const epoll_event& event : ready)
+      if (const auto call = calls_.find(static_cast<int>(event.data.u64)); call != calls_.end())
+        advance(*call->second);
+    // On a crowded node, it may be this process that has been late.
+    if (!ready.empty()) continue;
+    give_up_overdue();
+    if (is_awaiting()) {
+      events_.wait_precisely(*awaited_.front()->deadline - now());
+    } else if (to_ask_.empty()) {
+      break;
+    } else {
+      // Only the calls to the silent ones are in the way.
+      while (calls_.size() >= most_calls_) hang_up(calls_.begin()->second->entry);
+    }
+  }
+  for (Entry* entry : std::exchange(awaited_, {})) entry->deadline.reset();
+}
+
+// A silent endpoint of another job matters only while it may be the one to name the seed.
+bool Crawler::is_awaiting() const {
+  return std::ranges::any_of(awaited_, [&](const Entry* entry) {
+    return entry->deadline && (entry->is_member || directories_.empty());
+  });
+}
+
+// Its call stays open, so that a process that is stopped for long gets no pile of them.
+void Crawler::give_up_overdue() {
+  for (; !awaited_.empty(); awaited_.pop_front()) {
+    Entry& entry = *awaited_.front();
+    if (!entry.deadline) continue;
+    if (*entry.deadline > now()) return;
+    const bool is_reached = std::ranges::any_of(entry.calls, &Call::has_asked);
+    settle(entry, !is_reached ? entry.evidence
+                  : entry.local_pid != 0 && shm::is_stopped(entry.local_pid)
+                      ? Silence::stopped
+                      : Silence::unresponsive);
+  }
+}
+
+void Crawler::settle(Entry& entry, Silence silence, std::string reason) {
+  entry.deadline.reset();
+  entry.silence = silence;
+  entry.reason = std::move(reason);
+  if (silence == Silence::none) return;
+  entry.status.reset();
+  entry.earlier.reset();
+}
+
+inspect::Question Crawler::question_for(const Entry& entry) const {
+  return {.topic = inspect::Question::Topic::status,
+          .most_peers = most_peers_,
+          .known_directories = {entry.last_summary ? entry.last_summary->directory : 0,
+                                largest_directory_.second}};
+}
+
+void Crawler::ask(Entry& entry) {
+  const bool is_known_silent =
+      entry.silence == Silence::unresponsive || entry.silence == Silence::unreachable;
+  if (entry.silence != Silence::stopped && std::ranges::any_of(entry.calls, &Call::has_asked))
+    return is_known_silent && entry.local_pid == 0 ? settle(entry, Silence::unresponsive) : void();
+  hang_up(entry);
+  entry.evidence = Silence::unreachable;
+  entry.socket_name.empty() ? ask_by_tcp(entry) : ask_here(entry);
+  if (entry.calls.empty() || is_known_silent) return;
+  entry.deadline = now() + kPatience;
+  awaited_.push_back(&entry);
+}
+
+void Crawler::ask_here(Entry& entry) {
+  if (entry.silence == Silence::stopped && shm::is_stopped(entry.local_pid)) return;
+  const inspect::Question question = question_for(entry);
+  LocalCall call(entry.socket_name, question, entry.asks_as_owner ? user_ : std::nullopt);
+  if (call.failure != 0 && call.failure != EAGAIN) return settle(entry, Silence::gone);
+  // Earlier calls were never taken, and have filled its backlog.
+  const ucred owner = call.failure == EAGAIN ? owner_of(entry) : call.owner;
+  if (owner.uid != user_) {
+    entry.local_pid = 0;
+    entry.socket_name.clear();
+    return entry.is_member ? ask_by_tcp(entry) : void();
+  }
+  entry.local_pid = owner.pid;
+  if (shm::is_stopped(owner.pid)) return settle(entry, Silence::stopped);
+  if (call.failure != 0) return settle(entry, Silence::unresponsive);
+  add_call(entry, std::move(call.socket), question, true);
+}
+
+void Crawler::ask_by_tcp(Entry& entry) {
+  const Address address =
+      entry.contact ? Address::from_bytes(entry.contact->address.data()) : Address();
+  if (!address.has(Address::kTcp))
+    return settle(entry, Silence::barred, "it has no TCP, and no socket here");
+  if (entry.contact->issuer == 0)
+    return settle(entry, Silence::barred, "a server answers only on its own node");
+  if (!routes_) routes_.emplace(find_interfaces(), Settings(), Ip());
+  inspect::Question question = question_for(entry);
+  question.sign(*entry.contact);
+  for (const Ip& ip : routes_->towards(address)) {
+    try {
+      add_call(entry, tcp::Socket::connect(ip, address.port, 0), question, false);
+    } catch (const Error& error) {
+      if (error.code() == ECONNREFUSED) entry.evidence = Silence::gone;
+    }
+  }
+  if (entry.calls.empty()) settle(entry, entry.evidence);
+}
+
+void Crawler::add_call(Entry& entry, UniqueFd socket, const inspect::Question& question,
+                       bool has_asked) {
+  const int descriptor = socket.get();
+  events_.add(descriptor, descriptor);
+  if (!has_asked) events_.change(descriptor, EPOLLOUT, descriptor);
+  entry.calls.push_back({entry, std::move(socket), question, has_asked});
+  calls_[descriptor] = &entry.calls.back();
+}
+
+void Crawler::hang_up(Entry& entry) {
+  for (const Call& call : entry.calls) calls_.erase(call.socket.get());
+  entry.calls.clear();
+}
+
+void Crawler::advance(Call& call) {
+  const int socket = call.socket.get();
+  Entry& entry = call.entry;
+  char piece[64 << 10];
+  ssize_t size = call.has_asked ? recv(socket, piece, sizeof piece, 0)
+                                : send(socket, &call.question, sizeof call.question, MSG_NOSIGNAL);
+  if (size > 0 && !std::exchange(call.has_asked, true))
+    return events_.change(socket, EPOLLIN, socket);
+  for (; size > 0 && call.answer.size() < kLongestStatus;
+       size = recv(socket, piece, sizeof piece, 0))
+    call.answer.append(piece, static_cast<size_t>(size));
+  if (size < 0 && errno == EAGAIN) return;
+  try {
+    if (!call.answer.empty()) return take_answer(call);
+    // One that has hung up is closing, or has died with the call in its backlog.
+    if (call.has_asked || errno == ECONNREFUSED) entry.evidence = Silence::gone;
+  } catch (const Error& error) {
+    // Something else has its port by now, or that address leads to another host.
+    entry.evidence = error.code() == FI_ECONNREFUSED ? Silence::gone : Silence::barred;
+    entry.reason = error.text();
+  }
+  calls_.erase(socket);
+  entry.calls.remove_if([&](const Call& each) { return &each == &call; });
+  if (entry.calls.empty()) settle(entry, entry.evidence, entry.reason);
+}
+
+// Throws, having changed nothing, if it is no status.
+void Crawler::take_answer(Call& call) {
+  Entry& entry = call.entry;
+  const bool is_local = call.question.to == 0;
+  if (is_local && call.answer == inspect::kUserRefusal) {
+    if (geteuid() != 0 || std::exchange(entry.asks_as_owner, true))
+      throw Error(FI_EACCES, kRefused);
+    hang_up(entry);
+    entry.deadline.reset();
+    std::erase(awaited_, &entry);
+    return to_ask_.push_back(&entry);
+  }
+  std::optional<Status> status = Status::decode(
+      is_local ? call.answer : open_answer(call.answer, call.question, entry.contact->key));
+  if (!status || status->summary.id != entry.id)
+    throw Error(FI_EINVAL, call.answer.starts_with('{') ? "it runs another version of keel"
+                                                        : "its answer is malformed");
+  hang_up(entry);
+  settle(entry, Silence::none);
+  entry.last_summary = status->summary;
+  entry.earlier = std::exchange(entry.status, std::move(status));
+  if (!entry.is_member && !names_a_member(*entry.status)) return;
+  const bool is_first = directories_.empty();
+  entry.is_member = true;
+  learn_from(*entry.status);
+  if (!is_first) return;
+  for (auto& [id, other] : entries_)
+    if (other.status && !other.is_member && names_a_member(*other.status)) join(other);
+}
+
+bool Crawler::names_a_member(const Status& status) const {
+  return directories_.contains(status.summary.directory) ||
+         std::ranges::any_of(status.contacts, [&](const inspect::Contact& contact) {
+           const auto found = entries_.find(inspect::id_in(contact));
+           return found != entries_.end() && found->second.is_member;
+         });
+}
+
+// One that is here has been asked already.
+void Crawler::join(Entry& entry) {
+  if (std::exchange(entry.is_member, true)) return;
+  if (entry.status) return learn_from(*entry.status);
+  if (entry.calls.empty() && entry.silence == Silence::none &&
+      (entry.socket_name.empty() || std::ranges::count(to_ask_, &entry) == 0))
+    to_ask_.push_back(&entry);
+}
+
+void Crawler::learn_from(const Status& status) {
+  directories_.insert(status.summary.directory);
+  largest_directory_ =
+      std::max(largest_directory_, {status.contacts.size(), status.summary.directory});
+  for (const inspect::Contact& contact : status.contacts) {
+    const uint64_t id = inspect::id_in(contact);
+    if (id == 0) continue;
+    Entry& entry = entries_[id];
+    entry.id = id;
+    // A call that is under way needs the key that it was made with.
+    if (!entry.contact || entry.contact->issuer == 0) entry.contact = contact;
+    join(entry);
+  }
+}
+
+Endpoints Crawler::members() const {
+  Endpoints all;
+  for (const auto& [id, entry] : entries_)
+    if (entry.is_member) all[id] = &entry;
+  return all;
+}
+
+std::set<pid_t> Crawler::outsiders() const {
+  std::set<pid_t> pids;
+  for (const auto& [id, entry] : entries_)
+    if (entry.last_summary || entry.silence == Silence::stopped) pids.insert(entry.local_pid);
+  for (const auto& [id, entry] : entries_)
+    if (entry.is_member) pids.erase(entry.local_pid);
+  return pids;
+}
+
+}  // namespace keel::info::job

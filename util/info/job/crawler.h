@@ -1,0 +1,84 @@
+// Finds a job's endpoints, and asks them all at once. Each answer names more of them.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <set>
+
+#include "base/event_set.h"
+#include "info/job/endpoint.h"
+#include "transport/tcp/routes.h"
+
+namespace keel::info::job {
+
+class Crawler {
+ public:
+  // A PID of 0 means this user's first job here. Throws if there is no such job.
+  Crawler(pid_t pid, uint16_t most_peers);
+
+  // An endpoint that stays silent delays only the first look at it.
+  void look();
+
+  Endpoints members() const;
+  // This user's processes here that are not of the job.
+  std::set<pid_t> outsiders() const;
+
+ private:
+  struct Entry;
+  // One connection. An endpoint on another node gets one at each of its addresses.
+  struct Call {
+    Entry& entry;
+    UniqueFd socket;
+    inspect::Question question;
+    bool has_asked;
+    std::string answer{};
+  };
+  struct Entry : Endpoint {
+    uint64_t id = 0;
+    bool is_member = false;
+    bool asks_as_owner = false;
+    std::list<Call> calls;
+    // While the look waits for it.
+    std::optional<Nanos> deadline;
+    // What the calls that have failed say of it.
+    Silence evidence = Silence::unreachable;
+  };
+
+  void find_local();
+  bool find_seed();
+  void join(Entry& entry);
+  void learn_from(const Status& status);
+  bool names_a_member(const Status& status) const;
+
+  inspect::Question question_for(const Entry& entry) const;
+  void ask(Entry& entry);
+  void ask_here(Entry& entry);
+  void ask_by_tcp(Entry& entry);
+  void add_call(Entry& entry, UniqueFd socket, const inspect::Question& question, bool has_asked);
+  void advance(Call& call);
+  void take_answer(Call& call);
+  void hang_up(Entry& entry);
+  void settle(Entry& entry, Silence silence, std::string reason = {});
+  void give_up_overdue();
+  bool is_awaiting() const;
+
+  const pid_t pid_;
+  const uint16_t most_peers_;
+  const size_t most_calls_;
+  std::optional<tcp::Routes> routes_;
+  EventSet events_;
+  // By descriptor.
+  std::map<int, Call*> calls_;
+  std::map<uint64_t, Entry> entries_;
+  std::deque<Entry*> to_ask_;
+  // In the order of their deadlines. Some have been settled since.
+  std::deque<Entry*> awaited_;
+  // The members' directories, and the largest.
+  std::set<uint64_t> directories_;
+  std::pair<size_t, uint64_t> largest_directory_{};
+  std::optional<uid_t> user_;
+  bool has_looked_ = false;
+};
+
+}  // namespace keel::info::job

@@ -1,0 +1,78 @@
+#include "info/job/show.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <boost/algorithm/string/replace.hpp>
+#include <fstream>
+#include <thread>
+
+#include "info/job/crawler.h"
+#include "info/job/output.h"
+
+namespace keel::info::job {
+namespace {
+
+constexpr Nanos kLookInterval = kSecond;
+// Each look costs a rank as much as it lists. Only the page's matrix needs all.
+constexpr uint16_t kUsualPeersListed = 32;
+constexpr size_t kUsualRows = 32;
+
+Screen screen_now() {
+  winsize size{};
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0) return {kUsualRows};
+  const char* no_colour = std::getenv("NO_COLOR");
+  return {size.ws_row != 0 ? size.ws_row - 1U : kUsualRows,
+          no_colour == nullptr || *no_colour == '\0'};
+}
+
+// Each frame goes over the last, so that nothing flickers. Lines do not wrap while it is drawn, or
+// the top would scroll away.
+std::string as_frame(std::string text) {
+  if (isatty(STDOUT_FILENO) == 0) return text + "\n";
+  boost::replace_all(text, "\n", "\n\033[K");
+  return "\033[?7l\033[H\033[K" + text + "\033[J\033[?7h";
+}
+
+void write_page(const std::string& path, const std::string& page) {
+  std::ofstream file(path);
+  file << page;
+  file.close();
+  if (!file) throw system_error(("write " + path).c_str());
+}
+
+}  // namespace
+
+int show(const Request& request) {
+  if (request.watches + request.json + request.prometheus > 1)
+    throw Error(FI_EINVAL, "give only one of --watch, --json and --prometheus");
+  std::optional<Crawler> crawler;
+  try {
+    crawler.emplace(request.pid, request.html_file ? UINT16_MAX : kUsualPeersListed);
+  } catch (const Error& error) {
+    std::fprintf(stderr, "keel-info: %s\n", error.what());
+    return 1;
+  }
+  Nanos began = now();
+  crawler->look();
+  for (;;) {
+    // Those that have answered last must get some time too.
+    const Nanos pause = std::max(began + kLookInterval - now(), kLookInterval / 2);
+    std::this_thread::sleep_for(std::chrono::nanoseconds(pause));
+    began = now();
+    crawler->look();
+    Job job(crawler->members(), crawler->outsiders());
+    const Diagnosis diagnosis(job);
+    if (request.html_file) write_page(*request.html_file, as_html(job, diagnosis));
+    const std::string text = request.json         ? as_json(job, diagnosis)
+                             : request.prometheus ? as_prometheus(job)
+                                                  : as_text(job, diagnosis, screen_now());
+    std::fputs((request.watches ? as_frame(text) : text).c_str(), stdout);
+    checked(std::fflush(stdout), "write the output");
+    const bool has_ended = std::ranges::all_of(
+        job.members, [](const Member& member) { return member.silence == Silence::gone; });
+    if (!request.watches || has_ended) return diagnosis.is_bad && !request.watches ? 1 : 0;
+  }
+}
+
+}  // namespace keel::info::job
