@@ -1,6 +1,6 @@
 ACLOCAL_AMFLAGS = -I m4
 
-DEFS = $(KEEL_DEFINES) -DKEEL_VERSION='"$(VERSION)"'
+DEFS = $(KEEL_DEFINES) -DKEEL_VERSION='"$(VERSION)"' -DKEEL_SYSCONF_DIR='"$(sysconfdir)"'
 AM_CPPFLAGS = -I$(srcdir)/include -I$(srcdir)/prov/keel/src -I$(srcdir)/util -I$(srcdir) \
 	$(FABRIC_CFLAGS) $(IBVERBS_CFLAGS) $(RDMACM_CFLAGS) $(SODIUM_CFLAGS) $(CMOCKA_CFLAGS)
 AM_CXXFLAGS = $(KEEL_CXXFLAGS)

@@ -26,7 +26,7 @@ AC_ARG_WITH([provider-dir],
 AC_ARG_ENABLE([werror],
   [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
 AC_ARG_ENABLE([debug],
-  [AS_HELP_STRING([--enable-debug], [assert invariants, and allocate each request on its own])])
+  [AS_HELP_STRING([--enable-debug], [assert invariants])])
 AC_ARG_ENABLE([sanitizers],
   [AS_HELP_STRING([--enable-sanitizers=LIST], [build with -fsanitize=LIST, such as address,undefined])],
   [], [enable_sanitizers=no])
@@ -69,6 +69,9 @@ AS_IF([test "$enable_debug" = yes], [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -DKEEL_DEBUG"
 AS_IF([test "$enable_sanitizers" != no],
   [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fsanitize=$enable_sanitizers -fno-sanitize-recover=all"
    KEEL_CXXFLAGS="$KEEL_CXXFLAGS -fno-omit-frame-pointer -DKEEL_SANITIZED"])
+dnl The pools tell AddressSanitizer of their cells only in a debug build.
+AS_CASE([$enable_sanitizers], [*address*],
+  [KEEL_CXXFLAGS="$KEEL_CXXFLAGS -DKEEL_DEBUG -DKEEL_ADDRESS_SANITIZED"])
 KEEL_TRY_FLAG([-fno-plt], [KEEL_CXXFLAGS])
 AC_SUBST([KEEL_CXXFLAGS])
 

@@ -134,6 +134,10 @@ void print_text(const Json& survey) {
   if (survey.contains("peer"))
     line(("peer " + text_of(survey["peer"]["pid"])).c_str(),
          text_of(survey["peer"]["path"]) + ": " + text_of(survey["peer"]["reason"]));
+  std::string files;
+  for (const Json& path : survey["settings_files"])
+    files += (files.empty() ? "" : ", ") + text_of(path);
+  line("settings files", files);
   std::printf("\n");
   for (const Json& setting : survey["settings"])
     std::printf("%-25s%s (%s)\n", text_of(setting["name"]).c_str(),

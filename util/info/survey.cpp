@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/path_name.h"
+#include "base/settings_files.h"
 #include "base/words.h"
 #include "client/job.h"
 #include "client/pattern.h"
@@ -144,20 +145,29 @@ class Survey {
   }
 
   bool read_settings() {
+    report_["settings_files"] = SettingsFiles::usual_paths();
+    for (const std::string& complaint : unknown_settings(environ)) note("setting", complaint, "");
+    bool is_good = true;
+    try {
+      const SettingsFiles& files = SettingsFiles::usual();
+      for (const std::string& complaint : files.complaints()) note("setting", complaint, "");
+      settings_ = files.load([](const SettingSpec& spec) { return std::getenv(spec.variable); });
+    } catch (const Error& error) {
+      note("setting", error.text(), "correct the file");
+      is_good = false;
+    }
+    const SettingsFiles* files = SettingsFiles::if_read();
     for (const SettingSpec& spec : setting_specs()) {
       const char* value = std::getenv(spec.variable);
-      report_["settings"].push_back({{"name", spec.variable},
-                                     {"value", value != nullptr ? value : spec.fallback},
-                                     {"source", value != nullptr ? "environment" : "default"}});
+      const SettingsFiles::Line* line = files != nullptr ? files->find(spec) : nullptr;
+      const SettingsFiles::Line given = is_given(value) ? SettingsFiles::Line{value, "environment"}
+                                        : line != nullptr
+                                            ? *line
+                                            : SettingsFiles::Line{spec.fallback, "default"};
+      report_["settings"].push_back(
+          {{"name", spec.variable}, {"value", given.value}, {"source", given.place}});
     }
-    for (const std::string& complaint : unknown_settings(environ)) note("setting", complaint, "");
-    try {
-      settings_ = load_settings([](const SettingSpec& spec) { return std::getenv(spec.variable); });
-      return true;
-    } catch (const Error& error) {
-      note("setting", error.text(), "");
-      return false;
-    }
+    return is_good;
   }
 
   bool find_provider() {
@@ -214,7 +224,7 @@ class Survey {
           });
       if (!self.ip.is_unspecified())
         try_transport("tcp", [&] {
-          if (is_iface_for_verbs) unsetenv("FI_KEEL_IFACE");
+          if (is_iface_for_verbs) setenv("FI_KEEL_IFACE", "auto", 1);
         });
       has_tcp_ = !self.ip.is_unspecified();
       if (!has_tcp_)

@@ -38,7 +38,7 @@ works with no tuning, and says why.
 %install
 %make_install
 # The provider needs no module where libfabric finds it by itself.
-rm -r %{buildroot}%{_datadir}/keel
+rm -r %{buildroot}%{_datadir}/keel/modulefiles
 
 %files
 %license LICENSE
@@ -47,6 +47,7 @@ rm -r %{buildroot}%{_datadir}/keel
 %dir %{_libdir}/libfabric
 %{_libdir}/libfabric/libkeel-fi.so
 %{_libdir}/pkgconfig/keel.pc
+%{_datadir}/keel
 %{_includedir}/rdma/fi_ext_keel.h
 %{_mandir}/man1/keel-*.1*
-%{_mandir}/man7/fi_keel.7*
+%{_mandir}/man7/*keel*.7*

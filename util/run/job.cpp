@@ -64,6 +64,18 @@ bool Job::makes_no_windows() const {
          run::makes_no_windows(std::span(command_).subspan(launcher_ + 1));
 }
 
+bool Job::is_fault_tolerant() const {
+  for (size_t i = 1; i < command_.size(); ++i) {
+    const std::string& word = command_[i];
+    if (word != "--with-ft" && !word.starts_with("--with-ft=")) continue;
+    const std::string value = word != "--with-ft"       ? word.substr(word.find('=') + 1)
+                              : i + 1 < command_.size() ? command_[i + 1]
+                                                        : "";
+    return parse_switch(value).value_or(true);
+  }
+  return parse_switch(value_of("OMPI_MCA_mpi_ft_enable").value_or("0")).value_or(false);
+}
+
 bool Job::has_one_node() const {
   // A launcher with no arguments is only named, for --print.
   if (launcher_ + 1 >= command_.size() || command_[launcher_].ends_with("mpirun_rsh") ||

@@ -28,6 +28,8 @@ class Job {
   bool makes_no_windows() const;
   bool lacks_libfabric() const { return lacks_libfabric_; }
   bool has_one_node() const;
+  // It has Open MPI's option for fault tolerance.
+  bool is_fault_tolerant() const;
   // What the ranks will get for a variable, from the launcher's options or else the environment.
   std::optional<std::string> value_of(const std::string& variable) const;
 

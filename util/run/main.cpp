@@ -48,7 +48,7 @@ int start(int count, char** arguments) {
   char** command = arguments + optind;
   if (optind == count && !prints) return client::refuse_arguments(kUsage);
 
-  const Plan plan = plan_for(Job({command, arguments + count}), all_traffic);
+  const Plan plan = plan_for(Job({command, arguments + count}), all_traffic, prints);
   for (const std::string& notice : plan.notices)
     std::fprintf(stderr, "keel-run: %s\n", notice.c_str());
   if (prints) {

@@ -45,6 +45,15 @@ constexpr Setting kSettings[] = {
     {kIntelMpi, "I_MPI_FABRICS", "ofi", kTakesNode},
 };
 
+// For these, an empty value is as good as none. It is not so for libfabric's FI_MR_CACHE_*.
+constexpr const char* kLaterSettings[] = {
+    "FI_KEEL_TRANSPORTS",   "FI_KEEL_IFACE",         "FI_KEEL_PORT_RANGE",
+    "FI_KEEL_MAX_QPS",      "FI_KEEL_MAX_RAILS",     "FI_KEEL_CONNECT_TIMEOUT",
+    "FI_KEEL_PEER_TIMEOUT", "FI_KEEL_TRAFFIC_CLASS", "FI_KEEL_SERVICE_LEVEL",
+    "FI_KEEL_EAGER_LIMIT",  "FI_KEEL_SINGLE_COPY",   "FI_KEEL_ASYNC_PROGRESS",
+    "FI_KEEL_HUGE_PAGES",   "FI_KEEL_SHM_DIR",       "FI_KEEL_AUTH_KEY_FILE",
+    "FI_KEEL_STATS",        "FI_LOG_LEVEL"};
+
 using Words = std::vector<std::string>;
 
 Words items_of(const std::string& list, char separator) {
@@ -79,12 +88,20 @@ std::string provider_path(bool is_first) {
 // has both -x and mca_base_env_list, and a script may hide either from us. These clash with
 // neither: version 4 keeps the -x lines of a tuning file in the first, and version 5 reads the
 // second.
-void forward_to_other_nodes(Plan& plan) {
+void forward_to_other_nodes(Plan& plan, bool covers_later_settings) {
   plan.forwarded = {"FI_PROVIDER", "FI_PROVIDER_PATH"};
   for (char** entry = environ; *entry != nullptr; ++entry)
-    if (const std::string name(*entry, std::strcspn(*entry, "="));
-        name.starts_with("FI_") && !plan.variables.contains(name))
+    if (const std::string name(*entry, std::strcspn(*entry, "=")); name.starts_with("FI_") &&
+                                                                   !plan.variables.contains(name) &&
+                                                                   !own_value(name.c_str()).empty())
       plan.forwarded.push_back(name);
+  // Version 4 takes no pattern, and stops at a name that has no variable. So each is made, empty.
+  Words listed = plan.forwarded;
+  for (const char* name : kLaterSettings) {
+    if (!covers_later_settings || !own_value(name).empty()) continue;
+    plan.variables[name] = "";
+    listed.emplace_back(name);
+  }
   const auto extend = [&](const char* variable, const char* usual, char separator,
                           const Words& more) {
     Words items = items_of(own_value(variable, usual), separator);
@@ -92,7 +109,7 @@ void forward_to_other_nodes(Plan& plan) {
       if (std::ranges::count(items, item) == 0) items.push_back(item);
     plan.variables[variable] = boost::join(items, std::string(1, separator));
   };
-  extend("OMPI_MCA_mca_base_env_list_internal", "", ';', plan.forwarded);
+  extend("OMPI_MCA_mca_base_env_list_internal", "", ';', listed);
   extend("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*", ',', {"FI_*"});
 }
 
@@ -102,6 +119,20 @@ bool keeps_node_to_itself(const Job& job, bool all_traffic) {
     return setting.role == kTakesNode && setting.mpi == job.mpi() && value != setting.value &&
            !parse_switch(value).value_or(false);
   });
+}
+
+// Under fault tolerance `pml cm` crashes, and `btl ofi` ends a rank whose send to a dead one fails.
+// What an earlier --print has set is undone.
+Plan plan_without_keel() {
+  Plan plan;
+  for (const auto& [name, ours, other] :
+       {std::tuple("OMPI_MCA_pml", "cm", "ob1"), {"OMPI_MCA_btl", "self,ofi", "^ofi"}})
+    plan.variables[name] = own_value(name, ours) == ours ? other : own_value(name);
+  plan.notices.emplace_back(
+      "nothing will go through keel: under Open MPI's fault tolerance, libfabric's errors would "
+      "end "
+      "the surviving ranks; see docs/mpi.md");
+  return plan;
 }
 
 // Only the windows of `osc rdma` use `btl ofi`, and version 4 sleeps for a second as it closes
@@ -114,7 +145,8 @@ bool is_better_without_btl(const Job& job) {
 
 }  // namespace
 
-Plan plan_for(const Job& job, bool all_traffic) {
+Plan plan_for(const Job& job, bool all_traffic, bool is_for_later) {
+  if (job.is_fault_tolerant()) return plan_without_keel();
   Plan plan;
   const unsigned possible = job.has_wrapper() ? kAnyMpi : job.mpi();
   // The other settings would break an MPI that goes its own way, so it gets none.
@@ -148,7 +180,8 @@ Plan plan_for(const Job& job, bool all_traffic) {
   if (plan.variables.contains("OMPI_MCA_btl") && is_better_without_btl(job))
     plan.variables["OMPI_MCA_btl"] = own_value("OMPI_MCA_btl", "self");
   plan.variables["FI_PROVIDER_PATH"] = provider_path(is_keel_chosen);
-  if ((possible & ~left_alone & kOpenMpi) != 0) forward_to_other_nodes(plan);
+  if ((possible & ~left_alone & kOpenMpi) == 0) return plan;
+  forward_to_other_nodes(plan, is_for_later && (job.is_open_mpi_4() || possible == kAnyMpi));
   return plan;
 }
 

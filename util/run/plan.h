@@ -15,7 +15,8 @@ struct Plan {
   std::vector<std::string> notices;
 };
 
-// Throws if the provider is missing.
-Plan plan_for(const Job& job, bool all_traffic);
+// `is_for_later` says that the user may set more variables before the launcher runs. Throws if the
+// provider is missing.
+Plan plan_for(const Job& job, bool all_traffic, bool is_for_later);
 
 }  // namespace keel::run

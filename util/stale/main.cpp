@@ -276,7 +276,8 @@ int run(int count, char** arguments) {
   };
   offer_own_provider();
   // On one node keel would use shared memory, which has no cache to check.
-  setenv("FI_KEEL_TRANSPORTS", "verbs", 0);
+  const char* transports = std::getenv("FI_KEEL_TRANSPORTS");
+  setenv("FI_KEEL_TRANSPORTS", "verbs", transports == nullptr || *transports == '\0' ? 1 : 0);
   const size_t wrong = job_result(
       2, [&](Rank& rank) { return run_rank(plan, rank); }, std::chrono::hours(1));
   std::printf("%zu transfers moved wrong bytes\n", wrong);

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <cinttypes>
+#include <thread>
 
 #include "info/local_call.h"
 #include "info/processes.h"
@@ -16,6 +17,13 @@ namespace {
 // It allows for one lost SYN.
 constexpr Nanos kPatience = 2 * kSecond;
 constexpr size_t kLongestStatus = 64 << 20;
+// Between the starts of two looks, and between two answers of one endpoint.
+constexpr Nanos kLookInterval = kSecond;
+constexpr Nanos kShortestInterval = kSecond / 2;
+
+void sleep_until(Nanos time) {
+  std::this_thread::sleep_for(std::chrono::nanoseconds(time - now()));
+}
 
 // As many as possible are asked at once, so that those that are silent are waited for together.
 size_t raise_descriptor_limit() {
@@ -85,35 +93,38 @@ void Crawler::find_local() {
 bool Crawler::find_seed() {
   entries_.clear();
   find_local();
-  std::vector<Entry*> local;
-  for (auto& [id, entry] : entries_) local.push_back(&entry);
   const pid_t named = pid_ != 0 ? own_view_of(pid_) : 0;
-  std::ranges::sort(
-      local, {}, [&](Entry* each) { return std::pair(each->local_pid != named, each->local_pid); });
-  const auto is_seed = [&](Entry* each, bool of_any_user) {
-    if (pid_ != 0 && each->local_pid != named) return false;
-    const LocalCall call(each->socket_name, question_for(*each));
-    const ucred owner = call.failure == EAGAIN ? owner_of(*each) : call.owner;
-    user_ = owner.uid;
-    return owner.pid != 0 && (pid_ != 0 ? owner.pid == pid_ : of_any_user || user_ == geteuid());
-  };
-  auto seed = std::ranges::find_if(local, [&](Entry* each) { return is_seed(each, false); });
-  if (seed == local.end() && pid_ == 0 && geteuid() == 0)
-    seed = std::ranges::find_if(local, [&](Entry* each) { return is_seed(each, true); });
-  if (seed == local.end()) return false;
-  (*seed)->is_member = true;
+  std::vector<Entry*> local;
+  std::map<std::tuple<bool, pid_t, uid_t>, std::vector<Entry*>> by_owner;
+  for (auto& [id, entry] : entries_) local.push_back(&entry);
+  std::ranges::sort(local, {}, &Entry::local_pid);
+  for (Entry* entry : local) {
+    // Once a process of this user's has been found, only its other endpoints matter.
+    if (pid_ != 0 ? entry->local_pid != named
+                  : !by_owner.empty() && !std::get<0>(by_owner.begin()->first) &&
+                        entry->local_pid != by_owner.begin()->second.front()->local_pid)
+      continue;
+    const LocalCall call(entry->socket_name, question_for(*entry));
+    const ucred owner = call.failure == EAGAIN ? owner_of(*entry) : call.owner;
+    const bool is_foreign = owner.uid != geteuid();
+    if (pid_ != 0 ? owner.pid == pid_ : owner.pid != 0 && (!is_foreign || geteuid() == 0))
+      by_owner[{is_foreign, owner.pid, owner.uid}].push_back(entry);
+  }
+  if (by_owner.empty()) return false;
+  user_ = std::get<uid_t>(by_owner.begin()->first);
+  for (Entry* entry : by_owner.begin()->second) entry->is_member = true;
   to_ask_.assign(local.begin(), local.end());
   return true;
 }
 
 void Crawler::look() {
-  if (std::exchange(has_looked_, true)) {
-    find_local();
-    for (auto& [id, entry] : entries_) entry.is_member ? to_ask_.push_back(&entry) : hang_up(entry);
-  }
+  if (last_look_) plan_next_look();
+  last_look_ = now();
   for (epoll_event room[256];;) {
-    for (; !to_ask_.empty() && calls_.size() < most_calls_; to_ask_.pop_front())
+    for (; !to_ask_.empty() && calls_.size() < most_calls_; to_ask_.pop_front()) {
+      if (to_ask_.front()->status) sleep_until(to_ask_.front()->answered_at + kShortestInterval);
       ask(*to_ask_.front());
+    }
     const std::span<epoll_event> ready = events_.take(room);
     for (const epoll_event& event : ready)
       if (const auto call = calls_.find(static_cast<int>(event.data.u64)); call != calls_.end())
@@ -131,6 +142,14 @@ void Crawler::look() {
     }
   }
   for (Entry* entry : std::exchange(awaited_, {})) entry->deadline.reset();
+}
+
+void Crawler::plan_next_look() {
+  sleep_until(*last_look_ + kLookInterval);
+  for (auto& [id, entry] : entries_) entry.is_member ? to_ask_.push_back(&entry) : hang_up(entry);
+  std::ranges::sort(to_ask_, {}, &Entry::answered_at);
+  // One that has no TCP may have opened here since.
+  if (std::ranges::count(to_ask_, Silence::barred, &Entry::silence) != 0) find_local();
 }
 
 // A silent endpoint of another job matters only while it may be the one to name the seed.
@@ -196,7 +215,7 @@ void Crawler::ask_here(Entry& entry) {
     return entry.is_member ? ask_by_tcp(entry) : void();
   }
   entry.local_pid = owner.pid;
-  if (shm::is_stopped(owner.pid)) return settle(entry, Silence::stopped);
+  if (!entry.status && shm::is_stopped(owner.pid)) return settle(entry, Silence::stopped);
   if (call.failure != 0) return settle(entry, Silence::unresponsive);
   add_call(entry, std::move(call.socket), question, true);
 }
@@ -280,6 +299,7 @@ void Crawler::take_answer(Call& call) {
                                                         : "its answer is malformed");
   hang_up(entry);
   settle(entry, Silence::none);
+  entry.answered_at = now();
   entry.last_summary = status->summary;
   entry.earlier = std::exchange(entry.status, std::move(status));
   if (!entry.is_member && !names_a_member(*entry.status)) return;

@@ -17,7 +17,8 @@ class Crawler {
   // A PID of 0 means this user's first job here. Throws if there is no such job.
   Crawler(pid_t pid, uint16_t most_peers);
 
-  // An endpoint that stays silent delays only the first look at it.
+  // It begins a second after the last. An endpoint that stays silent delays only the first look at
+  // it.
   void look();
 
   Endpoints members() const;
@@ -39,6 +40,7 @@ class Crawler {
     bool is_member = false;
     bool asks_as_owner = false;
     std::list<Call> calls;
+    Nanos answered_at = 0;
     // While the look waits for it.
     std::optional<Nanos> deadline;
     // What the calls that have failed say of it.
@@ -47,6 +49,7 @@ class Crawler {
 
   void find_local();
   bool find_seed();
+  void plan_next_look();
   void join(Entry& entry);
   void learn_from(const Status& status);
   bool names_a_member(const Status& status) const;
@@ -78,7 +81,7 @@ class Crawler {
   std::set<uint64_t> directories_;
   std::pair<size_t, uint64_t> largest_directory_{};
   std::optional<uid_t> user_;
-  bool has_looked_ = false;
+  std::optional<Nanos> last_look_;
 };
 
 }  // namespace keel::info::job

@@ -140,9 +140,10 @@ std::string wait_graph(const Job& job) {
   std::map<std::pair<size_t, size_t>, double> waits;
   for (Index each = 0; each < job.members.size(); ++each)
     if (const auto& shares = job.members[each].shares)
-      for (const auto& [other, share] : shares->waiting_for)
-        waits[{group_of[each], group_of[other]}] +=
-            share / static_cast<double>(groups[group_of[each]].size());
+      for (const auto& [other, share] : shares->waiting_for) {
+        double& longest = waits[{group_of[each], group_of[other]}];
+        longest = std::max(longest, share);
+      }
 
   std::string drawing =
       R"(<defs><marker id="tip" viewBox="0 0 10 10" refX="6" refY="5" markerWidth="14" markerHeight="14" )"
@@ -163,7 +164,7 @@ std::string wait_graph(const Job& job) {
     drawing += format(
         R"svg(<path d="%s" fill="none" stroke="#566070" stroke-width="%.1f" marker-end="url(#tip)"><title>%s</title></path>)svg"
         "\n",
-        path.c_str(), 1 + 3 * std::min(share, 1.0),
+        path.c_str(), 1 + 3 * share,
         escaped(name_of(job, groups[ends.first]) + " for " + name_of(job, groups[ends.second]) +
                 ": " + percent_text(share) + " of the time")
             .c_str());

@@ -7,8 +7,9 @@
 namespace keel::info::job {
 
 struct Screen {
-  // For the two tables together, with the lines around them.
   size_t rows;
+  // Sentences are wrapped at this.
+  size_t columns = SIZE_MAX;
   // If set, what the findings are about stands out.
   bool has_colour = false;
 };

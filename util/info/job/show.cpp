@@ -5,7 +5,6 @@
 
 #include <boost/algorithm/string/replace.hpp>
 #include <fstream>
-#include <thread>
 
 #include "info/job/crawler.h"
 #include "info/job/output.h"
@@ -13,7 +12,6 @@
 namespace keel::info::job {
 namespace {
 
-constexpr Nanos kLookInterval = kSecond;
 // Each look costs a rank as much as it lists. Only the page's matrix needs all.
 constexpr uint16_t kUsualPeersListed = 32;
 constexpr size_t kUsualRows = 32;
@@ -23,7 +21,7 @@ Screen screen_now() {
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0) return {kUsualRows};
   const char* no_colour = std::getenv("NO_COLOR");
   return {size.ws_row != 0 ? size.ws_row - 1U : kUsualRows,
-          no_colour == nullptr || *no_colour == '\0'};
+          size.ws_col != 0 ? size.ws_col : SIZE_MAX, no_colour == nullptr || *no_colour == '\0'};
 }
 
 // Each frame goes over the last, so that nothing flickers. Lines do not wrap while it is drawn, or
@@ -53,13 +51,8 @@ int show(const Request& request) {
     std::fprintf(stderr, "keel-info: %s\n", error.what());
     return 1;
   }
-  Nanos began = now();
   crawler->look();
   for (;;) {
-    // Those that have answered last must get some time too.
-    const Nanos pause = std::max(began + kLookInterval - now(), kLookInterval / 2);
-    std::this_thread::sleep_for(std::chrono::nanoseconds(pause));
-    began = now();
     crawler->look();
     Job job(crawler->members(), crawler->outsiders());
     const Diagnosis diagnosis(job);

@@ -8,6 +8,16 @@ std::string styled(const std::string& line, const char* style, bool is_on) {
   return is_on ? format("\033[%sm%s\033[m\n", style, line.c_str()) : line + "\n";
 }
 
+std::string wrapped(std::string text, size_t columns) {
+  for (size_t start = 0; text.size() - start > columns;) {
+    const size_t space = text.rfind(' ', start + columns);
+    if (space == std::string::npos || space <= start + 1) break;
+    text.replace(space, 1, "\n  ");
+    start = space + 1;
+  }
+  return text;
+}
+
 std::string text_of(const Table& table, bool has_colour) {
   std::vector<int> widths;
   for (size_t column = 0; column < table.titles.size(); ++column) {
@@ -42,11 +52,12 @@ std::string title_of(const Job& job) {
 std::string as_text(const Job& job, const Diagnosis& diagnosis, const Screen& screen) {
   std::string text;
   for (const Finding& finding : diagnosis.findings)
-    text += styled(finding.text, "1", screen.has_colour);
-  for (const std::string& note : diagnosis.notes) text += "note: " + note + "\n";
+    text += styled(wrapped(finding.text, screen.columns), "1", screen.has_colour);
+  for (const std::string& note : diagnosis.notes)
+    text += wrapped("note: " + note, screen.columns) + "\n";
   constexpr size_t kFrameRows = 7;
   constexpr size_t kLeastRows = 6;
-  const size_t taken = kFrameRows + diagnosis.findings.size() + diagnosis.notes.size();
+  const size_t taken = kFrameRows + static_cast<size_t>(std::ranges::count(text, '\n'));
   const size_t room = std::max(screen.rows, taken + kLeastRows) - taken;
   const Table members = member_table(job, room - std::min(job.routes.size(), room / 3));
   text += "\n" + title_of(job) + "\n" + text_of(members, screen.has_colour);

@@ -32,6 +32,7 @@ Associations::Associations(User& own_user, const std::vector<TransportSlot>& own
       pool(own_stats),
       peer_timeout_(settings.peer_timeout),
       longest_attempt_(settings.connect_timeout + 8 * kSecond),
+      shared_settings_(SharedSettings::of(settings)),
       last_id_(random_id() >> 1) {}
 
 void Associations::survey_transports() noexcept {

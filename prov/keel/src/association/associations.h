@@ -225,6 +225,7 @@ class Associations {
   // The most that one attempt to connect adds to a silence.
   const Nanos longest_attempt_;
   const Whoami whoami_;
+  const SharedSettings shared_settings_;
   std::set<std::string, std::less<>> host_names_;
   uint64_t last_id_;
   // It advances only while this endpoint is being driven.

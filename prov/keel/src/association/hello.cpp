@@ -54,6 +54,7 @@ bool Associations::greet(Association& association) noexcept {
     if (slot.transport && slot.transport->spare_ip() != Ip())
       hello.spare_ip = slot.transport->spare_ip();
   std::copy_n(whoami_.host, hello.host.size() - 1, hello.host.begin());
+  hello.settings = shared_settings_;
   on_link.has_greeted =
       association.say(control_header(Control::hello), std::as_bytes(std::span(&hello, 1)));
   if (on_link.has_greeted) association.on_link().told = association.delivered;
@@ -99,6 +100,9 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   if (!hello || on_link.is_joined)
     return association.reject("a hello that is malformed or out of turn");
   association.identity = {keep_host_name(hello->host.data()), hello->pid, hello->rank};
+  // Only ranks are of one job. These settings mean nothing within a node.
+  if (link.caps.can_break && whoami_.rank && hello->rank >= 0 && !self.has(Address::kNamed))
+    shared_settings_.compare(hello->settings, [&] { return user.describe(association); });
 
   if (association.has_begun() && hello->id != association.peer_id) {
     if (on_link.has_greeted ? (on_link.own_flags & kClean) == 0 : !is_clean(association))

@@ -2,7 +2,7 @@
 // docs/protocol.md describes the exchanges.
 #pragma once
 
-#include "base/settings.h"
+#include "association/agreement.h"
 #include "transport/link.h"
 
 namespace keel::association {
@@ -74,10 +74,11 @@ struct Hello {
   // As in Transport.
   Ip spare_ip{};
   std::array<char, 64> host{};
+  SharedSettings settings{};
 
   // Nothing if it is malformed. The host's name is made fit to print.
   static std::optional<Hello> parse(std::span<const std::byte> bytes) noexcept;
 };
-static_assert(sizeof(Hello) == 144);
+static_assert(sizeof(Hello) == 160);
 
 }  // namespace keel::association

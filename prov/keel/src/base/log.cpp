@@ -13,7 +13,7 @@
 
 #include "base/hash.h"
 #include "base/per_process.h"
-#include "base/settings.h"
+#include "base/settings_files.h"
 #include "base/threads.h"
 #include "base/whoami.h"
 
@@ -108,13 +108,18 @@ bool names_own(std::string_view line, std::string_view name) {
   return false;
 }
 
-// Calls `visit(name, value)` for each setting that the line names and the user has set.
+// Calls `visit(name, value, place)` for each setting that the line names and the user has set. The
+// place is empty for the environment.
 template <class Visit>
 void each_setting_in(std::string_view line, Visit visit) {
+  const SettingsFiles* files = SettingsFiles::if_read();
   for (const SettingSpec& spec : setting_specs()) {
-    const char* value = std::getenv(spec.variable);
-    if (value != nullptr && *value != '\0' && names_own(line, spec.variable))
-      visit(std::string_view(spec.variable), std::string_view(value));
+    if (!names_own(line, spec.variable)) continue;
+    if (const char* value = std::getenv(spec.variable); is_given(value)) {
+      visit(spec.variable, value, "");
+    } else if (const SettingsFiles::Line* given = files != nullptr ? files->find(spec) : nullptr) {
+      visit(spec.variable, given->value, given->place);
+    }
   }
 }
 
@@ -159,11 +164,12 @@ void tell_user(std::string_view line) noexcept {
   if (attached_provider == nullptr) return;
   if (is_background_thread()) return defer(Destination::user, line);
   Warning warning(line);
-  each_setting_in(line, [&](std::string_view name, std::string_view value) {
+  each_setting_in(line, [&](std::string_view name, std::string_view value, std::string_view place) {
     if (line.substr(line.find(name) + name.size()).starts_with('=')) return;
     for (const std::string_view part :
          {std::string_view("; "), name, {"=\""}, value.substr(0, 100), {"\""}})
       warning.append(part);
+    if (!place.empty()) warning.append(" in "), warning.append(place);
   });
   static std::atomic<uint64_t> told[256];
   if (const char* text = warning.signed_once(told))
@@ -180,7 +186,7 @@ void tell_if_set(std::string_view cause) noexcept {
   };
   constexpr std::string_view kOfPeer = "peer's FI_";
   bool tells = cause.find(kOfPeer) != std::string_view::npos && is_news(kOfPeer);
-  each_setting_in(cause, [&](std::string_view name, std::string_view) { tells |= is_news(name); });
+  each_setting_in(cause, [&](std::string_view name, auto&&...) { tells |= is_news(name); });
   if (tells) tell_user(cause);
 }
 

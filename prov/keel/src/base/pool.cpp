@@ -4,6 +4,14 @@
 
 #include "base/error.h"
 
+#ifdef KEEL_ADDRESS_SANITIZED
+#include <sanitizer/asan_interface.h>
+#include <sanitizer/lsan_interface.h>
+#define KEEL_TELL_SANITIZER(call) call
+#else
+#define KEEL_TELL_SANITIZER(call)
+#endif
+
 namespace keel {
 namespace {
 
@@ -14,8 +22,20 @@ constexpr size_t kBytesPerCut = 4096;
 
 }  // namespace
 
+#ifdef KEEL_DEBUG
+void CellPool::show([[maybe_unused]] Cell* cell) noexcept {
+  KEEL_TELL_SANITIZER(__asan_unpoison_memory_region(cell, cell_size_));
+  ++cells_in_use_;
+}
+
+void CellPool::hide([[maybe_unused]] Cell* cell) noexcept {
+  KEEL_TELL_SANITIZER(__asan_poison_memory_region(cell, cell_size_));
+  --cells_in_use_;
+}
+#endif
+
 CellPool::~CellPool() {
-  KEEL_ASSERT(partly_used_.empty());
+  KEEL_ASSERT(cells_in_use_ == 0 && partly_used_.empty());
   while (!unused_.empty()) unmap(unused_.front());
   if (current_ != nullptr) unmap(*current_);
 }
@@ -23,6 +43,8 @@ CellPool::~CellPool() {
 void CellPool::unmap(Slab& slab) noexcept {
   const Mapping memory = std::move(slab.memory);
   slab.~Slab();
+  KEEL_TELL_SANITIZER(__lsan_unregister_root_region(&slab, kSlabBytes));
+  KEEL_TELL_SANITIZER(__asan_unpoison_memory_region(&slab, kSlabBytes));
 }
 
 CellPool::Slab& CellPool::next_slab() {
@@ -35,6 +57,8 @@ CellPool::Slab& CellPool::next_slab() {
   try {
     Mapping memory = Mapping::aligned(kSlabBytes);
     void* start = memory.as<void>();
+    // What an open endpoint's requests point to is no leak at exit.
+    KEEL_TELL_SANITIZER(__lsan_register_root_region(start, kSlabBytes));
     return *new (start) Slab{std::move(memory), {}};
   } catch (const Error&) {
     throw std::bad_alloc();
@@ -49,6 +73,7 @@ void CellPool::refill() {
     const size_t count = std::min(capacity() - slab.cut, kBytesPerCut / cell_size_);
     auto* cells = reinterpret_cast<std::byte*>(&slab + 1) + slab.cut * cell_size_;
     for (size_t i = count; i-- > 0;) free_ = new (cells + i * cell_size_) Cell{free_};
+    KEEL_TELL_SANITIZER(__asan_poison_memory_region(cells, count * cell_size_));
     slab.cut += count;
   }
   slab.taken = slab.cut;

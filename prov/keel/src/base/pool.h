@@ -26,6 +26,7 @@ class CellPool {
   void* take() {
     if (free_ == nullptr) [[unlikely]]
       refill();
+    show(free_);
     return std::exchange(free_, free_->next);
   }
 
@@ -34,10 +35,12 @@ class CellPool {
     Slab& slab = *slab_of(cell);
     if (&slab == current_) [[likely]] {
       cell->next = std::exchange(free_, cell);
-      return;
+      return hide(cell);
     }
+    const bool was_full = slab.free == nullptr;
     cell->next = std::exchange(slab.free, cell);
-    if (--slab.taken == 0 || cell->next == nullptr) [[unlikely]]
+    hide(cell);
+    if (--slab.taken == 0 || was_full) [[unlikely]]
       refile(slab);
   }
 
@@ -61,6 +64,14 @@ class CellPool {
     return reinterpret_cast<Slab*>(reinterpret_cast<uintptr_t>(cell) & ~(kSlabBytes - 1));
   }
   size_t capacity() const { return (kSlabBytes - sizeof(Slab)) / cell_size_; }
+  // AddressSanitizer knows only the heap. These tell it which cells are in use, and count them.
+#ifdef KEEL_DEBUG
+  void show(Cell* cell) noexcept;
+  void hide(Cell* cell) noexcept;
+#else
+  static void show(Cell* /*cell*/) noexcept {}
+  static void hide(Cell* /*cell*/) noexcept {}
+#endif
   void refill();
   Slab& next_slab();
   // For a slab that is no longer full, or no longer used.
@@ -74,24 +85,32 @@ class CellPool {
   List<Slab> partly_used_;
   List<Slab> unused_;
   size_t unused_count_ = 0;
+  // In a debug build.
+  size_t cells_in_use_ = 0;
 };
 
-// The owner destroys every object before the pool. A debug build allocates each object alone, so
-// that sanitizers and the simulation see each one.
+// The simulation allocates each object alone, so that it can make each allocation fail.
+#ifdef KEEL_SIMULATION
+constexpr bool kPoolsUseHeap = true;
+#else
+constexpr bool kPoolsUseHeap = false;
+#endif
+
+// The owner destroys every object before the pool.
 template <class T>
 class Pool {
  public:
   // Whether `make` will need no allocation.
-  bool has_spare() const { return kDebugBuild ? spare_ != nullptr : cells_.has_spare(); }
+  bool has_spare() const { return kPoolsUseHeap ? spare_ != nullptr : cells_.has_spare(); }
   // Members without an initialiser are left unset. Throws std::bad_alloc.
   T& make() {
-    if (!kDebugBuild) return *new (cells_.take()) T;
+    if (!kPoolsUseHeap) return *new (cells_.take()) T;
     return *new (spare_ ? spare_.release() : new Room) T;
   }
 
   void destroy(T& object) noexcept {
     object.~T();
-    if (!kDebugBuild) return cells_.give_back(&object);
+    if (!kPoolsUseHeap) return cells_.give_back(&object);
     delete reinterpret_cast<Room*>(&object);
     try {
       // So that the paths which need a spare are tested too.

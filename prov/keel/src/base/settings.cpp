@@ -229,11 +229,15 @@ Settings load_settings(const std::function<const char*(const SettingSpec&)>& loo
   return settings;
 }
 
-std::vector<std::string> unknown_settings(const char* const* environment) {
+std::string unknown_setting(const std::string& name) {
   std::string known;
   for (const SettingSpec& spec : kSpecs)
     if (spec.parameter != nullptr) known += std::string(known.empty() ? "" : ", ") + spec.variable;
+  return format("%.200s is not a setting and is ignored; the settings are %s", name.c_str(),
+                known.c_str());
+}
 
+std::vector<std::string> unknown_settings(const char* const* environment) {
   std::vector<std::string> complaints;
   for (; environment != nullptr && *environment != nullptr; ++environment) {
     const std::string_view entry = *environment;
@@ -241,8 +245,7 @@ std::vector<std::string> unknown_settings(const char* const* environment) {
     const auto has_name = [&](const SettingSpec& spec) { return name == spec.variable; };
     if (lowered(name).starts_with("fi_keel_") &&
         std::none_of(std::begin(kSpecs), std::end(kSpecs), has_name))
-      complaints.push_back(format("%.200s is not a setting and is ignored; the settings are %s",
-                                  name.c_str(), known.c_str()));
+      complaints.push_back(unknown_setting(name));
   }
   return complaints;
 }

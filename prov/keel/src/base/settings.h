@@ -1,4 +1,4 @@
-// The environment variables that steer keel.
+// The settings that steer keel, and their names as environment variables.
 #pragma once
 
 #include <cstddef>
@@ -74,7 +74,9 @@ std::span<const SettingSpec> setting_specs();
 // `lookup` returns a variable's text, or null. Throws an Error that names a bad value.
 Settings load_settings(const std::function<const char*(const SettingSpec&)>& lookup);
 
-// One complaint for each FI_KEEL_* name in `environment` that is not a setting.
+// The complaint about a name that is not a setting's.
+std::string unknown_setting(const std::string& name);
+// One for each FI_KEEL_* name in `environment` that is not a setting.
 std::vector<std::string> unknown_settings(const char* const* environment);
 
 }  // namespace keel

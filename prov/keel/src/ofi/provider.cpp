@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
+#include "base/settings_files.h"
 #include "ofi/domain.h"
 #include "ofi/fabric.h"
 
@@ -45,7 +46,9 @@ void refuse(int code, const char* complaint) { throw Error(code, complaint); }
 Settings current_settings() {
   for (const std::string& complaint : unknown_settings(environ)) log::tell_user(complaint);
   try {
-    return load_settings(look_up);
+    const SettingsFiles& files = SettingsFiles::usual();
+    for (const std::string& complaint : files.complaints()) log::tell_user(complaint);
+    return files.load(look_up);
   } catch (const Error& error) {
     log::tell_user(error.text());
     throw;

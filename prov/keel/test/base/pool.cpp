@@ -35,3 +35,17 @@ TEST(a_pool_never_hands_out_a_cell_twice_and_returns_a_burst) {
   }
   CHECK_THAT((mapped_pages() - before) * getpagesize(), <, 4 << 20);
 }
+
+#ifdef KEEL_ADDRESS_SANITIZED
+#include <sanitizer/asan_interface.h>
+
+TEST(the_sanitizer_sees_which_of_a_pools_objects_are_in_use) {
+  Pool<std::array<char, 64>> pool;
+  std::array<char, 64>& object = pool.make();
+  CHECK(__asan_region_is_poisoned(&object, sizeof object) == nullptr);
+  // The next cell of its slab.
+  CHECK(__asan_address_is_poisoned(&object + 1));
+  pool.destroy(object);
+  CHECK(__asan_address_is_poisoned(&object.front()) && __asan_address_is_poisoned(&object.back()));
+}
+#endif
