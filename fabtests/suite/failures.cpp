@@ -96,13 +96,18 @@ void kill_at(uint64_t seed) {
     const ssize_t later = fi_tinject(handle, nullptr, 0, peer, 0);
     CHECK(later < 0 && later != -FI_EAGAIN);
     Request request;
+    // It may have died before it had said who it is.
+    const auto names_peer = [&] {
+      return request.error_text.starts_with(peer_name(rank, 1) + ": ") ||
+             request.error_text.starts_with("peer 1: ");
+    };
     endpoint.send(peer, out.data(), size, 0, request);
     CHECK(endpoint.outcome(request) != 0 &&
-          request.error_text.starts_with(peer_name(rank, 1) + ": "));
+          names_peer());
     const fi_msg_tagged unsent{nullptr, nullptr, 0, peer, 5, 0, &request, 0};
     endpoint.start("fi_trecvmsg", request, [&] { return fi_trecvmsg(handle, &unsent, FI_PEEK); });
     CHECK(endpoint.outcome(request) != FI_ENOMSG &&
-          request.error_text.starts_with(peer_name(rank, 1) + ": "));
+          names_peer());
     rank.reach(1);
     greet(endpoint, 2);
     rank.reach(2);

@@ -50,4 +50,4 @@ rm -r %{buildroot}%{_datadir}/keel/modulefiles
 %{_datadir}/keel
 %{_includedir}/rdma/fi_ext_keel.h
 %{_mandir}/man1/keel-*.1*
-%{_mandir}/man7/*keel*.7*
+%{_mandir}/man7/fi_keel.7*

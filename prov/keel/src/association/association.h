@@ -143,7 +143,6 @@ struct Association {
   uint32_t packet_limit = 0;
   // The links that have carried it and ended. Each has taken its keys with it.
   uint32_t links_ended = 0;
-  uint32_t outages_survived = 0;
   RmaMark served;
   LinkHistory history;
   // Whether its links can break, which they all agree in; and whether the last had passed on all.
@@ -154,6 +153,7 @@ struct Association {
   // A service is waited for only by the first connection.
   bool was_sought = false;
   Fate fate = Fate::failed;
+  uint32_t outages_survived = 0;
 
   Address address;
   Identity identity;

@@ -22,8 +22,8 @@ class Eager {
     // While it is assembling, exactly one of these is set.
     Request* receive_ = nullptr;
     UnexpectedMessage* message_ = nullptr;
-    size_t filled_ = 0;
-    size_t size_ = 0;
+    uint32_t filled_ = 0;
+    uint32_t size_ = 0;
     bool wants_ack_ = false;
   };
 

@@ -29,8 +29,8 @@ class Replies {
     friend class Replies;
 
     RequestQueue awaited_;
-    size_t awaited_count_ = 0;
-    size_t awaited_bytes_ = 0;
+    uint32_t awaited_count_ = 0;
+    uint32_t awaited_bytes_ = 0;
     // Plain successes are counted and sent together.
     uint64_t acks_owed_ = 0;
     // Replies that found no room. A fetching atomic cannot be repeated, so its result must be kept.
