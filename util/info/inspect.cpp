@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/event_set.h"
-#include "info/local_call.h"
+#include "info/local_query.h"
 #include "info/processes.h"
 #include "transport/shm/identity.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 constexpr Nanos kAnswerPatience = 3 * kSecond;
 // Well within the usual limit on descriptors.
-constexpr size_t kCallsAtOnce = 512;
+constexpr size_t kQueriesAtOnce = 512;
 // Anyone can bind such a name, so an answer is not trusted to be a snapshot.
 constexpr size_t kLongestAnswer = 1 << 20;
 constexpr int kDeepestAnswer = 8;
@@ -57,9 +57,9 @@ std::string hear(const UniqueFd& socket, pid_t pid, Nanos deadline, Json& endpoi
 }
 
 std::string ask_as_owner(const std::string& name, const ucred& owner, Json& endpoints) {
-  const LocalCall call(name, {}, owner.uid);
-  if (call.owner.pid != owner.pid) return kRefused;
-  return hear(call.socket, owner.pid, now() + kAnswerPatience, endpoints);
+  const LocalQuery query(name, {}, owner.uid);
+  if (query.owner.pid != owner.pid) return kRefused;
+  return hear(query.socket, owner.pid, now() + kAnswerPatience, endpoints);
 }
 
 class Inspector {
@@ -101,20 +101,20 @@ class Inspector {
   void ask_here() {
     const auto listeners = listeners_beside(getpid(), prefix_);
     for (auto each = listeners.begin(); each != listeners.end();) {
-      // All are called first, so that the silent ones are waited for together.
-      std::vector<LocalCall> calls;
-      for (; each != listeners.end() && calls.size() < kCallsAtOnce; ++each) {
-        LocalCall call(each->first, {});
-        // Earlier calls were never taken, and have filled its backlog.
-        if (call.failure == EAGAIN) blame_owner(each->second, why_silent);
-        if (call.failure == 0 && is_wanted(call.owner)) calls.push_back(std::move(call));
+      // All are asked first, so that the silent ones are waited for together.
+      std::vector<LocalQuery> queries;
+      for (; each != listeners.end() && queries.size() < kQueriesAtOnce; ++each) {
+        LocalQuery query(each->first, {});
+        // Earlier queries were never taken, and have filled its backlog.
+        if (query.failure == EAGAIN) blame_owner(each->second, why_silent);
+        if (query.failure == 0 && is_wanted(query.owner)) queries.push_back(std::move(query));
       }
       const Nanos deadline = now() + kAnswerPatience;
-      for (const LocalCall& call : calls) {
-        Json& entry = entry_for(call.owner.pid);
-        std::string problem = hear(call.socket, call.owner.pid, deadline, entry["endpoints"]);
+      for (const LocalQuery& query : queries) {
+        Json& entry = entry_for(query.owner.pid);
+        std::string problem = hear(query.socket, query.owner.pid, deadline, entry["endpoints"]);
         if (problem == kRefused && geteuid() == 0)
-          problem = ask_as_owner(call.name, call.owner, entry["endpoints"]);
+          problem = ask_as_owner(query.name, query.owner, entry["endpoints"]);
         if (!problem.empty()) entry["problem"] = problem;
       }
     }

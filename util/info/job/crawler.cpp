@@ -6,7 +6,7 @@
 #include <cinttypes>
 #include <thread>
 
-#include "info/local_call.h"
+#include "info/local_query.h"
 #include "info/processes.h"
 #include "transport/shm/identity.h"
 #include "transport/tcp/socket.h"
@@ -64,7 +64,7 @@ ucred owner_of(const Endpoint& endpoint) {
 }  // namespace
 
 Crawler::Crawler(pid_t pid, uint16_t most_peers)
-    : pid_(pid), most_peers_(most_peers), most_calls_(raise_descriptor_limit()) {
+    : pid_(pid), most_peers_(most_peers), most_queries_(raise_descriptor_limit()) {
   if (pid != 0) go_beside(pid);
   if (!find_seed() && !(pid == 0 && go_to_a_container() && find_seed()))
     throw Error(FI_ENOENT,
@@ -104,8 +104,8 @@ bool Crawler::find_seed() {
                   : !by_owner.empty() && !std::get<0>(by_owner.begin()->first) &&
                         entry->local_pid != by_owner.begin()->second.front()->local_pid)
       continue;
-    const LocalCall call(entry->socket_name, question_for(*entry));
-    const ucred owner = call.failure == EAGAIN ? owner_of(*entry) : call.owner;
+    const LocalQuery query(entry->socket_name, question_for(*entry));
+    const ucred owner = query.failure == EAGAIN ? owner_of(*entry) : query.owner;
     const bool is_foreign = owner.uid != geteuid();
     if (pid_ != 0 ? owner.pid == pid_ : owner.pid != 0 && (!is_foreign || geteuid() == 0))
       by_owner[{is_foreign, owner.pid, owner.uid}].push_back(entry);
@@ -121,14 +121,15 @@ void Crawler::look() {
   if (last_look_) plan_next_look();
   last_look_ = now();
   for (epoll_event room[256];;) {
-    for (; !to_ask_.empty() && calls_.size() < most_calls_; to_ask_.pop_front()) {
+    for (; !to_ask_.empty() && queries_.size() < most_queries_; to_ask_.pop_front()) {
       if (to_ask_.front()->status) sleep_until(to_ask_.front()->answered_at + kShortestInterval);
       ask(*to_ask_.front());
     }
     const std::span<epoll_event> ready = events_.take(room);
     for (const epoll_event& event : ready)
-      if (const auto call = calls_.find(static_cast<int>(event.data.u64)); call != calls_.end())
-        advance(*call->second);
+      if (const auto query = queries_.find(static_cast<int>(event.data.u64));
+          query != queries_.end())
+        advance(*query->second);
     // On a crowded node, it may be this process that has been late.
     if (!ready.empty()) continue;
     give_up_overdue();
@@ -137,8 +138,8 @@ void Crawler::look() {
     } else if (to_ask_.empty()) {
       break;
     } else {
-      // Only the calls to the silent ones are in the way.
-      while (calls_.size() >= most_calls_) hang_up(calls_.begin()->second->entry);
+      // Only the queries to the silent ones are in the way.
+      while (queries_.size() >= most_queries_) hang_up(queries_.begin()->second->entry);
     }
   }
   for (Entry* entry : std::exchange(awaited_, {})) entry->deadline.reset();
@@ -159,13 +160,13 @@ bool Crawler::is_awaiting() const {
   });
 }
 
-// Its call stays open, so that a process that is stopped for long gets no pile of them.
+// Its query stays open, so that a process that is stopped for long gets no pile of them.
 void Crawler::give_up_overdue() {
   for (; !awaited_.empty(); awaited_.pop_front()) {
     Entry& entry = *awaited_.front();
     if (!entry.deadline) continue;
     if (*entry.deadline > now()) return;
-    const bool is_reached = std::ranges::any_of(entry.calls, &Call::has_asked);
+    const bool is_reached = std::ranges::any_of(entry.queries, &Query::has_asked);
     settle(entry, !is_reached ? entry.evidence
                   : entry.local_pid != 0 && shm::is_stopped(entry.local_pid)
                       ? Silence::stopped
@@ -192,12 +193,12 @@ inspect::Question Crawler::question_for(const Entry& entry) const {
 void Crawler::ask(Entry& entry) {
   const bool is_known_silent =
       entry.silence == Silence::unresponsive || entry.silence == Silence::unreachable;
-  if (entry.silence != Silence::stopped && std::ranges::any_of(entry.calls, &Call::has_asked))
+  if (entry.silence != Silence::stopped && std::ranges::any_of(entry.queries, &Query::has_asked))
     return is_known_silent && entry.local_pid == 0 ? settle(entry, Silence::unresponsive) : void();
   hang_up(entry);
   entry.evidence = Silence::unreachable;
   entry.socket_name.empty() ? ask_by_tcp(entry) : ask_here(entry);
-  if (entry.calls.empty() || is_known_silent) return;
+  if (entry.queries.empty() || is_known_silent) return;
   entry.deadline = now() + kPatience;
   awaited_.push_back(&entry);
 }
@@ -205,10 +206,10 @@ void Crawler::ask(Entry& entry) {
 void Crawler::ask_here(Entry& entry) {
   if (entry.silence == Silence::stopped && shm::is_stopped(entry.local_pid)) return;
   const inspect::Question question = question_for(entry);
-  LocalCall call(entry.socket_name, question, entry.asks_as_owner ? user_ : std::nullopt);
-  if (call.failure != 0 && call.failure != EAGAIN) return settle(entry, Silence::gone);
-  // Earlier calls were never taken, and have filled its backlog.
-  const ucred owner = call.failure == EAGAIN ? owner_of(entry) : call.owner;
+  LocalQuery query(entry.socket_name, question, entry.asks_as_owner ? user_ : std::nullopt);
+  if (query.failure != 0 && query.failure != EAGAIN) return settle(entry, Silence::gone);
+  // Earlier queries were never taken, and have filled its backlog.
+  const ucred owner = query.failure == EAGAIN ? owner_of(entry) : query.owner;
   if (owner.uid != user_) {
     entry.local_pid = 0;
     entry.socket_name.clear();
@@ -216,8 +217,8 @@ void Crawler::ask_here(Entry& entry) {
   }
   entry.local_pid = owner.pid;
   if (!entry.status && shm::is_stopped(owner.pid)) return settle(entry, Silence::stopped);
-  if (call.failure != 0) return settle(entry, Silence::unresponsive);
-  add_call(entry, std::move(call.socket), question, true);
+  if (query.failure != 0) return settle(entry, Silence::unresponsive);
+  add_query(entry, std::move(query.socket), question, true);
 }
 
 void Crawler::ask_by_tcp(Entry& entry) {
@@ -232,59 +233,60 @@ void Crawler::ask_by_tcp(Entry& entry) {
   question.sign(*entry.contact);
   for (const Ip& ip : routes_->towards(address)) {
     try {
-      add_call(entry, tcp::Socket::connect(ip, address.port, 0), question, false);
+      add_query(entry, tcp::Socket::connect(ip, address.port, 0), question, false);
     } catch (const Error& error) {
       if (error.code() == ECONNREFUSED) entry.evidence = Silence::gone;
     }
   }
-  if (entry.calls.empty()) settle(entry, entry.evidence);
+  if (entry.queries.empty()) settle(entry, entry.evidence);
 }
 
-void Crawler::add_call(Entry& entry, UniqueFd socket, const inspect::Question& question,
-                       bool has_asked) {
+void Crawler::add_query(Entry& entry, UniqueFd socket, const inspect::Question& question,
+                        bool has_asked) {
   const int descriptor = socket.get();
   events_.add(descriptor, descriptor);
   if (!has_asked) events_.change(descriptor, EPOLLOUT, descriptor);
-  entry.calls.push_back({entry, std::move(socket), question, has_asked});
-  calls_[descriptor] = &entry.calls.back();
+  entry.queries.push_back({entry, std::move(socket), question, has_asked});
+  queries_[descriptor] = &entry.queries.back();
 }
 
 void Crawler::hang_up(Entry& entry) {
-  for (const Call& call : entry.calls) calls_.erase(call.socket.get());
-  entry.calls.clear();
+  for (const Query& query : entry.queries) queries_.erase(query.socket.get());
+  entry.queries.clear();
 }
 
-void Crawler::advance(Call& call) {
-  const int socket = call.socket.get();
-  Entry& entry = call.entry;
+void Crawler::advance(Query& query) {
+  const int socket = query.socket.get();
+  Entry& entry = query.entry;
   char piece[64 << 10];
-  ssize_t size = call.has_asked ? recv(socket, piece, sizeof piece, 0)
-                                : send(socket, &call.question, sizeof call.question, MSG_NOSIGNAL);
-  if (size > 0 && !std::exchange(call.has_asked, true))
+  ssize_t size = query.has_asked
+                     ? recv(socket, piece, sizeof piece, 0)
+                     : send(socket, &query.question, sizeof query.question, MSG_NOSIGNAL);
+  if (size > 0 && !std::exchange(query.has_asked, true))
     return events_.change(socket, EPOLLIN, socket);
-  for (; size > 0 && call.answer.size() < kLongestStatus;
+  for (; size > 0 && query.answer.size() < kLongestStatus;
        size = recv(socket, piece, sizeof piece, 0))
-    call.answer.append(piece, static_cast<size_t>(size));
+    query.answer.append(piece, static_cast<size_t>(size));
   if (size < 0 && errno == EAGAIN) return;
   try {
-    if (!call.answer.empty()) return take_answer(call);
-    // One that has hung up is closing, or has died with the call in its backlog.
-    if (call.has_asked || errno == ECONNREFUSED) entry.evidence = Silence::gone;
+    if (!query.answer.empty()) return take_answer(query);
+    // One that has hung up is closing, or has died with the query in its backlog.
+    if (query.has_asked || errno == ECONNREFUSED) entry.evidence = Silence::gone;
   } catch (const Error& error) {
     // Something else has its port by now, or that address leads to another host.
     entry.evidence = error.code() == FI_ECONNREFUSED ? Silence::gone : Silence::barred;
     entry.reason = error.text();
   }
-  calls_.erase(socket);
-  entry.calls.remove_if([&](const Call& each) { return &each == &call; });
-  if (entry.calls.empty()) settle(entry, entry.evidence, entry.reason);
+  queries_.erase(socket);
+  entry.queries.remove_if([&](const Query& each) { return &each == &query; });
+  if (entry.queries.empty()) settle(entry, entry.evidence, entry.reason);
 }
 
 // Throws, having changed nothing, if it is no status.
-void Crawler::take_answer(Call& call) {
-  Entry& entry = call.entry;
-  const bool is_local = call.question.to == 0;
-  if (is_local && call.answer == inspect::kUserRefusal) {
+void Crawler::take_answer(Query& query) {
+  Entry& entry = query.entry;
+  const bool is_local = query.question.to == 0;
+  if (is_local && query.answer == inspect::kUserRefusal) {
     if (geteuid() != 0 || std::exchange(entry.asks_as_owner, true))
       throw Error(FI_EACCES, kRefused);
     hang_up(entry);
@@ -293,10 +295,10 @@ void Crawler::take_answer(Call& call) {
     return to_ask_.push_back(&entry);
   }
   std::optional<Status> status = Status::decode(
-      is_local ? call.answer : open_answer(call.answer, call.question, entry.contact->key));
+      is_local ? query.answer : open_answer(query.answer, query.question, entry.contact->key));
   if (!status || status->summary.id != entry.id)
-    throw Error(FI_EINVAL, call.answer.starts_with('{') ? "it runs another version of keel"
-                                                        : "its answer is malformed");
+    throw Error(FI_EINVAL, query.answer.starts_with('{') ? "it runs another version of keel"
+                                                         : "its answer is malformed");
   hang_up(entry);
   settle(entry, Silence::none);
   entry.answered_at = now();
@@ -323,7 +325,7 @@ bool Crawler::names_a_member(const Status& status) const {
 void Crawler::join(Entry& entry) {
   if (std::exchange(entry.is_member, true)) return;
   if (entry.status) return learn_from(*entry.status);
-  if (entry.calls.empty() && entry.silence == Silence::none &&
+  if (entry.queries.empty() && entry.silence == Silence::none &&
       (entry.socket_name.empty() || std::ranges::count(to_ask_, &entry) == 0))
     to_ask_.push_back(&entry);
 }
@@ -337,7 +339,7 @@ void Crawler::learn_from(const Status& status) {
     if (id == 0) continue;
     Entry& entry = entries_[id];
     entry.id = id;
-    // A call that is under way needs the key that it was made with.
+    // A query that is under way needs the key that it was made with.
     if (!entry.contact || entry.contact->issuer == 0) entry.contact = contact;
     join(entry);
   }

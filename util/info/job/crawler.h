@@ -28,7 +28,7 @@ class Crawler {
  private:
   struct Entry;
   // One connection. An endpoint on another node gets one at each of its addresses.
-  struct Call {
+  struct Query {
     Entry& entry;
     UniqueFd socket;
     inspect::Question question;
@@ -39,11 +39,11 @@ class Crawler {
     uint64_t id = 0;
     bool is_member = false;
     bool asks_as_owner = false;
-    std::list<Call> calls;
+    std::list<Query> queries;
     Nanos answered_at = 0;
     // While the look waits for it.
     std::optional<Nanos> deadline;
-    // What the calls that have failed say of it.
+    // What the queries that have failed say of it.
     Silence evidence = Silence::unreachable;
   };
 
@@ -58,9 +58,9 @@ class Crawler {
   void ask(Entry& entry);
   void ask_here(Entry& entry);
   void ask_by_tcp(Entry& entry);
-  void add_call(Entry& entry, UniqueFd socket, const inspect::Question& question, bool has_asked);
-  void advance(Call& call);
-  void take_answer(Call& call);
+  void add_query(Entry& entry, UniqueFd socket, const inspect::Question& question, bool has_asked);
+  void advance(Query& query);
+  void take_answer(Query& query);
   void hang_up(Entry& entry);
   void settle(Entry& entry, Silence silence, std::string reason = {});
   void give_up_overdue();
@@ -68,11 +68,11 @@ class Crawler {
 
   const pid_t pid_;
   const uint16_t most_peers_;
-  const size_t most_calls_;
+  const size_t most_queries_;
   std::optional<tcp::Routes> routes_;
   EventSet events_;
   // By descriptor.
-  std::map<int, Call*> calls_;
+  std::map<int, Query*> queries_;
   std::map<uint64_t, Entry> entries_;
   std::deque<Entry*> to_ask_;
   // In the order of their deadlines. Some have been settled since.

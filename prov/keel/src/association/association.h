@@ -163,7 +163,7 @@ struct Association {
   SetHook in_timers;
   Nanos due = 0;
   // For LinkBudget: when traffic was last seen on a link of the budget, or 0.
-  Nanos stirred_at = 0;
+  Nanos active_at = 0;
 
  private:
   std::byte* reserve_with_copy(size_t size) noexcept;

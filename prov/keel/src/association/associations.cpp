@@ -113,7 +113,7 @@ void Associations::on_control(Association& association, const Packet& packet) {
       if (!take_count(association, packet.header.tag) || (packet.header.flags & kWantsCount) == 0)
         return;
       association.on_link().owes_count = true;
-      return user.attend_to(association);
+      return user.schedule(association);
     case Control::drain:
       return on_drain(association, packet);
     case Control::qp_info:
@@ -131,7 +131,7 @@ void Associations::on_control(Association& association, const Packet& packet) {
 bool Associations::advance(Association& association, unsigned& work) noexcept {
   if (association.link == nullptr || association.link->state != Link::State::ready) return false;
   const OnLink& on_link = association.on_link();
-  if (!on_link.has_greeted && !greet(association)) return true;
+  if (!on_link.has_sent_hello && !send_hello(association)) return true;
   if (association.state == State::connecting || association.state == State::recovering) {
     // Nothing is at stake on a link that cannot break, so the first packets need not wait.
     const bool may_lead = !association.link->caps.can_break && !association.has_begun();

@@ -36,7 +36,7 @@ class User {
   virtual bool is_clean(Association& association) const noexcept = 0;
 
   // The next polls are to call Associations::advance, or `connect` if there is no link.
-  virtual void attend_to(Association& association) noexcept = 0;
+  virtual void schedule(Association& association) noexcept = 0;
   // The same, and the peer's process has to act.
   virtual void await(Association& association) noexcept = 0;
   // Whether there is work that no event will start: at once, and within a check or two.
@@ -193,7 +193,7 @@ class Associations {
   void tell_of_silence(Association& association) noexcept;
   void end_outage(Association& association) noexcept;
 
-  bool greet(Association& association) noexcept;
+  bool send_hello(Association& association) noexcept;
   uint32_t packet_limit_for(const Association& association) const noexcept;
   const char* keep_host_name(std::string_view name);
   void share_doubt(Association& association) noexcept;

@@ -182,7 +182,7 @@ void Associations::link_ready(Link& link) noexcept {
   if (!std::exchange(association.search().may_skip, true) &&
       other_way(association, association.transport) != nullptr)
     no_skips_until_ = clock.coarse_now() + kFirewallMemory;
-  if (unsigned work = 0; advance(association, work)) user.attend_to(association);
+  if (unsigned work = 0; advance(association, work)) user.schedule(association);
 }
 
 uint8_t Associations::last_transport(const Association& association) const noexcept {

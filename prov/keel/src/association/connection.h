@@ -63,7 +63,7 @@ struct OnLink {
   uint8_t peer_flags = 0;
   uint8_t peer_generation = 0;
   uint8_t own_flags = 0;
-  bool has_greeted = false;
+  bool has_sent_hello = false;
   // The peer's hello has come, and fits this association.
   bool is_joined = false;
 

@@ -24,7 +24,7 @@ bool Associations::take_count(Association& association, uint64_t count) noexcept
   replay.acknowledge(pool, count);
   association.on_link().has_asked = false;
   user.acknowledged(association);
-  if (association.state == State::draining) user.attend_to(association);
+  if (association.state == State::draining) user.schedule(association);
   if (association.outage() != nullptr && !is_resending) [[unlikely]]
     end_outage(association);
   return true;
@@ -68,7 +68,7 @@ void Associations::check_counts(Association& association) noexcept {
     return;
   if (association.on_link().told != association.delivered) {
     association.on_link().owes_count = true;
-    if (!send_count(association)) user.attend_to(association);
+    if (!send_count(association)) user.schedule(association);
   }
   if (association.has_unarrived() && !association.link->settle()) {
     association.connection->quiet_checks = 1;

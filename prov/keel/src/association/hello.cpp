@@ -32,7 +32,7 @@ uint32_t Associations::packet_limit_for(const Association& association) const no
 }
 
 // Returns false if the link has no room.
-bool Associations::greet(Association& association) noexcept {
+bool Associations::send_hello(Association& association) noexcept {
   OnLink& on_link = association.on_link();
   on_link.own_flags = (is_clean(association) ? kClean : 0) |
                       (upgrades_.can_introduce(association) ? kIntroduces : 0);
@@ -55,10 +55,10 @@ bool Associations::greet(Association& association) noexcept {
       hello.spare_ip = slot.transport->spare_ip();
   std::copy_n(whoami_.host, hello.host.size() - 1, hello.host.begin());
   hello.settings = shared_settings_;
-  on_link.has_greeted =
+  on_link.has_sent_hello =
       association.say(control_header(Control::hello), std::as_bytes(std::span(&hello, 1)));
-  if (on_link.has_greeted) association.on_link().told = association.delivered;
-  return on_link.has_greeted;
+  if (on_link.has_sent_hello) association.on_link().told = association.delivered;
+  return on_link.has_sent_hello;
 }
 
 void Associations::reset_counts(Association& association) noexcept {
@@ -105,7 +105,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
     shared_settings_.compare(hello->settings, [&] { return user.describe(association); });
 
   if (association.has_begun() && hello->id != association.peer_id) {
-    if (on_link.has_greeted ? (on_link.own_flags & kClean) == 0 : !is_clean(association))
+    if (on_link.has_sent_hello ? (on_link.own_flags & kClean) == 0 : !is_clean(association))
       return link.abort(
           {FI_ECONNRESET,
            "the peer has forgotten what was under way, as it does after FI_KEEL_PEER_TIMEOUT"});
@@ -139,7 +139,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   if ((hello->flags & kDoubts) != 0) share_doubt(association);
   user.resuming(association, hello->served);
   upgrades_.joined(association);
-  if (unsigned work = 0; advance(association, work)) user.attend_to(association);
+  if (unsigned work = 0; advance(association, work)) user.schedule(association);
 }
 
 // Returns whether all has gone.

@@ -27,7 +27,7 @@ void LinkBudget::wait(Association& peer) noexcept {
 // Only a peer that comes back can show that they come round in turn.
 void LinkBudget::want_room_for(const Association& peer) noexcept {
   stale_before_ =
-      std::max(stale_before_, peer.stirred_at != 0 ? peer.stirred_at - kStaleTime : kForEver);
+      std::max(stale_before_, peer.active_at != 0 ? peer.active_at - kStaleTime : kForEver);
 }
 
 bool LinkBudget::swaps_for(const Association& peer) noexcept {
@@ -52,22 +52,23 @@ Association* LinkBudget::next_to_connect() noexcept {
 
 void LinkBudget::opened(Association& peer) noexcept {
   peer.connection->traffic = peer.link->activity().traffic;
-  peer.stirred_at = associations_.clock.coarse_now() + kTimeSlice;
+  peer.active_at = associations_.clock.coarse_now() + kTimeSlice;
   move_to(open_, *peer.connection);
 }
 
-bool LinkBudget::has_stirred(Association& peer, uint64_t traffic) noexcept {
+bool LinkBudget::has_new_traffic(Association& peer, uint64_t traffic) noexcept {
   return std::exchange(peer.connection->traffic, traffic) != traffic;
 }
 
 void LinkBudget::look_at(Association& peer, Nanos time) noexcept {
-  if (peer.is_ready() && has_stirred(peer, peer.link->activity().traffic)) peer.stirred_at = time;
+  if (peer.is_ready() && has_new_traffic(peer, peer.link->activity().traffic))
+    peer.active_at = time;
 }
 
 void LinkBudget::check(Association& peer, Nanos time) noexcept {
   if (peer.connection->in_budget.is_linked()) return look_at(peer, time);
   uint8_t& busy = peer.connection->busy_checks;
-  busy = has_stirred(peer, peer.delivered + peer.replay.sent())
+  busy = has_new_traffic(peer, peer.delivered + peer.replay.sent())
              ? std::min<uint8_t>(busy + 1, kBusyChecks)
              : 0;
 }
@@ -80,7 +81,7 @@ Association* LinkBudget::find_idlest(Nanos before) noexcept {
     Association& peer = each.association;
     if (!peer.is_ready()) return &peer;
     look_at(peer, time);
-    if (peer.stirred_at < (idlest != nullptr ? idlest->stirred_at : before)) idlest = &peer;
+    if (peer.active_at < (idlest != nullptr ? idlest->active_at : before)) idlest = &peer;
   }
   return idlest;
 }
@@ -93,7 +94,7 @@ Association* LinkBudget::choose(Nanos time) noexcept {
   // The first look may have found old traffic on any of them.
   if (*stuck_since_ >= idle_before) return nullptr;
   const auto newest = std::find_if(open_.rbegin(), open_.rend(), [&](const Connection& each) {
-    return each.association.stirred_at < idle_before;
+    return each.association.active_at < idle_before;
   });
   return newest != open_.rend() ? &newest->association : nullptr;
 }
@@ -131,7 +132,7 @@ void LinkBudget::make_room(size_t more_outgoing, size_t more_incoming) noexcept 
   }
   if (leaving >= shortfall || open_.empty()) return stuck_since_.reset();
   Association& oldest = open_.front().association;
-  if (leaving != 0 || time - *stuck_since_ < kTimeSlice || oldest.stirred_at > time) return;
+  if (leaving != 0 || time - *stuck_since_ < kTimeSlice || oldest.active_at > time) return;
   suspend(oldest, time);
   stuck_since_.reset();
 }

@@ -49,7 +49,7 @@ class LinkBudget {
  private:
   using Peers = List<Connection, &Connection::in_budget>;
 
-  static bool has_stirred(Association& peer, uint64_t traffic) noexcept;
+  static bool has_new_traffic(Association& peer, uint64_t traffic) noexcept;
   static void look_at(Association& peer, Nanos time) noexcept;
   Association* find_idlest(Nanos before) noexcept;
   Association* choose(Nanos time) noexcept;

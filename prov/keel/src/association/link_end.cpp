@@ -56,7 +56,7 @@ void Associations::link_down(Link& link) noexcept {
 
   const bool is_drained = association.on_link().is_drained();
   const bool was_open = association.is_open();
-  const bool was_ready = association.on_link().has_greeted;
+  const bool was_ready = association.on_link().has_sent_hello;
   // Even if the peer has closed since its drain, because it may have sent on a new link before
   // that.
   if (!is_drained && link.fate != Fate::cut_off &&
@@ -107,7 +107,7 @@ void Associations::link_drained(Association& association) noexcept {
     ++stats.links_suspended;
     association.enter(State::suspended);
   }
-  user.attend_to(association);
+  user.schedule(association);
 }
 
 // Only another link can tell whether the peer has died, so one is made even if nothing waits.
@@ -130,7 +130,7 @@ void Associations::link_broke(Association& association, const Link& link, bool w
     search.first_transport = association.transport;
     search.passed_over = {FI_EHOSTUNREACH, link.why_chosen};
   }
-  is_first ? user.attend_to(association) : wait_out(association, link.failure);
+  is_first ? user.schedule(association) : wait_out(association, link.failure);
 }
 
 void Associations::lose(Association& association, const Error& cause, Fate fate) noexcept {

@@ -271,7 +271,7 @@ void Rails::on_packet(const Packet& packet) {
 
 void Rails::flush_soon() noexcept {
   association_.on_link().has_rail_work = true;
-  association_.owner->user.attend_to(association_);
+  association_.owner->user.schedule(association_);
 }
 
 // A drain is the link's last packet.

@@ -144,7 +144,7 @@ bool Upgrades::send_info(Upgrade& upgrade) {
 // Returns false if it lacks room.
 bool Upgrades::advance(Upgrade& upgrade) noexcept {
   const Association& association = upgrade.association;
-  if (association.link->state != Link::State::ready || !association.on_link().has_greeted)
+  if (association.link->state != Link::State::ready || !association.on_link().has_sent_hello)
     return true;
   try {
     if (upgrade.phase == Phase::must_send_info) return send_info(upgrade);
@@ -239,7 +239,7 @@ void Upgrades::stay(Association& association, uint8_t slot, const Error& cause) 
   } catch (const std::bad_alloc&) {
     // The link works without its explanation.
   }
-  associations_.user.attend_to(association);
+  associations_.user.schedule(association);
 }
 
 Upgrades::Successor Upgrades::end(Association& association, bool may_succeed) noexcept {

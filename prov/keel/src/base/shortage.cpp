@@ -36,13 +36,13 @@ Error lasting_shortage(const Error& cause) noexcept {
 }
 
 UniqueFd accept_or_throw_shortage(const UniqueFd& listener, const char* action) {
-  UniqueFd caller(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  // The kernel finds a descriptor before it looks for a caller.
+  UniqueFd connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  // The kernel finds a descriptor before it looks for a connection.
   const int failure = errno;
   pollfd waiting{listener.get(), POLLIN, 0};
-  if (!caller && failure != EAGAIN && is_shortage(Error(failure)) && poll(&waiting, 1, 0) != 0)
+  if (!connection && failure != EAGAIN && is_shortage(Error(failure)) && poll(&waiting, 1, 0) != 0)
     throw system_error(action, failure);
-  return caller;
+  return connection;
 }
 
 }  // namespace keel

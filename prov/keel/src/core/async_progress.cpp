@@ -8,23 +8,23 @@
 namespace keel::core {
 namespace {
 
-// An application that polls shows a pulse within this time.
+// An application that polls changes its poll count within this time.
 constexpr Nanos kGrace = 40 * kMicrosecond;
 // More than one tick of the usual clocks.
 constexpr Nanos kClearlyAway = 5 * kMillisecond;
-// The reminder comes soon where the thread has been of use, and rarely where it has not.
-constexpr Nanos kShortestReminder = 250 * kMicrosecond;
-constexpr Nanos kLongestReminder = 16 * kMillisecond;
+// The wakeup timer comes soon where the thread has been of use, and rarely where it has not.
+constexpr Nanos kShortestWakeupDelay = 250 * kMicrosecond;
+constexpr Nanos kLongestWakeupDelay = 16 * kMillisecond;
 // The thread may share its core with the application, so it polls only through short gaps.
 constexpr Nanos kSpinBeforeSleep = 15 * kMicrosecond;
 // While it serves, every packet wakes it, which slows both the sender and the application.
-constexpr Nanos kLinger = 3 * kMillisecond;
+constexpr Nanos kIdleTimeout = 3 * kMillisecond;
 constexpr Nanos kStopPatience = kSecond;
 constexpr Nanos kCheckInterval = association::Associations::kCheckInterval;
 // A fork waits for the end of a turn.
 constexpr unsigned kPollsPerTurn = 32;
 
-constexpr uint64_t kReminderTag = 0;
+constexpr uint64_t kTimerTag = 0;
 constexpr uint64_t kDrivenTag = 1;
 // Each entry has its even number for its urgent events, and this bit added for all its descriptors.
 constexpr uint64_t kEventBit = 1;
@@ -37,28 +37,28 @@ void give_way(const OptionalLock& lock, const std::atomic<bool>& stop) {
 }  // namespace
 
 AsyncProgress::AsyncProgress(Resources& resources, bool is_automatic)
-    : resources_(resources), reminder_(kShortestReminder) {
-  events_.add_edge_triggered(reminder_.fd(), kReminderTag);
+    : resources_(resources), wakeup_timer_(kShortestWakeupDelay) {
+  events_.add_edge_triggered(wakeup_timer_.fd(), kTimerTag);
   if (is_automatic)
     events_.add(driven_.emplace(wakeup_, true, Poller::automatic_progress).wait_fd(), kDrivenTag);
   const bool has_fence = LockBias::is_supported();
   thread_ = start_thread(is_automatic ? "keel-progress" : "keel-async", [this] { run(); });
   if (!has_fence) resources.bias.give_up();
-  if (memory::Cache* cache = resources.cache()) cache->remind_with(&reminder_);
-  if (resources.settings.huge_pages) resources.huge_pages.remind_with(&reminder_);
+  if (memory::Cache* cache = resources.cache()) cache->wake_by(&wakeup_timer_);
+  if (resources.settings.huge_pages) resources.huge_pages.wake_by(&wakeup_timer_);
 }
 
 AsyncProgress::~AsyncProgress() {
-  if (memory::Cache* cache = resources_.cache()) cache->remind_with(nullptr);
-  resources_.huge_pages.remind_with(nullptr);
+  if (memory::Cache* cache = resources_.cache()) cache->wake_by(nullptr);
+  resources_.huge_pages.wake_by(nullptr);
   is_stopping_ = true;
-  reminder_.ring_now();
+  wakeup_timer_.fire_now();
   thread_.join();
 }
 
 void AsyncProgress::stop() noexcept {
   if (is_stopping_.exchange(true)) return;
-  reminder_.ring_now();
+  wakeup_timer_.fire_now();
   const Nanos deadline = now() + kStopPatience;
   for (Backoff backoff; !has_stopped_ && now() < deadline;) backoff.pause();
 }
@@ -75,7 +75,7 @@ void AsyncProgress::attach(Worker& worker) {
     entries_.splice(entries_.end(), fresh);
   }
   const std::lock_guard worker_guard(worker.lock);
-  worker.protocols().nudges.reminder = &reminder_;
+  worker.protocols().nudges.wakeup_timer = &wakeup_timer_;
 }
 
 void AsyncProgress::detach(Worker& worker) noexcept {
@@ -87,7 +87,7 @@ void AsyncProgress::detach(Worker& worker) noexcept {
     events_.remove(worker.event_fd());
   }
   const std::lock_guard worker_guard(worker.lock);
-  worker.protocols().nudges.reminder = nullptr;
+  worker.protocols().nudges.wakeup_timer = nullptr;
 }
 
 void AsyncProgress::run() noexcept {
@@ -112,10 +112,10 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
   const ForkGuard no_fork;
   const std::lock_guard guard(lock_);
   const Nanos time = now();
-  const bool was_reminded = read_events(time);
-  if (was_reminded) {
-    reminder_.clear();
-    reminder_.delay = std::min(2 * reminder_.delay, kLongestReminder);
+  const bool has_timer_fired = read_events(time);
+  if (has_timer_fired) {
+    wakeup_timer_.clear();
+    wakeup_timer_.delay = std::min(2 * wakeup_timer_.delay, kLongestWakeupDelay);
     if (memory::Cache* cache = resources_.cache()) cache->collect();
   }
 
@@ -124,9 +124,9 @@ std::optional<Nanos> AsyncProgress::take_turn() noexcept {
   const bool are_checks_due = checks_due_ && time >= *checks_due_;
   if (are_checks_due) checks_due_.reset();
   for (Entry& entry : entries_) {
-    const bool is_due = entry.due ? time >= *entry.due : was_reminded || are_checks_due;
+    const bool is_due = entry.due ? time >= *entry.due : has_timer_fired || are_checks_due;
     if (!entry.is_served && is_due) examine(entry, time);
-    if (entry.is_served && (entry.has_event || is_due || was_reminded)) serve(entry);
+    if (entry.is_served && (entry.has_event || is_due || has_timer_fired)) serve(entry);
     if (entry.due) next = std::min(next.value_or(*entry.due), *entry.due);
     if (!checks_due_ && entry.worker.needs_checks()) checks_due_ = time + kCheckInterval;
   }
@@ -146,33 +146,33 @@ std::optional<Nanos> AsyncProgress::drive_all() noexcept {
   return 0;
 }
 
-// Returns whether the reminder was among them.
+// Returns whether the wakeup timer was among them.
 bool AsyncProgress::read_events(Nanos time) noexcept {
-  bool was_reminded = false;
+  bool has_timer_fired = false;
   epoll_event room[16];
   for (const epoll_event& event : events_.take(room)) {
     const uint64_t tag = event.data.u64;
-    was_reminded = was_reminded || tag == kReminderTag;
+    has_timer_fired = has_timer_fired || tag == kTimerTag;
     const auto entry = std::ranges::find(entries_, tag & ~kEventBit, &Entry::number);
     if (entry == entries_.end()) continue;
     if (entry->is_served) {
       entry->has_event = true;
     } else if ((tag & kEventBit) == 0) {
       entry->worker.note_urgent_event();
-      if (std::exchange(entry->was_urged, true) && entry->due) continue;
-      entry->pulse = entry->worker.pulse();
+      if (std::exchange(entry->had_urgent_event, true) && entry->due) continue;
+      entry->poll_count = entry->worker.poll_count();
       entry->grace = coarse_now() - entry->worker.last_polled() > kClearlyAway ? 0 : kGrace;
       entry->due = time + entry->grace;
     }
   }
-  return was_reminded;
+  return has_timer_fired;
 }
 
 // Decides whether the application has left work that it is not attending to.
 void AsyncProgress::examine(Entry& entry, Nanos time) noexcept {
   Worker& worker = entry.worker;
   entry.due.reset();
-  const bool has_polled = std::exchange(entry.pulse, worker.pulse()) != entry.pulse;
+  const bool has_polled = std::exchange(entry.poll_count, worker.poll_count()) != entry.poll_count;
   // A rank that is merely descheduled needs no thread.
   const bool awaits_turn =
       worker.is_crowded() && coarse_now() - worker.last_polled() < Crowding::kLongestTurn;
@@ -180,12 +180,12 @@ void AsyncProgress::examine(Entry& entry, Nanos time) noexcept {
       worker.needs_checks() && coarse_now() - worker.last_polled() > kCheckInterval / 2;
   if (!(worker.needs_attention() || misses_checks) || awaits_turn ||
       (has_polled && !worker.has_urgent_event())) {
-    entry.was_urged = false;
+    entry.had_urgent_event = false;
     entry.grace = 0;
-    if (worker.needs_attention()) reminder_.set();
+    if (worker.needs_attention()) wakeup_timer_.set();
   } else if (has_polled || worker.lock.looks_held()) {
     // It has yet to take the event, is in a long copy, or makes calls that do not poll.
-    entry.grace = std::clamp(2 * entry.grace, kGrace, kLongestReminder);
+    entry.grace = std::clamp(2 * entry.grace, kGrace, kLongestWakeupDelay);
     entry.due = time + entry.grace;
   } else {
     entry.is_served = entry.has_event = true;
@@ -196,12 +196,13 @@ void AsyncProgress::examine(Entry& entry, Nanos time) noexcept {
 
 void AsyncProgress::serve(Entry& entry) noexcept {
   Worker& worker = entry.worker;
-  if (is_stopping_ || worker.pulse() != entry.pulse || !resources_.bias.revoke(is_stopping_))
+  if (is_stopping_ || worker.poll_count() != entry.poll_count ||
+      !resources_.bias.revoke(is_stopping_))
     return leave(entry);
   if (!worker.lock.is_borrowed()) give_way(worker.lock, is_stopping_);
   std::unique_lock guard(worker.lock);
-  const bool stays = worker.pulse() == entry.pulse && serve_locked(entry);
-  entry.pulse = worker.pulse();
+  const bool stays = worker.poll_count() == entry.poll_count && serve_locked(entry);
+  entry.poll_count = worker.poll_count();
   guard.unlock();
   if (!stays) leave(entry);
 }
@@ -214,14 +215,14 @@ bool AsyncProgress::serve_locked(Entry& entry) noexcept {
   const Nanos time = now();
   if (worked) {
     if (!entry.last_work) worker.count_background_run();
-    if (!entry.last_work && !entry.was_urged) reminder_.delay = kShortestReminder;
+    if (!entry.last_work && !entry.had_urgent_event) wakeup_timer_.delay = kShortestWakeupDelay;
     entry.last_work = time;
     return true;
   }
   const Nanos idle_for = time - entry.last_work.value_or(entry.served_since);
   // An urgent event may have come ahead of what it is about.
-  const bool lingers = (entry.last_work || entry.was_urged) && idle_for < kLinger;
-  if (!lingers && !worker.has_local_work()) return false;
+  const bool expects_more = (entry.last_work || entry.had_urgent_event) && idle_for < kIdleTimeout;
+  if (!expects_more && !worker.has_local_work()) return false;
   if (entry.last_work && idle_for < kSpinBeforeSleep) return true;
 
   try {
@@ -231,14 +232,14 @@ bool AsyncProgress::serve_locked(Entry& entry) noexcept {
   } catch (const std::exception&) {
     // Without wake-ups, we can still look now and then.
     entry.has_event = true;
-    entry.due = time + kLinger;
+    entry.due = time + kIdleTimeout;
     return true;
   }
   if (const std::optional<Nanos> longest = worker.prepare_background_sleep()) {
-    entry.due = time + (lingers ? std::min(*longest, kLinger - idle_for) : *longest);
-  } else if (idle_for > kLinger) {
+    entry.due = time + (expects_more ? std::min(*longest, kIdleTimeout - idle_for) : *longest);
+  } else if (idle_for > kIdleTimeout) {
     // Something is there that cannot be taken yet, as in a shortage.
-    entry.due = time + kLinger;
+    entry.due = time + kIdleTimeout;
   }
   return true;
 }
@@ -246,13 +247,13 @@ bool AsyncProgress::serve_locked(Entry& entry) noexcept {
 void AsyncProgress::leave(Entry& entry) noexcept {
   if (entry.hears_all_events) events_.remove(entry.worker.event_fd());
   // The application may have come back only briefly, and not have seen what woke us.
-  entry.was_urged = std::exchange(entry.has_event, false);
-  if (entry.was_urged) entry.worker.note_urgent_event();
+  entry.had_urgent_event = std::exchange(entry.has_event, false);
+  if (entry.had_urgent_event) entry.worker.note_urgent_event();
   entry.is_served = entry.hears_all_events = false;
-  entry.pulse = entry.worker.pulse();
-  entry.grace = entry.was_urged ? kGrace : 0;
-  entry.due = entry.was_urged ? std::optional(now() + kGrace) : std::nullopt;
-  if (entry.worker.needs_attention()) reminder_.set();
+  entry.poll_count = entry.worker.poll_count();
+  entry.grace = entry.had_urgent_event ? kGrace : 0;
+  entry.due = entry.had_urgent_event ? std::optional(now() + kGrace) : std::nullopt;
+  if (entry.worker.needs_attention()) wakeup_timer_.set();
 }
 
 }  // namespace keel::core

@@ -2,9 +2,10 @@
 // Otherwise it stands in for an application that has stopped polling.
 //
 // In that mode it sleeps without a timeout. A peer that has waited wakes it by one of a worker's
-// urgent events, and an unfinished operation of our own by the reminder. If the application turns
-// out to be polling, the thread takes no lock of the worker's. Otherwise it serves that worker, and
-// sleeps on all its descriptors, until the application is back or nothing has happened for a while.
+// urgent events, and an unfinished operation of our own by the wakeup timer. If the application
+// turns out to be polling, the thread takes no lock of the worker's. Otherwise it serves that
+// worker, and sleeps on all its descriptors, until the application is back or nothing has happened
+// for a while.
 #pragma once
 
 #include <list>
@@ -36,12 +37,12 @@ class AsyncProgress {
     Worker& worker;
     // As a tag for epoll: an event for a worker that has gone must not reach its successor.
     uint64_t number;
-    // The worker's pulse when we last looked, or last let go of it.
-    unsigned pulse = 0;
+    // The worker's poll count when we last looked, or last let go of it.
+    unsigned poll_count = 0;
     // When to look again, or to wake while serving.
     std::optional<Nanos> due{};
     Nanos grace = 0;
-    bool was_urged = false;
+    bool had_urgent_event = false;
     bool has_event = false;
     bool is_served = false;
     // All its descriptors are in our set.
@@ -60,7 +61,7 @@ class AsyncProgress {
   void leave(Entry& entry) noexcept;
 
   Resources& resources_;
-  Reminder reminder_;
+  WakeupTimer wakeup_timer_;
   EventSet events_;
   // These serve FI_PROGRESS_AUTO, which has no entries.
   proto::Wakeup wakeup_{true};

@@ -32,7 +32,7 @@ class PeerEvents final : public association::User {
   Association* association_for(const Address& initiator) override;
   std::string describe(Association& association) const override;
   bool is_clean(Association& association) const noexcept override;
-  void attend_to(Association& association) noexcept override {
+  void schedule(Association& association) noexcept override {
     protocols_.mark_busy(entry_of(association));
   }
   void await(Association& association) noexcept override;

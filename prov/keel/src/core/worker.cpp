@@ -173,7 +173,7 @@ bool Worker::progress() noexcept {
   if (protocols_.has_busy_peers()) work += flush();
   if (work != 0) {
     idle_polls_ = 0;
-    if ((count_up(busy_polls_) & busy_clock_mask_) == 0) attend();
+    if ((count_up(busy_polls_) & busy_clock_mask_) == 0) housekeep();
     wake_if_needed();
     return true;
   }
@@ -183,7 +183,7 @@ bool Worker::progress() noexcept {
     measure_wait();
   if (idle_polls_ % kIdlePollsPerStallCheck == 0 || protocols_.clock.coarse_now() != last_polled())
       [[unlikely]]
-    attend();
+    housekeep();
   return false;
 }
 
@@ -203,8 +203,8 @@ void Worker::set_tight_loop(bool is_tight) noexcept {
   busy_clock_mask_ = is_tight ? kBusyPollsPerClockRead - 1 : 0;
 }
 
-void Worker::attend() noexcept {
-  count_up(attends_);
+void Worker::housekeep() noexcept {
+  count_up(housekeepings_);
   if (wait_meter_.is_asleep()) measure_wait();
   protocols_.nudges.look_if_due();
   if (protocols_.rendezvous.may_steal()) protocols_.rendezvous.steal_stalled();

@@ -174,8 +174,9 @@ class Worker final {
   // Packets have been sent or delivered, and only the checks will see to what is left of that.
   bool needs_checks() const noexcept { return protocols_.nudges.needs_checks(); }
   // It changes within microseconds while anyone polls in a loop.
-  unsigned pulse() const noexcept {
-    return busy_polls_.load(std::memory_order_relaxed) + attends_.load(std::memory_order_relaxed);
+  unsigned poll_count() const noexcept {
+    return busy_polls_.load(std::memory_order_relaxed) +
+           housekeepings_.load(std::memory_order_relaxed);
   }
   bool is_crowded() const noexcept { return protocols_.nudges.crowding.is_crowded(); }
   // By the coarse clock. A poll in a loop brings it up to date at each tick.
@@ -224,7 +225,7 @@ class Worker final {
   [[gnu::noinline]] unsigned poll_others() noexcept;
   [[gnu::noinline]] unsigned flush() noexcept;
   [[gnu::cold, gnu::noinline]] void lacked_memory() noexcept;
-  [[gnu::noinline]] void attend() noexcept;
+  [[gnu::noinline]] void housekeep() noexcept;
   [[gnu::cold, gnu::noinline]] void measure_wait() noexcept;
   void set_tight_loop(bool is_tight) noexcept;
   void service() noexcept;
@@ -244,9 +245,9 @@ class Worker final {
 
   bool has_sleepers_ = false;
   unsigned idle_polls_ = 0;
-  // Written under the lock, and atomic only for `pulse`.
+  // Written under the lock, and atomic only for `poll_count`.
   std::atomic<unsigned> busy_polls_{0};
-  std::atomic<unsigned> attends_{0};
+  std::atomic<unsigned> housekeepings_{0};
   // An idle poll reads the clock if its number has none of these bits.
   unsigned clock_mask_ = 0;
   // The same for a poll that finds work.

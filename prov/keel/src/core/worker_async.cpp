@@ -11,7 +11,7 @@ bool Worker::progress_in_background(bool has_event) noexcept {
   if (has_event) service();
   if (has_event && !worked) worked = progress();
   if (!worked && protocols_.nudges.awaits_any()) protocols_.nudges.look(has_event);
-  if (needs_checks() && protocols_.clock.coarse_now() != last_polled()) attend();
+  if (needs_checks() && protocols_.clock.coarse_now() != last_polled()) housekeep();
   protocols_.poller = Poller::application;
   return worked;
 }

@@ -13,20 +13,20 @@ constexpr Nanos kRevokePatience = 2 * kSecond;
 
 void WorkerGroup::add(Worker& worker) {
   workers_.reserve(workers_.size() + 1);
-  followed_.reserve(followed_.size() + 1);
+  subscribed_.reserve(subscribed_.size() + 1);
   try {
-    for (WorkerSet* follower : followers_) follower->attach(worker);
+    for (WorkerSet* subscriber : subscribers_) subscriber->attach(worker);
   } catch (...) {
     withdraw(worker);
     throw;
   }
   workers_.push_back(&worker);
-  followed_.push_back(&worker);
+  subscribed_.push_back(&worker);
 }
 
 void WorkerGroup::withdraw(Worker& worker) noexcept {
-  std::erase(followed_, &worker);
-  for (WorkerSet* follower : followers_) follower->detach(worker);
+  std::erase(subscribed_, &worker);
+  for (WorkerSet* subscriber : subscribers_) subscriber->detach(worker);
 }
 
 void WorkerGroup::close(Worker& worker, const std::function<void()>& drive_elsewhere) noexcept {
@@ -49,19 +49,20 @@ void WorkerGroup::drive_open_ones() noexcept {
   }
 }
 
-void WorkerGroup::follow(WorkerSet& follower) {
+void WorkerGroup::subscribe(WorkerSet& subscriber) {
   const LockBias::Visit visiting(resources_.bias);
   const std::lock_guard guard(mutex_);
-  if (std::ranges::find(followers_, &follower) == followers_.end()) followers_.push_back(&follower);
-  for (Worker* worker : followed_) follower.attach(*worker);
+  if (std::ranges::find(subscribers_, &subscriber) == subscribers_.end())
+    subscribers_.push_back(&subscriber);
+  for (Worker* worker : subscribed_) subscriber.attach(*worker);
 }
 
 // Under the mutex, so that none of its workers closes in between.
-void WorkerGroup::stop_following(WorkerSet& follower) noexcept {
+void WorkerGroup::unsubscribe(WorkerSet& subscriber) noexcept {
   const LockBias::Visit visiting(resources_.bias);
   const std::lock_guard guard(mutex_);
-  std::erase(followers_, &follower);
-  follower.detach_all();
+  std::erase(subscribers_, &subscriber);
+  subscriber.detach_all();
 }
 
 void WorkerGroup::revoke(const memory::Region& region) noexcept {

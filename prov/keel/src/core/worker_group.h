@@ -20,9 +20,9 @@ class WorkerGroup {
   void close(Worker& worker, const std::function<void()>& drive_elsewhere) noexcept;
   void drive_open_ones() noexcept;
 
-  // A follower is attached to every worker, as a region's counter must be.
-  void follow(WorkerSet& follower);
-  void stop_following(WorkerSet& follower) noexcept;
+  // A subscriber is attached to every worker, as a region's counter must be.
+  void subscribe(WorkerSet& subscriber);
+  void unsubscribe(WorkerSet& subscriber) noexcept;
 
   // Returns once no peer can reach a region that has left the table.
   void revoke(const memory::Region& region) noexcept;
@@ -39,8 +39,8 @@ class WorkerGroup {
   std::mutex& mutex_;
   std::vector<Worker*> workers_;
   // Those that have not been withdrawn.
-  std::vector<Worker*> followed_;
-  std::vector<WorkerSet*> followers_;
+  std::vector<Worker*> subscribed_;
+  std::vector<WorkerSet*> subscribers_;
   // The counters of those that have closed.
   Stats closed_stats_;
 };

@@ -87,9 +87,9 @@ void Cache::collect() noexcept {
   destroy_dead();
 }
 
-void Cache::remind_with(Reminder* reminder) {
+void Cache::wake_by(WakeupTimer* wakeup_timer) {
   const std::lock_guard lock(mutex_);
-  reminder_ = reminder;
+  wakeup_timer_ = wakeup_timer;
 }
 
 void Cache::start() {
@@ -181,7 +181,7 @@ void Cache::notify(fid_mem_monitor* monitor, const void* data, size_t size) {
 void Cache::invalidate(Range range) noexcept {
   const std::lock_guard lock(mutex_);
   uncounted_invalidations_ += retire_over(range.whole_pages());
-  if (reminder_ != nullptr && !dead_.empty()) reminder_->set();
+  if (wakeup_timer_ != nullptr && !dead_.empty()) wakeup_timer_->set();
 }
 
 Registration* Cache::acquire(Range range, unsigned rights) noexcept {

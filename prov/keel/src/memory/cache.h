@@ -13,9 +13,9 @@
 #include "base/clock.h"
 #include "base/list.h"
 #include "base/range.h"
-#include "base/reminder.h"
 #include "base/settings.h"
 #include "base/stats.h"
+#include "base/wakeup_timer.h"
 #include "memory/monitor.h"
 
 namespace keel::memory {
@@ -113,7 +113,7 @@ class Cache {
   // Deregisters what notifications have retired, which they cannot do themselves.
   void collect() noexcept;
   // It is set whenever a notification leaves something to collect. Null ends that.
-  void remind_with(Reminder* reminder);
+  void wake_by(WakeupTimer* wakeup_timer);
 
  private:
   struct StartOf {
@@ -195,7 +195,7 @@ class Cache {
   Queue idle_;
   Queue dead_;
   uint64_t uncounted_invalidations_ = 0;
-  Reminder* reminder_ = nullptr;
+  WakeupTimer* wakeup_timer_ = nullptr;
   // A hint that spares `collect` the lock.
   std::atomic<bool> has_dead_{false};
 };

@@ -78,14 +78,14 @@ bool system_allows_huge_pages() {
          !chooses(enabled, "[never]") && !chooses(setting("defrag"), "[never]");
 }
 
-void HugePages::remind_with(Reminder* reminder) {
+void HugePages::wake_by(WakeupTimer* wakeup_timer) {
   const std::lock_guard guard(mutex_);
-  reminder_ = reminder;
+  wakeup_timer_ = wakeup_timer;
 }
 
 void HugePages::note_use(Range range) noexcept {
   const std::lock_guard guard(mutex_);
-  if (reminder_ == nullptr) return;
+  if (wakeup_timer_ == nullptr) return;
   if (!blocks_) blocks_.reset(new (std::nothrow) Block[kBlocks]);
   const size_t due_before = due_count_;
   const uint64_t price = static_cast<uint64_t>(cost_) * kBytesPerNanosecond;
@@ -99,7 +99,7 @@ void HugePages::note_use(Range range) noexcept {
     block.tries = std::min<uint64_t>(block.tries + 1, kMostDoublings);
     due_[due_count_++] = start;
   }
-  if (due_count_ != due_before) reminder_->set();
+  if (due_count_ != due_before) wakeup_timer_->set();
 }
 
 bool HugePages::has_moved(Range range) noexcept {
@@ -123,7 +123,7 @@ void HugePages::collapse_next() noexcept try {
     cost_ += (cost - cost_) / 4;
     blocks_made_.fetch_add(1, std::memory_order_relaxed);
   }
-  if (due_count_ != 0 && reminder_ != nullptr) reminder_->set();
+  if (due_count_ != 0 && wakeup_timer_ != nullptr) wakeup_timer_->set();
 } catch (const std::bad_alloc&) {
   // The block comes due again if it stays in use.
 }

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "base/range.h"
-#include "base/reminder.h"
+#include "base/wakeup_timer.h"
 
 namespace keel::memory {
 
@@ -20,7 +20,7 @@ class HugePages {
   static constexpr size_t kSmallestUse = size_t{256} << 10;
 
   // Nothing happens until this is given. It is set when `collapse_next` has work.
-  void remind_with(Reminder* reminder);
+  void wake_by(WakeupTimer* wakeup_timer);
   // Any thread may call these.
   void note_use(Range range) noexcept;
   // Whether that has got a huge page, as far as its middle shows.
@@ -45,7 +45,7 @@ class HugePages {
 
   // It is taken last, and is not held during a collapse.
   std::mutex mutex_;
-  Reminder* reminder_ = nullptr;
+  WakeupTimer* wakeup_timer_ = nullptr;
   std::unique_ptr<Block[]> blocks_;
   uintptr_t due_[kMostDue];
   size_t due_count_ = 0;

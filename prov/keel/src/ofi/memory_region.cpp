@@ -138,7 +138,7 @@ int MemoryRegion::bind(struct fid* other, uint64_t flags) {
   require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS,
           "fi_mr_bind: only FI_REMOTE_WRITE can be counted");
   require(!counter_, FI_EINVAL, "fi_mr_bind: the region has a counter already");
-  domain_->workers.follow(counter.workers());
+  domain_->workers.subscribe(counter.workers());
   // Without FI_RMA_EVENT the region may have a device's key, and a device counts nothing. Once that
   // key fails, peers turn to the protocols, and no later region gets a key that could be the same.
   if (region_.has_device_key) {

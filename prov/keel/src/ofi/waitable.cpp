@@ -40,7 +40,7 @@ Waitable::Waitable(Domain& domain, int wait_object, proto::Wakeup& wakeup)
       wait_object_(wait_object) {}
 
 // Only a region's counter can close before the endpoints that it drives.
-Waitable::~Waitable() { domain_->workers.stop_following(workers_); }
+Waitable::~Waitable() { domain_->workers.unsubscribe(workers_); }
 
 bool Waitable::may_sleep_unless(const std::function<bool()>& ready) {
   require(workers_.wait_fd() >= 0, FI_EINVAL, "fi_trywait: the object has no wait descriptor");

@@ -29,7 +29,7 @@ void Nudges::enlist(Peer& peer) noexcept {
   if (!peer.nudges.hook_.is_linked()) awaited_.push_back(peer.nudges);
   has_news_ = true;
   awaits_any_.store(true);
-  if (reminder != nullptr) reminder->set();
+  if (wakeup_timer != nullptr) wakeup_timer->set();
 }
 
 void Nudges::note_news(Peer& peer) noexcept {
@@ -66,10 +66,10 @@ bool Nudges::consider(Peer& peer, Nanos time) noexcept {
   }
   Link& link = *peer.link;
   const LinkActivity activity = link.activity();
-  const bool has_stirred = std::exchange(state.activity_, activity.heard) != activity.heard;
+  const bool has_shown_life = std::exchange(state.activity_, activity.heard) != activity.heard;
   if (has_news) state.nudges_for_match_ = 0;
   const Nanos patience = crowding.is_crowded() ? Crowding::kLongestTurn : link.caps.nudge_patience;
-  if (has_stirred || (has_news && state.delay_ > patience)) {
+  if (has_shown_life || (has_news && state.delay_ > patience)) {
     state.delay_ = patience;
     state.due_ = time + state.delay_;
   }
@@ -117,7 +117,7 @@ void Nudges::note_backlog(bool is_urgent, bool can_wait) noexcept {
   has_backlog_ = is_urgent;
   needs_checks_.store(can_wait);
   awaits_any_.store(is_urgent || !awaited_.empty());
-  if ((is_urgent || can_wait) && reminder != nullptr) reminder->set();
+  if ((is_urgent || can_wait) && wakeup_timer != nullptr) wakeup_timer->set();
 }
 
 std::optional<Nanos> Nudges::time_to_look() const noexcept {

@@ -1,4 +1,5 @@
-// Wakes the asynchronous progress of a peer that we have waited for, and that has not stirred.
+// Wakes the asynchronous progress of a peer that we have waited for, and that has shown no sign of
+// life.
 //
 // The same list says that operations of ours are unfinished, so that our own thread takes them up
 // if the application leaves. Peers leave the list only when it is looked at, which spares each
@@ -11,7 +12,7 @@
 #include "base/clock.h"
 #include "base/crowding.h"
 #include "base/list.h"
-#include "base/reminder.h"
+#include "base/wakeup_timer.h"
 
 namespace keel::proto {
 
@@ -65,11 +66,11 @@ class Nudges {
   // Null if there is none.
   const Peer* first_awaited() const { return awaited_.empty() ? nullptr : awaited_.front().peer_; }
 
-  // It needs no lock. The reminder, if there is one, is set whenever there is more to wait for.
+  // It needs no lock. The wakeup timer, if there is one, is set whenever there is more to wait for.
   bool awaits_any() const { return awaits_any_.load(); }
   // The same for work that can wait for a check or two.
   bool needs_checks() const { return needs_checks_.load(); }
-  Reminder* reminder = nullptr;
+  WakeupTimer* wakeup_timer = nullptr;
   Crowding crowding;
 
  private:

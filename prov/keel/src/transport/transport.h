@@ -142,7 +142,7 @@ class LinkOwner {
   virtual void cannot_accept(const Error& cause) noexcept = 0;
   // Takes the socket too, unless it refuses or throws.
   virtual Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) = 0;
-  // The transport's quota has more room, or more callers.
+  // The transport's quota has more room, or more initiators that wait.
   virtual void quota_changed() noexcept = 0;
   // All that arrived has been delivered, and the link is halted. It is destroyed when this
   // returns. One that failed by a shortage before it was receiving is opened again later.

@@ -26,7 +26,7 @@ struct HotBlock {
       CHECK_EQ(mprotect(half, kBlock / 2, PROT_READ | PROT_WRITE), 0);
       keel::client::fill_pattern(half, kBlock / 2, 1);
     }
-    pages.remind_with(&reminder);
+    pages.wake_by(&wakeup_timer);
   }
   HotBlock(const HotBlock&) = delete;
   HotBlock& operator=(const HotBlock&) = delete;
@@ -54,7 +54,7 @@ struct HotBlock {
   void* const mapping = mmap(nullptr, 3 * kBlock, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   std::byte* const data =
       static_cast<std::byte*>(mapping) + kBlock - reinterpret_cast<uintptr_t>(mapping) % kBlock;
-  keel::Reminder reminder{keel::kSecond};
+  keel::WakeupTimer wakeup_timer{keel::kSecond};
   HugePages pages;
 };
 

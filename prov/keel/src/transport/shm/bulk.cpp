@@ -39,7 +39,7 @@ std::byte* BulkWriter::reserve(RingWriter& ring, uint32_t size, uint32_t& next_l
   started_ = 0;
   if (bounce_ == nullptr) return in_ring();
 
-  const StagingTrials::Plan plan = trials_.plan(ring.advice().leader);
+  const StagingTrials::Plan plan = trials_.plan(ring.advice().fastest);
   std::byte* payload = nullptr;
   if (plan.staging == Staging::ring) {
     payload = in_ring();

@@ -57,9 +57,9 @@ float per_byte(Nanos elapsed, size_t size) {
 
 }  // namespace
 
-StagingTrials::Plan StagingTrials::plan(Staging leader) const {
+StagingTrials::Plan StagingTrials::plan(Staging fastest) const {
   if (trial_left_ > 0) return {static_cast<Staging>(on_trial_), trial_left_ <= kTimedBytes};
-  return {leader, until_sample_ <= 0};
+  return {fastest, until_sample_ <= 0};
 }
 
 void StagingTrials::count(uint32_t size, bool admits_trials) {
@@ -169,7 +169,7 @@ CopyMethod CopyChooser::SizeClass::choose(size_t methods) {
   if (const CopyMethod fastest = best(methods, false); std::exchange(proven, fastest) != fastest)
     until_trial = interval = kShortestInterval;
   if (--until_trial != 0) return incumbent;
-  // Trials grow rare while the leader holds, until they are two transfers in a thousand.
+  // Trials grow rare while the fastest stays so, until they are two transfers in a thousand.
   until_trial = interval = std::min(2 * interval, kMostTransfersPerTrial);
   const size_t rival = 1 + trials++ % (methods - 1);
   on_trial = static_cast<CopyMethod>((static_cast<size_t>(incumbent) + rival) % methods);

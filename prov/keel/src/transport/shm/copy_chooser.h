@@ -28,7 +28,7 @@ class StagingTrials {
     bool timed;
   };
 
-  Plan plan(Staging leader) const;
+  Plan plan(Staging fastest) const;
   void count(uint32_t size, bool admits_trials);
 
  private:

@@ -103,13 +103,13 @@ inline std::atomic_ref<OfferState> offer_state(Slot& slot) {
 // What a reader tells its writer. It is only advice, so it needs no ordering.
 struct Advice {
   // The fastest so far.
-  Staging leader = Staging::ring;
+  Staging fastest = Staging::ring;
   // Whether the writer may try the others, which the reader then has to map, and offers.
   bool admits_trials = false;
   bool prefers_offers = false;
 
   uint32_t word() const {
-    return static_cast<uint32_t>(leader) | (admits_trials ? 0x100U : 0) |
+    return static_cast<uint32_t>(fastest) | (admits_trials ? 0x100U : 0) |
            (prefers_offers ? 0x200U : 0);
   }
   static Advice of(uint32_t word) {

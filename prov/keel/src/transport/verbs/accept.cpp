@@ -184,7 +184,7 @@ void Transport::accept(Link& link, const Pending& pending, const Hello& hello) {
     link.replace_queue_pair();
   // Whatever fails from here on, the queue pair has been used.
   link.phase_ = Link::Phase::accepted;
-  greeted(link, hello);
+  take_hello(link, hello);
   Hello reply = own_hello(&link, Refusal::none);
   reply.proof = pending.key->proof_of(reply, hello.proof);
   rdma_conn_param wanted = parameters(link, reply);

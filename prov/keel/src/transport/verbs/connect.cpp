@@ -332,7 +332,7 @@ void Transport::on_accepted(Link& link, const CmEvent& event) {
   const Hello hello = event.hello();
   verify(link, hello);
   try {
-    greeted(link, hello);
+    take_hello(link, hello);
     checked(rdma_establish(link.id_.get()), "establish the connection");
   } catch (const Error& error) {
     // EINVAL is how the kernel says that the peer has withdrawn since it accepted.
@@ -374,7 +374,7 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
   postpone(link, kCrossedPatience);
 }
 
-void Transport::greeted(Link& link, const Hello& hello) {
+void Transport::take_hello(Link& link, const Hello& hello) {
   if (hello.refusal != Refusal::none) throw Refused(hello.refusal);
   hello.check_limits();
   if (link.id_) {

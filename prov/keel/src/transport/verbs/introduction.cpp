@@ -67,7 +67,7 @@ void Link::meet(std::span<const std::byte> bytes) {
                            named);
   own.partition = partition->key;
   partition_index_ = partition->index;
-  transport_.greeted(*this, hello);
+  transport_.take_hello(*this, hello);
 }
 
 void Link::fill_from_infos(ibv_qp_attr& wanted) const {

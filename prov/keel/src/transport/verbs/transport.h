@@ -150,7 +150,7 @@ class Transport final : public keel::Transport {
   void on_accepted(Link& link, const CmEvent& event);
   void on_rejected(Link& link, const CmEvent& event);
   void verify(Link& link, const Hello& hello) const;
-  void greeted(Link& link, const Hello& hello);
+  void take_hello(Link& link, const Hello& hello);
 
   // In path_test.cpp.
   [[gnu::noinline]] bool takes_test(Link& link, const ibv_wc& completion);

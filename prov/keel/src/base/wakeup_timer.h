@@ -10,15 +10,15 @@ namespace keel {
 // Any thread may call it, under any lock. Whoever leaves work publishes that and then calls `set`.
 // The sleeper calls `clear` and then looks. All four steps are sequentially consistent, so the
 // sleeper either sees the work or is woken again.
-class Reminder {
+class WakeupTimer {
  public:
-  explicit Reminder(Nanos first_delay) : delay(first_delay) {}
+  explicit WakeupTimer(Nanos first_delay) : delay(first_delay) {}
 
   void set() noexcept {
     if (!is_set_.exchange(true)) timer_.set(delay.load(std::memory_order_relaxed));
   }
   void clear() noexcept { is_set_.store(false); }
-  void ring_now() const noexcept { timer_.set(1); }
+  void fire_now() const noexcept { timer_.set(1); }
   int fd() const { return timer_.fd(); }
 
   std::atomic<Nanos> delay;

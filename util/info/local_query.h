@@ -11,11 +11,11 @@ namespace keel::info {
 
 constexpr const char* kRefused = "it answers only its own user, and root";
 
-struct LocalCall {
+struct LocalQuery {
   // A rootless container does not know our root, but it knows its own user. So root may ask as
   // that.
-  LocalCall(const std::string& socket_name, const inspect::Question& question,
-            std::optional<uid_t> as_user = {})
+  LocalQuery(const std::string& socket_name, const inspect::Question& question,
+             std::optional<uid_t> as_user = {})
       : name(socket_name) {
     const bool is_disguised = as_user && seteuid(*as_user) == 0;
     failure = SocketName(name).connect(socket);
