@@ -77,8 +77,8 @@ using Word = std::conditional_t<
     Size == 1, uint8_t,
     std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>>;
 
-// For elements that the processor cannot change in one step. Domains share it, because two of
-// them may have registered the same memory.
+// For elements that the processor cannot change in one step. All domains share this lock, because
+// two of them may have registered the same memory.
 OptionalLock wide_lock(true);
 
 // Stores the element's previous bytes in `previous`.
@@ -88,7 +88,7 @@ void apply_one(unsigned operation, std::byte* target, T operand, T compare, std:
     if (reinterpret_cast<uintptr_t>(target) % sizeof(T) == 0) {
       auto* word = reinterpret_cast<Word<sizeof(T)>*>(target);
       auto seen = __atomic_load_n(word, __ATOMIC_ACQUIRE);
-      // Acquire and release, because applications build locks from these.
+      // Acquire and release, because applications build locks from atomic operations.
       while (operation != FI_ATOMIC_READ &&
              !__atomic_compare_exchange_n(word, &seen,
                                           std::bit_cast<Word<sizeof(T)>>(combine(

@@ -8,14 +8,15 @@ namespace keel::proto {
 enum class AtomicForm { plain, fetching, comparing };
 
 // The datatype and operation are plain numbers, since newer headers and peers may send any.
-// 0 for an unknown datatype.
+
+// Returns 0 for an unknown datatype.
 size_t datatype_size(unsigned datatype);
 bool is_valid_atomic(unsigned datatype, unsigned operation, AtomicForm form);
 bool is_comparison(unsigned operation);
 
 struct AtomicArguments {
   std::byte* target;
-  // Each of these may be null if the operation has none. None needs to be aligned.
+  // `operand`, `compare` and `result` may be null if the operation has none. None needs alignment.
   const std::byte* operand;
   const std::byte* compare;
   std::byte* result;

@@ -8,16 +8,16 @@ namespace {
 
 // A peer that computes is woken long before this.
 constexpr Nanos kSilencePatience = kSecond;
-// A longer gap between two steps was our own absence.
+// In a longer gap between two steps we were not polling, so the excess does not count.
 constexpr Nanos kLongestStep = 100 * kMillisecond;
 
-// Before a link is ended for a buffer. The peer's device may be reading that with no sign to us, so
-// it also gets the time that this takes at 100 MB/s.
+// The silence after which a link is cut to get a buffer back. The peer's device may be reading the
+// buffer with no sign to us, so the time to read it at 100 MB/s is added.
 Nanos last_patience(const Request& request) {
   return 3 * kSecond + 10 * static_cast<Nanos>(request.entry.len);
 }
 
-// For a peer that sends and never reads, and so is not silent. It allows for 1 MB/s.
+// The limit for a peer that sends and never reads, and so is not silent. It allows for 1 MB/s.
 Nanos longest_wait(const Request& request) {
   return 4 * kSecond + kMicrosecond * static_cast<Nanos>(request.entry.len);
 }
@@ -110,7 +110,7 @@ LetGo Cancellations::let_go(Request& request) noexcept {
 void Cancellations::step(Cancellation& cancellation) noexcept {
   Request& request = cancellation.request;
   Peer& peer = *request.peer;
-  // It has its outcome, and waits only to tell it.
+  // The request has its outcome, and waits only to report it or to tell the peer.
   if (request.state == RequestState::unreported ||
       (request.has_rendezvous() && request.rendezvous().outcome))
     return cancellation.hook.unlink();
@@ -123,7 +123,7 @@ void Cancellations::step(Cancellation& cancellation) noexcept {
   if (protocols_.is_server) abandon_if_overdue(cancellation);
   if (cancellation.has_told && (!protocols_.is_server || request.entry.flags == 0))
     cancellation.hook.unlink();
-  // Last, since a call that fails ends the request.
+  // This comes last, since a `connect` that fails ends the request.
   if (!cancellation.has_told && peer.link == nullptr) peer.owner->connect(peer);
 }
 

@@ -3,8 +3,9 @@
 // A posted receive, and what has not been sent, just end. A peer that has no receive for a large
 // message is asked to drop it. Anything else runs to its true end.
 //
-// Only a server cannot wait for that. If its peer is silent, the operation is abandoned: reported
-// with FI_ETIMEDOUT and parted from its buffer, while its request goes on for the peer's sake.
+// Only a server cannot wait for that end. If its peer is silent, the operation is abandoned: it is
+// reported with FI_ETIMEDOUT and gives up its buffer, while its request goes on for the peer's
+// sake.
 #pragma once
 
 #include "proto/request.h"
@@ -21,7 +22,7 @@ class Cancellations {
   void track(Request& request) noexcept {
     if (!request.is_tracked()) unindexed_.push_back(request.begin_tracking());
   }
-  // For one that only a server can part from. Defined in fast_path.h.
+  // For a request that has begun, which only a server can abandon. Defined in fast_path.h.
   inline void track_begun(Request& request) noexcept;
 
   // Cancels one operation that has the context, if there is any. An FI_MULTI_RECV buffer shares

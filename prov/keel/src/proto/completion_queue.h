@@ -1,5 +1,5 @@
 // Where finished operations are recorded: completion queues and counters. Several workers may
-// share one, so each has a lock, which is taken after a worker's and with no other inside it.
+// share one, so each has a lock. It is taken after a worker's lock, and no lock is taken under it.
 #pragma once
 
 #include <rdma/fi_eq.h>
@@ -25,21 +25,21 @@ class Wakeup {
 
   int enable() { return event_.emplace().fd(); }
 
-  // The rest need the lock.
+  // `signal`, `arm` and `signals` need the lock.
   void signal() {
     if (armed_) [[unlikely]]
       raise();
   }
-  // Fails while a sleeper has yet to see the last signal, which clearing it would lose.
+  // Fails while a sleeper has yet to see the last signal, which clearing the event would lose.
   bool arm() {
     if (raised_ && sleepers != 0) return false;
     if (std::exchange(raised_, false)) event_->clear();
     return armed_ = true;
   }
-  // Changes with each signal that finds it armed.
+  // Changes with each signal that comes while armed.
   unsigned signals() const { return count_; }
 
-  // It also guards the queue or counter.
+  // Also guards the queue or counter that owns this Wakeup.
   OptionalLock lock;
   unsigned sleepers = 0;
 
@@ -77,7 +77,8 @@ class CompletionQueue {
  public:
   explicit CompletionQueue(bool threaded) : wakeup(threaded) {}
 
-  // These take the lock. The pushes return false if there is no memory to grow.
+  // The pushes take the lock, unless they write to a lent array. They return false if there is no
+  // memory to grow.
   bool push(const fi_cq_tagged_entry& entry, fi_addr_t source) noexcept {
     if (loan_room_ == 0) return push_to_ring({entry, source, Outcome::succeeded});
     *loan_next_ = entry;
@@ -89,7 +90,7 @@ class CompletionQueue {
     return push_to_ring({entry, FI_ADDR_NOTAVAIL, Outcome::missed});
   }
   bool push_failure(const fi_cq_tagged_entry& entry, fi_addr_t source, Failure failure) noexcept;
-  // Frees what a burst has left.
+  // Shrinks a ring that a burst has made large. Takes the lock.
   void trim() noexcept;
 
   // A reader that finds the queue empty may lend its array while it drives progress, and
@@ -105,7 +106,8 @@ class CompletionQueue {
     loan_room_ = 0;
     return loan_next_;
   }
-  // What is left of it, for a caller that writes successes itself and then says how many.
+  // What is left of the lent array. A caller may write successes there itself, and then passes
+  // their number to `use_loan`.
   std::span<fi_cq_tagged_entry> loan() const { return {loan_next_, loan_room_}; }
   void use_loan(size_t count) {
     loan_next_ += count;
@@ -116,10 +118,10 @@ class CompletionQueue {
   bool empty() const { return size() == 0; }
   size_t size() const { return size_.load(std::memory_order_relaxed); }
 
-  // The rest need the lock.
+  // From here on, the public functions need the lock.
   const Completion& front() const { return ring_[head_ & mask_]; }
   bool has_error() const { return !failures_.empty() || misses_ != 0; }
-  // Each is for a front with that outcome.
+  // Each pop needs `front()` to have the outcome that the pop names.
   Failure pop_failure();
   void pop_miss() {
     KEEL_ASSERT(!empty() && front().outcome == Outcome::missed);
@@ -147,7 +149,8 @@ class CompletionQueue {
   // A debug build starts small, so that its tests make the queue grow.
   static constexpr size_t kFirstSize = kDebugBuild ? 2 : 128;
 
-  // What follows an error must not pass it. Threads may get here, so it writes only during a loan.
+  // Later successes must not pass an error by going to the lent array. Several threads may get here
+  // without the lock, but not during a loan, so the test avoids a data race.
   void end_loan() {
     if (loan_room_ != 0) loan_room_ = 0;
   }
@@ -176,7 +179,7 @@ class CompletionQueue {
   std::vector<Completion> ring_ = std::vector<Completion>(kFirstSize);
   size_t mask_ = kFirstSize - 1;
   size_t head_ = 0;
-  // Atomic only for the hint. The lock orders everything else.
+  // Atomic only so that `size` can give a hint without the lock. The lock orders everything else.
   std::atomic<size_t> size_{0};
   // One for each failed completion in the ring, in the same order.
   std::deque<Failure> failures_;

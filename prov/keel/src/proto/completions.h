@@ -1,7 +1,7 @@
-// Makes requests, and takes the end of each to the queue and counter that its endpoint has bound.
+// Makes requests, and reports the end of each to the queue and counter that its endpoint has bound.
 //
 // Ending a request cannot fail. If its queue cannot grow, the request itself holds the completion
-// until it can.
+// until the queue has room.
 #pragma once
 
 #include <bit>
@@ -15,7 +15,7 @@ namespace keel::proto {
 // How the application knows a peer.
 class PeerNames {
  public:
-  // Its place in the address vector, or FI_ADDR_NOTAVAIL.
+  // The peer's index in the address vector, or FI_ADDR_NOTAVAIL.
   virtual fi_addr_t index_of(Peer& peer) const noexcept = 0;
   virtual std::string describe(Peer& peer) const = 0;
   // An operation with the peer has failed.
@@ -43,7 +43,7 @@ class Completions {
   Counter*& counter_for(uint64_t flags) {
     return counters_[std::countr_zero((flags & kDirections) / FI_READ)];
   }
-  // From now on requests end without a word.
+  // From now on requests end with no completion and no count.
   void detach() noexcept;
 
   // Throws std::bad_alloc.
@@ -53,18 +53,19 @@ class Completions {
     request.entry.op_context = context;
     return request;
   }
-  // Whether the next one needs no allocation.
+  // Whether the next `make_request` needs no allocation.
   bool has_spare_request() const { return requests_.has_spare(); }
-  // For a request whose call is refused.
+  // Frees the request, and reports nothing.
   void discard(Request& request) noexcept {
     request.enter(RequestState::done);
     requests_.destroy(request);
   }
 
-  // Both end the request. The first reports a failure too, if the request has one.
+  // Ends the request, and reports its success, or the failure that it has recorded.
   void complete(Request& request) noexcept;
+  // Ends the request with `cause` as its failure.
   void fail(Request& request, const Error& cause) noexcept;
-  // Reports it now if that can be done, though the request goes on for the peer's sake.
+  // Reports the request now if the queue has room, though the request goes on for the peer's sake.
   void report_early(Request& request) noexcept;
   // The short way for a plain receive that has succeeded.
   void complete_receive(Request& receive, const fi_cq_tagged_entry& entry, Peer& peer) noexcept {
@@ -76,7 +77,8 @@ class Completions {
     discard(receive);
   }
 
-  // Shorter still: where the caller may write such completions itself, if nothing else needs them.
+  // Where the caller may write the completions of plain receives itself. Empty if they need a
+  // counter or a source address, or must wait behind a backlog.
   std::span<fi_cq_tagged_entry> room_for_receives() {
     if (has_backlog() || reports_source || receive_queue == nullptr ||
         counter_for(FI_RECV) != nullptr)
@@ -84,9 +86,11 @@ class Completions {
     return receive_queue->loan();
   }
 
-  // The rest is for what ends within one call and so has no request. There is room to hold one
-  // such completion, so the caller must have seen that there is no backlog.
+  // Whether some completions wait for memory.
   bool has_backlog() const { return has_backlog_; }
+  // `report_send` and `report_access` are for what ends within one call and so has no request.
+  // `spare_` can hold only one such completion, so the caller must have seen that there is no
+  // backlog.
   void report_send(const fi_cq_tagged_entry& entry, bool to_queue) noexcept {
     if (to_queue && transmit_queue != nullptr && !transmit_queue->push(entry, FI_ADDR_NOTAVAIL))
         [[unlikely]]
@@ -98,9 +102,10 @@ class Completions {
                                            : count(entry.flags, true);
   }
 
-  // The answers to a peek, which no counter sees. Without memory, the first throws std::bad_alloc
-  // and the second returns false.
+  // Queues an entry that no counter sees: the answer to a peek, or the error of a lost inject.
+  // Throws std::bad_alloc.
   void announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure = {});
+  // For a peek that found nothing. Returns false if there is no memory.
   bool announce_miss(const fi_cq_tagged_entry& entry) const noexcept {
     return receive_queue == nullptr || receive_queue->push_miss(entry);
   }
@@ -126,7 +131,7 @@ class Completions {
   void postpone(Request& request) noexcept;
   [[gnu::cold]] void hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept;
 
-  // Whether the list has anything, which this tells in fewer instructions.
+  // Equals !unreported_.empty(), and takes fewer instructions to test.
   bool has_backlog_ = false;
   RequestQueue unreported_;
   Counter* counters_[6] = {};

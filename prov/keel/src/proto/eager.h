@@ -19,7 +19,7 @@ class Eager {
    private:
     friend class Eager;
 
-    // While it is assembling, exactly one of these is set.
+    // While a message is assembling, exactly one of `receive_` and `message_` is set.
     Request* receive_ = nullptr;
     UnexpectedMessage* message_ = nullptr;
     uint32_t filled_ = 0;
@@ -42,12 +42,12 @@ class Eager {
             static_cast<uint32_t>(call.data.size()), call.tag, call.cq_data};
   }
 
-  // Any message. One that is too large goes on to Rendezvous, as does one that lacks payload credit
-  // and has a completion. Throws std::bad_alloc, having changed nothing.
+  // Sends any message. One that is too large goes on to Rendezvous, as does one that lacks payload
+  // credit and has a completion. Throws std::bad_alloc, having changed nothing.
   Attempt send(Request& request);
 
-  // Takes any first packet; fast_path.h takes the usual ones. `found` is the first posted receive
-  // that matches. Throws std::bad_alloc, having taken nothing.
+  // Takes the first packet of any message; fast_path.h handles the usual cases itself. `found` is
+  // the first posted receive that matches. Throws std::bad_alloc, having taken nothing.
   void on_message(Peer& peer, const Packet& packet, Request* found);
   void on_fragment(Peer& peer, const Packet& packet) noexcept;
 

@@ -93,7 +93,8 @@ inline void Rx::unpost(Request& receive) noexcept {
   if (Peer* source = source_of(receive)) --source->rx.directed_receives_;
 }
 
-// It leaves to `post` all that needs a call, so that its caller has few registers to save.
+// Leaves to `post` every case that needs a function call, so that the caller has few registers to
+// save.
 inline bool Rx::try_post(const ReceiveCall& call) noexcept {
   Queues& queues = queues_for(call);
   if ((call.flags & FI_MULTI_RECV) != 0 || !queues.unexpected.empty() ||
@@ -169,7 +170,7 @@ bool Protocols::send_at_once(Peer& peer, Sender& out, const SendCall& call) noex
   return true;
 }
 
-// What holds for the whole run is checked once, and it is counted once.
+// What holds for the whole run is checked once, and the counts are updated once.
 template <class ConcreteLink, class Packets>
 uint32_t Protocols::receive_at_once(Peer& peer, ConcreteLink& link, Packets packets) noexcept {
   const std::span<fi_cq_tagged_entry> room = completions.room_for_receives();
@@ -212,7 +213,8 @@ uint32_t Protocols::receive_at_once(Peer& peer, ConcreteLink& link, Packets pack
   return count;
 }
 
-// Takes a whole message to a plain receive that has room for it, and leaves the rest to Eager.
+// Delivers a whole message to a plain receive that has room for it, and leaves other cases to
+// Eager.
 inline void Protocols::on_message(Peer& peer, const Packet& packet, CreditCost cost) {
   const PacketHeader& header = packet.header;
   const size_t size = header.length;
@@ -244,7 +246,7 @@ inline void Protocols::on_message(Peer& peer, const Packet& packet, CreditCost c
 
 inline void Protocols::dispatch(Peer& peer, const Packet& packet) {
   if (kind_of(packet.header) == Kind::message) [[likely]] {
-    // Two copies, so that small messages get one that knows nothing of payload credit.
+    // Two inlined copies, so that the copy for small messages has no code for payload credit.
     packet.header.length <= kFreePayload
         ? on_message(peer, packet, CreditCost::of_eager(0))
         : on_message(peer, packet, CreditCost::of_eager(packet.header.length));

@@ -3,12 +3,13 @@
 namespace keel::proto {
 namespace {
 
-// For a receiver that visibly waits for something, and for one that only polls.
+// The wait before an overdraft, for a receiver that visibly waits for something.
 constexpr Nanos kShortPatience = 200 * kMicrosecond;
+// The wait before an overdraft, for a receiver that only polls.
 constexpr Nanos kLongPatience = 10 * kMillisecond;
 constexpr uint8_t kMostDoublings = 8;
-// A receiver that gets on with other peers' messages may still need a late one of this peer's. The
-// time doubles with each such overdraft, so that a day of polling brings 16.
+// A receiver that makes progress with other peers' messages may still need a late one of this
+// peer's. The time doubles with each such overdraft, so that a day of polling brings 16.
 constexpr Nanos kPassedOverPatience = kSecond;
 constexpr uint8_t kMostPasses = 20;
 // So many waiting messages of one peer show that the receiver is the slower of the two.
@@ -110,7 +111,7 @@ void FlowControl::release(Peer& peer, uint8_t epoch) noexcept {
   } else {
     peer.flow.passes_ = 0;
   }
-  // It has caught up.
+  // The application has caught up.
   if (--backlog_ < batch_.envelopes && protocols_.rx.payload_bytes() < batch_.payload)
     doublings_ = 0;
 }
@@ -120,8 +121,8 @@ FlowControl::Taken FlowControl::count_taken(const Peer& peer) const noexcept {
           static_cast<uint32_t>(protocols_.stats.messages_received - backlog_)};
 }
 
-// A receiver that works through a backlog gets on. So does one that takes messages as they come,
-// unless it also waits for one that may be this peer's.
+// A receiver makes progress while it works through a backlog. It also does while it takes messages
+// as they come, unless it waits for a message that may be this peer's.
 bool FlowControl::needs_overdraft(Peer& peer, bool was_asleep) noexcept {
   PeerState& state = peer.flow;
   const Nanos time = protocols_.clock.now();

@@ -5,7 +5,7 @@
 // a message that lacks credit waits, and its sender asks for more.
 //
 // Neither account can have a hard limit, because a receiver may want the last message first. So a
-// receiver grants more than it has freed, an overdraft, but only once it has stopped getting on.
+// receiver grants more than it has freed, an overdraft, but only once it makes no progress.
 #pragma once
 
 #include "base/clock.h"
@@ -28,11 +28,13 @@ struct CreditCost {
 };
 
 class FlowControl {
-  // Counts of the messages that receives have taken: one peer's, those from any peer's backlog, and
-  // all. Only a change means anything.
+  // Counts of the messages that receives have taken. Only a change means anything.
   struct Taken {
+    // This peer's messages.
     uint32_t own;
+    // Messages from any peer's long backlog.
     uint32_t from_backlogs;
+    // All messages.
     uint32_t all;
   };
 
@@ -52,7 +54,7 @@ class FlowControl {
       return granted_.envelopes >= cost.envelopes && granted_.payload >= cost.payload;
     }
     uint32_t envelopes_granted() const { return granted_.envelopes; }
-    // The same count as the peer's `envelopes_spent`, once all have arrived.
+    // Equals the peer's `envelopes_spent`, once all its messages have arrived.
     uint64_t envelopes_arrived() const { return envelopes_given_ - granted_.envelopes; }
     void charge(CreditCost cost) { subtract(granted_, cost); }
     bool is_starved() const { return is_starved_; }
@@ -67,11 +69,13 @@ class FlowControl {
     }
     bool owes_credit() const { return (owed_.envelopes | owed_.payload) != 0; }
 
-    // What we may still send, and what the peer may, as far as we know.
+    // What we may still send.
     CreditCost credit_{};
+    // What the peer may still send, as far as we know.
     CreditCost granted_{};
-    // What has been consumed here and not yet repaid, and what has been granted and not yet sent.
+    // What has been consumed here and not yet granted again.
     CreditCost freed_{};
+    // What has been granted and not yet sent in a credit packet.
     CreditCost owed_{};
     uint64_t envelopes_received_ = 0;
     uint64_t envelopes_given_ = 0;
@@ -80,18 +84,20 @@ class FlowControl {
 
     bool asks_for_payload_ = false;
 
-    // The peer has asked for credit, and for which account.
+    // The peer has asked for credit.
     bool is_starved_ = false;
+    // Its request was for payload, and not for envelopes.
     bool is_starved_of_payload_ = false;
-    // The overdrafts that it has had while we took others' messages and none of its own.
+    // The overdrafts that the peer has had while we took others' messages and none of its own.
     uint8_t passes_ = 0;
-    // Its messages that wait for their receives.
+    // The peer's messages that wait for their receives.
     uint32_t backlog_ = 0;
-    // While it is starved: the counts at the last poll, and when that was. Then how long we have
-    // polled without getting on, and without taking a message of its own.
+    // While the peer is starved: the counts at `last_poll_`.
     Taken taken_{};
     Nanos last_poll_ = 0;
+    // How long we have polled without making progress.
     Nanos stalled_for_ = 0;
+    // How long we have polled without taking a message of this peer's.
     Nanos passed_over_for_ = 0;
   };
 
@@ -102,7 +108,7 @@ class FlowControl {
   void reset(Peer& peer) noexcept;
   // For an endpoint that closes: the peer gets no more credit.
   void stop_granting(Peer& peer) noexcept;
-  // A message of ours lacks that credit.
+  // A message of ours lacks the credit for `cost`.
   void ask(Peer& peer, CreditCost cost) noexcept;
   // A message of the peer's waits for its receive. Returns the epoch, which tells the messages that
   // came before an overdraft from those that came after.
@@ -134,8 +140,8 @@ class FlowControl {
   // The messages of all peers that wait for their receives.
   size_t backlog_ = 0;
   uint32_t taken_from_backlogs_ = 0;
-  // The patience is doubled this often, after overdrafts that proved needless. That is a trait of
-  // the application, so it holds for all peers.
+  // How many times the wait before an overdraft is doubled, after overdrafts that proved needless.
+  // Being slow is a trait of the application, so the number holds for all peers.
   uint8_t doublings_ = 0;
   uint8_t epoch_ = 0;
   bool is_overdraft_unjudged_ = false;

@@ -50,7 +50,8 @@ void Linger::end(Peer& peer) noexcept {
 bool Linger::step(Peer& peer, bool gives_up) noexcept {
   PeerState& state = peer.linger;
   if (!state.is_lingering_) return false;
-  // Even if we are about to give up, so that a peer which closes too stops waiting for us.
+  // `closing` is sent even if we are about to give up, so that a peer which closes too stops
+  // waiting for us.
   if (!state.has_announced_ && peer.is_ready() && has_sends(peer)) {
     state.has_announced_ = peer.try_send(make_header(Kind::closing));
     if (state.has_announced_) protocols_.await(peer);
@@ -62,7 +63,7 @@ bool Linger::step(Peer& peer, bool gives_up) noexcept {
 
 void Linger::on_packet_while_closing(Peer& peer, const Packet& packet) noexcept {
   const Kind kind = kind_of(packet.header);
-  // What we have yet to send may be waiting for one of these.
+  // What we have yet to send may be waiting for an ack or a reply.
   if (kind == Kind::ack || kind == Kind::reply) return protocols_.replies.on_answer(peer, packet);
   if (!peer.linger.is_lingering_) return;
   if (kind == Kind::closing) peer.linger.is_peer_closing_ = true;

@@ -1,4 +1,4 @@
-// Sees to the sends that are unfinished when their endpoint closes. An MPI leaves those whose
+// Finishes the sends that are pending when their endpoint closes. An MPI leaves sends whose
 // requests were freed, and they must arrive though their receives come later.
 //
 // The sender goes on with them, and says that it is closing. The receiver then fetches what it has
@@ -31,10 +31,13 @@ class Linger {
 
   explicit Linger(Protocols& protocols) : protocols_(protocols) {}
 
-  // The sender's side. `begin` drops all but the sends that can go on, and `end` those too. `step`
-  // returns whether any still do.
+  // The sender's side.
+
+  // Drops everything but the sends that can go on.
   void begin(Peer& peer) noexcept;
+  // Drops the sends too.
   void end(Peer& peer) noexcept;
+  // Returns whether any sends still go on.
   bool step(Peer& peer, bool gives_up) noexcept;
   // Takes any packet for an endpoint that is closing.
   void on_packet_while_closing(Peer& peer, const Packet& packet) noexcept;
@@ -44,12 +47,12 @@ class Linger {
   void fetch(UnexpectedMessage& message) noexcept;
   // The message has met its receive, and is delivered when it is whole.
   void hand_over(UnexpectedMessage& message, Request& receive) noexcept;
-  // Takes the request, when its rendezvous has ended.
+  // Takes the request of a fetch whose rendezvous has ended.
   void fetched(Request& request) noexcept;
 
  private:
   Protocols& protocols_;
-  // Those under way, each with its receive if it has one.
+  // The fetches under way, each with its receive if it has one.
   std::map<UnexpectedMessage*, Request*> fetches_;
 };
 

@@ -8,13 +8,13 @@ namespace {
 constexpr Nanos kLookInterval = 25 * kMicrosecond;
 // So that looking takes a small part of the time, however many peers there are.
 constexpr Nanos kLookIntervalPerPeer = 2 * kMicrosecond;
-// One nudge nearly always does. More follow in case it was lost, and ever more rarely, since the
-// peer may be stopped or have no thread.
+// One nudge is nearly always enough. More follow in case it was lost, and ever more rarely, since
+// the peer may be stopped or have no progress thread.
 constexpr Nanos kBackOff = 8;
 constexpr Nanos kLongestDelay = 60 * kSecond;
-// While the link sees that the peer, or the network, is at work.
+// The longest delay while the link declines to nudge, because the peer or the network is at work.
 constexpr Nanos kLongestPostponement = 4 * kMillisecond;
-// A send that waits for its receive may wait for hours, and the peer's thread cannot help that.
+// A send that waits for its receive may wait for hours, and the peer's thread cannot shorten that.
 constexpr uint8_t kMostNudgesForMatch = 2;
 
 bool holds_back(const Link& link) {
@@ -43,8 +43,9 @@ void Nudges::note_refusal(Peer& peer) noexcept {
   if (!peer.nudges.hook_.is_linked()) enlist(peer);
 }
 
-// For anything but a rendezvous. A receive that names the peer is no reason: if the peer has sent
-// the message, its own thread sees to that. Nor is an operation that waits its turn at the device.
+// Whether anything but a rendezvous waits for the peer. A receive that names the peer does not
+// count: if the peer has sent the message, its own thread finishes the send. Nor does an operation
+// that waits its turn at the device.
 bool Nudges::is_waiting(Peer& peer) noexcept {
   const bool is_held_up = std::exchange(peer.nudges.was_refused_, false) || peer.tx.is_busy();
   return peer.replies.awaits_any() || peer.state == association::State::draining ||
@@ -108,7 +109,7 @@ void Nudges::look(bool insists) noexcept {
       state.hook_.unlink();
     }
   }
-  // Relaxed: a thread that misses this only looks once more.
+  // Relaxed: a thread that misses this store only looks once more.
   if (awaited_.empty() && !has_backlog_) awaits_any_.store(false, std::memory_order_relaxed);
 }
 

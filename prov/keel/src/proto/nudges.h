@@ -1,9 +1,9 @@
 // Wakes the asynchronous progress of a peer that we have waited for, and that has shown no sign of
 // life.
 //
-// The same list says that operations of ours are unfinished, so that our own thread takes them up
-// if the application leaves. Peers leave the list only when it is looked at, which spares each
-// operation the cost of that.
+// The list of awaited peers also says that operations of ours are unfinished, so that our own
+// progress thread takes them up if the application leaves. Peers leave the list only in `look`,
+// which spares each operation the cost of removing them.
 #pragma once
 
 #include <atomic>
@@ -30,11 +30,12 @@ class Nudges {
 
     ListHook hook_;
     Peer* peer_ = nullptr;
-    // An operation has begun, or has been refused for lack of room, since the last look.
+    // An operation has begun to wait for the peer since the last look.
     bool has_news_ = false;
+    // An operation has been refused for lack of room since the last look.
     bool was_refused_ = false;
     uint8_t nudges_for_match_ = 0;
-    // The link's count at the last look. If it stays, the peer is nudged at `due_`.
+    // LinkActivity::heard at the last look. If it does not change, the peer is nudged at `due_`.
     std::optional<uint64_t> activity_;
     Nanos delay_ = 0;
     Nanos due_ = 0;
@@ -47,28 +48,30 @@ class Nudges {
     if (!state.has_news_) [[unlikely]]
       note_news(peer);
   }
-  // One that cannot be queued has found no room.
+  // An operation that cannot be queued has found no room.
   void note_refusal(Peer& peer) noexcept;
   // As in association::User.
   void note_backlog(bool is_urgent, bool can_wait) noexcept;
 
-  // Nudges the peers that are due. The first may be called as often as one likes.
+  // Nudges the peers that are due. It limits its own rate, so it may be called at every poll.
   void look_if_due() noexcept {
     if (!awaited_.empty()) look(false);
   }
+  // As `look_if_due`, but `insists` overrides the limit on the rate.
   void look(bool insists) noexcept;
-  // How long a sleeper may leave that undone.
+  // How long a thread may sleep before it must call `look`.
   std::optional<Nanos> time_to_look() const noexcept;
 
-  // Whether that time may have become shorter since the last look.
+  // Whether `time_to_look` may have become shorter since the last look.
   bool has_news() const noexcept { return has_news_; }
 
   // Null if there is none.
   const Peer* first_awaited() const { return awaited_.empty() ? nullptr : awaited_.front().peer_; }
 
-  // It needs no lock. The wakeup timer, if there is one, is set whenever there is more to wait for.
+  // Whether a peer is awaited, or the associations have urgent work. Needs no lock. The flag is set
+  // before the wakeup timer, and sequentially consistent as WakeupTimer requires.
   bool awaits_any() const { return awaits_any_.load(); }
-  // The same for work that can wait for a check or two.
+  // As `awaits_any`, for work that can wait for a periodic check or two.
   bool needs_checks() const { return needs_checks_.load(); }
   WakeupTimer* wakeup_timer = nullptr;
   Crowding crowding;

@@ -29,7 +29,8 @@ void OneSidedRma::note_packet_rma(Peer& peer) noexcept {
   peer.one_sided.followed_ = peer.flow.envelopes_spent();
 }
 
-// The two ways keep no order between them, so a requested order waits for the other to be empty.
+// RMA by the device and RMA by packets keep no order between them. So if order is requested, each
+// way waits for the other to be empty.
 std::optional<Attempt> OneSidedRma::try_start(Request& request) {
   const OneSided outcome = suits(request) ? start(request) : OneSided::refused;
   if (outcome == OneSided::started) return Attempt::started;
@@ -45,7 +46,7 @@ OneSided OneSidedRma::start(Request& request) {
   const bool writes = request.kind() == Kind::write;
   const bool is_ordered = protocols_.tx.orders_rma();
   // A message that is complete may still wait for its receiver's process. So the first RMA behind
-  // it travels the same way, and its answer frees the rest.
+  // it goes by packets too, and the answer to that RMA lets later ones use the device.
   if (follows_messages_) note_fence(peer);
   if (!peer.replies.awaits_any() && !peer.rendezvous.has_own_rma()) state.taken_ = state.followed_;
   if (state.taken_ < state.fenced_)
@@ -84,7 +85,7 @@ void OneSidedRma::note_lapse(Peer& peer, uint64_t key) noexcept {
       lapsed = std::make_unique<std::unordered_set<uint64_t>>();
     lapsed->insert(key);
   } catch (const std::bad_alloc&) {
-    // The device refuses it again.
+    // The device will refuse the key again, which only costs time.
   }
 }
 
@@ -92,7 +93,7 @@ void OneSidedRma::note_refusal(Peer& peer) noexcept { peer.one_sided.lapsed_keys
 
 void OneSidedRma::finished(Request& request, OneSidedEnd end) noexcept {
   retire(request);
-  // An endpoint that closes owes only its injects, whose bytes are its own.
+  // An endpoint that closes owes only its injects, whose bytes are in copies of its own.
   if (end == OneSidedEnd::done || request.is_abandoned() ||
       (protocols_.is_closing() && !request.is_silent()))
     return protocols_.completions.complete(request);

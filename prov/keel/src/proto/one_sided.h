@@ -1,9 +1,10 @@
 // Puts and gets that the target's device serves, with no help from its process.
 //
-// A device cannot say why it refuses one, and drops those behind it too. So these are made again
-// through Rma, whose target gives each its own answer. A put that may have landed must not be: its
-// target may have seen it, and written there since. So after a break it waits for the target to say
-// how far its device got, and fails if that is not known.
+// A device cannot say why it refuses an operation, and drops the operations behind it too. So all
+// of them are made again through Rma, whose target gives each its own answer. A put that may have
+// landed must not be repeated: its target may have seen it, and written there since. So after a
+// break such a put waits for the target to say how far its device got, and fails if that is not
+// known.
 #pragma once
 
 #include <memory>
@@ -19,9 +20,9 @@ class OneSidedRma {
   class PeerState {
    public:
     bool is_active() const { return !in_flight_.empty(); }
-    // Their link has gone, so no device has their buffers.
+    // The link of the operations in flight has gone, so no device has their buffers.
     bool is_cut_off() const { return is_cut_off_; }
-    // An inject is among those, and its caller takes it for sent.
+    // An inject is among the operations that were cut off, and its caller believes it sent.
     bool owes_inject() const {
       return is_cut_off_ && std::ranges::any_of(in_flight_, &Request::is_silent);
     }
@@ -33,10 +34,13 @@ class OneSidedRma {
     RequestQueue in_flight_;
     uint32_t reads_ = 0;
     bool is_cut_off_ = false;
-    // Counts of our messages: those that the device must not pass, those that an RMA by packets has
-    // followed, and those that the peer has taken, as the answer to such an RMA has shown.
+    // `fenced_`, `followed_` and `taken_` count our messages, as `envelopes_spent` does.
+
+    // The messages that an RMA by the device must not pass.
     uint64_t fenced_ = 0;
+    // The messages that an RMA by packets has followed.
     uint64_t followed_ = 0;
+    // The messages that the peer has taken, as the answer to an RMA by packets has shown.
     uint64_t taken_ = 0;
     // Keys that the peer's device has refused, though its process takes them.
     std::unique_ptr<std::unordered_set<uint64_t>> lapsed_keys_;
@@ -48,7 +52,7 @@ class OneSidedRma {
 
   // For any operation that has a fence, when it is about to start.
   static void note_fence(Peer& peer) noexcept;
-  // Must follow each RMA that has gone by packets, on a link that has a device for them.
+  // Must follow each RMA that has gone by packets on a link that has Link::device_rma.
   static void note_packet_rma(Peer& peer) noexcept;
   // Returns nothing if the operation is to go through Rma now. Throws std::bad_alloc, having
   // started nothing.
@@ -56,9 +60,9 @@ class OneSidedRma {
   void finished(Request& request, OneSidedEnd end) noexcept;
   // The peer's process has refused an operation, which may be why its device did.
   static void note_refusal(Peer& peer) noexcept;
-  // Ends those whose link has gone, by the mark in the peer's next hello.
+  // Ends the operations that were cut off, by the mark in the peer's next hello.
   void resume(Peer& peer, RmaMark served) noexcept;
-  // Both need a halted link.
+  // `link_ending` and `fail_all` need a halted link.
   static void link_ending(Peer& peer) noexcept;
   void fail_all(Peer& peer, const Error& cause) noexcept;
 

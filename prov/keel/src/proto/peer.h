@@ -19,7 +19,7 @@ struct ByteCounts {
 };
 
 struct Peer : association::Association {
-  // The fast path of a send tests these at once, with kNotReady.
+  // Bits of `detours`, which the fast path of a send tests in one word together with kNotReady.
   enum Detours : unsigned { kBusy = 2, kOrderedRma = 4 };
   ByteCounts bytes;
   FlowControl::PeerState flow;
@@ -32,7 +32,7 @@ struct Peer : association::Association {
   Nudges::PeerState nudges;
   Linger::PeerState linger;
 
-  // In the list of Protocols while it has the detour kBusy.
+  // In Protocols::busy_ while `detours` has kBusy.
   ListHook in_busy;
   // Address vector entries, unexpected messages and unreported requests that point here.
   size_t holds = 0;
@@ -47,20 +47,20 @@ struct Peer : association::Association {
            !rendezvous.is_active() && !eager.is_assembling() && !rx.has_unmatched_rts() &&
            !one_sided.is_active();
   }
-  // An operation depends on it.
+  // An operation depends on the peer.
   bool is_awaited() const {
     return rx.is_named() || tx.has_unsent() || replies.awaits_any() || rendezvous.is_active() ||
            eager.is_assembling() || one_sided.is_active();
   }
-  // It has only to read its link for some operation to go on. That may be an inject that is
-  // refused. Call it only while `link` is set.
+  // Whether some operation, or an inject that was refused, could go on if only the peer read its
+  // link. Needs `link` to be set.
   bool holds_us_up() const {
     return replies.awaits_any() || (tx.is_busy() && !flow.is_waiting()) ||
            (rendezvous.is_active()
                 ? !rendezvous.awaits_only_matches() || link->activity().has_unread == true
                 : nudges.is_listed() && !flow.is_waiting());
   }
-  // Every request that involves it, other than posted receives.
+  // Every request that involves the peer, other than posted receives.
   void each_request(auto visit) {
     rendezvous.each_request(visit);
     replies.each_request(visit);

@@ -22,7 +22,7 @@ Protocols::Protocols(const ProtocolOptions& options, memory::RegionTable& region
       lost_inject_context_(options.lost_inject_context) {}
 
 void Protocols::dispatch_other(Peer& peer, const Packet& packet) {
-  // Even an endpoint that is closing takes part in these.
+  // Even an endpoint that is closing handles the association's control packets.
   if (association::is_control(packet.header)) [[unlikely]]
     return peer.owner->on_control(peer, packet);
   if (is_closing_) return linger.on_packet_while_closing(peer, packet);
@@ -86,7 +86,7 @@ inline void Protocols::flush(Peer& peer, unsigned& work, bool was_asleep) {
   if (!is_busy(peer)) mark_idle(peer);
 }
 
-// `opened` brings the peer back, so that no poll pays for those that are connecting.
+// `opened` marks the peer busy again, so that no poll pays for peers that are connecting.
 void Protocols::await_link(Peer& peer, unsigned& work) noexcept {
   const bool goes_on = peer.owner->advance(peer, work);
   work += tx.confirm(peer);
@@ -132,7 +132,7 @@ void Protocols::link_ending(Peer& peer, bool has_broken) noexcept {
   rendezvous.link_ending(peer, has_broken);
 }
 
-// They were counted when they were accepted, so they get an entry and no count.
+// The injects were counted when they were accepted, so they get an error entry and no count.
 void Protocols::fail_injects(Peer& peer, const Error& cause) noexcept {
   uint64_t number = peer.replay.acknowledged();
   try {

@@ -32,18 +32,21 @@ class Protocols {
   Protocols(const ProtocolOptions& options, memory::RegionTable& regions, const AuthKey& auth_key,
             const PeerNames& peer_names, Clock own_clock);
 
-  // These are defined in fast_path.h. The first is the path of a small message, and returns false,
-  // having done nothing, if the message needs more than that.
-  // `out` is the peer, or its link if that cannot break.
+  // The inline functions and the templates are defined in fast_path.h.
+
+  // The fast path of a small message. Returns false, having done nothing, if the message needs
+  // more. `out` is the peer, or its link if the link cannot break.
   template <class Sender>
   bool send_at_once(Peer& peer, Sender& out, const SendCall& call) noexcept;
-  // Its first and last steps, for a caller that has a shorter way to put the packet on the link.
+  // The check with which `send_at_once` begins, for a caller that has a shorter way to put the
+  // packet on the link.
   inline bool may_send_at_once(Peer& peer, const SendCall& call) const noexcept;
+  // The counting and the completion with which `send_at_once` ends, for such a caller.
   inline void sent_at_once(Peer& peer, Link& link, const SendCall& call) noexcept;
   // Takes a run of packets that need no payload credit, while each is a whole message for a plain
-  // receive. `packets(most, take)` offers them to `take(header, payload, size)` until that returns
-  // false, and returns how many were taken. So does this. The header may lie in shared memory,
-  // since no bound rests on it.
+  // receive, and returns how many it took. `packets(most, take)` must offer them to `take(header,
+  // payload, size)` until `take` returns false, and return how many were taken. The header may lie
+  // in shared memory, since no bounds check relies on it.
   template <class ConcreteLink, class Packets>
   uint32_t receive_at_once(Peer& peer, ConcreteLink& link, Packets packets) noexcept;
   inline void dispatch(Peer& peer, const Packet& packet);
@@ -66,46 +69,49 @@ class Protocols {
   // now waits for memory.
   bool flush(unsigned& work, bool was_asleep) noexcept;
 
-  // For a peer that has none.
+  // Whether a peer that has no link needs one.
   static bool needs_link(const Peer& peer) {
     return is_busy(peer) || peer.outage() != nullptr || peer.has_unarrived();
   }
 
-  // These four are as in association::User.
+  // `begin_afresh`, `resuming`, `opened` and `link_ending` are as in association::User.
   void begin_afresh(Peer& peer) noexcept;
   void resuming(Peer& peer, RmaMark served) noexcept;
   void opened(Peer& peer) noexcept;
   void link_ending(Peer& peer, bool has_broken) noexcept;
   // Fails everything that depends on the peer. Its link, if it has one, must be halted.
   void give_up(Peer& peer, const Error& cause, Fate fate) noexcept;
-  // Undoes that, for whichever endpoint has the peer's address now.
+  // Makes a peer that was given up usable again, for whichever endpoint has its address now.
   void revive(Peer& peer) noexcept;
 
-  // After these two, the protocols report nothing and leave the application's buffers alone.
-  // They only send what peers are owed, and ignore what comes. With `lingers`, unfinished sends are
-  // an exception until Linger::step says that they are over.
+  // After `begin_close` for the endpoint and for each peer, the protocols report nothing and leave
+  // the application's buffers alone. They only send what peers are owed, and ignore what comes.
   void begin_close() noexcept;
+  // With `lingers`, unfinished sends keep their buffers until Linger::step says that they are over.
   void begin_close(Peer& peer, bool lingers) noexcept;
   bool is_closing() const { return is_closing_; }
-  // Whether a packet that the peer is owed has yet to be sent. An inject that its device has
-  // dropped is one too.
+  // Whether a packet that the peer is owed has yet to be sent. That includes an inject that the
+  // peer's device has dropped.
   static bool owes(const Peer& peer) {
     return peer.replies.is_busy() || peer.rendezvous.has_pending() || peer.tx.has_redone() ||
            peer.one_sided.owes_inject() || (peer.is_open() && peer.on_link().owes_count) ||
            peer.has_unarrived();
   }
 
-  // The polls that the worker may yet make without asking `has_busy_peers`: those that need
-  // only check the rings, and those that must also check a device.
+  // How many more polls the worker may make without asking `has_busy_peers`.
   struct alignas(8) {
+    // Polls that need only check the shared-memory rings.
     int at_rings = 0;
+    // Polls that must also check a device.
     int at_device = 0;
   } quick_polls;
-  // Who drives them now. Beside a thread of ours, the application may be doing anything else.
+  // Who drives the protocols now. While a thread of ours does, the application may be doing
+  // anything else.
   enum class Poller : uint8_t { application, automatic_progress, async_progress };
   Poller poller = Poller::application;
   bool is_in_background() const { return poller != Poller::application; }
-  // Anyone may be a server's peer, so what a peer can hold up or make it keep has a bound.
+  // Anyone may be a server's peer, so a server bounds how long it waits for a peer and how much it
+  // keeps for one.
   bool is_server = false;
   memory::HugePages* huge_pages = nullptr;
   Stats stats;

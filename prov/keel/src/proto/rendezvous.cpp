@@ -58,7 +58,8 @@ void Rendezvous::note_use(const End& end) const noexcept {
     protocols_.huge_pages->note_use(Range::of(data.front(), size));
 }
 
-// The buffer is the application's again. The partner may have yet to hear of that.
+// Sets the outcome, after which the buffer is the application's again. The partner may have yet to
+// hear the outcome.
 void Rendezvous::conclude(End& end, Status status) noexcept {
   KEEL_ASSERT(!end.outcome && !end.is_in_flight);
   Request& request = end.request;
@@ -77,7 +78,7 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
     if (status != Status::ok) request.extras().failure = status_error(status);
     if (status != Status::ok) OneSidedRma::note_refusal(*request.peer);
   } else if (status != Status::ok) {
-    // A failed RMA is its initiator's news, not the target's.
+    // A failed RMA is reported at its initiator, and not at its target.
     request.entry.flags = 0;
   } else if (end.role == End::Role::sink) {
     protocols_.completions.report_early(request);
@@ -153,7 +154,7 @@ unsigned Rendezvous::flush_pending(Peer& peer) noexcept {
   return packets;
 }
 
-// The first packet of an operation of ours. An RMA's ranges follow `head`.
+// Sends the first packet of an operation of ours. An RMA's ranges follow `head`.
 bool Rendezvous::send_opening(End& end, Kind kind, const void* head, size_t size) noexcept {
   Peer& peer = *end.request.peer;
   PacketHeader header = end.request.header;
@@ -176,7 +177,7 @@ Attempt Rendezvous::start_rma(Request& request) {
   reserve();
   const bool writes = request.kind() == Kind::write;
   if (!writes) request.data = request.rma().result;
-  // The end takes the place of the arguments.
+  // `begin` overwrites the arguments, which share a union with the end.
   TargetRange ranges[kMostRanges];
   std::copy_n(request.rma().ranges, request.header.length, ranges);
   End& end = begin(request, writes ? End::Role::source : End::Role::sink, End::Purpose::own_rma);
@@ -186,7 +187,7 @@ Attempt Rendezvous::start_rma(Request& request) {
 }
 
 bool Rendezvous::admits_rma(const Peer& peer) const noexcept {
-  // Twice the window, since our device may still hold some that are over for the peer.
+  // Twice the window, since our device may still hold some RMAs that are over for the peer.
   return peer.rendezvous.how_many(End::Purpose::peer_rma) < 2 * protocols_.windows.requests;
 }
 
@@ -228,7 +229,7 @@ bool Rendezvous::revoke(const memory::Region& region, bool insists) noexcept {
 void Rendezvous::begin_close(Peer& peer, bool spares_sends) noexcept {
   for (End& end : peer.rendezvous.ends_) {
     end.in_stealable.unlink();
-    // Those that owe the peer nothing wait for `fail_all`, since the peer may hold their keys.
+    // Ends that owe the peer nothing wait for `fail_all`, since the peer may hold their keys.
     if (end.outcome ||
         (end.request.state == State::must_send_written && !end.request.is_abandoned()) ||
         (spares_sends && is_live_send(end)))

@@ -1,9 +1,9 @@
 // Moves large payloads, for messages and RMA alike: directly where a link can, else in fragments.
 //
-// The source announces them with an RTS, and the sink decides. It may read the bytes, ask for them
-// with a CTS, or do half of each, and it ends with a FIN. When direct access fails at any point,
-// the same range is sent in fragments. rendezvous_source.cpp and rendezvous_sink.cpp have the two
-// ends.
+// The source announces a payload with an RTS, and the sink decides. The sink may read the bytes,
+// ask for them with a CTS, or do half of each, and it ends with a FIN. When direct access fails at
+// any point, the same range is sent in fragments. rendezvous_source.cpp and rendezvous_sink.cpp
+// have the two ends.
 #pragma once
 
 #include "base/id_table.h"
@@ -24,7 +24,7 @@ class Rendezvous {
     bool is_busy() const { return has_pending() || !streams_.empty(); }
     bool has_own_rma() const { return how_many(End::Purpose::own_rma) != 0; }
     bool delays_fence() const { return has_own_rma() || how_many(End::Purpose::send) != 0; }
-    // These two leave out sends that have been abandoned.
+    // `has_sends` and `all_sends` leave out sends that have been abandoned.
     bool has_sends() const {
       return !all_sends([](const Request&) { return false; });
     }
@@ -43,8 +43,9 @@ class Rendezvous {
 
     size_t how_many(End::Purpose purpose) const { return counts_[static_cast<size_t>(purpose)]; }
 
-    // Requests whose control packet found no room, and sources with fragments to send.
+    // Requests whose control packet found no room.
     RequestQueue pending_;
+    // Sources with fragments to send.
     RequestQueue streams_;
     // Sources whose direct write a break could still undo.
     RequestQueue unacknowledged_;
@@ -53,7 +54,7 @@ class Rendezvous {
 
     // The sink that keeps early fragments, which belong to the latest RTS.
     std::optional<RequestId> early_sink_;
-    // Whether the peer had a use for them with our last RTS.
+    // Whether the peer kept the early fragments of our last RTS.
     bool takes_early_ = false;
 
     // Sinks that wait for the source, but could read the bytes themselves.
@@ -71,23 +72,27 @@ class Rendezvous {
   // Must come before any noexcept call that begins a rendezvous. Throws std::bad_alloc.
   void reserve() { ids_.reserve(); }
 
-  // These start an operation of ours. They throw std::bad_alloc, having changed nothing.
+  // `start_send` and `start_rma` begin an operation of ours. They throw std::bad_alloc, having
+  // changed nothing.
   Attempt start_send(Request& request);
   Attempt start_rma(Request& request);
 
   // Throws std::bad_alloc, having taken nothing.
   void on_rts(Peer& peer, const Packet& packet);
-  // When an RTS came: as the last packet so far, before that, or on a link that has ended.
+  // When an RTS came: in the packet being handled, earlier on this link, or on a link that has
+  // ended.
   enum class Age : uint8_t { latest, earlier, lapsed };
   static Age age_of(const UnexpectedMessage& message) noexcept;
   // Begins the sink of a matched receive.
   void receive(Request& request, const CheckedRts& rts, Age age) noexcept;
 
-  // The same for a request of Linger's.
+  // Begins the sink with which Linger fetches an unexpected message.
   void fetch(Request& request, const CheckedRts& rts, Age age) noexcept;
   bool is_send(const Peer& peer, RequestId id) const noexcept;
-  // A peer's large RMA. With a status other than ok, these only send the refusal.
+  // Whether the peer may begin another large RMA.
   bool admits_rma(const Peer& peer) const noexcept;
+  // `serve_write` and `serve_read` begin our end of a peer's large RMA. With a status other than
+  // ok, they only send the refusal.
   void serve_write(Request& request, const Rts& rts, const RegionSet& regions,
                    Status status) noexcept;
   void serve_read(Request& request, const Cts& cts, const RegionSet& regions, Status status,
@@ -102,7 +107,9 @@ class Rendezvous {
   void direct_finished(Request& request, bool is_whole = true) noexcept;
   static void distrust(const Request& request, size_t size) noexcept;
 
-  // These are in rendezvous_cancel.cpp. The first returns false if it must be called again.
+  // `ask_to_drop`, `let_go`, `abandon` and `on_cancel` are in rendezvous_cancel.cpp.
+
+  // Returns false if it must be called again.
   bool ask_to_drop(End& end) noexcept;
   static LetGo let_go(End& end) noexcept;
   void abandon(End& end) noexcept;
@@ -112,19 +119,23 @@ class Rendezvous {
   // Both return how many packets went.
   unsigned flush_pending(Peer& peer) noexcept;
   unsigned stream(Peer& peer) noexcept;
-  // Reads what a source has stopped sending, as one that is computing does.
+  // Reads directly what a source has stopped sending, for example because it is computing.
   void steal_stalled() noexcept;
   bool may_steal() const { return !watched_.empty(); }
 
-  // Ends the transfers that use a region. Returns false while a device or a peer works on one, and
-  // with `insists` cuts that link.
+  // Ends the transfers that use a region. Returns false while a device or a peer works on one of
+  // them, and with `insists` cuts the link of each such transfer.
   bool revoke(const memory::Region& region, bool insists) noexcept;
   // The endpoint closes. The application's buffers are left alone, but for those of sends if
   // `spares_sends`.
   static void begin_close(Peer& peer, bool spares_sends) noexcept;
-  // These three are in rendezvous_resume.cpp, and are as in association::User.
+  // `link_ending`, `acknowledged` and `redo_writes` are in rendezvous_resume.cpp.
+
+  // As in association::User.
   void link_ending(Peer& peer, bool has_broken) noexcept;
+  // As in association::User.
   void acknowledged(Peer& peer) noexcept;
+  // On a new link, sends in fragments each direct write that the peer has not acknowledged.
   void redo_writes(Peer& peer) noexcept;
   // Needs a halted link.
   void fail_all(Peer& peer, const Error& cause) noexcept;

@@ -3,7 +3,7 @@
 
 namespace keel::proto {
 
-// Only a message can wait at its peer.
+// Only a message whose sink has not answered can still be waiting at its peer.
 bool Rendezvous::ask_to_drop(End& end) noexcept {
   Peer& peer = *end.request.peer;
   if (end.purpose != End::Purpose::send || end.partner) return true;

@@ -21,7 +21,7 @@ Samples samples_of(const RendezvousEnd& end, size_t size) {
 
 }  // namespace
 
-// Returns an end whose buffer overlaps this one's, if that is next to it in the index.
+// Adds `end` to `checked_`. Returns a neighbour in that index whose buffer overlaps, or null.
 const RendezvousEnd* Rendezvous::enter_checked(End& end) noexcept {
   end.in_checked.unlink();
   end.start = end.request.data.front();

@@ -1,5 +1,6 @@
-// Transfers that outlive their link. Its keys lapse with it, and what was being read or written
-// directly goes on in fragments. Those are replayed, so no number of breaks can starve a transfer.
+// Transfers that outlive their link. Keys lapse with the link, and what was being read or written
+// directly goes on in fragments. Fragments are replayed, so no number of breaks can starve a
+// transfer.
 #include "association/associations.h"
 #include "proto/fast_path.h"
 
@@ -41,7 +42,7 @@ void Rendezvous::redo(End& end) noexcept {
   push(end, {*end.partner, end.pushed.start, end.pushed.end, {}});
 }
 
-// The write is complete only if that packet is delivered on the same link.
+// A direct write is complete only if its `written` packet is delivered on the same link.
 void Rendezvous::sent_written(End& source) noexcept {
   Peer& peer = *source.request.peer;
   if (!peer.can_break || source.outcome || source.request.is_abandoned())

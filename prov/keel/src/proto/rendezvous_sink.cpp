@@ -124,7 +124,8 @@ void Rendezvous::begin_read(End& sink) noexcept {
   ask_for(sink, {0, sink.size});
 }
 
-// The target may send fragments instead, and the sink has been ready for those until now.
+// The target of a pulled read may send fragments instead of this RTS, so the sink has been ready
+// for fragments until now.
 void Rendezvous::on_read_rts(Peer& peer, const Packet& packet) noexcept {
   End* sink = find(peer, RequestId{packet.header.tag}, End::Role::sink);
   Rts rts;
@@ -137,8 +138,9 @@ void Rendezvous::on_read_rts(Peer& peer, const Packet& packet) noexcept {
   begin_sink(*sink, {rts, static_cast<memory::Samples::Digest>(packet.header.data)}, Age::earlier);
 }
 
-// In a window of messages, word of these writes lies behind all the RTS packets, and waiting for
-// it would leave no key for splitting those.
+// Ends the sinks whose direct writes have landed. In a window of messages, their `written` packets
+// lie behind all the RTS packets, and waiting for them would leave no key to split the later
+// messages with.
 void Rendezvous::collect_written(Peer& peer) noexcept {
   auto& sinks = peer.rendezvous.stealable_;
   auto each = sinks.end();
@@ -251,7 +253,7 @@ void Rendezvous::steal_stalled() noexcept {
       state.last_data_ = time;
     } else if (time - state.last_data_ > kStallPatience) {
       End& sink = state.stealable_.front();
-      // If this fails the source is at work on it, or it can only come in packets.
+      // If the steal fails, the source is writing the range, or the range can only come in packets.
       sink.in_stealable.unlink();
       if (steal(sink)) has_been_pushed(sink);
     }

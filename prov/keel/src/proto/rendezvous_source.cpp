@@ -4,7 +4,7 @@
 namespace keel::proto {
 namespace {
 
-// Then the endpoint polls again, so that traffic in both directions overlaps.
+// After so many fragments the endpoint polls again, so that traffic in both directions overlaps.
 constexpr unsigned kPacketsPerTurn = 8;
 constexpr size_t kEarlyFragments = 2;
 
@@ -32,7 +32,8 @@ void Rendezvous::announce(End& source) noexcept {
   // An inject's copy is too small to be worth a key.
   if ((request.flags & FI_INJECT) == 0 && suits_direct(request.data, size))
     source.rkey = request.peer->link->direct->make_rkey(request.part({0, size}), Access::read);
-  // An RMA write's target is told of no failure.
+  // Only a message may lend its pages. Lent bytes can turn out invalid, and an RMA write's target
+  // is told of no failure.
   if (source.rkey && source.purpose == End::Purpose::send)
     request.peer->link->direct->allow_lending(source.rkey);
   if (source.rkey) take_samples(source, size);
@@ -44,7 +45,7 @@ bool Rendezvous::send_rts(End& source) noexcept {
   const Rts rts{source.id, request.data.size(), source.rkey.buffer};
   const Kind kind = source.purpose == End::Purpose::own_rma ? Kind::write_rts : Kind::rts;
   Peer& peer = *request.peer;
-  // The keys go first, or the sink would leave it all to the ordered link.
+  // The rails' keys go before the RTS, or the sink would read everything on the ordered link.
   if (association::Rails* rails = source.rkey ? peer.rails_for(rts.size) : nullptr;
       rails != nullptr &&
       !rails->share(static_cast<uint64_t>(source.id), request.part({0, rts.size}),
@@ -135,7 +136,7 @@ unsigned Rendezvous::stream(Peer& peer) noexcept {
     const LinkCaps& caps = peer.link->caps;
     Range part{start, std::min<size_t>(source.pushed.end, start + caps.stream_packet())};
     std::byte* payload = peer.reserve(part.size());
-    // The link may have lowered its limit instead.
+    // A `reserve` that fails may have lowered LinkCaps::stream_limit.
     if (payload == nullptr && part.size() > caps.stream_packet()) {
       part.end = start + caps.stream_packet();
       payload = peer.reserve(part.size());

@@ -40,7 +40,8 @@ class Replies {
 
   explicit Replies(Protocols& protocols) : protocols_(protocols) {}
 
-  // Those that are inline are defined in fast_path.h.
+  // The inline functions and the templates are defined in fast_path.h.
+
   // The initiator's side. The window bounds what a target may have to hold for us.
   inline bool has_room(const Peer& peer, size_t reply_size) const noexcept;
   inline void await(Request& request) noexcept;
@@ -48,7 +49,8 @@ class Replies {
 
   // The target's side.
   inline void acknowledge(Peer& peer) noexcept;
-  // The same in two steps, for a run of messages. The answer goes at once if it can.
+  // `owe_ack` for each message of a run and then `send_acks` do the work of `acknowledge`, and send
+  // the ack at once if they can.
   static inline void owe_ack(Peer& peer) noexcept;
   template <class ConcreteLink>
   void send_acks(Peer& peer, ConcreteLink& link) noexcept;

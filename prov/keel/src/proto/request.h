@@ -1,5 +1,5 @@
-// One record for each operation, from the call to the completion. A peer's large RMA has one at
-// its target, too.
+// One record for each operation, from the call to the completion. A peer's large RMA has a record
+// at its target, too.
 #pragma once
 
 #include <rdma/fi_eq.h>
@@ -22,17 +22,18 @@ struct Peer;
 // The state also says which list holds the request's hook.
 enum class RequestState : uint8_t {
   created,
-  // In Tx's lists: behind earlier operations or a full link; a message that lacks credit; and
-  // sent, until the transport says that it has arrived.
+  // In a list of Tx, behind earlier operations or a full link.
   queued,
+  // In a list of Tx: a message that lacks credit.
   awaiting_credit,
+  // In a list of Tx: sent, until the transport says that it has left this process or arrived.
   awaiting_confirmation,
   // In the list of Replies.
   awaiting_reply,
 
   // In a PostedQueue.
   posted,
-  // Matched to a message whose payload is still coming to where it was unexpected.
+  // Matched to a message whose payload is still arriving.
   assembling,
   // An FI_MULTI_RECV buffer that takes no more messages, and still has some on their way.
   released,
@@ -41,24 +42,24 @@ enum class RequestState : uint8_t {
   awaiting_cts,
   sending_data,
   awaiting_fin,
-  // The sink.
+  // The sink of a rendezvous.
   awaiting_data,
   // Either end, while a device does its read or write. Also an RMA in the list of OneSidedRma.
   awaiting_device,
-  // Either end, in the pending queue until the link has room for that packet.
+  // Either end, in the pending queue until the link has room for the packet that the state names.
   must_send_rts,
   must_send_cts,
   must_send_written,
   must_send_fin,
 
-  // Over, and in the list of Completions until there is memory to say so.
+  // Finished, and in the list of Completions until the completion queue has memory for its entry.
   unreported,
   done,
 };
 
 // The arguments of an RMA or atomic, until it has been sent. `header.length` counts the ranges.
 struct RmaArguments {
-  // User-provided, so that making one does not clear the ranges.
+  // User-provided, so that construction does not clear the ranges.
   RmaArguments() {}  // NOLINT(modernize-use-equals-default)
 
   IoList compare;
@@ -74,7 +75,7 @@ struct Request;
 struct RendezvousEnd {
   // The end that has the bytes is the source.
   enum class Role : uint8_t { source, sink };
-  // What it was started for, which decides what waits for it.
+  // What the rendezvous was started for, which decides what waits for its end.
   enum class Purpose : uint8_t { send, own_rma, receive, peer_rma, fetch };
 
   RendezvousEnd(Request& owner, Role own_role, Purpose own_purpose)
@@ -84,16 +85,17 @@ struct RendezvousEnd {
   const Role role;
   const Purpose purpose;
   RequestId id{};
-  // The other end. A source learns it from the CTS, and the sink of a pushed read has none.
+  // The other end's id. A source learns it from the CTS, and the sink of a pushed read has none.
   std::optional<RequestId> partner;
   ListHook in_peer;
-  // For a peer's RMA, until it has its outcome.
+  // In Rendezvous::served_ while a peer's RMA has no outcome.
   ListHook in_served;
   RemoteKey rkey;
-  // The partner's key, whether or not it is used. Our last packet returns it.
+  // The partner's key, whether or not it is used. Our last packet hands the key back.
   RemoteBuffer partner_key;
-  // The sink had a key, which lapsed with its link; and it is to make one when it sends its CTS.
+  // This end had a key, which lapsed with its link.
   bool had_key = false;
+  // The sink is to make a key when it sends its CTS.
   bool wants_key = false;
   // An RMA read that goes like a message, so that its sink can use rails.
   bool is_pulled = false;
@@ -110,32 +112,37 @@ struct RendezvousEnd {
 
   // What the source is to send or write. At the source, the part that it has not sent yet.
   Range pushed;
-  // The source: the number of its `written` packet, until the peer has acknowledged that.
+  // The source: the sequence number of its `written` packet, until the peer acknowledges the
+  // packet.
   uint64_t written_as = 0;
-  // The source: the bytes that followed the RTS unasked. The sink: whether it keeps those.
+  // The source: the bytes that followed the RTS unasked, as early fragments.
   size_t sent_early = 0;
+  // The sink: whether it keeps early fragments.
   bool takes_early = false;
 
-  // Of the source's samples, for bytes that a device moves.
+  // The digest of the source's samples, for bytes that a device moves. 0 means no check.
   memory::Samples::Digest digest = 0;
-  // The buffer, which is in an index while its samples count.
+  // In Rendezvous::checked_, by `start`, so that transfers which share a buffer can be found.
   SetHook in_checked;
   std::byte* start = nullptr;
   size_t size = 0;
 
-  // The rest is the sink's: where it can read, and what it has yet to read from there.
+  // The sink: the source's buffer, if it can be read directly.
   RemoteBuffer remote;
+  // The sink: what it has yet to read from `remote`.
   Range to_read;
+  // The sink: how it copies, and its place among the sinks that could read a stalled range.
   CopyPlan plan;
   ListHook in_stealable;
-  // It has spoiled its samples; and their check has failed.
+  // The sink has overwritten the sampled words of its buffer; see memory/samples.h.
   bool is_spoiled = false;
+  // The sink's check of the samples has failed, so the bytes come again in packets.
   bool is_redone = false;
 
   // The source of an RMA read that sends or writes the bytes. It gets no CTS and no FIN.
   bool is_pushed_read() const { return purpose == Purpose::peer_rma && !is_pulled; }
 
-  // It will not copy from or to the partner's buffer again.
+  // This end will not copy from or to the partner's buffer again.
   void forget_remote() {
     remote = {};
     plan.started.reset();
@@ -143,21 +150,23 @@ struct RendezvousEnd {
   }
 };
 
-// What Cancellations keeps of a request, for as long as that lasts.
+// What Cancellations keeps for a cancelled request, for as long as the request lasts.
 struct Cancellation {
   Request& request;
-  // The link's count at the last step, and when that was.
+  // LinkActivity::progress at the last step.
   uint64_t progress;
   Nanos stepped_at;
-  // The time for which we have polled: in all, and since that count last changed.
+  // How long we have polled since the request was cancelled.
   Nanos age = 0;
+  // How long we have polled since `progress` last changed.
   Nanos silence = 0;
   bool has_told = false;
   bool is_abandoned = false;
   ListHook hook{};
 };
 
-// How Cancellations finds a request by its context. It is in the list until it is in the index.
+// How Cancellations finds a request by its context. An entry is in `unindexed_` until a
+// cancellation moves it to `index_`.
 struct Tracking {
   Request& request;
   void* context;
@@ -192,8 +201,8 @@ struct alignas(64) Request : match::Posted {
   RequestState state = RequestState::created;
 
  private:
-  // In one byte, which a plain receive sets and tests once. Beside `state`, the compiler would
-  // spend an instruction on joining their stores.
+  // One byte, which a plain receive sets and tests once. If it were adjacent to `state`, the
+  // compiler would spend an instruction on joining the two stores.
   enum Attachments : uint8_t { kExtras = 1, kTracking = 2, kRendezvous = 4 };
   alignas(2) uint8_t attachments_ = 0;
 
@@ -202,7 +211,7 @@ struct alignas(64) Request : match::Posted {
   uint32_t seen_at = 0;
   // The FI_* flags of the call, with FI_TAGGED or FI_MSG for a message.
   uint64_t flags;
-  // Its flags also choose the queue and the counter. With none, nothing is reported.
+  // `entry.flags` also chooses the queue and the counter. If it is 0, nothing is reported.
   fi_cq_tagged_entry entry;
   // The bytes to send, or the room to receive them.
   memory::Desc desc;
@@ -214,8 +223,9 @@ struct alignas(64) Request : match::Posted {
   PacketHeader header;
   // One member for each thing that a request of some kind must count.
   union {
-    // Of an eager message: the bytes sent, and then the link's count after its last packet.
+    // Of an eager message: the bytes sent so far.
     size_t sent;
+    // Of an eager message that is all sent: LinkCounts::sent after its last packet.
     uint64_t stream_end;
     // Of a matched receive: the bytes that it cannot hold.
     size_t overflow;
@@ -226,7 +236,7 @@ struct alignas(64) Request : match::Posted {
   bool has_extras() const { return (attachments_ & kExtras) != 0; }
   bool is_redone() const { return has_extras() && extras_.is_redone; }
   bool is_cancelled() const { return has_extras() && extras_.cancellation; }
-  // Its buffer is the application's again, though the request goes on.
+  // The buffer is the application's again, though the request goes on.
   bool is_abandoned() const { return is_cancelled() && extras_.cancellation->is_abandoned; }
   Extras& extras() {
     if (!has_extras()) std::construct_at(&extras_);
@@ -269,7 +279,7 @@ struct alignas(64) Request : match::Posted {
   size_t reply_size() { return kind() != Kind::message ? rma().result.size() : 0; }
   // An inject has no completion, so its caller may never poll again.
   bool is_silent() const { return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT; }
-  // Such a message that asks for no completion level either, and so is over when it is accepted.
+  // A silent message that asks for no completion level either, and so is over when it is accepted.
   bool is_inject() const {
     return is_silent() && kind() == Kind::message &&
            (flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE)) == 0;
@@ -285,11 +295,11 @@ struct alignas(64) Request : match::Posted {
   void keep_operands() {
     if ((flags & FI_INJECT) != 0) copy_operands();
   }
-  // The same for any call.
+  // As `keep_operands`, with or without FI_INJECT.
   void copy_operands();
 
  private:
-  // Logs it, and in a debug build asserts that it is one of those allowed.
+  // Logs the change of state, and in a debug build asserts that the change is allowed.
   [[gnu::cold]] void note_transition(RequestState next) const noexcept;
 
   [[gnu::noinline]] void destroy_attachments() noexcept;

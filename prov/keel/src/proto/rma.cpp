@@ -193,7 +193,7 @@ void Rma::on_read(Peer& peer, const Packet& packet) {
   require_room_to_report(packet.header);
   const auto fill = [&](std::byte* payload) {
     if (load(*peer.link, payload, target.memory, {0, target.size})) return Status::ok;
-    // The packet goes all the same, and must not show what its room held before.
+    // The packet is sent anyway, and must not leak what its buffer held before.
     std::memset(payload, 0, target.size);
     target.status = Status::not_mapped;
     return target.status;
@@ -222,7 +222,8 @@ void Rma::on_atomic(Peer& peer, const Packet& packet) {
       !resolve(packet.header, reader, access, target, datatype_size(datatype)) ||
       target.size > kAtomicLimit || reader.left() != target.size * operands)
     return peer.reject("a malformed atomic");
-  // The kernel cannot make this change for us, and the monitor hears of an munmap only afterwards.
+  // The kernel cannot do an atomic for us as it does a copy, and the monitor hears of an munmap
+  // only afterwards.
   if (target.status == Status::ok && protocols_.is_in_background() &&
       !mappings_.probe(target.memory, modifies))
     target.status = Status::not_mapped;
@@ -286,7 +287,7 @@ void Rma::on_read_cts(Peer& peer, const Packet& packet) {
     return peer.reject("a malformed read, or too many");
   Request& request = make_served(peer, packet.header, FI_RMA | FI_REMOTE_READ, target);
   if ((packet.header.flags & kRedone) != 0) {
-    // It has been counted.
+    // The read was reported and counted the first time.
     request.entry.flags = 0;
     if (target.status == Status::ok) Rendezvous::distrust(request, target.size);
   }

@@ -17,7 +17,7 @@ class Rma {
   // The initiator's side. Throws std::bad_alloc, having changed nothing.
   Attempt send(Request& request);
 
-  // The target's side. They throw std::bad_alloc before they have any effect.
+  // The target's side. These handlers throw std::bad_alloc before they have any effect.
   void on_write(Peer& peer, const Packet& packet);
   void on_read(Peer& peer, const Packet& packet);
   void on_atomic(Peer& peer, const Packet& packet);
@@ -29,12 +29,13 @@ class Rma {
     if (last_region_ == &region) last_region_ = nullptr;
     mappings_.forget(region.range());
   }
-  // For the fragments of a peer's large RMA. They return false if its memory has been unmapped.
+  // For the fragments and samples of a peer's large RMA. The `_later` functions return false if the
+  // region's memory has been unmapped since the RMA began.
   bool load_later(const Link& link, std::byte* payload, const IoList& memory, Range part) noexcept;
   bool store_later(const IoList& memory, size_t offset, const Packet& packet) noexcept;
   bool sample_later(const IoList& memory, const memory::Samples& samples,
                     memory::Samples::Words& words) noexcept;
-  // It comes after the write is reported, since whoever waits on a region's counter goes on at
+  // Must come after the write is reported, since whoever waits on a region's counter goes on at
   // once.
   static void count_writes(const RegionSet& regions) noexcept;
 
@@ -45,7 +46,7 @@ class Rma {
     Status status = Status::ok;
     // The sum of the ranges, whether or not they are allowed.
     uint64_t size = 0;
-    // Both are complete only if all ranges are allowed.
+    // `memory` and `regions` are complete only if all ranges are allowed.
     IoList memory;
     RegionSet regions{};
   };
@@ -67,7 +68,7 @@ class Rma {
   memory::RegionTable& regions_;
   const AuthKey auth_key_;
   const uint64_t served_access_;
-  // Spares most operations the table, and its lock.
+  // Spares most operations a look-up in the region table, and the table's lock.
   memory::Region* last_region_ = nullptr;
   memory::MappingCheck mappings_;
 };

@@ -32,7 +32,8 @@ Request* Rx::take_receive(Peer& peer, const PacketHeader& header, size_t size, R
   return nullptr;
 }
 
-// Returns null, and releases the buffer, if it is in use and the message should go in the next.
+// Takes the room for one message from an FI_MULTI_RECV buffer. If the buffer has taken others and
+// has too little left, releases it and returns null, so that the message goes to the next buffer.
 Request* Rx::carve(Request& buffer, size_t size) {
   const size_t room = buffer.data.size();
   // A buffer's own entry counts the messages that it has taken.
@@ -56,7 +57,7 @@ Request* Rx::carve(Request& buffer, size_t size) {
   return &part;
 }
 
-// With parts on their way, the last of them reports the release.
+// If some parts are not reported yet, the last of them reports the release.
 void Rx::release(Request& buffer) noexcept {
   unpost(buffer);
   if (buffer.parts != 0) return buffer.enter(RequestState::released);
@@ -66,8 +67,8 @@ void Rx::release(Request& buffer) noexcept {
   protocols_.completions.complete(buffer);
 }
 
-// An FI_MULTI_RECV buffer fails through a last part if others are still on their way. Without
-// memory for that part it is merely released.
+// If an FI_MULTI_RECV buffer still has parts on their way, one more part is made to report the
+// failure. Without memory for that part, the buffer is merely released.
 void Rx::fail(Request& receive, const Error& cause) noexcept {
   Request* reported = &receive;
   uint64_t flags = completion_flags(receive.flags, 0) | (receive.flags & FI_MULTI_RECV);
@@ -135,7 +136,7 @@ void Rx::note_time(Nanos time, Nanos posted) noexcept {
 
 void Rx::trim() noexcept {
   for (Queues& queues : queues_) queues.posted.trim();
-  // An application that still wants that message will peek again.
+  // An application that still wants the message that it missed will peek again.
   has_missed_peek_ = false;
 }
 

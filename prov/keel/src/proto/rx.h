@@ -53,16 +53,17 @@ class Rx {
   Rx& operator=(const Rx&) = delete;
   ~Rx();
 
-  // Those that are inline are defined in fast_path.h.
-  // The first returns false, having done nothing, unless the receive has only to join the queue.
+  // The inline functions are defined in fast_path.h.
+
+  // Returns false, having done nothing, unless the receive has only to join the queue.
   inline bool try_post(const ReceiveCall& call) noexcept;
   void post(const ReceiveCall& call);
-  // The same for a peek that finds nothing.
+  // Reports a peek that finds nothing. Returns false if `peek` must handle the call instead.
   inline bool try_miss(const ReceiveCall& call) noexcept;
   void peek(const ReceiveCall& call);
   // Throws an Error unless a peek has claimed a message for this context.
   void receive_claimed(const ReceiveCall& call);
-  // For one that is posted.
+  // For a receive that is posted.
   void fail(Request& receive, const Error& cause) noexcept;
 
   // The first posted receive that matches. It stays posted.
@@ -70,15 +71,17 @@ class Rx {
     return static_cast<Request*>(queues_for(header.flags).posted.find(header.tag, &peer));
   }
   static inline void unpost(Request& receive) noexcept;
-  // Gives the message that receive, or a part of it if it is an FI_MULTI_RECV buffer, and fills in
-  // its completion. Null if the message is unexpected; one of the next two must then keep it.
+  // Gives the message the receive `found`, or a part of it if it is an FI_MULTI_RECV buffer, and
+  // fills in the completion. Null if the message is unexpected; `keep_eager` or `keep_rts` must
+  // then keep it.
   Request* take_receive(Peer& peer, const PacketHeader& header, size_t size, Request* found);
   UnexpectedMessage& keep_eager(Peer& peer, const PacketHeader& header);
   UnexpectedMessage& keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts);
-  // The message of that RTS, unless a receive or a claim has it.
+  // The message whose RTS has this id, unless a receive or a claim has taken it.
   UnexpectedMessage* find_rts(Peer& peer, RequestId id) noexcept;
   void drop_cancelled(UnexpectedMessage& message) noexcept;
-  // The peer's messages whose payload is still with it, claimed or not. `visit` may fetch each.
+  // Visits the peer's messages, claimed or not, whose payload is still at the peer. `visit` may
+  // fetch each.
   void each_rts(Peer& peer, auto visit) {
     for (auto each = announced_.lower_bound({&peer, RequestId{}});
          each != announced_.end() && each->first.first == &peer;)
@@ -108,13 +111,14 @@ class Rx {
   // Whether the application has a receive or a peek that nothing has matched.
   bool is_waiting() noexcept;
   bool has_missed_peek() const { return has_missed_peek_; }
-  // Whether that may be for a message of this peer's.
+  // Whether an unmatched receive or peek may be for a message of this peer's.
   bool may_await(const Peer& peer) noexcept;
   void fail_receives_from(Peer& peer, const Error& cause) noexcept;
   // Fails each posted receive for whose source, which may be null, `is_lost` holds.
   void fail_receives_if(bool (*is_lost)(const Peer*), const Error& cause) noexcept;
   void trim() noexcept;
-  // Ages come from the polls, so that no call has to read a clock. New receives get `posted`.
+  // Ages come from the polls, so that no call has to read a clock. Receives that no poll has seen
+  // yet are stamped with `posted`.
   void note_time(Nanos time, Nanos posted) noexcept;
   static uint32_t second_of(Nanos time) { return static_cast<uint32_t>(time / kSecond) + 1; }
 

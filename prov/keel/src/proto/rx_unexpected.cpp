@@ -52,7 +52,7 @@ UnexpectedMessage& Rx::keep_eager(Peer& peer, const PacketHeader& header) {
 }
 
 UnexpectedMessage& Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts) {
-  // The entry is made apart, since nothing may fail once the message is kept.
+  // The map's node is allocated first, since nothing may fail once the message is kept.
   decltype(announced_) entry{{{&peer, rts.source}, nullptr}};
   UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
   message.kept = {rts.source, rts.buffer, peer.links_ended, header.length};
@@ -70,7 +70,7 @@ void Rx::forget_rts(const UnexpectedMessage& message, RequestId id) noexcept {
 }
 
 void Rx::make_room_to_fetch(UnexpectedMessage& message) {
-  // The payload takes its place.
+  // The payload replaces `kept` in the union.
   const RequestId id = message.kept.source;
   store_.make_room(message, Form::fetching);
   forget_rts(message, id);
@@ -137,7 +137,8 @@ void Rx::post_multi(const ReceiveCall& call) {
       deliver(*message, *part);
     }
   } catch (const std::bad_alloc&) {
-    // It cannot stay posted, or later messages would overtake the one that it has not taken.
+    // The buffer cannot stay posted, or later messages would overtake the one that it has not
+    // taken.
     if (buffer.entry.len != 0) return release(buffer);
     unpost(buffer);
     protocols_.completions.discard(buffer);
@@ -160,7 +161,7 @@ void Rx::peek(const ReceiveCall& call) {
     queues_for(call).unexpected.remove(*message);
     return deliver(*message, receive);
   }
-  // The claim is made apart, since nothing may fail once the answer is out.
+  // The claim's node is allocated first, since nothing may fail once the peek is reported.
   decltype(claimed_) claim;
   if ((call.flags & FI_CLAIM) != 0) claim.emplace(call.context, message);
   completions.announce({call.context, completion_flags(call.flags, message->flags), message->size,
@@ -193,7 +194,7 @@ void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
   if (needs_sender && peer.failure) {
     protocols_.completions.fail(receive, peer.failure);
   } else if (message.form == Form::partial) {
-    // Its credit goes back with its last fragment.
+    // The message's credit goes back with its last fragment.
     Eager::redirect(peer, receive, message.payload());
     protocols_.cancellations.track_begun(receive);
     return destroy(message);

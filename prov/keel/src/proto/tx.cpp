@@ -124,7 +124,8 @@ void Tx::redo(Request& request) noexcept {
   protocols_.mark_busy(*request.peer);
 }
 
-// Even the lowest level waits until the sender may compute without holding its receiver up.
+// Even the lowest completion level waits until the message has left this process, so that the
+// sender may compute without holding its receiver up.
 static bool is_confirmed(const Request& request) noexcept {
   const LinkCounts counts = request.peer->link->counts();
   return ((request.flags & FI_TRANSMIT_COMPLETE) != 0 ? counts.arrived : counts.left) >=
@@ -153,7 +154,7 @@ void Tx::renew_places(Peer& peer) noexcept {
   for (Request& request : peer.tx.unconfirmed_) request.stream_end = peer.on_link().last_packet;
 }
 
-// A request that starts leaves its list, for another or for good.
+// A request that starts leaves its list: it joins another, or is freed.
 void Tx::flush(Peer& peer, unsigned& work) {
   PeerState& state = peer.tx;
   work += confirm(peer);
@@ -182,7 +183,7 @@ bool Tx::withdraw(Request& request) noexcept {
   if ((!is_queued && request.state != RequestState::awaiting_credit) || request.sent != 0)
     return false;
   PeerState& state = request.peer->tx;
-  // What follows a fence counts on it.
+  // The requests behind a fence rely on it, so the next one inherits it.
   if (is_queued && &request != &state.queued_.back())
     std::next(state.queued_.iterator_to(request))->flags |= request.flags & FI_FENCE;
   --state.unsent_count_;
@@ -196,7 +197,7 @@ void Tx::fail_unsent(Peer& peer, const Error& cause) noexcept {
   peer.tx.unsent_count_ = 0;
 }
 
-// An inject is queued only if it is being redone, and then its caller takes it for sent.
+// An inject is queued only if it is being redone. Its caller believes it sent, so it is kept.
 void Tx::drop_unsent(Peer& peer) noexcept {
   PeerState& state = peer.tx;
   RequestQueue injects;

@@ -50,7 +50,7 @@ class Tx {
    private:
     friend class Tx;
 
-    // All of the first list are older than all of the second.
+    // Every request in `awaiting_credit_` is older than every request in `queued_`.
     RequestQueue awaiting_credit_;
     RequestQueue queued_;
     size_t unsent_count_ = 0;
@@ -61,7 +61,8 @@ class Tx {
   Tx(Protocols& protocols, size_t queue_limit, bool orders_rma)
       : protocols_(protocols), queue_limit_(queue_limit), orders_rma_(orders_rma) {}
 
-  // Whatever these return must be passed to `submit`. They throw std::bad_alloc.
+  // The request from `prepare` or `prepare_rma` must be passed to `submit`. Both throw
+  // std::bad_alloc.
   Request& prepare(Peer& peer, const SendCall& call);
   Request& prepare_rma(Peer& peer, Kind kind, void* context, uint64_t flags,
                        uint64_t completion_flags, uint64_t cq_data);
@@ -71,14 +72,14 @@ class Tx {
 
   // For a message that completes when the transport says that it has arrived.
   void await_confirmation(Request& request) noexcept;
-  // Queues an RMA that has been started once, ahead of all that has not.
+  // Queues an RMA that has been started once, ahead of all requests that have not.
   void redo(Request& request) noexcept;
   bool orders_rma() const { return orders_rma_; }
 
   // Continues what had to wait, and adds what moved to `work`. Throws std::bad_alloc.
   void flush(Peer& peer, unsigned& work);
   unsigned confirm(Peer& peer) noexcept;
-  // For a new link, on which all that the peer lacked has just been sent again.
+  // Moves each unconfirmed message's `stream_end` to the end of what a new link has just replayed.
   static void renew_places(Peer& peer) noexcept;
   // Cancels the request, and returns true, if nothing of it has been sent.
   bool withdraw(Request& request) noexcept;

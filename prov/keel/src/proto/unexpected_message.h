@@ -14,7 +14,7 @@ struct Peer;
 struct KeptRts {
   RequestId source;
   RemoteBuffer buffer;
-  // Association::links_ended when it came.
+  // Association::links_ended when the RTS came.
   uint32_t links_ended;
   memory::Samples::Digest digest;
 };
@@ -22,8 +22,9 @@ struct KeptRts {
 // There may be millions, so it is no Request, and has no member that it can do without.
 struct UnexpectedMessage : match::Unexpected {
   enum class Form : uint32_t {
-    // An eager message, with some fragments missing or with all.
+    // An eager message with some fragments missing.
     partial,
+    // An eager message with all its payload.
     whole,
     // The payload is still with the sender.
     rts,
@@ -49,7 +50,7 @@ struct UnexpectedMessage : match::Unexpected {
   uint32_t is_claimed : 1;
   // See FlowControl::hold.
   uint32_t epoch : 3;
-  // The second of the last poll before it came. It wraps after 12 days.
+  // Rx::second_of the last poll before the message came. It wraps after 12 days.
   uint32_t seen_at : kSeenAtBits;
   uint64_t cq_data;
   size_t size;
@@ -65,13 +66,14 @@ class UnexpectedStore {
  public:
   explicit UnexpectedStore(Stats& stats) : stats_(stats) {}
 
-  // Both throw std::bad_alloc, having changed nothing. A new message has the form of an RTS.
+  // Throws std::bad_alloc, having changed nothing. A new message has Form::rts.
   UnexpectedMessage& make(size_t size) {
     UnexpectedMessage& message = messages_.make();
     message.form = UnexpectedMessage::Form::rts;
     message.size = size;
     return message;
   }
+  // Throws std::bad_alloc, having changed nothing.
   void make_room(UnexpectedMessage& message, UnexpectedMessage::Form form) {
     if (message.size > kFreePayload) {
       message.outside = new std::byte[message.size];
@@ -82,7 +84,7 @@ class UnexpectedStore {
     message.form = form;
   }
 
-  // The caller must then give it a form that has none.
+  // The caller must then give the message a form for which `has_room` is false.
   void free_room(UnexpectedMessage& message) noexcept {
     const size_t room = message.has_room() ? message.size : 0;
     if (room > kFreePayload) {

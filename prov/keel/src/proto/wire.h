@@ -46,20 +46,21 @@ enum PacketFlags : uint8_t {
   kWantsAck = 4,
   // A credit_request that is for payload, and not for envelopes.
   kLacksPayload = 8,
-  // A read_cts whose sink would rather read the bytes itself, and so hopes for a read_rts.
+  // A read_cts whose sink would rather read the bytes itself, and so asks for a read_rts.
   kPulls = 8,
-  // A message that has no completion or level. Only its sender reads this, from its copy for
-  // replay.
+  // A message that has neither a completion nor a completion level. Only its sender reads this
+  // flag, from its copy for replay.
   kSilent = 8,
   kFetches = 16,
-  // A CTS from a sink that keeps the early fragments of that RTS.
+  // A CTS from a sink that keeps the early fragments which followed the RTS.
   kTakesEarly = 32,
   // A CTS for bytes that a device has moved once, and that were wrong.
   kRedone = 64,
-  // The last bit is the association's.
+  // The highest bit is association::kCarriesCount.
 };
 
-// In detail[0] of `reply`, `written` and `fin`. The first four are memory::Verdict.
+// In detail[0] of `reply`, `written` and `fin`. The values up to `not_permitted` equal those of
+// memory::Verdict.
 enum class Status : uint8_t {
   ok,
   unknown_key,
@@ -73,23 +74,25 @@ enum class Status : uint8_t {
   abandoned
 };
 
-// Names a request in packets. Only the side that made it can interpret it.
+// Names a request in packets. Only the side that made the id can interpret it.
 enum class RequestId : uint64_t {};
 
 constexpr size_t kInjectLimit = 4096;
 // Per operand, so that a compare and its operand fit in any link's packet.
 constexpr size_t kAtomicLimit = 2048;
-// A payload of this size counts as part of its envelope.
+// A payload of up to this size counts as part of its envelope, and takes no payload credit.
 constexpr size_t kFreePayload = 64;
 
-// What one endpoint may have outstanding at another. Only the simulation, which wants to reach
-// them often, has other values.
+// What one endpoint may have outstanding at another. Only the simulation uses other values, so as
+// to reach the limits often.
 struct Windows {
-  // Messages that no receive has taken yet, and their eager payload.
+  // Messages that no receive has taken yet.
   uint32_t envelopes = 4096;
+  // The eager payload of unmatched messages, in bytes.
   uint32_t payload = 1 << 20;
-  // Requests that await a reply, and the bytes of those replies. Large RMAs count apart.
+  // Requests that await a reply. Large RMAs are counted separately, against the same number.
   uint32_t requests = 256;
+  // The payload of all awaited replies.
   uint32_t reply_bytes = 512 << 10;
 };
 static_assert(kLargestEagerLimit <= Windows().payload * 3 / 4);
@@ -100,7 +103,8 @@ struct Rts {
   RemoteBuffer buffer;
 };
 
-// A message's has the digest of its samples in the header's `length`, if a device will read it.
+// If a device will read a message, its RTS carries the digest of the source's samples in the
+// header's `length`.
 struct CheckedRts : Rts {
   memory::Samples::Digest digest = 0;
 };

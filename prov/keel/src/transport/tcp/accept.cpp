@@ -7,13 +7,13 @@
 namespace keel::tcp {
 namespace {
 
-// Beyond these the oldest is dropped, and a real initiator connects again. There is no deadline,
-// since a real initiator may be computing.
+// The limits of `silent_` and `challenged_`. Beyond either, the oldest connection is dropped, and a
+// real initiator connects again. There is no deadline, since a real initiator may be computing.
 constexpr size_t kMostSilent = 32;
 constexpr size_t kMostChallenged = 256;
 constexpr unsigned kAcceptsPerTurn = 32;
 constexpr Nanos kLongestRetry = 2 * kSecond;
-// For the host of a client that is connected back to. It allows for one lost segment.
+// How long `check_address` waits for the client's host. It allows for one lost segment.
 constexpr Nanos kCheckPatience = 2 * kSecond;
 
 }  // namespace
@@ -83,7 +83,7 @@ void Listener::drop(Pending& pending) noexcept {
   regain_spare();
 }
 
-// Before another thread takes a descriptor that has just been freed.
+// Called as soon as a descriptor is freed, before another thread takes it.
 void Listener::regain_spare() noexcept {
   if (!spare_) spare_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
 }
@@ -104,7 +104,7 @@ unsigned Listener::answer(Pending& pending) noexcept {
     }
   }
   if (*verdict != Refusal::none) {
-    // An initiator drops the addresses that it has no need of.
+    // EPIPE and ECONNRESET are normal: an initiator closes the attempts that it no longer needs.
     if (cause && !is_shortage(cause) && cause.code() != EPIPE && cause.code() != ECONNRESET) {
       ++transport_.stats().tcp_refused_calls;
       // Anyone can cause this line, so only an initiator with a good hello makes it a warning.
@@ -117,13 +117,13 @@ unsigned Listener::answer(Pending& pending) noexcept {
     refusal.refusal = *verdict;
     pending.line.socket->send(&refusal, sizeof refusal);
   }
-  // A question is no work, or it would end the wait that it asks about.
+  // A question from keel-info is not work, or it would end the wait that it asks about.
   const bool has_link = *verdict == Refusal::none && pending.is_challenged;
   drop(pending);
   return has_link ? 1 : 0;
 }
 
-// Nothing while the handshake goes on.
+// Returns nothing while the handshake goes on.
 std::optional<Refusal> Listener::converse(Pending& pending) {
   std::optional<Refusal> refusal = Refusal::none;
   if (!pending.check) {
@@ -154,11 +154,12 @@ std::optional<Refusal> Listener::converse(Pending& pending) {
   return {};
 }
 
-// Connects to the client's address as far as the challenge, which says whose it is. A client behind
-// a firewall cannot be reached, so only another endpoint's answer counts against it.
+// Connects to the address that the client has stated, and goes as far as the challenge, which names
+// the endpoint there. A client behind a firewall cannot be reached, so only another endpoint's
+// answer counts against the client.
 std::optional<Refusal> Listener::check_address(Pending& pending, const Address& peer) {
   const TransportContext& context = transport_.context;
-  // Nothing but its end can come from the client now, and that would keep its socket readable.
+  // The client can now only close, which would keep its socket readable.
   if (char byte = 0; pending.check) {
     iovec piece{&byte, 1};
     if (const Moved moved = pending.line.socket->receive({&piece, 1});
@@ -186,7 +187,7 @@ std::optional<Refusal> Listener::check_address(Pending& pending, const Address& 
                : Refusal::none;
   } catch (const Error& error) {
     if (is_shortage(error)) throw;
-    // A crowded endpoint drops initiators.
+    // An endpoint with too many pending handshakes drops initiators.
     return error.code() == EPIPE || error.code() == ECONNRESET ? Refusal::busy : Refusal::none;
   }
 }

@@ -27,9 +27,9 @@ class Listener final : public Socket::Handler {
     Listener& listener;
     Line line;
     bool is_challenged = false;
-    // Our own connection to the address that it has stated, while the verdict waits for that.
+    // Our own connection to the address that the initiator has stated, while `check_address` runs.
     std::optional<Line> check;
-    // In the list that this flag says.
+    // Its position in `challenged_` if `is_challenged`, and otherwise in `silent_`.
     std::list<Pending>::iterator place;
   };
 
@@ -44,14 +44,15 @@ class Listener final : public Socket::Handler {
 
   Transport& transport_;
   Socket socket_;
-  // Oldest first: those that have yet to say a good hello, and those that have.
+  // Connections that have yet to send a good hello, oldest first.
   std::list<Pending> silent_;
+  // Connections that have been sent the challenge, oldest first.
   std::list<Pending> challenged_;
-  // Given up to hear an initiator when no descriptor is left. A shortage fails receives in the end,
-  // so it must count only if the initiator is a peer.
+  // A descriptor that is closed to accept an initiator when no other is left. A shortage fails
+  // receives in the end, so it must count only if the initiator is a peer.
   UniqueFd spare_;
   bool is_short_ = false;
-  // A peer that was turned away for a shortage connects again by then.
+  // A peer that was turned away for a shortage connects again by this time.
   Nanos short_until_ = 0;
   Error shortage_;
 };

@@ -7,13 +7,14 @@ namespace keel::tcp {
 namespace {
 
 constexpr Nanos kStagger = 200 * kMillisecond;
-// The kernel's own pauses would grow, and leave a mended network unused. So it gets two tries, and
-// the association then connects anew.
+// The kernel's pauses between SYNs would grow, and leave a mended network unused. So the kernel
+// gets two tries, and the association then connects anew.
 constexpr Nanos kConnectTimeout = 2 * kSecond;
-// A crowded acceptor drops initiators that are slow to speak. Another program would drop us every
-// time.
+// An acceptor with too many pending handshakes drops initiators that are slow to speak. Another
+// program would drop us every time.
 constexpr unsigned kMostResets = 20;
-// An acceptor that answers is polling, and so finds the end of an old link well within these 7 s.
+// So many retries take about 7 s. An acceptor that answers is polling, and so finds the end of an
+// old link well within that time.
 constexpr unsigned kMostOldLinksMet = 40;
 // Nothing can listen there, so a kernel refuses at once.
 constexpr uint16_t kProbePort = 0;
@@ -82,7 +83,7 @@ unsigned Connector::advance(Attempt& attempt) noexcept {
     return 0;
   }
   try {
-    // That ends this object.
+    // `establish` destroys this Connector.
     if (converse(attempt))
       link_.establish(std::move(attempt.line->socket), attempt.line->handshake.peer());
   } catch (...) {
@@ -113,7 +114,7 @@ bool Connector::converse(Attempt& attempt) {
   attempt.was_refused = *refusal != Refusal::none;
   if (attempt.was_refused) throw Refused(*refusal);
   if (line.handshake.step() != Step::proof) return true;
-  // This is the peer. The proof goes on one connection alone, so it can accept no other.
+  // This is the peer. The proof goes on one connection alone, so the peer can accept no other.
   attempts_.remove_if([&](const Attempt& other) { return &other != &attempt; });
   line.speak();
   return false;
@@ -155,8 +156,9 @@ void Connector::on_failure(Attempt& attempt, Error error) noexcept {
   if (next != attempts_.end()) next->due_at = 0;
 }
 
-// The most telling failure gives the code: a keel's refusal, then a kernel's, then silence. An
-// address that has never led to the peer may be another host's, so one that has outweighs it.
+// The most telling failure gives the code: a keel endpoint's refusal, then a kernel's, then
+// silence. An address that has never led to the peer may be another host's, so it counts for less
+// than an address that has.
 void Connector::give_up() noexcept {
   int code = FI_EHOSTUNREACH;
   std::string text;
@@ -177,11 +179,11 @@ void Connector::give_up() noexcept {
       text += "; unless the peer has closed, see whether a firewall is in the way";
     if (code == FI_EHOSTUNREACH) text += "; check FI_KEEL_IFACE and FI_KEEL_PORT_RANGE there";
   } catch (const std::bad_alloc&) {
-    // The text is as far as it got.
+    // The error keeps the text that has been built so far.
   }
   // Before a connection stands, a peer that has closed and one that has died look the same.
   if (code == FI_ECONNREFUSED) link_.fate = Fate::unknown;
-  // No network will mend for a peer that has only a loopback address, and is not on ours.
+  // Retrying cannot help if the peer has only a loopback address, and is not on our loopback.
   const bool has_no_network =
       history_.generation == 0 && std::ranges::all_of(attempts_, [](const Attempt& attempt) {
         return attempt.ip.is_relative() &&

@@ -24,7 +24,7 @@ class Connector {
   bool has_proved() const;
   // The address of an attempt that has connected, and awaits the peer's answer.
   std::optional<Ip> awaited_ip() const;
-  // For a peer that has the proof, and would otherwise take our end for a death.
+  // For a peer that has the proof, and would otherwise take the closed socket for our death.
   void say_goodbye() noexcept;
 
  private:
@@ -38,9 +38,9 @@ class Connector {
     std::optional<Line> line;
     Error failure;
     Nanos due_at;
-    // It goes to the host's kernel, only to learn that it is there.
+    // The attempt goes to kProbePort, only to learn whether the host is there.
     bool is_probe = false;
-    // By a keel, and not by a kernel.
+    // The refusal came from a keel endpoint, and not from a kernel.
     bool was_refused = false;
     unsigned retries = 0;
     unsigned resets = 0;

@@ -11,23 +11,25 @@ constexpr uint32_t kPacketLimit = kLargestPacketLimit;
 
 enum class FrameType : uint8_t {
   packet = 1,
-  // Direct access: a request for bytes behind a key, a chunk of the answer to the oldest request,
-  // and a chunk of a write.
+  // Direct access: a request for bytes behind a key.
   read,
+  // A chunk of the answer to the oldest `read`.
   read_data,
+  // A chunk of a direct write.
   write_data,
-  // So many bytes of the stream have arrived.
+  // `span.size` bytes of the stream have arrived.
   ack,
-  // So many more lent answers have arrived whole; and, in reply, that their buffers stood until
-  // then. A sender that gives up hands its buffer back, and what is on its way may then change.
+  // `span.size` more answers whose pages were lent have arrived whole.
   receipt,
+  // The reply to a receipt: the buffers of `span.size` more lent answers were unchanged until then.
+  // A sender that gives up hands its buffer back, and what is on its way may then change.
   seal,
   goodbye,
 };
 
 enum FrameFlags : uint8_t {
   kWantsAckFrame = 1,
-  // The sender's kernel holds small packets back until TCP has acknowledged this one.
+  // The sender's kernel holds small packets back until TCP has acknowledged this frame.
   kWantsQuickAck = 2,
   // This chunk may be lent, and not copied, so its answer counts only with a seal.
   kLent = 4,
@@ -83,13 +85,14 @@ class BufferPool {
   void take_if_empty(std::unique_ptr<Buffer>& holder) noexcept {
     if (!holder || holder->size() != 0) return;
     holder->begin = holder->end = 0;
-    // This one is always kept, since its last packet may have yet to be copied for replay.
+    // The buffer just returned is always kept, even in a full pool, since its last packet may have
+    // yet to be copied for replay.
     count_ = std::min(count_ + 1, spare_.size());
     spare_[count_ - 1] = std::move(holder);
   }
 
  private:
-  // Its bytes stay untouched, so small messages make only a page of it resident.
+  // The bytes are not initialised, so small messages make only a page of the buffer resident.
   static std::unique_ptr<Buffer> make() {
     return std::unique_ptr<Buffer>(new (std::nothrow) Buffer);
   }

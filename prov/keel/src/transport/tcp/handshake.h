@@ -2,7 +2,8 @@
 // and the auth_key, and reveals neither.
 //
 // The hello lets the acceptor tell a peer from a stranger at once. A hello may go to the wrong host
-// and be played back, so the acceptor acts only on the proof, which covers its own fresh nonce.
+// and be played back, so the acceptor acts only on the proof, which covers the acceptor's fresh
+// nonce.
 #pragma once
 
 #include <optional>
@@ -16,7 +17,7 @@ namespace keel::tcp {
 
 enum class Step : uint8_t { hello, challenge, proof, verdict, question = kQuestionMark };
 
-// A refusal has no field but the first four, and so tells a stranger nothing.
+// A refusal sets only `magic`, `version` and `refusal`, and so tells a stranger nothing.
 struct Greeting {
   uint16_t magic = Address::kMagic;
   uint8_t version = kProtocolVersion;
@@ -29,7 +30,7 @@ struct Greeting {
   // 0 if the initiator knows only a service.
   uint64_t to = 0;
   Address::Bytes from{};
-  // In the proof alone, which only the right acceptor gets: Address::claim.
+  // Address::claim. It is set only in the proof, which only the right acceptor gets.
   uint64_t claim = 0;
   Digest nonce{};
   // Covers the fields above, and the proof of the message before.
@@ -43,9 +44,10 @@ static_assert(sizeof(Greeting) == kQuestionSize && offsetof(Greeting, step) == k
 // One side's part in one handshake.
 class Handshake {
  public:
-  // For an initiator, and for an acceptor.
+  // For an initiator.
   Handshake(const Address& self, const AuthKey& auth_key, const Address& acceptor,
             Intent intent = {});
+  // For an acceptor.
   Handshake(const Address& self, const AuthKey& auth_key);
 
   // The step of the next message, whichever side sends it.
@@ -53,7 +55,7 @@ class Handshake {
   Greeting speak();
   // Returns the other side's refusal, or why we refuse it. Throws if the message is malformed.
   Refusal hear(const Greeting& greeting);
-  // Once `hear` has succeeded.
+  // `peer` and `intent` are valid once `hear` has succeeded.
   const Address& peer() const { return peer_; }
   Intent intent() const { return intent_; }
 
@@ -63,7 +65,7 @@ class Handshake {
   const Address& self_;
   const AuthKey& auth_key_;
   Address peer_;
-  // An acceptor has it from the hello on.
+  // An acceptor has the key only once it has heard the hello.
   std::optional<ProofKey> key_;
   Step step_ = Step::hello;
   Intent intent_;

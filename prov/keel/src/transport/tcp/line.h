@@ -10,7 +10,7 @@ namespace keel::tcp {
 struct Line {
   explicit Line(const Handshake& fresh) : handshake(fresh) {}
 
-  // A new socket has room for it, unless the kernel is short of memory.
+  // A new socket has room for a greeting, unless the kernel is short of memory.
   void speak() {
     Greeting greeting = handshake.speak();
     const Moved moved = socket->send(&greeting, sizeof greeting);
@@ -18,7 +18,7 @@ struct Line {
     if (moved.bytes != sizeof greeting) throw Error(ENOBUFS);
   }
 
-  // Takes no byte of what follows the message. Null until that is whole.
+  // Returns null until a whole greeting has arrived. Reads no byte of what follows the greeting.
   const Greeting* receive() {
     const std::span bytes = std::as_writable_bytes(std::span(&arriving_, 1));
     iovec piece{&bytes[arrived_], bytes.size() - arrived_};

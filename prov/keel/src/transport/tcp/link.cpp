@@ -9,11 +9,11 @@ namespace {
 constexpr uint32_t kEagerLimit = 128 << 10;
 // A message in several pieces is copied in either case.
 constexpr uint32_t kScatteredLimit = 512 << 10;
-// An inject, for which even a small socket buffer has room once a third of it is free.
+// The size of an inject, for which even a small socket buffer has room once a third of it is free.
 constexpr uint32_t kPromptLimit = 4096;
 // A nudge costs both sides a segment or a connection, and Ethernet takes its time.
 constexpr Nanos kNudgePatience = 200 * kMicrosecond;
-// More than this has arrived while we waited: the bytes are flowing.
+// If more than this has reached the peer since the last call of `nudge`, the bytes are flowing.
 constexpr uint64_t kFlowingBytes = 64 << 10;
 constexpr Nanos kLivenessInterval = 350 * kMillisecond;
 constexpr const char* kSilentHost = "the peer's host has stopped answering on the TCP connection";
@@ -58,7 +58,7 @@ void Link::establish(std::unique_ptr<Socket> socket, const Address& peer) noexce
   transport_.context.owner.link_ready(*this);
   if (rail == 0 && state == State::ready)
     log::info([&] { return "peer " + remote.text() + ": TCP: " + describe().reason; });
-  // Last, since `peer` may be the connector's.
+  // This comes last, since `peer` may belong to the connector.
   connector.reset();
 }
 
@@ -71,7 +71,7 @@ unsigned Link::on_ready(uint32_t events) noexcept {
   unsigned work = 0;
   if ((events & EPOLLOUT) != 0 && socket_->watches_output()) {
     await_room(false);
-    // So that a thread about to sleep first sends what waited for this.
+    // Counts as work, so that a thread about to sleep first sends what waited for room.
     ++work;
     push_soon();
   }
@@ -104,8 +104,8 @@ void Link::release_rkey(const RemoteKey& rkey) noexcept {
   delete grant;
 }
 
-// Moves `whole` to memory of our own, and with it those of `parts` that are set. Returns false if
-// there is none.
+// Moves `whole` to memory of our own, along with each of `parts` that is set. Returns false if
+// there is no memory.
 bool Link::substitute(Substitute& memory, std::span<std::byte>& whole,
                       std::initializer_list<std::span<std::byte>*> parts, Access access) noexcept {
   if (memory) return true;
@@ -119,7 +119,8 @@ bool Link::substitute(Substitute& memory, std::span<std::byte>& whole,
   return true;
 }
 
-// The stream must go on as it was announced, so it gets other memory to do that with.
+// The stream must carry the bytes that were announced, so the transfer goes on with a substitute
+// buffer.
 LetGo Link::let_go(const RemoteKey& rkey, const void* request) noexcept {
   const auto chunk_of = [&](const Bulk& bulk) {
     return is_mid_chunk_ && &sends_.front() == &bulk                               ? &chunk_
@@ -128,7 +129,7 @@ LetGo Link::let_go(const RemoteKey& rkey, const void* request) noexcept {
   };
   if (auto* grant = static_cast<Grant*>(rkey.handle)) {
     auto& [one, other] = grant->answers;
-    // The kernel has the pages themselves.
+    // Lent pages are in the kernel's hands, and cannot be replaced.
     if ((one.is_lent && one.is_moving()) || (other.is_lent && other.is_moving()) ||
         !substitute(grant->substitute, grant->bytes,
                     {&one.left, &other.left, grant == sink_grant_ ? &sink_ : chunk_of(one),
@@ -200,7 +201,8 @@ void Link::reject(const char* what) noexcept {
 
 void Link::broke(int error) noexcept {
   if (error == EFAULT) return abort({FI_EFAULT, "a buffer of a TCP transfer is not mapped"});
-  // The kernel keeps what the network says of an open connection until its own timers run out.
+  // The kernel holds back ICMP errors on an open connection until its own timers run out, so they
+  // too mean silence.
   const bool is_silence = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
   fate = Fate::cut_off;
   abort(failure          ? failure
@@ -211,8 +213,8 @@ void Link::broke(int error) noexcept {
             : Error(FI_ECONNRESET, system_error("go on with the TCP connection", error).what()));
 }
 
-// The peer takes what our kernel has acknowledged for delivered, and may have closed since. So that
-// is still read, up to the end which this brings about.
+// The peer counts what our kernel has acknowledged as delivered, and may have closed since. So
+// those bytes are still read, up to the end of the stream that the shutdown causes.
 void Link::cut(Error cause) noexcept {
   if (state == State::connecting) {
     fate = Fate::cut_off;

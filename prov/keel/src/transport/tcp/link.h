@@ -21,7 +21,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
   bool offer(const PacketHeader& header, const IoList& message, Range part,
              Urgency urgency) noexcept override;
-  // These count bytes of the stream.
+  // The counts are bytes of the stream.
   LinkCounts counts() const noexcept override { return {staged_, pushed_, arrived_}; }
   bool settle() noexcept override;
 
@@ -43,7 +43,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   void check_liveness(Nanos time, bool awaited) noexcept override;
   bool say_goodbye() noexcept override;
   void drop_buffers() noexcept override;
-  // It touches no buffer of the application's afterwards.
+  // The link touches no buffer of the application's afterwards.
   void abort(Error cause) noexcept override;
   void cut(Error cause) noexcept override;
   bool probe() noexcept override;
@@ -63,10 +63,10 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   // A key's first byte has this address, since 0 would mean none.
   static constexpr uint64_t kFirstAddress = 1;
 
-  // It has taken the place of the application's buffer.
+  // Memory of our own that has replaced the application's buffer; see `let_go`.
   using Substitute = std::unique_ptr<std::byte[]>;
 
-  // Bytes of the application's that are on their way. It is in a list until they have all moved.
+  // One direct transfer of the application's bytes. It is in a list until the transfer is over.
   struct Bulk {
     bool is_moving() const { return hook.is_linked(); }
 
@@ -131,18 +131,21 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
 
   Transport& transport_;
   std::unique_ptr<Socket> socket_;
-  // Counts of the stream's bytes: those that have a place in it, that the kernel has, that the
-  // peer's kernel has, and that a sender waits to hear of.
+  // Bytes of the outgoing stream that have been given their place in it.
   uint64_t staged_ = 0;
+  // Bytes that our kernel has taken.
   uint64_t pushed_ = 0;
+  // Bytes that the peer's kernel has.
   uint64_t arrived_ = 0;
+  // The value of `arrived_` that a sender waits for.
   uint64_t awaited_ = 0;
   // The part of `pushed_` that was in chunks.
   uint64_t bulk_pushed_ = 0;
   // What the kernel is known to have room for.
   size_t allowance_ = 0;
-  // The stream goes on with the buffer, and then with the chunk, which is of the first of `sends_`.
+  // The unsent bytes are those of `out_`, followed by `chunk_`.
   std::unique_ptr<Buffer> out_;
+  // The rest of a chunk of `sends_.front()`, or, within `offer`, of the caller's payload.
   std::span<std::byte> chunk_;
   List<Bulk> sends_;
   size_t write_count_ = 0;
@@ -151,30 +154,33 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
   List<Bulk> lent_;
   uint64_t owed_receipts_ = 0;
   uint64_t owed_seals_ = 0;
-  // Packets since that poll, up to the length of a burst.
+  // Transport::polls_ when the last packet was counted.
   uint64_t poll_of_burst_ = 0;
+  // The packets since that poll, up to kBurstLength.
   uint8_t burst_ = 0;
   bool is_mid_chunk_ = false;
   bool is_chunk_lent_ = false;
   bool does_packet_wait_ = false;
-  // While packets are delivered, so that their answers share a system call.
+  // Set while packets are delivered, so that their answers share a system call.
   bool is_corked_ = false;
   bool owes_ack_ = false;
-  // An unhurried answer waits for the next send or poll, if the application followed the last with
-  // a send at once. The time is that of the last, or 0 once it has been judged.
+  // An unhurried answer is waiting for the next send or poll.
   bool holds_answer_ = false;
+  // The application followed the last unhurried answer with a send at once, so the next is held.
   bool sends_after_answers_ = false;
+  // When the last unhurried answer was committed, or 0 once a send has followed it.
   Nanos answered_at_ = 0;
   uint64_t poll_of_answer_ = 0;
   bool has_said_goodbye_ = false;
   bool has_dropped_buffers_ = false;
-  // Why nothing more can be sent. What the peer sent before that is still read.
+  // Why nothing more can be sent. What the peer sent before the error is still read.
   int send_error_ = 0;
 
   std::unique_ptr<Buffer> in_;
   uint64_t received_ = 0;
-  // Where the rest of the present chunk goes, and the grant that admitted it if it is a write's.
+  // Where the rest of the present chunk goes.
   std::span<std::byte> sink_;
+  // The grant that admitted the present chunk, if the chunk is a write's.
   Grant* sink_grant_ = nullptr;
   List<Bulk> reads_;
   List<Bulk> unsealed_reads_;

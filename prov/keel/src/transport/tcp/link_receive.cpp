@@ -7,13 +7,15 @@
 namespace keel::tcp {
 namespace {
 
-// Then other links get their turn.
+// After so many reads, other links get their turn.
 constexpr unsigned kReadsPerTurn = 4;
 constexpr size_t kLongestRun = 32;
-// While a chunk may come, this bounds how much of it passes through the buffer.
+// While a chunk may come, a read goes only this far past the present frame, so that little of the
+// chunk is copied twice.
 constexpr size_t kCautiousRead = 1 << 10;
 
-// A region may be unmapped in the middle of a peer's write, as the kernel's copy would find too.
+// Returns false if the region has been unmapped in the middle of a peer's write, where the kernel's
+// copy would fail too.
 bool place(std::span<std::byte> to, const std::byte* from) {
   if (is_background_thread())
     return memory::MappingCheck::copy_in({to.data(), to.size()}, 0, from, to.size());
@@ -71,7 +73,8 @@ void Link::heed(uint8_t frame_flags) noexcept {
   push_soon();
 }
 
-// Delivers the whole packets that lead the buffer, of which there must be one. Returns how many.
+// Delivers the whole packets at the front of the buffer, which must have at least one. Returns how
+// many were taken.
 unsigned Link::deliver_run() noexcept {
   Packet run[kLongestRun];
   uint8_t flags[kLongestRun];
@@ -188,7 +191,7 @@ void Link::on_frame(const Frame& frame) noexcept {
   }
 }
 
-// A key that ended before this has aborted the link, so each buffer has stood until now.
+// Releasing a key before its receipt aborts the link, so each lent buffer has been valid until now.
 void Link::on_receipt(uint64_t count) noexcept {
   if (has_dropped_buffers_) return;
   for (; count != 0; --count, ++owed_seals_) {

@@ -6,15 +6,16 @@ namespace {
 
 // Packets can pass a large transfer between two of its chunks.
 constexpr size_t kChunkSize = 1 << 20;
-// From here on, lending saves more than the round trip for its seal costs.
+// From this size, lending saves more than the round trip for its seal costs.
 constexpr size_t kSmallestLent = 896 << 10;
-// From here on, a second piece in the system call costs less than a copy.
+// From this size, a second piece in the system call costs less than a copy.
 constexpr size_t kSmallestUncopied = 2 << 10;
 // More than the kernel charges a send buffer for a segment, beyond its bytes.
 constexpr size_t kSegmentOverhead = 1 << 10;
 // So many packets with no poll between them are a burst.
 constexpr uint8_t kBurstLength = 4;
-// A few times what a segment costs.
+// A send within this time of an answer could have shared its segment. It is a few times what a
+// segment costs.
 constexpr Nanos kPromptSend = 20 * kMicrosecond;
 
 }  // namespace
@@ -60,10 +61,10 @@ void Link::stage(Frame frame, Urgency urgency) noexcept {
   move_to(transport_.timed_, *this);
 }
 
-// A segment costs several times as much as a system call, so the packets of a burst share
-// segments, by Nagle's algorithm. Our next poll sends the last. If none comes, the peer's
-// acknowledgement does, so nothing depends on the application. For that reason Urgency::more holds
-// nothing back: the send that follows may be for another peer.
+// A segment costs several times as much as a system call, so the packets of a burst share segments,
+// by Nagle's algorithm. Our next poll flushes the last segment. If no poll comes, the peer's
+// acknowledgement flushes it, so nothing depends on the application. For that reason Urgency::more
+// holds nothing back: the send that follows may be for another peer.
 void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept {
   const bool holds = urgency == Urgency::unhurried && may_hold_answer();
   const bool goes_now = !is_corked_ && !holds;
@@ -80,19 +81,20 @@ void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noex
   if (begins_burst) begin_burst();
 }
 
-// Returns whether this packet makes it a burst.
+// Returns whether this packet is the one with which a burst begins.
 bool Link::count_in_burst() noexcept {
   if (std::exchange(poll_of_burst_, transport_.polls_) != transport_.polls_) end_burst();
   return burst_ < kBurstLength && ++burst_ == kBurstLength;
 }
 
-// After that packet has gone: it asks for a quick acknowledgement, and must not itself be held.
+// Comes after the packet that begins the burst has gone, since Nagle's algorithm must not hold that
+// packet: it asks for a quick acknowledgement.
 void Link::begin_burst() noexcept {
   push_soon();
   if (state == State::ready) socket_->hold_small_segments(true);
 }
 
-// Only the thread of asynchronous progress can make up for a wrong guess.
+// If no send or poll follows, only the thread of asynchronous progress can send a held answer.
 bool Link::may_hold_answer() noexcept {
   answered_at_ = transport_.context.clock.now();
   poll_of_answer_ = transport_.polls_;
@@ -134,7 +136,7 @@ bool Link::offer(const PacketHeader& header, const IoList& message, Range part,
   return true;
 }
 
-// Returns whether the connection stands.
+// Returns false if the send failed.
 bool Link::note_sent(Moved moved, size_t from_buffer) noexcept {
   out_->begin += from_buffer;
   chunk_ = chunk_.subspan(moved.bytes - from_buffer);
@@ -187,7 +189,7 @@ void Link::push_soon() noexcept {
   if (state == State::ready && !in_due_.is_linked()) transport_.due_.push_back(*this);
 }
 
-// Returns false if some are left.
+// Stages the control frames that are owed. Returns false if some are left.
 bool Link::stage_control() noexcept {
   while (owes_ack_ || owed_receipts_ != 0 || owed_seals_ != 0 || !unasked_reads_.empty()) {
     if (is_mid_chunk_ || !transport_.buffers_.fill(out_) || out_->room() < sizeof(Frame))
@@ -207,7 +209,7 @@ bool Link::stage_control() noexcept {
   return true;
 }
 
-// Returns its size, or 0 if there is no room.
+// Returns the chunk's size, or 0 if there is no room.
 size_t Link::stage_chunk() noexcept {
   if (!transport_.buffers_.fill(out_) || out_->room() < sizeof(Frame)) return 0;
   Bulk& bulk = sends_.front();
@@ -285,7 +287,8 @@ bool Link::settle() noexcept {
 }
 
 // Other bytes in a chunk's place would reach the peer as payload, so the stream ends with what the
-// kernel has. No packet is behind that, and `check_liveness` closes the link once it has arrived.
+// kernel has. No packet waits behind the chunk, and `check_liveness` closes the link once the
+// kernel's bytes have arrived.
 void Link::drop_buffers() noexcept {
   if (state != State::ready || std::exchange(has_dropped_buffers_, true) || !is_mid_chunk_) return;
   staged_ -= std::exchange(chunk_, {}).size();

@@ -3,11 +3,11 @@
 namespace keel::tcp {
 namespace {
 
-// For each direction. Each holds a descriptor.
+// The limit in each direction. Each channel holds a descriptor.
 constexpr size_t kMostChannels = 16;
 // The kernel ends a connection whose bytes go unanswered for this long.
 constexpr Nanos kAnswerPatience = kSecond;
-// No handshake begins with it.
+// No handshake begins with this byte.
 constexpr char kNudgeByte = 0;
 
 }  // namespace
@@ -34,7 +34,6 @@ bool Nudger::nudge(const Ip& ip, uint16_t port, bool expects_more) noexcept {
     channel.socket->reset_on_close();
     ++context_.stats.tcp_nudge_connects;
     // On a short path it has connected by now.
-
     if (channel.ring()) outgoing_.splice(outgoing_.end(), fresh);
     return true;
   } catch (const std::exception&) {
@@ -102,7 +101,7 @@ bool Nudger::Channel::hear() noexcept {
          std::count(bytes, bytes + moved.bytes, kNudgeByte) == static_cast<ssize_t>(moved.bytes);
 }
 
-// Nothing but its end makes an outgoing one readable.
+// An outgoing channel becomes readable only when the connection ends.
 unsigned Nudger::Channel::on_ready(uint32_t events) noexcept {
   if (!(is_incoming() ? hear() : events == EPOLLOUT && ring())) nudger.close(*this);
   return 0;

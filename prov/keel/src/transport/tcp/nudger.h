@@ -38,8 +38,9 @@ class Nudger {
     ~Channel();
     unsigned on_ready(uint32_t events) noexcept override;
     bool is_incoming() const { return port == 0; }
-    // Both return whether the connection is to stay.
+    // Sends a nudge. Returns whether the connection is to stay.
     bool ring() noexcept;
+    // Reads nudges. Returns whether the connection is to stay.
     bool hear() noexcept;
 
     Nudger& nudger;
@@ -54,8 +55,9 @@ class Nudger {
 
   SocketSet& sockets_;
   const TransportContext& context_;
-  // The oldest come first, and an outgoing one counts from its last use.
+  // Least recently used first.
   std::list<Channel> outgoing_;
+  // Oldest first.
   std::list<Channel> incoming_;
 };
 

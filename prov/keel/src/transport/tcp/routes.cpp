@@ -76,8 +76,8 @@ bool Routes::is_allowed(const Interface& interface) const {
   return problem_of(interface).empty() && (list_.empty() || interface.is_named(list_));
 }
 
-// An address has room for only a few. The best is followed by those that seem to lead somewhere.
-// An IPv4 address also fits a sockaddr_in6, as the last resort.
+// An Address has room for only a few IP addresses. The best is followed by those that seem to lead
+// somewhere. An IPv4 address also fits a sockaddr_in6, as the last resort.
 void Routes::advertise(Address& self, int family) const {
   if (!only_.is_unspecified()) return self.add_ip(only_);
   std::vector<Interface> allowed;
@@ -93,7 +93,7 @@ void Routes::advertise(Address& self, int family) const {
     if (each.ip.is_v4() || family != AF_INET) self.add_ip(each.ip);
 }
 
-// One with no carrier is included, since its cable may yet be mended.
+// An interface with no carrier is included, since its cable may yet be mended.
 bool Routes::suits_rails(const Interface& interface) const {
   if (!only_.is_unspecified() || !is_allowed(interface)) return false;
   return !list_.empty() || (!is_side_door(interface) &&

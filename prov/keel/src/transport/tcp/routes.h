@@ -22,23 +22,23 @@ class Routes {
   // Unspecified for all addresses.
   const Ip& listening_ip() const { return only_; }
   bool has_ipv6() const;
-  // Whether it is usable, and in FI_KEEL_IFACE if that is a list.
+  // Whether the interface is usable, and in FI_KEEL_IFACE if that setting is a list.
   bool is_allowed(const Interface& interface) const;
   // Adds the best addresses that have room. The family is as in TransportContext.
   void advertise(Address& self, int family = AF_UNSPEC) const;
   // The peer's addresses that may lead to it, the likeliest first.
   std::vector<Ip> towards(const Address& peer) const;
   bool is_own(const Ip& ip) const;
-  // Whether it may carry a rail; and one address for each such interface but that of `own`, for a
-  // link from there to `peer`.
+  // Whether the interface may carry a rail.
   bool suits_rails(const Interface& interface) const;
+  // For a link from `own` to `peer`: one address for each other interface that suits rails.
   std::vector<RailAddress> rails_beside(const Ip& own, const Ip& peer) const;
 
  private:
-  // The best first.
+  // Sorted, the best first.
   std::vector<Interface> interfaces_;
   Ip only_;
-  // FI_KEEL_IFACE, if it names several of them.
+  // FI_KEEL_IFACE, if it names several interfaces.
   std::string list_;
 };
 

@@ -13,8 +13,9 @@ namespace keel::tcp {
 namespace {
 
 constexpr Nanos kKeepaliveInterval = 2 * kSecond;
-// The kernel keeps an initiator that has yet to speak for this long. Then one that computes between
-// connecting and its hello takes no descriptor, and is not pushed out by the others of a crowd.
+// TCP_DEFER_ACCEPT: the kernel keeps an initiator that has yet to speak for this long. So one that
+// computes between connecting and its hello takes no descriptor, and is not pushed out by many
+// others.
 constexpr Nanos kDeferral = 120 * kSecond;
 
 void set_option(const UniqueFd& socket, int level, int name, int64_t value) {
@@ -32,7 +33,8 @@ UniqueFd open_stream(int family) {
   return stream;
 }
 
-// Without this on both sides, a connection that has ended would keep a server from its port.
+// Without SO_REUSEADDR on both sides, a connection that has ended would keep a server from its
+// port.
 void allow_reuse(const UniqueFd& socket) { set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1); }
 
 Moved outcome_of(ssize_t result) {
@@ -94,7 +96,7 @@ UniqueFd Socket::listen(const Ip& ip, uint16_t port, bool with_ipv6) {
   set_option(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, kDeferral / kSecond);
   const std::string action = format("listen at TCP port %u", port);
   checked(bind(listener.get(), reinterpret_cast<sockaddr*>(&name), sizeof name), action.c_str());
-  // The kernel lowers it to net.core.somaxconn.
+  // The kernel lowers the backlog to net.core.somaxconn.
   checked(::listen(listener.get(), UINT16_MAX), action.c_str());
   return listener;
 }
@@ -121,7 +123,7 @@ UniqueFd Socket::accept() const {
   return accept_or_throw_shortage(descriptor_, "accept a TCP connection");
 }
 
-// An empty send waits for the connection as any other does, and reports its failure.
+// An empty send gives EAGAIN while connecting, as any send does, and then reports a failed connect.
 bool Socket::has_connected() const {
   if (::send(descriptor_.get(), "", 0, MSG_NOSIGNAL) == 0) return true;
   if (const int failure = errno; failure != EAGAIN) throw Error(failure, errno_text(failure));
@@ -174,7 +176,7 @@ void Socket::drop_patience() const noexcept {
   set_option(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
 }
 
-// A kernel that will not tell is taken to have room, and a short send then shows otherwise.
+// If SO_MEMINFO fails, the socket is assumed to have room, and a short send then shows otherwise.
 Socket::SendBuffer Socket::send_buffer() const noexcept {
   uint32_t memory[SK_MEMINFO_VARS] = {};
   socklen_t length = sizeof memory;

@@ -14,7 +14,8 @@ namespace keel::tcp {
 
 // A live kernel is heard from at least every kKeepaliveIdle, whatever its process is doing.
 constexpr Nanos kKeepaliveIdle = 10 * kSecond;
-// A host that has not answered for this long, and in three tries, is sought by another connection.
+// After this long and three tries with no answer from the peer's host, the link is cut, and another
+// connection is tried.
 constexpr Nanos kSilenceLimit = 2 * kSecond;
 
 class Socket;
@@ -25,7 +26,7 @@ class SocketSet {
 
   int fd() const { return events_.fd(); }
 
-  // Calls `visit(socket, events)` for some that are ready. It may destroy any socket.
+  // Calls `visit(socket, events)` for some sockets that are ready. `visit` may destroy any socket.
   template <class Visit>
   void each_ready(Visit visit) {
     epoll_event room[64];
@@ -40,7 +41,7 @@ class SocketSet {
   IdTable<Socket, Id> sockets_;
 };
 
-// What came of a send or a receive. Neither bytes nor an error means that it would have to wait.
+// What came of a send or a receive. No bytes and no error means that the call would block.
 struct Moved {
   size_t bytes = 0;
   // An errno value. The end of the stream is EPIPE.
@@ -63,11 +64,13 @@ class Socket {
   Socket& operator=(const Socket&) = delete;
   ~Socket();
 
-  // These four throw. An unspecified `ip` listens at every address, and at those of IPv6 if asked.
+  // `listen`, `connect`, `accept` and `has_connected` throw.
+
+  // An unspecified `ip` listens at every IPv4 address, and `with_ipv6` at every IPv6 address too.
   static UniqueFd listen(const Ip& ip, uint16_t port, bool with_ipv6);
   // The attempt ends by itself once the other host has been silent for `patience`.
   static UniqueFd connect(const Ip& ip, uint16_t port, Nanos patience, const Ip& from = {});
-  // Nothing if no initiator waits.
+  // Returns no descriptor if no initiator waits.
   UniqueFd accept() const;
   bool has_connected() const;
 
@@ -82,14 +85,15 @@ class Socket {
   // Whether the handler also hears of room to write.
   void watch_output(bool watches) noexcept;
   bool watches_output() const { return watches_output_; }
-  // Turning it off sends what was held.
+  // Nagle's algorithm. Turning it off sends what was held.
   void hold_small_segments(bool holds) const noexcept;
   void acknowledge_now() const noexcept;
-  // For an initiator, once it has spoken. A probe before that stalls a connection that the
-  // acceptor's kernel still holds back.
+  // For an initiator, once it has sent its hello. An earlier keepalive probe stalls a connection
+  // that the acceptor's kernel still holds back.
   void keep_alive() const noexcept;
   void reset_on_close() const noexcept;
-  // The kernel would also apply it to a peer that has merely stopped reading.
+  // Clears the timeout that `connect` set, which the kernel would also apply to a peer that has
+  // merely stopped reading.
   void drop_patience() const noexcept;
 
   struct SendBuffer {
@@ -98,7 +102,7 @@ class Socket {
   };
   SendBuffer send_buffer() const noexcept;
   size_t unacknowledged() const noexcept;
-  // Whether the kernel keeps asking the other host, and that does not answer.
+  // Whether the other host leaves the kernel's retransmissions and probes unanswered.
   bool is_silent() const noexcept;
   LinkHealth health() const noexcept;
   // Nothing more is sent or acknowledged. What has been acknowledged can still be read.
@@ -108,7 +112,7 @@ class Socket {
   Ip own_ip() const noexcept;
   Ip peer_ip() const noexcept;
 
-  // Takes it out of its set, for `use(descriptor)`, which may keep that.
+  // Takes the socket out of its set and calls `use(descriptor)`, which may keep the descriptor.
   auto hand_over(auto use) {
     set_.events_.remove(descriptor_.get());
     return use(descriptor_);

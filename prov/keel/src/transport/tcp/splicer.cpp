@@ -46,7 +46,8 @@ bool Splicer::open() noexcept {
   if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) return false;
   read_end_ = UniqueFd(ends[0]);
   write_end_ = UniqueFd(ends[1]);
-  // Asking for twice as much first leaves some of that share to others. The usual size also works.
+  // Asking for twice the size first fails near the user's limit, and so leaves some of the user's
+  // share to other programs. The default size also works.
   if (fcntl(ends[0], F_SETPIPE_SZ, 2 * kPipeSize) > 0) fcntl(ends[0], F_SETPIPE_SZ, kPipeSize);
   return true;
 }
@@ -58,7 +59,7 @@ void Splicer::close() noexcept {
   held_ = 0;
 }
 
-// It goes on after a short count, since that may hide an error and its signal.
+// Goes on after a short count, which may hide an error and its SIGPIPE.
 Moved Splicer::pump(const Socket& socket, std::span<std::byte> bytes) noexcept {
   size_t sent = 0;
   while (sent != bytes.size()) {
@@ -84,7 +85,7 @@ std::optional<Moved> Splicer::send(const Socket& socket, std::span<std::byte> by
   if (moved.error == 0) return moved;
   block.discard_pending();
   close();
-  // The kernel reports these once, so a copy would not meet them again.
+  // The kernel reports a connection's error only once, so a fallback to copying would miss it.
   if (std::ranges::count(kConnectionErrors, moved.error) != 0) return moved;
   // Some memory has no pages to lend. Anything else that lasts is a seccomp filter, or the like.
   is_denied_ = moved.error != EFAULT && moved.error != ENOMEM;

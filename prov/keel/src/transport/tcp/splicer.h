@@ -1,7 +1,7 @@
 // Zero copy: gives a socket the pages of a buffer, by vmsplice and splice through a pipe.
 //
 // The bytes are read when they leave the host, or on loopback when the peer receives them. So
-// whoever lends them must not vouch for them until the peer says that it has them.
+// the lender can confirm that they stayed unchanged only after the peer says that it has them.
 #pragma once
 
 #include "transport/tcp/socket.h"
@@ -13,7 +13,7 @@ class Splicer {
  public:
   bool is_free() const { return !is_denied_ && holder_ == nullptr; }
   // Sends as much as the socket takes. The next call for that socket must go on from there.
-  // Nothing if these bytes must be copied instead.
+  // Returns nothing if these bytes must be copied instead.
   std::optional<Moved> send(const Socket& socket, std::span<std::byte> bytes) noexcept;
   // For a socket that will not go on.
   void forget(const Socket& socket) noexcept {
@@ -30,7 +30,7 @@ class Splicer {
 
   UniqueFd read_end_;
   UniqueFd write_end_;
-  // The socket for which the pipe has bytes, and how many.
+  // The socket for which the pipe holds `held_` bytes.
   const Socket* holder_ = nullptr;
   size_t held_ = 0;
   bool is_denied_ = false;

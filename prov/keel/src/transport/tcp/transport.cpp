@@ -7,8 +7,8 @@ namespace keel::tcp {
 namespace {
 
 // A system call costs as much as many messages within the node, so a tight loop does not ask epoll
-// at every poll. While all traffic is with one peer, it reads that socket, which saves a call for
-// each message. While there is none, it does nothing.
+// at every poll. While all traffic is with one peer, a poll reads that peer's socket, which saves a
+// call for each message. While there is no traffic, a poll makes no call.
 constexpr unsigned kPollsOfTightLoop = 128;
 constexpr unsigned kStreakOfOnePeer = 4;
 constexpr unsigned kPollsPerScan = 16;
@@ -103,7 +103,8 @@ unsigned Transport::scan() noexcept {
   ++stats().tcp_polls;
   sockets.each_ready([&](Socket& socket, uint32_t events) {
     if (auto* link = dynamic_cast<Link*>(socket.handler)) note_traffic(*link);
-    // An initiator may be only a nudge for what has just been read, and `service` will take it.
+    // A new connection may be only a nudge for what has just been read, so after other work the
+    // listener is left to `service`.
     if (work == 0 || socket.handler != &listener_) work += socket.handler->on_ready(events);
   });
   return work;
@@ -147,7 +148,7 @@ unsigned Transport::extra_poll_cost() const noexcept {
   return did_poll_ask_kernel_ ? kQuickPollsPerSystemCall : 0;
 }
 
-// A poll would drop nothing that this finds, so links are left to the next one.
+// Links are left to the next poll, to which epoll reports the same events again.
 void Transport::service() noexcept {
   hurry();
   sockets.each_ready([](Socket& socket, uint32_t events) {

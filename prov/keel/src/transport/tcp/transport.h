@@ -34,7 +34,7 @@ class Transport final : public keel::Transport {
   bool can_sleep() noexcept override { return !has_packets(); }
   bool has_packets() const noexcept override { return !due_.empty() || !closing_.empty(); }
 
-  // For its own links and handshakes.
+  // For this transport's links and handshakes.
   Stats& stats() const { return context.stats; }
   Link& new_link(const Address& peer);
   void destroy(Link& link) noexcept;
@@ -70,8 +70,9 @@ class Transport final : public keel::Transport {
   // Links that wait for room in their socket.
   size_t blocked_count_ = 0;
 
-  // The link that last had traffic, and how many times in a row.
+  // The link that last had traffic.
   Link* latest_ = nullptr;
+  // How many times in a row `latest_` has had traffic, up to kStreakOfOnePeer.
   unsigned streak_ = 0;
   unsigned polls_until_scan_ = 0;
   uint64_t polls_ = 0;
