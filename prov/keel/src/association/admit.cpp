@@ -39,7 +39,7 @@ Admission Associations::admit(Transport& transport, const Address& initiator, In
                                  transports[slot].driver->title()));
     return {Admission::wait};
   }
-  // The peer has connected since this link came up at its end, so that end is gone.
+  // The peer has connected again since this link came up at its end, so that end is gone.
   const OnLink& on_link = association.on_link();
   if (link->caps.can_break && on_link.is_joined && intent.generation == on_link.peer_generation) {
     link->cut({slot > association.transport ? FI_EHOSTUNREACH : FI_ECONNRESET,

@@ -18,7 +18,7 @@ constexpr SharedSetting kSharedSettings[] = {
     {"FI_KEEL_TRAFFIC_CLASS", "", "auto", "the two directions go in different classes"},
     {"FI_KEEL_SERVICE_LEVEL", "", "auto", "the two directions go at different levels"}};
 
-// A race can only add a line.
+// A race between threads can only print a line twice.
 std::atomic<bool> has_told_of[std::size(kSharedSettings)];
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The settings that a job's ranks must have in common, and that no handshake fails without.
+// The settings that a job's ranks must have in common, though a difference fails no handshake.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@ struct SharedSettings {
   static constexpr uint32_t kUnset = UINT32_MAX;
 
   static SharedSettings of(const Settings& settings) noexcept;
-  // Tells the user of each that differs, once in a process.
+  // Tells the user of each setting that differs, once in a process.
   void compare(const SharedSettings& peers,
                const std::function<std::string()>& peer) const noexcept;
 

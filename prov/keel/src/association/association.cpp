@@ -21,7 +21,7 @@ struct Transition {
 };
 
 constexpr Transition kTransitions[] = {
-    // From `ready`, if the link took packets before the peer had answered, and there were none.
+    // From `ready`, if a link that opened before the peer's hello ends with nothing outstanding.
     {State::idle, "not connected",
      set_of({State::connecting, State::ready, State::draining, State::recovering, State::lost})},
     {State::connecting, "connecting", set_of({State::idle, State::suspended})},

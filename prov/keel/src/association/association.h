@@ -15,12 +15,12 @@ enum class State : uint8_t {
   idle,
   // A link is wanted, or is up and has yet to bring the peer's hello.
   connecting,
-  // The same after a link has broken, until what that lost has been sent again.
+  // As `connecting`, after a link has broken. It lasts until the lost packets have been sent again.
   recovering,
   ready,
   // The link is being closed by agreement. Packets still come, but none may be sent.
   draining,
-  // There is no link, and both sides keep their state for the next.
+  // There is no link, and both sides keep their state for the next link.
   suspended,
   // The peer has been given up. Association::failure says why.
   lost,
@@ -35,14 +35,14 @@ struct Identity {
   // As in "rank 3, pid 54 on node7", or nothing before the hello.
   std::string text() const;
 
-  // The endpoint keeps each name once.
+  // From Associations::keep_host_name, which stores each name once.
   const char* host = "";
   int32_t pid = 0;
   int32_t rank = -1;
 };
 
 struct Association {
-  // In `detours`. It is set at least while the state is not `ready`.
+  // A bit of `detours`. It is set at least while the state is not `ready`.
   static constexpr unsigned kNotReady = 1;
 
   OnLink& on_link() const { return connection->on_link; }
@@ -53,23 +53,24 @@ struct Association {
   }
 
   Rails* rails() const { return connection ? connection->rails.get() : nullptr; }
-  // The same, made if need be; and that only if a transfer of this size is worth it.
+  // As `rails`, but makes them if need be. Null if the link cannot have any, or not yet.
   Rails* make_rails() noexcept;
+  // As `make_rails`, but null if a transfer of this size is too small to stripe.
   Rails* rails_for(size_t size) noexcept;
 
   bool is_ready() const { return state == State::ready && link->state == Link::State::ready; }
-  // The two have swapped hellos, so each may have state that rests on the other's.
+  // The peer's hello has come on some link, so each side may have state that rests on the other's.
   bool has_begun() const { return peer_id != 0; }
-  // Whether packets may have been sent on its link, so that places in that stream mean something.
+  // Whether packets may have been sent on the present link, so that LinkCounts mean something.
   bool is_open() const { return state == State::ready || state == State::draining; }
-  // It has no link that carries it, and must not be forgotten.
+  // No link carries the association, but it has state or an outage, and so must not be forgotten.
   bool is_between_links() const {
     return !is_open() && state != State::lost && (has_begun() || outage() != nullptr);
   }
-  // Whether a direct read or write may start. A drain waits for the last.
+  // Whether a direct read or write may start. None may in a drain, which waits for them to end.
   bool can_copy() const { return link != nullptr && state != State::draining; }
-  // For the packet that is being delivered. The keys in it have lapsed, and so has its word of a
-  // direct write.
+  // Whether the packet that is being delivered was first sent on an earlier link. If so, its keys
+  // have lapsed, and so has its report of a direct write.
   bool is_replay() const { return delivered < on_link().replayed; }
   // Whether a packet would be lost if this process ended now.
   bool has_unarrived() const {
@@ -77,9 +78,10 @@ struct Association {
            (is_open() ? link->counts().arrived < on_link().last_packet : !has_all_arrived);
   }
 
-  // These five are as in Link, and also keep the copy for replay. The first is for one that is
-  // ready, and fails if its links cannot break. It is defined in associations.h.
+  // The fast path of a small packet, for an association that is ready. Returns false if there is no
+  // room, or if its links cannot break. It is defined in associations.h.
   inline bool put_small(const PacketHeader& header, const std::byte* payload, size_t size) noexcept;
+  // `reserve`, `fill`, `commit` and `offer` are as in Link, and also keep the copy for replay.
   std::byte* reserve(size_t size) noexcept {
     if (state != State::ready) return nullptr;
     return link->caps.can_break ? reserve_with_copy(size) : link->reserve(size);
@@ -113,7 +115,7 @@ struct Association {
     header.detail[0] = header.detail[1] = 0;
   }
 
-  // Sends a packet of the association's own, in any state, unless the link has no room.
+  // Sends a packet in any state, with no copy for replay. Returns false if the link has no room.
   bool say(const PacketHeader& header, std::span<const std::byte> bytes = {},
            Urgency urgency = Urgency::normal) const noexcept;
 
@@ -125,32 +127,35 @@ struct Association {
   // Reasons why a send cannot take the fast path. The other bits are the protocols'.
   unsigned detours = kNotReady;
   State state = State::idle;
-  // Places in the list of transports: its link's, and that of the last which carried packets.
+  // The index in Associations::transports of the link's transport.
   uint8_t transport = 0;
+  // The value of `transport` when the association last became ready.
   std::optional<uint8_t> carried_by;
-  // It is for the moment only. Whoever uses it must not keep it.
+  // Links come and go, so no caller may keep this pointer.
   Link* link = nullptr;
-  // It is there at least while the link is.
+  // It exists at least while there is a link.
   std::unique_ptr<Connection> connection;
   Associations* owner = nullptr;
 
   Replay replay;
   // The peer's packets that have been delivered.
   uint64_t delivered = 0;
-  // As in Hello.
+  // Each side's Hello::id. `peer_id` is 0 until the peer's hello has come.
   uint64_t own_id = 0;
   uint64_t peer_id = 0;
+  // The smaller of the two sides' Hello::packet_limit.
   uint32_t packet_limit = 0;
-  // The links that have carried it and ended. Each has taken its keys with it.
+  // Counts the links that have carried the association and ended. A key lapses with its link.
   uint32_t links_ended = 0;
   RmaMark served;
   LinkHistory history;
-  // Whether its links can break, which they all agree in; and whether the last had passed on all.
+  // LinkCaps::can_break, which is the same for all links of one association.
   bool can_break = false;
+  // Whether every packet had reached the peer's host when the last open link ended.
   bool has_all_arrived = false;
   // A bit for each transport that has reached the peer.
   uint8_t proven = 0;
-  // A service is waited for only by the first connection.
+  // Set with the first Connection, which alone waits for a service that has not started yet.
   bool was_sought = false;
   Fate fate = Fate::failed;
   uint32_t outages_survived = 0;
@@ -172,7 +177,7 @@ struct Association {
                        Urgency urgency) noexcept;
   bool make_room(size_t size) noexcept { return replay.has_room(size) || grow_replay(size); }
   [[gnu::noinline]] bool grow_replay(size_t size) noexcept;
-  // A count can ride on any packet that has no use for these two bytes.
+  // Our count of deliveries can go in any packet that does not use `detail`.
   static bool has_room_for_count(const PacketHeader& header) {
     return (header.detail[0] | header.detail[1]) == 0;
   }

@@ -9,12 +9,12 @@ namespace {
 
 // A check may cost a few system calls.
 constexpr size_t kLeastChecksPerTick = 16;
-// With clock ticks of 4 ms, this many make a round in kCheckInterval.
+// With clock ticks of 4 ms, this many pass in kCheckInterval.
 constexpr size_t kTicksPerRound = 50;
 constexpr Nanos kShortestSleep = 4 * kMillisecond;
 // Checks fall on multiples of this, so that many peers do not wake a sleeper at every tick.
 constexpr Nanos kCheckGrid = Associations::kCheckInterval / 8;
-// A longer gap between two ticks was our own absence.
+// A longer gap between two ticks means that this endpoint was not being driven.
 constexpr Nanos kLongestTickGap = kSecond;
 
 }  // namespace
@@ -133,7 +133,7 @@ bool Associations::advance(Association& association, unsigned& work) noexcept {
   const OnLink& on_link = association.on_link();
   if (!on_link.has_sent_hello && !send_hello(association)) return true;
   if (association.state == State::connecting || association.state == State::recovering) {
-    // Nothing is at stake on a link that cannot break, so the first packets need not wait.
+    // A link that cannot break loses nothing, so packets need not wait for the peer's hello.
     const bool may_lead = !association.link->caps.can_break && !association.has_begun();
     if (!(on_link.is_joined || may_lead) || !upgrades_.lets_open(association)) return false;
     if (!resend(association, work)) return true;

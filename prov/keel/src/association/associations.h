@@ -20,7 +20,7 @@ struct TransportSlot {
   Driver* driver;
   std::unique_ptr<Transport> transport;
 
-  // Why it cannot lead to this peer, or nothing.
+  // Why this transport cannot lead to the peer, or nothing.
   std::string obstacle(const Address& peer) const {
     return transport ? std::string(transport->obstacle(peer)) : driver->absence();
   }
@@ -37,9 +37,10 @@ class User {
 
   // The next polls are to call Associations::advance, or `connect` if there is no link.
   virtual void schedule(Association& association) noexcept = 0;
-  // The same, and the peer's process has to act.
+  // As `schedule`, and the peer's process has to act, so it may need a nudge.
   virtual void await(Association& association) noexcept = 0;
-  // Whether there is work that no event will start: at once, and within a check or two.
+  // Reports work that no event will start. `is_urgent`: some must be done at once. `can_wait`: some
+  // can wait for a check or two.
   virtual void note_backlog(bool is_urgent, bool can_wait) noexcept = 0;
   virtual void start_polling(Transport& transport) noexcept = 0;
 
@@ -47,27 +48,27 @@ class User {
   virtual void connecting(Association& association) noexcept = 0;
   // The protocols are to start with nothing outstanding.
   virtual void begin_afresh(Association& association) noexcept = 0;
-  // The peer's hello has come. What that has not acknowledged was lost with an earlier link.
+  // The peer's hello has come. Packets that it does not count were lost with an earlier link.
   virtual void resuming(Association& association, RmaMark served) noexcept = 0;
-  // It has become ready.
+  // The association has become ready.
   virtual void opened(Association& association) noexcept = 0;
   // The peer has delivered more of our packets.
   virtual void acknowledged(Association& association) noexcept = 0;
-  // For Rails::read. If it is not whole, the bytes must come in packets.
+  // Ends a Rails::read. Unless `is_whole`, the bytes must come in packets.
   virtual void read_ended(void* request, bool is_whole) noexcept = 0;
-  // Its link, which is halted, is about to go. If it has broken, direct transfers may be
+  // The link, which is halted, is about to go. With `has_broken`, direct transfers may be
   // incomplete.
   virtual void link_ending(Association& association, bool has_broken) noexcept = 0;
 
-  // Not even an attempt could be begun.
+  // There was no memory even to begin an attempt to connect.
   virtual void lacked_memory() noexcept = 0;
   // An attempt has failed, and will be made again. `last_obstacle` names the resource.
   virtual void lacked_resource(Association& association) noexcept = 0;
-  // A peer that was never met is out of reach, and idle again. What waits for it fails.
+  // A peer that was never met is out of reach, and idle again. Operations that wait for it fail.
   virtual void out_of_reach(Association& association, const Error& cause) noexcept = 0;
-  // What depends on the peer fails, and `failure` is set. It then becomes lost.
+  // Must fail what depends on the peer, and set `failure`. The association then becomes lost.
   virtual void losing(Association& association, const Error& cause, Fate fate) noexcept = 0;
-  // At each check. It may destroy an association that has no link.
+  // Called at each check. It may destroy an association that has no link.
   virtual void review(Association& association, Nanos time) noexcept = 0;
 
  protected:
@@ -76,28 +77,28 @@ class User {
 
 class Associations {
  public:
-  // Each is checked this often.
+  // Each association is checked this often.
   static constexpr Nanos kCheckInterval = 200 * kMillisecond;
 
   Associations(User& own_user, const std::vector<TransportSlot>& own_transports,
                const Address& own_address, const Settings& settings, Clock own_clock,
                Stats& own_stats);
 
-  // Must come once the transports are open.
+  // Must be called once the transports are open.
   void survey_transports() noexcept;
-  // For a new one. It leaves by being destroyed.
+  // Starts the checks of a new association. They end when it is destroyed.
   void add(Association& association) noexcept;
 
-  // Gives it a link or a failure, unless that has to wait.
+  // Begins an attempt, unless there is a link, or the peer must wait for room or for a retry.
   void connect(Association& association) noexcept;
   // Sends what the association itself has to. Returns whether it must be called again.
   bool advance(Association& association, unsigned& work) noexcept;
-  // Closes the link of one that is ready, in the middle of whatever the two are doing. With
-  // `releases`, both then forget the association if neither would lose by that.
+  // Closes the link of a ready association, even in the middle of transfers. With `releases`, both
+  // sides then forget the association if both are clean.
   void drain(Association& association, bool releases) noexcept;
   // Gives the peer up. Its link, if it has one, must be halted.
   void lose(Association& association, const Error& cause, Fate fate) noexcept;
-  // Makes one that has no link idle, for whichever endpoint has the peer's address now.
+  // Makes an association with no link idle, for whichever endpoint has the peer's address now.
   void forget(Association& association) noexcept;
   bool is_clean(Association& association) const noexcept {
     return association.replay.empty() && user.is_clean(association);
@@ -108,12 +109,12 @@ class Associations {
   bool adopt(Transport& transport, Link& link) noexcept;
   void link_ready(Link& link) noexcept;
   void link_down(Link& link) noexcept;
-  // For a link that can break. It passes the protocols' packets to `dispatch`, which may throw
-  // std::bad_alloc.
+  // Delivers a packet from a link that can break. It passes the protocols' packets to `dispatch`,
+  // which may throw std::bad_alloc.
   template <class Dispatch>
   bool deliver(Link& link, Packet packet, Dispatch dispatch);
-  // The same for the protocols' fast path. `take` is given a run of the packets, in the form that
-  // Protocols::receive_at_once wants. Returns how many it took.
+  // As `deliver`, for the protocols' fast path. `take` is given a run of the packets, in the form
+  // that Protocols::receive_at_once wants. Returns how many were taken.
   template <class Take>
   uint32_t deliver_small(Link& link, std::span<const Packet> packets, Take take) noexcept;
   // Throws std::bad_alloc, having taken nothing.
@@ -124,26 +125,27 @@ class Associations {
 
   // Asks for the peer's count. With `insists`, an answer that is on its way will not do.
   void ask_for_count(Association& association, bool insists = false) noexcept;
-  // A packet has been sent or delivered.
+  // Notes that a packet has been sent or delivered, so that the checks see to both sides' counts.
   void watch(Association& association) noexcept {
     association.connection->quiet_checks = 0;
     if (!is_listed(association.connection->in_watched)) [[unlikely]]
       begin_watch(association);
   }
 
-  // Gives what room there is to those who wait for it, and makes more.
+  // Gives free room in the budget to the peers and upgrades that wait, and suspends links for more.
   void share_out_room() noexcept;
   bool has_room() const noexcept { return budget_.has_room(); }
-  // Whether a peer that has no room on that transport is to stay on a later one, or go by that.
+  // Whether a peer for which transport `slot` has no room may use a later transport instead.
   bool overflows(const Association& association, size_t slot) const noexcept;
   Error lack_of_room() const noexcept;
   bool is_short_of_room() const noexcept { return budget_.is_pressed(); }
-  // Whether that has work to do as time passes.
+  // Whether `share_out_room` has work to do as time passes.
   bool needs_ticks() const noexcept { return budget_.is_pressed() || upgrades_.needs_ticks(); }
 
-  // Checks some of those that are due, so that the checks of many are spread over time.
+  // Checks some of the associations that are due, so that checks are spread over time. `count` is
+  // the number of all associations.
   void tick(Nanos time, size_t count) noexcept;
-  // How long a sleeper may leave that undone.
+  // How long a thread may sleep before it calls `tick`.
   Nanos time_to_next_check() const noexcept;
   bool has_overdue_checks() const noexcept {
     return !timers_.empty() && timers_.begin()->due <= last_tick_;
@@ -157,10 +159,10 @@ class Associations {
   // As in Settings.
   const size_t max_rails;
   const size_t stripe_unit;
-  // Those that peers have opened.
+  // Counts the rails that peers have opened to us.
   size_t served_rails = 0;
   ReplayPool pool;
-  // The room that Association::reserve has last given out.
+  // The payload's place from the last Association::reserve, from which `commit` makes its copy.
   std::byte* reserved = nullptr;
   // Set when the endpoint begins to close.
   std::optional<Nanos> closing_since;
@@ -174,7 +176,7 @@ class Associations {
   void note_backlog() noexcept;
 
   void attempt(Association& association, bool has_waited) noexcept;
-  // Null unless the search may leave that transport out for a later one, which it returns.
+  // The last transport, if the search may skip transport `slot` in favour of it. Otherwise null.
   const Transport* other_way(const Association& association, size_t slot) const noexcept;
   std::string why_skipped(const Association& association, size_t slot) const;
   void open_link(Association& association, bool has_waited);
@@ -228,7 +230,7 @@ class Associations {
   const SharedSettings shared_settings_;
   std::set<std::string, std::less<>> host_names_;
   uint64_t last_id_;
-  // It advances only while this endpoint is being driven.
+  // A clock that advances only while this endpoint is being driven.
   Nanos run_time_ = 0;
   Nanos last_tick_ = 0;
   Index<Association, &Association::in_timers, KeyIn<Association, Nanos, &Association::due>> timers_;
@@ -236,7 +238,7 @@ class Associations {
   List<Connection, &Connection::in_watched> in_outage_;
   LinkBudget budget_{*this};
   Upgrades upgrades_{*this, budget_};
-  // A peer has been reached by a transport that was left out, and not by the later one.
+  // No transport is skipped until then, because only a skipped one could reach some peer.
   Nanos no_skips_until_ = 0;
   // Between `admit` and `adopt`.
   Association* admitted_ = nullptr;
@@ -250,7 +252,7 @@ inline void Association::note_sent(bool has_told_count, size_t size, uint64_t pl
   owner->watch(*this);
 }
 
-// The link sends the copy itself, which is then the only one that we make.
+// The link sends straight from the copy for replay, so we make no other copy.
 inline bool Association::put_small(const PacketHeader& header, const std::byte* payload,
                                    size_t size) noexcept {
   if (!replay.has_room(size) && !(can_break && grow_replay(size))) [[unlikely]]
@@ -262,7 +264,7 @@ inline bool Association::put_small(const PacketHeader& header, const std::byte* 
   return place != 0;
 }
 
-// Counts only grow, so the last one of the run will do.
+// Counts only grow, so the count in the run's last packet will do.
 template <class Take>
 uint32_t Associations::deliver_small(Link& link, std::span<const Packet> packets,
                                      Take take) noexcept {
@@ -288,7 +290,7 @@ template <class Dispatch>
 bool Associations::deliver(Link& link, Packet packet, Dispatch dispatch) {
   Association& association = owner_of(link);
   PacketHeader& header = packet.header;
-  // A faster link waits until the one that it replaces has delivered all.
+  // A faster link's packets wait until the link that it replaces has delivered all of its own.
   if (&link != association.link) [[unlikely]] {
     if (link.rail != 0) link.abort({FI_EIO, "the peer sent a packet on a rail"});
     return link.rail != 0;

@@ -1,4 +1,4 @@
-// Finding a link. A round tries each transport in turn, and one that fails is followed by another.
+// Finding a link. A round tries each transport in turn, and a round that fails may be repeated.
 #include "association/associations.h"
 #include "base/assert.h"
 #include "base/log.h"
@@ -19,7 +19,7 @@ void begin_round(Search& search) {
   search.met_silence = search.has_skipped = false;
 }
 
-// A transport may accept peers while it connects, and one of those may settle the matter.
+// A transport may accept peers during `connect`, which may give this association a link or end it.
 bool still_seeks(const Association& association) {
   return association.link == nullptr &&
          (association.state == State::connecting || association.state == State::recovering);
@@ -42,7 +42,7 @@ void Associations::connect(Association& association) noexcept {
     return;
   const bool was_pressed = budget_.is_pressed();
   attempt(association, false);
-  // Those behind the first can wait for the next tick, which spares each a look at every link.
+  // Making room looks at every link, so only the first waiting peer does it before the next tick.
   if (!was_pressed && budget_.is_pressed()) share_out_room();
 }
 
@@ -143,7 +143,7 @@ void Associations::open_link(Association& association, bool has_waited) {
       // A peer that has gone may have left us a link, with messages in it.
       if (!still_seeks(association)) return;
       add_reason(reasons, error.what());
-      // It has not even tried, so what the others have learnt stands.
+      // This transport has not even tried, so the evidence from the others stands.
       if (error.fate == Fate::unknown && error.code() == FI_EHOSTUNREACH) continue;
       code = error.code();
       error.fate == Fate::cut_off ? void(search.met_silence = true)
@@ -197,8 +197,9 @@ uint8_t Associations::last_transport(const Association& association) const noexc
 // For a link that has failed. Returns whether a later transport will be tried.
 bool Associations::pass_over(Association& association, const Error& cause, Fate fate) noexcept {
   Search& search = association.search();
-  // A service may lack this transport, or not be there yet. One that is starting could be found at
-  // a slower transport by chance, so those are tried only at first and at last.
+  // A service may lack this transport, or not be there yet. A service that is starting could be
+  // found at a slower transport by chance, so slower ones are tried only in the first round and
+  // after `service_deadline`.
   const bool may_lack_it =
       cause.code() == FI_ECONNREFUSED && association.address.id == 0 &&
       (!search.has_awaited_service || clock.coarse_now() >= search.service_deadline);

@@ -1,17 +1,17 @@
 // A host acknowledges bytes before its process has them, so only the peer's own count of deliveries
-// frees a copy. That count rides on most packets. It goes by itself only if the peer asks, or once
-// the traffic has stopped.
+// frees a copy. Most packets carry that count. It gets a packet of its own only if the peer asks,
+// or once the traffic has stopped.
 #include "association/associations.h"
 
 namespace keel::association {
 namespace {
 
-// A peer that polls has sent its count by then. One that does not may take hours.
+// A peer that polls has sent its count within so many checks. One that does not may take hours.
 constexpr uint8_t kChecksForCount = 5;
 
 }  // namespace
 
-// Returns false, having given the peer up, if that is not a count that it can have.
+// Returns false, having given the peer up, if the peer cannot have delivered `count` packets.
 bool Associations::take_count(Association& association, uint64_t count) noexcept {
   Replay& replay = association.replay;
   const bool is_resending = !association.is_open();

@@ -1,5 +1,5 @@
-// Joining a link to its association. The two hellos say whether both sides mean the same one, and
-// how far each has got. Each side then sends again what the other lacks.
+// Joining a link to its association. The two hellos say whether both sides mean the same
+// association, and how far each has got. Each side then sends again what the other lacks.
 #include <atomic>
 
 #include "association/associations.h"
@@ -76,7 +76,7 @@ const char* Associations::keep_host_name(std::string_view name) {
                                          : "another host";
 }
 
-// It is also why the peer has come by a later transport.
+// Passes the peer's doubt to our transports. It also explains why the peer came by a later one.
 void Associations::share_doubt(Association& association) noexcept {
   Link& link = *association.link;
   for (size_t slot = 0; slot < transports.size(); ++slot) {
@@ -100,7 +100,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   if (!hello || on_link.is_joined)
     return association.reject("a hello that is malformed or out of turn");
   association.identity = {keep_host_name(hello->host.data()), hello->pid, hello->rank};
-  // Only ranks are of one job. These settings mean nothing within a node.
+  // Only ranks belong to one job, and the shared settings mean nothing within a node.
   if (link.caps.can_break && whoami_.rank && hello->rank >= 0 && !self.has(Address::kNamed))
     shared_settings_.compare(hello->settings, [&] { return user.describe(association); });
 
@@ -142,7 +142,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   if (unsigned work = 0; advance(association, work)) user.schedule(association);
 }
 
-// Returns whether all has gone.
+// Returns whether every packet that the peer lacks has been sent.
 bool Associations::resend(Association& association, unsigned& work) noexcept {
   OnLink& on_link = association.on_link();
   association.replay.resend(on_link.resent, [&](Packet packet, bool is_last) {

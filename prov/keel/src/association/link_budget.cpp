@@ -8,12 +8,12 @@ namespace {
 
 // A link is idle if it has had no traffic for this long, which in practice means one clock tick.
 constexpr Nanos kIdleTime = kMillisecond;
-// A link that has carried nothing is kept so long for whoever opened it. If all are in use, one
-// makes way after so long, and a peer that has not answered by then is no longer counted on.
+// A new link counts as active for this long, so that whoever opened it can use it. If all links are
+// busy, one makes way after this long. A link whose drain takes longer no longer counts as leaving.
 constexpr Nanos kTimeSlice = 100 * kMillisecond;
 // Traffic is noticed only at checks, so a smaller difference between two links may mean nothing.
 constexpr Nanos kStaleTime = kSecond;
-// Traffic for so long repays a connection.
+// A peer that has traffic at so many checks in a row is worth a new connection.
 constexpr uint8_t kBusyChecks = 3;
 
 }  // namespace
@@ -24,7 +24,7 @@ void LinkBudget::wait(Association& peer) noexcept {
   want_room_for(peer);
 }
 
-// Only a peer that comes back can show that they come round in turn.
+// Only a peer that has had a link before can show that the peers are used round-robin.
 void LinkBudget::want_room_for(const Association& peer) noexcept {
   stale_before_ =
       std::max(stale_before_, peer.active_at != 0 ? peer.active_at - kStaleTime : kForEver);
@@ -73,7 +73,8 @@ void LinkBudget::check(Association& peer, Nanos time) noexcept {
              : 0;
 }
 
-// Null unless its last traffic came before that time. One that the peer is closing comes first.
+// Null unless the idlest link's last traffic came before `before`. A link that is closing already
+// is preferred to any other.
 Association* LinkBudget::find_idlest(Nanos before) noexcept {
   const Nanos time = associations_.clock.coarse_now();
   Association* idlest = nullptr;
@@ -86,12 +87,12 @@ Association* LinkBudget::find_idlest(Nanos before) noexcept {
   return idlest;
 }
 
-// Null if all are in use, or it is too early to tell.
+// The link to suspend. Null if all are in use, or it is too early to tell.
 Association* LinkBudget::choose(Nanos time) noexcept {
   const Nanos idle_before = time - kIdleTime + 1;
   if (Association* stale = find_idlest(std::min(stale_before_, idle_before))) return stale;
   if (!stuck_since_) stuck_since_ = time;
-  // The first look may have found old traffic on any of them.
+  // The first sample may have taken old traffic for new on any link, so wait for a second.
   if (*stuck_since_ >= idle_before) return nullptr;
   const auto newest = std::find_if(open_.rbegin(), open_.rend(), [&](const Connection& each) {
     return each.association.active_at < idle_before;
@@ -99,7 +100,7 @@ Association* LinkBudget::choose(Nanos time) noexcept {
   return newest != open_.rend() ? &newest->association : nullptr;
 }
 
-// More than the limit makes no difference.
+// Stops at the quota's limit, since more waiting peers make no difference.
 size_t LinkBudget::count_waiting() const noexcept {
   size_t count = 0;
   for (auto each = waiting_.begin(); each != waiting_.end() && count < quota->limit; ++each)

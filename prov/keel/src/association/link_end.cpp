@@ -1,7 +1,7 @@
 // The end of a link: by a drain, by a break, or with its peer.
 //
 // In a drain each side stops, waits until all that it has started on the link is over, and sends
-// `drain` as its last packet. A break is the same without that exchange, so a drain that is cut
+// `drain` as its last packet. A break ends a link without that exchange, so a drain that is cut
 // short is only a break.
 #include "association/associations.h"
 #include "base/log.h"
@@ -14,7 +14,7 @@ void Associations::drain(Association& association, bool releases) noexcept {
   user.await(association);
 }
 
-// The next poll begins our part, after the protocols have sent what they can.
+// The next poll begins our side of the drain, after the protocols have sent what they can.
 void Associations::on_drain(Association& association, const Packet& packet) noexcept {
   OnLink& on_link = association.on_link();
   if (std::exchange(on_link.heard_drain, packet.header.flags))
@@ -40,7 +40,8 @@ bool Associations::continue_drain(Association& association, unsigned& work) noex
     ++work;
   }
   if (!on_link.heard_drain || !association.replay.empty()) return false;
-  // What the transport itself has sent since may never arrive: the peer may have closed its end.
+  // Wait only for `last_word`. What the transport itself has sent since may never arrive: the peer
+  // may have closed its end.
   if (link.counts().arrived < on_link.last_word) return true;
   link.abort({FI_ESHUTDOWN, "the link was drained"});
   ++work;
@@ -57,8 +58,8 @@ void Associations::link_down(Link& link) noexcept {
   const bool is_drained = association.on_link().is_drained();
   const bool was_open = association.is_open();
   const bool was_ready = association.on_link().has_sent_hello;
-  // Even if the peer has closed since its drain, because it may have sent on a new link before
-  // that.
+  // A drained link never loses the peer, even one that has closed since: it may have sent on a new
+  // link before it closed.
   if (!is_drained && link.fate != Fate::cut_off &&
       (link.is_receiving || (was_open && !is_clean(association))))
     return lose(

@@ -1,5 +1,5 @@
-// Waiting for a peer that cannot be reached. Silence is never a peer's death, until it has lasted
-// for the one timeout.
+// Waiting for a peer that cannot be reached. Silence does not count as the peer's death until it
+// has lasted for FI_KEEL_PEER_TIMEOUT.
 #include "association/associations.h"
 #include "association/outage_report.h"
 #include "base/log.h"
@@ -27,7 +27,8 @@ Outage& Associations::begin_outage(Association& association, const Error& cause,
                                         false, cause});
 }
 
-// An attempt lasts longer only while the peer's host answers, and its process does not run.
+// An attempt outlasts `longest_attempt_` only while the peer's host answers and its process does
+// not run, which is not silence.
 void Associations::count_silence(Association& association) const noexcept {
   Outage& outage = *association.outage();
   outage.silence +=
@@ -64,13 +65,13 @@ void Associations::tell_of_silence(Association& association) noexcept {
   });
 }
 
-// A link that comes up and then carries nothing, as when large packets are dropped, does not end
-// it.
+// Called only once the peer has acknowledged packets, or there are none to replay. So an outage
+// outlasts a link that comes up and then carries nothing, as when large packets are dropped.
 void Associations::end_outage(Association& association) noexcept {
   association.search().failures = 0;
   const std::optional<Outage> outage = std::exchange(association.connection->outage, {});
   const Error cause = std::exchange(association.last_obstacle, {});
-  // A first contact that has only gone to the next transport has a line of its own.
+  // A first connection that only fell back to the next transport has a message of its own.
   if (!outage || (!outage->follows_break && !cause) ||
       (outage->is_failed_test && !outage->was_told))
     return;

@@ -11,7 +11,7 @@ namespace {
 constexpr unsigned kPromptLines = 2;
 constexpr Nanos kFirstLineInterval = 3600 * kSecond;
 
-// The workers of all threads add to these. Each count stands alone, so a race can only add a line.
+// The workers of all threads update these without a lock. A race can only print an extra line.
 struct Tally {
   std::atomic<unsigned> lines{0};
   std::atomic<Nanos> last_line{0};

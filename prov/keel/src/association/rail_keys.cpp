@@ -9,7 +9,7 @@ void RailKeys::share(uint64_t number, LocalBuffer buffer, bool may_lend) {
     untold_.push_back(number);
 }
 
-// A rail that still serves the buffer is one that the peer has left, and this ends it.
+// If a rail still serves the buffer, the peer has left that rail, and releasing the key ends it.
 void RailKeys::withdraw(uint64_t number) noexcept {
   if (shared_.erase(number) == 0) return;
   for (Served& rail : rails_)
@@ -17,7 +17,7 @@ void RailKeys::withdraw(uint64_t number) noexcept {
       rail.link->direct->release_rkey(node.mapped());
 }
 
-// Without one, the other links carry the buffer.
+// Empty if the rail has no key for the buffer, which the other links then carry.
 RemoteBuffer RailKeys::key_for(Served& rail, uint64_t number, const Shared& shared) noexcept {
   if (rail.link->state != Link::State::ready) return {};
   try {
@@ -47,7 +47,7 @@ bool RailKeys::tell(const Association& association) noexcept {
   return true;
 }
 
-// The peer numbers its rails in turn, so one that has the same number is dead.
+// The peer numbers its rails in turn, so an old rail with the new one's number is dead.
 void RailKeys::adopt(Link& link) noexcept {
   const auto old = std::ranges::find_if(
       rails_, [&](const Served& each) { return each.link->rail == link.rail; });

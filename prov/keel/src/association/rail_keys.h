@@ -21,7 +21,7 @@ class RailKeys {
   // Opens a buffer on every rail, present or future, until `withdraw`. Throws std::bad_alloc.
   void share(uint64_t number, LocalBuffer buffer, bool may_lend);
   void withdraw(uint64_t number) noexcept;
-  // Sends the keys that the peer lacks, on the ordered link. Returns false if that has no room.
+  // Sends the keys that the peer lacks, on the ordered link. Returns false if the link has no room.
   bool tell(const Association& association) noexcept;
 
   size_t count() const { return rails_.size(); }
@@ -30,7 +30,7 @@ class RailKeys {
   void adopt(Link& link) noexcept;
   // A rail has come up, and needs all the keys.
   void renew() noexcept;
-  // Returns false if it is not one of these.
+  // Returns false if the link is not a rail that the peer has opened.
   bool close(const Link& link) noexcept;
   void close_all() noexcept;
   void each_link(auto visit) const {

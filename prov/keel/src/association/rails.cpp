@@ -7,9 +7,9 @@ namespace {
 
 // In Settings::stripe_unit: so much must have been read before a rail is opened.
 constexpr size_t kLeastDemand = 1024;
-// And on a rail, before it is judged.
+// In Settings::stripe_unit: so much must have been read on a rail before its rate is judged.
 constexpr size_t kLeastMeasured = 128;
-// For a rail that could not even be begun.
+// The pause after an attempt to open a rail could not even be begun.
 constexpr Nanos kShortagePause = 2 * kSecond;
 constexpr size_t kMostOffered = 32;
 // Twice the transfers that a peer's credit allows.
@@ -17,7 +17,7 @@ constexpr size_t kMostKeys = 1 << 13;
 
 }  // namespace
 
-// A server's clients are not trusted with the keys, nor with its descriptors.
+// A server gets no rails: its clients are not trusted with the keys, nor with its descriptors.
 std::unique_ptr<Rails> Rails::make(Association& association) {
   const Associations& owner = *association.owner;
   const Link& link = *association.link;
@@ -76,7 +76,7 @@ bool Rails::share(uint64_t number, LocalBuffer buffer, bool may_lend) noexcept {
   try {
     served_.share(number, buffer, may_lend);
   } catch (const std::bad_alloc&) {
-    // The ordered link carries it.
+    // The ordered link then carries the whole buffer.
   }
   return flush();
 }
@@ -103,7 +103,8 @@ bool Rails::piece_finished(const Link& link, const void* token) noexcept {
   return true;
 }
 
-// Returns whether the read that is just being started has ended, which its caller must see to.
+// Starts pieces and reports the reads that have ended. If the read for `starting` has ended, it
+// returns true instead of reporting that one.
 bool Rails::go_on(const void* starting) noexcept {
   Associations& owner = *association_.owner;
   bool has_ended = false;
@@ -220,8 +221,8 @@ void Rails::link_down(Link& link) noexcept {
        association_.owner->clock.coarse_now());
 }
 
-// Addresses that share a subnet belong together. Where the ordered link goes through a router, the
-// others probably do too, and identical hosts list them in the same order.
+// Addresses that share a subnet belong together. If the ordered link goes through a router, the
+// rails probably do too, and identical hosts list their addresses in the same order.
 void Rails::pair_routes(std::span<const Ip> theirs, size_t most) {
   const Link& link = *association_.link;
   std::vector<Ip> left(theirs.begin(), theirs.end());
@@ -274,7 +275,7 @@ void Rails::flush_soon() noexcept {
   association_.owner->user.schedule(association_);
 }
 
-// A drain is the link's last packet.
+// Sends nothing in a drain, because `drain` must be the link's last packet.
 bool Rails::flush() noexcept {
   if (association_.state != State::ready) return true;
   Ip own[kMostOffered];

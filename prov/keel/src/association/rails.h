@@ -1,8 +1,9 @@
 // More links to one peer, which carry only pieces of large reads.
 //
 // A rail belongs to the side that reads on it. That side opens it once its traffic is large, and
-// closes it when it fails, crawls or lies idle. So the two sides have nothing to agree on, and a
-// request never waits behind data that goes the other way. All end with the ordered link.
+// closes it when it fails, is very slow or lies idle. So the two sides have nothing to agree on,
+// and a request never waits behind data that goes the other way. All rails end with the ordered
+// link.
 #pragma once
 
 #include "association/rail_keys.h"
@@ -15,17 +16,18 @@ namespace keel::association {
 struct RailReport {
   bool is_ordered;
   std::string route;
-  // What this side has read on it, and that as a part of what it has read on all.
+  // What this side has read on the rail.
   uint64_t bytes;
+  // `bytes` as a fraction of what this side has read on all links to the peer.
   double share;
   double bytes_per_second;
 };
 
 class Rails {
  public:
-  // In Settings::stripe_unit. Below it, a piece would cost more than it saves.
+  // In Settings::stripe_unit. In a smaller transfer, a piece would cost more than it saves.
   static constexpr size_t kSmallestStriped = 64;
-  // For each endpoint, of its own and again of its peers'.
+  // An endpoint opens at most so many rails, and accepts at most so many more from its peers.
   static constexpr size_t kMostOfEndpoint = 64;
 
   // Null if that association can have none. Throws std::bad_alloc.
@@ -39,43 +41,45 @@ class Rails {
   Direct read(LocalBuffer to, RemoteBuffer from, uint64_t number, void* request) noexcept;
   // The peer's buffer will not be read again.
   void forget(uint64_t number) noexcept;
-  // For a get of this size: whether we are to read it, where the target would write it.
+  // Whether we are to read a get of this size over the rails, instead of the target writing it.
   bool should_read(size_t size) noexcept;
-  // As in RailKeys. The first returns false if it must be called again.
+  // As RailKeys::share, and sends the keys. Returns false if the link has no room, and the caller
+  // must then call again.
   bool share(uint64_t number, LocalBuffer buffer, bool may_lend) noexcept;
   void withdraw(uint64_t number) noexcept { served_.withdraw(number); }
 
-  // These are as in LinkOwner. The first throws std::bad_alloc.
+  // These four are as in LinkOwner. `admit` throws std::bad_alloc.
   bool admit();
   void adopt(Link& link) noexcept;
   void link_ready(Link& link) noexcept;
   void link_down(Link& link) noexcept;
-  // Returns false if that is no piece.
+  // Returns false if `token` is not a piece of a striped read.
   bool piece_finished(const Link& link, const void* token) noexcept;
 
   // Throws std::bad_alloc.
   void on_packet(const Packet& packet);
-  // Sends what it owes the peer. Returns false if the link has no room.
+  // Sends the offers and keys that the peer is owed. Returns false if the link has no room.
   bool flush() noexcept;
   void check(Nanos time) noexcept;
-  // Closes all, for good.
+  // Closes every rail, and allows no new one.
   void stop() noexcept;
 
   std::vector<RailReport> describe() const;
   const std::list<Striper::Rail>& all() const { return striper_.rails; }
-  // The routes that have worked, and have since failed or been found far slower than the first.
+  // The routes that have worked, and have since failed or been far slower than the ordered link's.
   std::vector<RailRequest> left_out() const;
 
  private:
   using Rail = Striper::Rail;
 
-  // A pair of addresses. The first is the ordered link's.
+  // A pair of addresses. `routes_[0]` is the ordered link's.
   struct Route {
     uint8_t slot = 0;
     RailAddress own{};
     Ip peer{};
-    // A rail has been up on it; and since when, if one is now.
+    // A rail has been up on this route.
     bool is_proven = false;
+    // When a rail last came up on it.
     Nanos up_since = 0;
     uint8_t failures = 0;
     Nanos next_try = 0;
@@ -85,14 +89,15 @@ class Rails {
     unsigned slow_checks = 0;
   };
 
-  // A rail whose first piece is overdue, and when the peer answered on the ordered link after that.
+  // A rail whose first piece is overdue.
   struct Suspect {
     const Link* link;
     Nanos busy_since;
+    // When the peer next answered on the ordered link.
     std::optional<Nanos> answered_at{};
   };
 
-  // The checks at which the ordered link has brought bytes, and has not finished one piece.
+  // Counts the checks at which the ordered link has brought bytes, but finished no piece.
   struct Crawl {
     Nanos busy_since = 0;
     uint64_t heard = 0;
@@ -121,17 +126,19 @@ class Rails {
   Striper striper_;
   RailKeys served_;
   StreamTrial trial_;
-  // Our addresses, and those of them that have a partner among the peer's.
+  // Our addresses that can carry rails.
   const std::vector<Route> candidates_;
+  // The ordered link's route, then each candidate with a partner among the peer's addresses.
   std::vector<Route> routes_;
   size_t most_ = 1;
   std::vector<Suspect> suspects_;
   Crawl crawl_;
-  // The bytes of large reads since the rails last lay idle, and when the last was asked for.
+  // The bytes of large reads since the rails last lay idle.
   size_t demand_ = 0;
+  // When a large read was last asked for, or seen to be under way.
   Nanos demanded_at_ = 0;
   uint64_t bytes_read_ = 0;
-  // As the endpoint's totals have them.
+  // What `count` last added to Stats::rails and to Associations::served_rails.
   size_t counted_own_ = 0;
   size_t counted_served_ = 0;
   bool has_asked_ = false;

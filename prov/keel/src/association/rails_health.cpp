@@ -1,4 +1,4 @@
-// Closing the rails that fail, crawl, are far slower than the rest, or lie idle.
+// Closing the rails that fail, stall, are far slower than the rest, or lie idle.
 #include "association/associations.h"
 #include "association/outage_report.h"
 #include "base/log.h"
@@ -10,19 +10,19 @@ constexpr Nanos kRailIdleTime = 10 * kSecond;
 // A route that fails is left alone for this long, which doubles up to 32 s while it keeps failing.
 constexpr Nanos kFirstRoutePause = 250 * kMillisecond;
 constexpr uint8_t kMostRouteDoublings = 7;
-// A piece is overdue after this, and so many times what it should take.
+// A piece is overdue after kPiecePatience plus kPieceSlack times its expected time.
 constexpr Nanos kPiecePatience = 100 * kMillisecond;
 constexpr Nanos kPieceSlack = 4;
-// A rate may be far too low, if this process was away while it was measured.
+// Caps the expected time: a rate may be far too low if this process did not poll while measuring.
 constexpr Nanos kLongestPiece = 100 * kMillisecond;
-// A reading may have been spoilt by the scheduler, but not so many in a row.
+// The scheduler may spoil one measurement of a rate, but not so many in a row.
 constexpr unsigned kSlowChecks = 3;
-// Leaving the ordered link costs more, so it must trickle on through so many checks.
+// Leaving the ordered link costs more than closing a rail, so it must be slow for so many checks.
 constexpr unsigned kCrawlingChecks = 5;
 
 }  // namespace
 
-// A route that has worked is tried often while it cannot connect, since that holds nothing up.
+// A route that has worked is retried often while it cannot connect, since attempts delay no read.
 void Rails::fail(Rail& rail, const char* cause, bool tells, Nanos time) noexcept {
   Associations& owner = *association_.owner;
   Route& route = routes_[rail.route];
@@ -66,8 +66,8 @@ void Rails::check(Nanos time) noexcept {
   while (striper_.rails.size() > 1) close(striper_.rails.back());
 }
 
-// A peer that does not run serves no rail, so one counts as stalled only if the peer has answered
-// on the ordered link meanwhile, and that has got on.
+// A peer that does not run serves no rail. So a rail counts as stalled only if the peer has
+// answered on the ordered link meanwhile, and the ordered link's own pieces are not stuck.
 void Rails::find_stalled(Nanos time) noexcept {
   for (auto each = std::next(striper_.rails.begin()); each != striper_.rails.end();) {
     Rail& rail = *each++;
@@ -95,9 +95,9 @@ void Rails::find_stalled(Nanos time) noexcept {
   }
 }
 
-// A route that has never been near the first's rate is a management network, which is not ours to
-// fill. On a crowded host a good one may seem far slower for a while, so that must fall much
-// further.
+// A route that has never been near the ordered link's rate is a management network, which is not
+// ours to fill. On a crowded host a good route may seem far slower for a while, so a route that has
+// once been fast must fall much further.
 void Rails::find_slow(Nanos time) noexcept {
   for (size_t index = 1; index < routes_.size(); ++index) {
     Route& route = routes_[index];
@@ -114,8 +114,8 @@ void Rails::find_slow(Nanos time) noexcept {
   }
 }
 
-// Its pieces can go elsewhere only when it has ended, so it is cut, and the next is sought on a
-// route that works. Bytes that trickle in show that the peer is running.
+// A very slow ordered link's pieces can go elsewhere only when it has ended. So it is cut, and the
+// next link is sought on a faster route. Bytes that trickle in show that the peer is running.
 void Rails::leave_crawling_link(Nanos time) noexcept {
   const Rail& ordered = striper_.rails.front();
   const uint64_t heard = ordered.link.activity().heard;

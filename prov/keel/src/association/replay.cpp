@@ -5,8 +5,8 @@
 namespace keel::association {
 namespace {
 
-// For a few small packets, which is all that most peers have outstanding; for an inject; and for
-// any packet.
+// 1 KiB holds a few small packets, which is all that most peers have outstanding. 8 KiB holds an
+// inject, and the largest size holds any packet.
 constexpr uint32_t kBlockSizes[] = {1 << 10, 8 << 10, kLargestPacketLimit + 64};
 
 constexpr uint64_t kFewPackets = 8;
@@ -49,12 +49,12 @@ void Replay::give_back(ReplayPool& pool, ReplayBlock& block) noexcept {
   pool.give_back(block);
 }
 
-// The bounds are checked only here, so they allow for a whole block of empty packets.
+// The limits are checked only here, so the limit on packets allows for a whole block of empty ones.
 bool Replay::grow(ReplayPool& pool, size_t size) noexcept {
   if (!empty() && (bytes_ >= kMostBytes || pool.in_use() >= ReplayPool::kMostBytes ||
                    sent_ - acknowledged_ + kBlockSizes[2] / room_for(0) > kMostPackets))
     return false;
-  // Room that was made and not used would otherwise stay behind the new block.
+  // A last block with no packet in it would otherwise stay in the list, before the new block.
   if (!blocks_.empty() && blocks_.back().start == sent_) give_back(pool, blocks_.back());
   ReplayBlock* block = pool.take(
       std::max<size_t>(room_for(size), sent_ - acknowledged_ < kFewPackets ? 0 : kBlockSizes[1]));
@@ -71,7 +71,7 @@ void Replay::acknowledge(ReplayPool& pool, uint64_t count) noexcept {
   acknowledged_ = count;
   while (!blocks_.empty() && last_of(blocks_.begin()) <= count) {
     ReplayBlock& block = blocks_.front();
-    // In a conversation, each answer frees the block that the next packet would take.
+    // Keep the last block: in a ping-pong, each answer frees the block that the next packet needs.
     if (&block == &blocks_.back() && pool.in_use() < ReplayPool::kMostBytes / 4) {
       block.start = sent_;
       next_ = block.bytes.get();

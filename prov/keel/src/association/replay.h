@@ -1,4 +1,4 @@
-// Copies of the packets that the peer has not acknowledged, for the link after this one.
+// Copies of the packets that the peer has not acknowledged, to be sent again if the link breaks.
 #pragma once
 
 #include <memory>
@@ -14,14 +14,15 @@ struct ReplayBlock {
   ListHook hook;
   std::unique_ptr<std::byte[]> bytes;
   uint32_t capacity = 0;
-  // The numbers of its packets begin after this one. They end at the next block's, or the latest.
+  // It holds the packets from number `start + 1` to the next block's `start`, or to Replay::sent.
   uint64_t start = 0;
 };
 
-// An endpoint's blocks. Those that come back are used again first, while they are in a cache.
+// An endpoint's blocks. The block last given back is taken first, while it is in the CPU's cache.
 class ReplayPool {
  public:
-  // Beyond this, only a peer that has no block gets one. So a stalled peer holds up no other.
+  // Beyond this, only a peer with no unacknowledged packet gets a block. So a stalled peer holds up
+  // no other.
   static constexpr size_t kMostBytes = size_t{64} << 20;
 
   explicit ReplayPool(Stats& stats) : in_use_(stats.replay_bytes) {}
@@ -55,32 +56,33 @@ class Replay {
   uint64_t sent() const { return sent_; }
   uint64_t acknowledged() const { return acknowledged_; }
   bool empty() const { return acknowledged_ == sent_; }
-  // It is time to ask for the peer's count, if that is to come before the room runs out.
+  // If so, ask for the peer's count now, so that it comes before the room runs out.
   bool is_half_full() const {
     return bytes_ > kMostBytes / 2 || sent_ - acknowledged_ > kMostPackets / 2;
   }
 
   bool has_room(size_t size) const { return room_ >= room_for(size); }
-  // Makes that room. Returns false if the peer must acknowledge some first, or there is no memory.
+  // Makes room for a payload of `size`. Returns false if the peer must acknowledge some packets
+  // first, or there is no memory.
   bool grow(ReplayPool& pool, size_t size) noexcept;
-  // Puts a header in that room. The payload's place follows it.
+  // Writes the next packet's header, for which there must be room. The payload goes right after it.
   PacketHeader* prepare(const PacketHeader& header, size_t size) noexcept {
     return &(new (next_) Record{size, header})->header;
   }
-  // Takes the room, with what has been prepared there.
+  // Adds the packet that `prepare` has begun.
   void append(size_t size) noexcept {
     next_ += room_for(size);
     room_ -= room_for(size);
     ++sent_;
   }
-  // Frees the packets up to that count, which must lie between the two above. It may keep one block
-  // for the next, until `trim`.
+  // Frees the packets up to `count`, which must lie between `acknowledged()` and `sent()`. It may
+  // keep one empty block for the next packet, until `trim`.
   void acknowledge(ReplayPool& pool, uint64_t count) noexcept;
   void trim(ReplayPool& pool) noexcept;
   void reset(ReplayPool& pool) noexcept;
 
-  // Offers `send(packet, is_last)` those after number `resent`, until it returns false, and counts
-  // them there.
+  // Calls `send(packet, is_last)` for each packet after number `resent`, until `send` returns
+  // false. It advances `resent` past each packet that is taken.
   template <class Send>
   void resend(uint64_t& resent, Send send) const {
     for (auto block = blocks_.begin(); block != blocks_.end(); ++block) {

@@ -42,7 +42,7 @@ void StreamTrial::record(unsigned streams, size_t bytes, Nanos elapsed, Nanos ti
   if (++turn_ > 2 * kRounds) end(true, time);
 }
 
-// After a gain the next doubling follows at once. Otherwise the two directions take turns.
+// After a gain the next doubling follows at once. Otherwise trials of half and of double alternate.
 void StreamTrial::end(bool has_more_won, Nanos time) {
   const unsigned before = std::exchange(kept_, has_more_won ? more_ : fewer_);
   const bool goes_on = kept_ > before && kept_ < most_;

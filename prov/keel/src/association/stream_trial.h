@@ -1,7 +1,7 @@
 // Finds out whether more connections on one route are faster, as where a cloud caps each flow.
 //
-// A trial compares the number in use with its double, or with its half. The two take turns, so
-// that a change of load favours neither, and the larger must win every round.
+// A trial compares the number of streams in use with its double, or with its half. The two numbers
+// take turns, so that a change of load favours neither, and the larger must win every round.
 #pragma once
 
 #include <cstddef>
@@ -12,11 +12,12 @@ namespace keel::association {
 
 class StreamTrial {
  public:
-  // The streams to have open on each route, and those that the next read is to use.
+  // The streams to have open on each route.
   unsigned wanted() const { return is_on() ? more_ : kept_; }
+  // The streams of each route that the next read is to use.
   unsigned in_use() const { return !is_on() ? kept_ : turn_ % 2 == 0 ? more_ : fewer_; }
 
-  // Begins one if that is due. `most` is the limit for a route.
+  // Begins a trial if one is due. `most` is the limit of streams for a route.
   void consider(Nanos time, unsigned most);
   // A read on so many streams has had the rails to itself for `elapsed`.
   void record(unsigned streams, size_t bytes, Nanos elapsed, Nanos time);
@@ -29,7 +30,7 @@ class StreamTrial {
   unsigned most_ = 1;
   unsigned fewer_ = 0;
   unsigned more_ = 0;
-  // The first only warms the new streams up.
+  // Turn 0 only warms the new streams up.
   unsigned turn_ = 0;
   size_t bytes_ = 0;
   Nanos elapsed_ = 0;

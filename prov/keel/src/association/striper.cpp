@@ -5,13 +5,14 @@
 namespace keel::association {
 namespace {
 
-// A long read is dealt out as it goes, in pieces of this length, so that it follows the rates.
+// A long read is dealt out as it goes, in pieces that take this long, so that it follows the rates.
 constexpr double kPieceTime = 25 * kMillisecond;
-// In units. A new rail may be slow, so its pieces start small and double.
+// These three sizes are in units of `unit_`. A new rail may be slow, so its pieces start small and
+// double.
 constexpr size_t kFirstPiece = 32;
 // A link that is alone gains nothing from pieces, except that a new rail can join in.
 constexpr size_t kLonePiece = 1024;
-// A rail may have this much under way whatever its rate, since that includes the round trip.
+// A rail may have this much under way whatever its rate, since rates include the round trip.
 constexpr size_t kLeastBacklog = 2048;
 // The weight of the past, at each piece.
 constexpr double kRateMemory = 0.75;
@@ -45,7 +46,7 @@ RemoteBuffer Striper::key_for(const Rail& rail, const Read& read) const noexcept
   return takes_part ? key->second : RemoteBuffer();
 }
 
-// A new rail is taken to be like the first.
+// A new rail is taken to be as fast as the ordered link.
 double Striper::rate_of(const Rail& rail) const noexcept {
   return rail.carried != 0 ? rail.rate() : rails.front().carried != 0 ? rails.front().rate() : 1;
 }
@@ -61,13 +62,14 @@ double Striper::rate_at(const Rail& rail, Nanos time) const noexcept {
          static_cast<double>(time - rail.busy_since);
 }
 
-// Until it has finished what it has.
+// The time until the rail has finished the pieces that it has.
 double Striper::wait_for(const Rail& rail, Nanos time) const noexcept {
   return std::max(0.0, static_cast<double>(rail.queued) / rate_at(rail, time) -
                            static_cast<double>(time - rail.busy_since));
 }
 
-// Rails that are busy beyond that time get nothing, and leaving them out brings it nearer.
+// The time in which the rails would finish the read together. A rail that is busy for longer gets
+// no share, and leaving it out shortens the time, so this repeats until the time stops falling.
 double Striper::time_to_finish(const Read& read, Nanos time) const noexcept {
   double undealt = 0;
   for (const Piece& piece : read.undealt) undealt += static_cast<double>(piece.range.size());
@@ -100,7 +102,7 @@ bool Striper::deal_round(Read& read, Nanos time) noexcept {
       continue;
     const size_t largest = std::max((is_alone ? kLonePiece : kFirstPiece) * unit_,
                                     std::min<size_t>(timely, rail.carried));
-    // Rounding up leaves no crumb, and keeps a slow rail measured.
+    // Rounding up leaves no tiny remainder, and keeps a slow rail measured.
     start(rail, read, (std::min(static_cast<size_t>(share), largest - 1) / unit_ + 1) * unit_,
           time);
     has_dealt = true;
@@ -129,7 +131,7 @@ void Striper::start(Rail& rail, Read& read, size_t size, Nanos time) noexcept {
       rest.start += size;
     }
   } catch (const std::bad_alloc&) {
-    // It goes undivided.
+    // The range goes as one piece.
   }
   Piece& piece = read.undealt.front();
   const Direct outcome = rail.link.direct->read(read.to.part(piece.range),

@@ -19,7 +19,7 @@ class Striper {
   };
 
  public:
-  // A link, and what it has shown. The first is the association's ordered link.
+  // A link, and its measured rate. `rails.front()` is the association's ordered link.
   struct Rail {
     // In bytes per nanosecond, or 0 until a piece has come.
     double rate() const { return recent_bytes / std::max(recent_time, 1.0); }
@@ -32,7 +32,7 @@ class Striper {
     std::map<uint64_t, RemoteBuffer> keys{};
     std::list<Piece> pieces{};
     size_t queued = 0;
-    // When the first of those had the link to itself.
+    // When the first of `pieces` got the link to itself.
     Nanos busy_since = 0;
     uint64_t carried = 0;
     double recent_bytes = 0;
@@ -41,30 +41,30 @@ class Striper {
 
   struct Ended {
     void* request;
-    // If not, no link could read the rest.
+    // If false, no link could read the rest.
     bool is_whole;
     size_t size;
     unsigned streams;
-    // Since it began, or since the read before it ended.
+    // Since this read began, or since the read before it ended if that is later.
     Nanos elapsed;
   };
 
   // Sizes are multiples of `unit`. Throws std::bad_alloc.
   Striper(Link& ordered, Clock clock, size_t unit);
 
-  // Queues a read for `deal`. It uses so many streams of each route. Throws std::bad_alloc.
+  // Queues a read for `deal`, on `streams` streams of each route. Throws std::bad_alloc.
   void add(LocalBuffer to, RemoteBuffer from, uint64_t buffer, unsigned streams, void* request);
   // Starts the pieces that the rails have room for.
   void deal() noexcept;
-  // Returns false if that is not a piece of this link's.
+  // Returns false if `token` is not a piece on this link.
   bool finish(const Link& link, const void* token) noexcept;
   std::optional<Ended> take_ended() noexcept;
   bool is_idle() const { return reads_.empty(); }
 
   Rail* find(const Link& link) noexcept;
-  // Its link must have let go of the pieces, which the others then get.
+  // The rail's link must have stopped using its pieces, which the other rails then get.
   void remove(Rail& rail) noexcept;
-  // How long its first piece should take.
+  // How long the rail's first piece should take.
   Nanos expected_time(const Rail& rail) const noexcept;
   double rate_at(const Rail& rail, Nanos time) const noexcept;
 

@@ -72,7 +72,7 @@ void Upgrades::consider(Association& association, Nanos time) noexcept {
   if (std::ranges::none_of(std::span(associations_.transports).first(association.transport),
                            is_faster))
     return;
-  // They take turns, the slowest first: the fastest is the one that has failed.
+  // The faster transports take turns, the slowest first: the fastest is the one that has failed.
   for (uint8_t left = association.transport;
        left != 0 && association.connection->upgrade == nullptr; --left) {
     const uint8_t slot = (association.connection->upgraded_to + left - 1) % association.transport;
@@ -117,7 +117,7 @@ void Upgrades::adopt(Link& link) noexcept {
   own(upgrade, link);
 }
 
-// Returns false if it lacks room. The follower takes any, as for an incoming connection.
+// Returns false if the quota has no room. A follower takes any vacancy, as an acceptor does.
 bool Upgrades::send_info(Upgrade& upgrade) {
   if (upgrade.successor == nullptr) {
     Transport& transport = *associations_.transports[upgrade.slot].transport;
@@ -141,7 +141,7 @@ bool Upgrades::send_info(Upgrade& upgrade) {
   return true;
 }
 
-// Returns false if it lacks room.
+// Returns false if the quota has no room.
 bool Upgrades::advance(Upgrade& upgrade) noexcept {
   const Association& association = upgrade.association;
   if (association.link->state != Link::State::ready || !association.on_link().has_sent_hello)
@@ -173,7 +173,7 @@ bool Upgrades::needs_ticks() const noexcept {
   });
 }
 
-// A packet that is out of turn has crossed the end of an attempt.
+// A packet that is out of turn was sent before the peer knew that the attempt had ended.
 void Upgrades::on_packet(Association& association, const Packet& packet) {
   Upgrade* upgrade = association.connection->upgrade;
   if (packet.header.kind == static_cast<uint8_t>(Control::decline)) {
@@ -225,7 +225,7 @@ void Upgrades::give_up(Upgrade& upgrade) noexcept {
   if (held_back) stay(association, slot, cause);
 }
 
-// A link that was to make way at once has to carry the association, if the settings allow that.
+// The handover has failed, so the old link has to carry the association, if the settings allow it.
 void Upgrades::stay(Association& association, uint8_t slot, const Error& cause) noexcept {
   const Error reason =
       Error::formatted(FI_EHOSTUNREACH, "the handover to %s failed: %s",
@@ -246,7 +246,8 @@ Upgrades::Successor Upgrades::end(Association& association, bool may_succeed) no
   const Upgrade* upgrade = std::exchange(association.connection->upgrade, nullptr);
   if (upgrade == nullptr) return {};
   Successor successor{upgrade->successor, upgrade->slot};
-  // The leader's end is tested first, and the follower may hear of the cut before that test comes.
+  // The leader tests the path first, and its cut of the old link may reach the follower before that
+  // test does.
   const bool is_taken =
       may_succeed && successor.link != nullptr &&
       (successor.link->is_receiving || (!upgrade->leads && upgrade->phase == Phase::awaiting_link));

@@ -1,9 +1,9 @@
 // Moves an association to a faster transport than the one that carries it.
 //
-// The new link, the successor, is made beside the old one, which goes on meanwhile. Once it is up,
-// the old one is cut, and replay does the rest. The side with the lower id leads. It connects
-// to the other. If the transport cannot find peers by itself, the two swap their queue pairs'
-// addresses on the old link.
+// The new link, the successor, is made beside the old one, which goes on meanwhile. Once the
+// successor is up, the old link is cut, and replay does the rest. The side with the lower id is the
+// leader, and connects to the follower. If the transport cannot find peers by itself, the two swap
+// their queue pairs' addresses on the old link.
 #pragma once
 
 #include <list>
@@ -22,7 +22,8 @@ struct Upgrade {
   uint8_t slot;
   Phase phase;
   bool leads = false;
-  // The old link was made only to introduce the two, so it carries nothing until this has failed.
+  // The old link was made only for the introduction, so it carries no messages unless this upgrade
+  // fails.
   bool holds_back = false;
   Link* successor = nullptr;
   std::vector<std::byte> peer_info{};
@@ -31,7 +32,7 @@ struct Upgrade {
 
 class Upgrades {
  public:
-  // Those that lack room. A follower's peer has already allocated its queue pair.
+  // Counts the upgrades that lack room. A follower's peer has already allocated its queue pair.
   struct Waiting {
     size_t leaders = 0;
     size_t followers = 0;
@@ -53,10 +54,10 @@ class Upgrades {
     return association.connection->upgrade == nullptr ||
            !association.connection->upgrade->holds_back;
   }
-  // At each check. It begins one now and then, while there is traffic.
+  // Called at each check. It begins an upgrade now and then, while there is traffic.
   void consider(Association& association, Nanos time) noexcept;
 
-  // For an incoming connection on a faster transport. The first throws std::bad_alloc.
+  // For an incoming connection on a faster transport. `admit` throws std::bad_alloc.
   Admission admit(Association& association, uint8_t slot);
   void adopt(Link& link) noexcept;
 
@@ -67,7 +68,8 @@ class Upgrades {
   bool needs_ticks() const noexcept;
   // The successor has gone down.
   void failed(Association& association, const Error& cause) noexcept;
-  // The old link has. With `may_succeed`, it returns the successor if the peer may be using that.
+  // Ends the upgrade, as when the old link has gone down. With `may_succeed`, it returns the
+  // successor if the peer may be using it. Otherwise the successor is discarded.
   Successor end(Association& association, bool may_succeed) noexcept;
 
  private:

@@ -43,8 +43,8 @@ enum ControlFlags : uint8_t {
   kCarriesCount = 128,
 };
 
-// A `rail_offer` has its sender's IP addresses for rails, and in `tag` its FI_KEEL_MAX_RAILS.
-// `rail_keys` has some of these, and in `tag` the source's number for the transfer.
+// A `rail_offer` has its sender's IP addresses for rails, and in `tag` its FI_KEEL_MAX_RAILS. A
+// `rail_keys` has an array of RailKey, and in `tag` the source's number for the transfer.
 struct RailKey {
   uint64_t rail = 0;
   RemoteBuffer buffer;
@@ -52,9 +52,9 @@ struct RailKey {
 
 // The first packet on every link, in both directions.
 struct Hello {
-  // Each side names the association with a number of its own. The second is the other side's, or 0
-  // if that has not been heard yet.
+  // The sender's own number for the association.
   uint64_t id = 0;
+  // The receiver's `id`, or 0 if the sender has not heard it yet.
   uint64_t known_id = 0;
   // The packets that the sender has delivered, and those that it has sent, on earlier links.
   uint64_t delivered = 0;
@@ -69,14 +69,14 @@ struct Hello {
   uint8_t flags = 0;
   // With this, the receiver can connect back though it was never given the sender's address.
   Address::Secret ticket{};
-  // As in Link, for the last link on which the sender's device served any.
+  // Link::served of the last link on which the sender's device served any RMA.
   RmaMark served{};
   // As in Transport.
   Ip spare_ip{};
   std::array<char, 64> host{};
   SharedSettings settings{};
 
-  // Nothing if it is malformed. The host's name is made fit to print.
+  // Nothing if the bytes are malformed. The host's name is made fit to print.
   static std::optional<Hello> parse(std::span<const std::byte> bytes) noexcept;
 };
 static_assert(sizeof(Hello) == 160);

@@ -11,7 +11,7 @@ namespace keel::ofi {
 // AF_UNSPEC for keel's own format.
 int family_of(uint32_t format);
 size_t address_size(uint32_t format);
-// Those that take bytes throw an Error that says what is wrong with them.
+// Each function that takes bytes throws an Error that says what is wrong with them.
 Address decode_address(uint32_t format, const void* bytes);
 // Checks the size too.
 Address decode_address(uint32_t format, const void* bytes, size_t size);

@@ -121,7 +121,7 @@ AddressVector::AddressVector(Domain& domain, fi_av_attr* attributes, void* conte
   ops = &vector_table;
 }
 
-// Inserts are synchronous, so the queue gets no event.
+// Inserts are synchronous, so the event queue gets no event.
 int AddressVector::bind(struct fid* other, uint64_t flags) {
   require(flags == 0, FI_EBADFLAGS, "fi_av_bind: unsupported flags");
   event_queue_.emplace(
@@ -131,7 +131,7 @@ int AddressVector::bind(struct fid* other, uint64_t flags) {
 
 int AddressVector::insert(size_t count, const std::function<Address(size_t)>& address,
                           fi_addr_t* indexes, uint64_t flags, void* context) {
-  // FI_FIREWALL_ADDR, of libfabric 2.x. Such a peer calls us, and its link then serves both ways.
+  // FI_FIREWALL_ADDR, of libfabric 2.x. Such a peer connects to us, and its link serves both ways.
   constexpr uint64_t kFirewallAddress = uint64_t{1} << 42;
   if (indexes != nullptr) std::fill_n(indexes, count, FI_ADDR_NOTAVAIL);
   require((flags & ~(FI_MORE | FI_SYNC_ERR | kFirewallAddress)) == 0, FI_EBADFLAGS,
@@ -144,7 +144,7 @@ int AddressVector::insert(size_t count, const std::function<Address(size_t)>& ad
       const Address next = address(i);
       require(next.id != 0 || next.port != 0, FI_EADDRNOTAVAIL,
               "the address names neither an endpoint nor a service");
-      // Or an index could be used again before every worker has forgotten it.
+      // Without the mutex, an index could be reused while `remove` is still telling the workers.
       const std::lock_guard lock(domain_->mutex);
       index = table.insert(next);
       return 0;

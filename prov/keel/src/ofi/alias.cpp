@@ -1,5 +1,5 @@
-// An alias makes each call that has no flags into the endpoint's *msg call, so that the endpoint's
-// own calls need not know of it.
+// An alias turns each call that takes no flags into the endpoint's *msg call, so that the
+// endpoint's own calls need not know of aliases.
 #include "ofi/alias.h"
 
 #include <rdma/fi_cm.h>
@@ -28,13 +28,13 @@ fid* parent_of(fid* alias) { return &Alias::of(alias).endpoint->fid; }
 uint64_t sending(fid_ep* alias) { return Alias::of(alias).flags.transmit.defaults(); }
 uint64_t receiving(fid_ep* alias) { return Alias::of(alias).flags.receive.defaults(); }
 
-// For a call that does not depend on the default flags.
+// Forwards a call that does not depend on the default flags.
 template <auto Table, auto Call>
 constexpr auto kPassed = [](auto* alias, auto... arguments) {
   return ((*Alias::of(alias).endpoint).*Table->*Call)(parent_of(alias), arguments...);
 };
 
-// For a call with one buffer, from the one that takes a list.
+// Makes the call that takes one buffer from `Call`, which takes an iovec array.
 template <auto Call>
 constexpr auto kSingle = [](fid_ep* alias, auto* data, size_t size, void* desc, auto... rest) {
   const iovec part{const_cast<void*>(data), size};

@@ -27,7 +27,8 @@ constexpr uint64_t with_implied_modifiers(uint64_t caps) {
   return caps;
 }
 
-// These hold always. The rest hold when asked for, at the cost of one large RMA at a time.
+// kFreeOrders always hold. The rest of kOrders hold when asked for, at the cost of one large RMA at
+// a time.
 constexpr uint64_t kFreeOrders = FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
                                  FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
 constexpr uint64_t kOrders = kFreeOrders | FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_RAS |
@@ -40,7 +41,7 @@ constexpr uint64_t kCompletionLevels =
 constexpr uint64_t kTransmitOpFlags = FI_COMPLETION | FI_INJECT | kCompletionLevels;
 constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
 
-// Programs still ask for these, though newer headers deprecate the names.
+// FI_MR_BASIC and FI_MR_SCALABLE. Programs still ask for them, though newer headers deprecate them.
 constexpr int kBasicMrMode = 1;
 constexpr int kScalableMrMode = 2;
 

@@ -23,8 +23,8 @@ size_t entry_size_for(const fi_cq_attr& attributes) {
   return kSizes[format];
 }
 
-// Most providers take the number itself, and efa a pointer to it. No count is as large as an
-// address at which there is memory.
+// Most providers take the threshold itself as the condition, and efa takes a pointer to it. No
+// threshold is as large as an address at which there is memory.
 size_t threshold_of(const void* condition) {
   const auto number = reinterpret_cast<uintptr_t>(condition);
   const bool is_pointer = number > kLargestQueueSize &&
@@ -36,7 +36,7 @@ size_t threshold_of(const void* condition) {
   return guarded([]() -> ssize_t { throw Error(FI_EINVAL, "fi_cq_read: the buffer is null"); });
 }
 
-// It calls nothing but the functions that replace it, so it saves no registers.
+// It makes only tail calls, so it saves no registers.
 [[gnu::flatten]] ssize_t read_queue(fid_cq* queue, void* entries, size_t count) {
   return CompletionQueue::of(queue).read(entries, count, nullptr);
 }
@@ -152,7 +152,7 @@ ssize_t CompletionQueue::poll_into(void* entries, size_t count) noexcept {
     worker.lock.leave_alone();
     workers().gate.leave_alone();
   };
-  // Another thread may have added a completion since the caller looked.
+  // Another thread may have added a completion since `read` found the queue empty.
   if (!queue.empty() || !worker.lock.try_enter_alone()) [[unlikely]] {
     workers().gate.leave_alone();
     return poll_and_take(entries, count, nullptr);
@@ -209,8 +209,8 @@ ssize_t CompletionQueue::wait_and_read(void* entries, size_t count, fi_addr_t* s
 
 // A signal ends every wait that is under way, or else the next one.
 bool CompletionQueue::take_signal(uint64_t signals_before) {
-  // The descriptor stays readable until every sleeper has seen it. It is cleared before the
-  // count is read and raised after the count is changed, so no signal falls between.
+  // The descriptor stays readable until every sleeper has seen it. It is cleared before `signals_`
+  // is read, and raised after `signals_` is changed, so no signal is missed.
   if (interruption_ && queue.wakeup.sleepers == 0 && interrupted_.exchange(false))
     interruption_->clear();
   const uint64_t signals = signals_.load();
@@ -240,7 +240,7 @@ ssize_t CompletionQueue::read_error(fi_cq_err_entry& entry) {
   if (outcome == proto::Outcome::failed) {
     describe_failure(entry);
     lock.unlock();
-    // The caller may abort at once, and the thread may have had the line that says why.
+    // The caller may abort at once, and the progress thread may have deferred the cause's log line.
     log::write_deferred();
     return 1;
   }
@@ -261,7 +261,8 @@ void CompletionQueue::describe_failure(fi_cq_err_entry& entry) {
   entry.err = explanation.error.code();
   entry.prov_errno = explanation.number;
   if (entry.err == FI_ECANCELED || entry.err == FI_ETRUNC) {
-    // Other providers have no err_data for these, so programs read them into uninitialised entries.
+    // Other providers have no err_data for these two errors, so programs read them into
+    // uninitialised entries.
     entry.err_data_size = 0;
   } else if (entry.err_data_size != 0 && entry.err_data != nullptr) {
     give_text(explanation.error.what(), static_cast<char*>(entry.err_data), entry.err_data_size);

@@ -34,8 +34,8 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   };
 
   bool is_progress_due();
-  // For an empty queue with a sole worker, whose completions then go straight to the caller. The
-  // caller has entered the gate, and this leaves it.
+  // These two are for an empty queue with a sole worker, whose completions then go straight to the
+  // caller. The caller has entered WorkerSet::gate, and they leave it.
   [[gnu::noinline]] ssize_t quick_or_full_poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_into(void* entries, size_t count) noexcept;
   [[gnu::noinline]] ssize_t poll_and_take(void* entries, size_t count, fi_addr_t* sources) noexcept;

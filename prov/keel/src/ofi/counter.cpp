@@ -60,7 +60,7 @@ uint64_t Counter::read(Field field) noexcept {
   const bool changed = std::exchange(seen(field), value) != value;
   if (field == kErrors) errors_seen_ = value;
   lock.unlock();
-  // The caller may abort at once, and the thread may have had the line that says why.
+  // The caller may abort at once, and the progress thread may have deferred the cause's log line.
   if (changed && field == kErrors) log::write_deferred();
   pace(worked || changed);
   return value;
@@ -74,7 +74,7 @@ int Counter::change(Field field, uint64_t value, bool adds) {
   return 0;
 }
 
-// An error that came just before the call ends it too, unless the application has seen it.
+// An error that came just before the call also ends the wait, unless the application has seen it.
 int Counter::wait_for(uint64_t threshold, int timeout_ms) {
   std::optional<uint64_t> errors_before;
   int result = -FI_ETIMEDOUT;

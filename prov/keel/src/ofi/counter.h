@@ -30,7 +30,7 @@ class Counter : public Object<Counter, fid_cntr, FI_CLASS_CNTR>,
 
   // Each count as the application last read it, or was woken for it by fi_trywait.
   uint64_t seen_[2] = {};
-  // The errors that end no wait.
+  // The count of errors that the application knows of. Only a different count ends a wait.
   uint64_t errors_seen_ = 0;
 };
 

@@ -36,7 +36,7 @@ bool needs_lock(const fi_info* info) {
   return enum_value(attributes_in(info).threading) != FI_THREAD_DOMAIN || progresses_itself(info);
 }
 
-// fi_endpoint is inline, so the caller is in the library that uses the endpoint.
+// fi_endpoint is inline, so the return address is in the library that uses the endpoint.
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** endpoint, void* context) {
   return open_object<Endpoint>(endpoint, Domain::of(domain), info, context,
                                inspect::mpi_at(__builtin_return_address(0)));
@@ -100,8 +100,8 @@ void Domain::start_thread(bool is_automatic) {
     return;
   }
   try {
-    // libfabric calls `at_exit` last, by when the stack of `main` is in other use, and static
-    // objects have freed their buffers.
+    // Stop the threads before libfabric calls `at_exit`. That comes last, when the stack of `main`
+    // has been reused and static objects have freed their buffers.
     [[maybe_unused]] static const int once = std::atexit(stop_threads);
     async_progress_.emplace(resources, is_automatic);
     progress_status_ = is_automatic ? "FI_PROGRESS_AUTO: a thread is woken by all traffic"
@@ -212,7 +212,7 @@ void Domain::close(Endpoint& endpoint) noexcept {
     std::erase(endpoints_, &endpoint);
     workers.withdraw(worker);
   }
-  // Without a thread of its own, another domain may be waiting for the very thread that closes.
+  // A domain with no progress thread may depend on the thread that is closing, so drive it too.
   workers.close(worker, [this] {
     visit_all([this](Domain& other) {
       if (&other == this || other.has_background_progress()) return;
@@ -261,7 +261,7 @@ Stats Domain::stats() {
 void Domain::print_stats(bool may_lock) {
   if (!resources.settings.print_stats || std::exchange(printed_stats_, true)) return;
   const Stats stats = workers.stats(may_lock);
-  // Each line says whose it is, and is written at once, so that it cannot mix with another rank's.
+  // Each line names its process, and is written in one call, so that ranks' lines cannot mix.
   const std::string signature = format(" %s\n", Whoami().text().data());
   std::vector<std::string> lines;
   for (const StatField& field : kStatFields) {

@@ -24,7 +24,8 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   static void* extension(const char* name);
 
   Fabric& fabric() const { return *fabric_; }
-  // A control call that touches a worker, queue or counter needs one, since any thread may make it.
+  // A control call that touches a worker, queue or counter needs a Visit, since any thread may make
+  // the call.
   [[nodiscard]] LockBias::Visit visit() { return LockBias::Visit(resources.bias); }
 
   static int mr_bits_of(int mode);
@@ -32,25 +33,27 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   // Whether it has the locking, progress and address format that `info` promises.
   bool suits(const fi_info& info) const;
 
-  // No domain or endpoint opens or closes during the visit.
+  // Calls `visit` for every open domain. No domain or endpoint opens or closes meanwhile.
   static void visit_all(const std::function<void(Domain&)>& visit);
   const std::vector<Endpoint*>& endpoints() const { return endpoints_; }
   // For domains that are never closed: sends what they still owe, and prints their counters.
   static void at_exit() noexcept;
 
-  // Whether some thread drives the endpoints while the application does not, and which or why not.
+  // Whether a thread drives the endpoints while the application does not.
   bool has_background_progress() const { return async_progress_.has_value(); }
+  // For the user: what that thread does, or why there is none.
   const std::string& progress_status() const { return progress_status_; }
-  // Both need a visit. From now on its peers are served whether or not the application polls.
+  // From `enable` to `disable`, the worker's peers are served whether or not the application polls.
+  // The caller of either must hold a LockBias::Visit.
   void enable(core::Worker& worker);
   void disable(core::Worker& worker) noexcept;
 
-  // The rest take `mutex` themselves.
+  // `add`, `close` and `stats` take `mutex` themselves.
   void add(Endpoint& endpoint);
-  // Closes its worker, which may take long.
+  // Closes the endpoint's worker, which may take long.
   void close(Endpoint& endpoint) noexcept;
   Stats stats();
-  // Throws FI_ENODEV, with the reason, if no transport has one.
+  // Throws FI_ENODEV, with the reason, if no transport has a registration cache.
   memory::Cache& cache();
 
   // For control calls. No data call takes it, and it is never held during a wait.

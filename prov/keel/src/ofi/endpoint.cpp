@@ -190,7 +190,8 @@ void Endpoint::set_name(const Address& name) {
   }
 }
 
-// Sends that FI_MORE has held back must not wait for a call that was to follow this one.
+// Makes progress, so that sends which FI_MORE has held back do not wait for a next call that may
+// now never come.
 int Endpoint::call_failed() noexcept {
   const int failure = current_failure();
   if (enabled_) worker_.progress();
@@ -200,7 +201,8 @@ int Endpoint::call_failed() noexcept {
 int Endpoint::bind(struct fid* other, uint64_t flags) {
   const auto visiting = domain_->visit();
   const std::lock_guard lock(domain_->mutex);
-  // Sandia OpenSHMEM binds its counters late. A peer's RMA may be with the device by then.
+  // Sandia OpenSHMEM binds its counters after fi_enable. That is too late only for counting remote
+  // access, which the device may be serving by then.
   require(!enabled_ || (Counter::cast(other) != nullptr && (flags & kRemoteAccess) == 0),
           FI_EOPBADSTATE, "fi_ep_bind: the endpoint is enabled already");
   const auto of_our_domain = [&](auto& object) -> auto& {

@@ -23,8 +23,9 @@ int query_atomic(fid_domain* domain, fi_datatype datatype, fi_op operation,
 // The flags of one direction's calls.
 class CallFlags {
  public:
-  // For calls that take none, and for those that do.
+  // For a call that takes no flags.
   uint64_t implied() const { return implied_; }
+  // For a call that takes flags. Throws if any is not `allowed`.
   uint64_t given(uint64_t flags, uint64_t allowed) const {
     require((flags & ~allowed) == 0, FI_EBADFLAGS, "the call has flags that it does not support");
     return flags | forced_;
@@ -60,7 +61,7 @@ enum Side { kTransmitSide, kReceiveSide };
 
 class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
  public:
-  // `mpi` is whose library has opened it.
+  // `mpi` is the MPI whose library has opened the endpoint.
   Endpoint(Domain& domain, const fi_info* info, void* context, inspect::Mpi mpi);
   ~Endpoint();
 
@@ -88,12 +89,12 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
     }
   }
 
-  // The same for a fast path, which returns false, having done nothing, if the call needs more.
+  // As `transfer`, for a fast path. Returns false, having done nothing, if the call needs more.
   template <Side Which, class Body>
   static bool try_transfer(fid_ep* handle, Body body) noexcept {
     Endpoint& endpoint = of(handle);
     OptionalLock& lock = endpoint.worker_.lock;
-    // Two copies, so that neither has to find out how it entered.
+    // `body` is inlined twice, so that neither copy has to test how the lock was entered.
     if (lock.try_enter_alone()) [[likely]] {
       const bool is_done = endpoint.can_report_[Which] && body(endpoint);
       lock.leave_alone();
@@ -104,7 +105,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
     return endpoint.can_report_[Which] && body(endpoint);
   }
 
-  // Nobody could ever learn that a buffer is free again.
+  // With no queue or counter, the application could never learn that its buffer is free again.
   void require_reporting(Side side, uint64_t flags) const {
     require(can_report_[side] || (flags & FI_INJECT) != 0, FI_ENOCQ,
             "no completion queue or counter is bound for this direction");
@@ -122,7 +123,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   Use<Domain> domain_;
   const inspect::Mpi mpi_;
   bool enabled_ = false;
-  // Both are false until it is enabled.
+  // By Side. Both are false until the endpoint is enabled.
   bool can_report_[2] = {};
   std::optional<Use<AddressVector>> vector_;
   std::optional<Use<EventQueue>> event_queue_;
@@ -130,7 +131,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
   std::vector<Use<Counter>> counters_;
   core::Worker::Options options_;
   core::Worker worker_;
-  // Before the endpoint is enabled, nothing would answer.
+  // Made by fi_enable, since nothing would answer keel-info before then.
   std::optional<inspect::Responder> responder_;
 };
 
@@ -143,7 +144,7 @@ inline bool is_buffer(const void* data, size_t size) {
   return (data != nullptr || size == 0) && size <= kLargestMessage;
 }
 
-// Both check the caller's pointers and lengths.
+// Both overloads check the caller's pointers and lengths.
 inline IoList buffer_of(const void* data, size_t size) {
   require(is_buffer(data, size), FI_EINVAL, "the buffer is null or its length is absurd");
   return {data, size};

@@ -51,7 +51,7 @@ int release_monitor(fid_mem_monitor* hooks) {
   });
 }
 
-// Here and below, visitors run without the lock, so that they may call back in.
+// Here and below, callbacks run with no lock held, so that they may call into keel.
 int each_counter(fid_domain* handle, void (*visit)(const char*, uint64_t, void*), void* argument) {
   return guarded([&] {
     require(visit != nullptr, FI_EINVAL, "visit is null");

@@ -10,7 +10,7 @@ class Fabric : public Object<Fabric, fid_fabric, FI_CLASS_FABRIC> {
   explicit Fabric(void* context);
   ~Fabric();
 
-  // That one if it is open, or for null the oldest that is. Otherwise null.
+  // Returns `wanted` if it is open, or the oldest open fabric if `wanted` is null. Otherwise null.
   static Fabric* find(const fid_fabric* wanted);
   static void* extension(const char* name);
 };

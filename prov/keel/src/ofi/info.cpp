@@ -47,7 +47,7 @@ const Attributes& or_empty(const Attributes* attributes) {
   return attributes != nullptr ? *attributes : kEmpty;
 }
 
-// The core frees these with free().
+// libfabric frees the copy with free().
 template <class T>
 T* copy_of(const T* data, size_t size) {
   void* copy = std::malloc(size);
@@ -151,10 +151,10 @@ void echo(const Enum& asked, Enum& given, int fallback) {
 
 constexpr int kDeviceMrMode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED;
 
-// No mode bit is needed. Those that choose how regions are addressed, and the one that lets a
-// device pin them, are taken if offered, except with FI_RMA_EVENT: programs that count events per
-// region, upstream's fi_multi_mr among them, offer every bit and then use keys and offsets of their
-// own.
+// keel needs no mode bit. It takes those of kDeviceMrMode that are offered, which choose how
+// regions are addressed and let a device pin them. With FI_RMA_EVENT it takes none: programs that
+// count events per region, upstream's fi_multi_mr among them, offer every bit and then use keys and
+// offsets of their own.
 int answer_mr_mode(int offered, uint64_t caps) {
   if (offered == kBasicMrMode || offered == kScalableMrMode) return offered;
   return (caps & FI_RMA_EVENT) != 0 ? 0 : offered & kDeviceMrMode;
@@ -240,7 +240,7 @@ Address answer_addresses(const char* node, const char* service, uint64_t flags,
   need(format == FI_FORMAT_UNSPEC || format == FI_SOCKADDR || format == FI_SOCKADDR_IN ||
            format == FI_SOCKADDR_IN6,
        "addr_format", "must be unspecified, FI_SOCKADDR, FI_SOCKADDR_IN or FI_SOCKADDR_IN6");
-  // A node or service takes the place of one of the two hints, which is then not even read.
+  // A node or service replaces the src_addr or dest_addr hint, which is then not even read.
   const auto chosen = [&](bool is_source, const void* bytes, size_t size) {
     return (node != nullptr || service != nullptr) && is_source == ((flags & FI_SOURCE) != 0)
                ? resolve_address(format, node, service, (flags & FI_NUMERICHOST) != 0)
@@ -264,7 +264,8 @@ bool can_stand_for(const Domain& open, const fi_domain_attr& asked, const fi_inf
   const fi_domain_attr& given = *info.domain_attr;
   const bool gets_keys = Domain::gets_device_keys(info);
   if (!open.suits(info)) return false;
-  // Its messages' domain comes first, and would cost its RMA the device's keys.
+  // Open MPI opens its domain for messages first. Sharing that one for RMA could cost the RMA the
+  // device's keys.
   if (asked.domain != nullptr)
     return asked.domain == &open && (open.mr_mode & ~Domain::mr_bits_of(asked.mr_mode)) == 0 &&
            (open.resources.cache() == nullptr || open.has_device_keys || !gets_keys);
@@ -293,7 +294,7 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
   const fi_info& asked = or_empty(hints);
   return guarded([&] {
     try {
-      // Earlier versions have shorter structures. MVAPICH asks for any with 0.
+      // Earlier versions have shorter structures. MVAPICH passes 0 to mean any version.
       need(version == 0 || version >= FI_VERSION(1, 5), "the API version", "must be 1.5 or later");
       // Utility providers ask for other types, and would be listed ahead of us if we answered.
       const int type = enum_value(or_empty(asked.ep_attr).type);
@@ -302,11 +303,12 @@ int get_info(uint32_t version, const char* node, const char* service, uint64_t f
       check_may_offer(or_empty(asked.fabric_attr));
       const Settings settings = current_settings();
 
-      // Only the core knows how large its structures are.
+      // Only libfabric knows how large its structures are.
       std::unique_ptr<fi_info, void (*)(fi_info*)> given(fi_allocinfo(), fi_freeinfo);
       if (!given) return -FI_ENOMEM;
       // MPICH first asks with no hints, and then for the capabilities and the MR mode of that
-      // answer. They must let a device serve RMA alone, and be the same on a node that has none.
+      // answer. So both must let a device serve RMA alone, and be the same on a node with no
+      // device.
       given->caps = hints != nullptr ? answer_caps(asked) : kCaps & ~FI_RMA_EVENT;
       answer_transmit(or_empty(asked.tx_attr), *given);
       answer_receive(or_empty(asked.rx_attr), *given);

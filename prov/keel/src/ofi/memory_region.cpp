@@ -75,7 +75,7 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
   region_.keeps_pages = (domain.mr_mode & FI_MR_ALLOCATED) != 0;
   if (region_.keeps_pages) {
-    // A device neither counts, nor tells the endpoints of a domain apart.
+    // A device neither counts accesses, nor tells the endpoints of a domain apart by auth_key.
     pin(domain.has_device_keys && region_.access != 0 && (flags & FI_RMA_EVENT) == 0 &&
         !region_.auth_key.present());
   } else {
@@ -115,7 +115,7 @@ MemoryRegion::~MemoryRegion() {
 
 int MemoryRegion::control(int command, void* argument) const {
   if (command == FI_ENABLE) return 0;
-  // A pinned region keeps the pages that it had, and any other has none to bring up to date.
+  // A pinned region keeps the pages that it had. An unpinned one has nothing to refresh.
   if (command == FI_REFRESH) return region_.desc == memory::Desc::none ? 0 : -FI_ENOSYS;
   if (command != FI_GET_RAW_MR) return -FI_ENOSYS;
   const auto& call =

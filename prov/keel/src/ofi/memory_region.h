@@ -1,5 +1,5 @@
-// fid_mr. Under FI_MR_ALLOCATED a device may pin a region. Otherwise it is only a key, and its
-// pages are pinned by the cache, which may let them go.
+// fid_mr. Under FI_MR_ALLOCATED a device may pin a region. Otherwise a region is only a key, and
+// its pages are pinned by the registration cache, which may unpin them.
 #pragma once
 
 #include "ofi/counter.h"

@@ -7,7 +7,8 @@ namespace {
 // Applications pass the kind of the call among its flags, too.
 constexpr uint64_t kOwnMessageFlags = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kProbeFlags = FI_PEEK | FI_CLAIM | FI_DISCARD;
-// MPICH passes FI_REMOTE_CQ_DATA to its probes. A receive always meets the highest level.
+// MPICH passes FI_REMOTE_CQ_DATA to its probes. A receive always meets the highest completion
+// level.
 constexpr uint64_t kReceiveFlags = FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | kCompletionLevels;
 
 ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::SendCall& message) {
@@ -27,13 +28,14 @@ ssize_t send(Endpoint& endpoint, fi_addr_t to, const proto::SendCall& message) {
   });
 }
 
-// `Extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` counts. Each call gets a
-// copy of the fast path, in which its flags are known.
+// `Extra` has the kind of the message, and FI_REMOTE_CQ_DATA if `data` is to be sent. Each fi_*
+// call gets its own copy of the fast path, in which those flags are constants.
 template <uint64_t Extra, bool AnyLink = false>
 [[gnu::flatten]] ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc,
                                      fi_addr_t to, uint64_t tag, uint64_t data, void* context);
 
-// A call to a device makes a function save registers, so a job on one node has a copy without it.
+// Calling a network link makes a function save registers. So only this copy of the fast path does,
+// and a job on one node never uses it.
 template <uint64_t Extra>
 [[gnu::flatten, gnu::noinline]] ssize_t send_by_any_link(fid_ep* handle, const void* buffer,
                                                          size_t size, void* desc, fi_addr_t to,
@@ -52,7 +54,8 @@ ssize_t send_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc,
            endpoint.worker().try_send<AnyLink>(
                to, {{buffer, size}, tag, data, context, implied_send_flags(endpoint, Extra)});
   };
-  // One comparison passes a null buffer if it is empty, and any other that is small.
+  // One comparison rejects a null buffer that is not empty. Any other buffer passes if it is small,
+  // since its address is then larger than its size.
   if (size <= reinterpret_cast<uintptr_t>(buffer) &&
       Endpoint::try_transfer<kTransmitSide>(handle, try_send)) [[likely]]
     return 0;

@@ -8,7 +8,7 @@
 namespace keel::ofi {
 namespace {
 
-// The attributes point into the facts.
+// The attributes' strings point into `facts`.
 struct NicObject : fid_nic {
   explicit NicObject(Nic own_facts);
 
@@ -66,7 +66,7 @@ NicObject::NicObject(Nic own_facts) : fid_nic{}, facts(std::move(own_facts)) {
           facts.is_active ? FI_LINK_UP : FI_LINK_DOWN, or_null(facts.link_layer)};
 }
 
-// The core appends this to what fi_tostr says of an fi_info, and leaves the appending to us.
+// fi_tostr calls this with its text for the fi_info so far, to which we must append.
 int NicObject::describe(char* text, size_t size) const {
   const size_t used = strnlen(text, size);
   std::snprintf(text + used, size - used,

@@ -43,14 +43,14 @@ class Object : public Fid {
     return handle != nullptr && handle->ops == &operations_ ? &of(handle) : nullptr;
   }
 
-  // An object that is named by others cannot be closed before them.
+  // Counts the Use objects that refer to this one. It cannot be closed while there are any.
   std::atomic<unsigned> dependents{0};
 
  protected:
   explicit Object(void* context) : Fid{} { this->fid = {Class, context, &operations_}; }
   ~Object() = default;
 
-  // `Self` hides those that it supports.
+  // Defaults. `Self` hides each with its own if it supports the call.
   static int bind(struct fid* /*other*/, uint64_t /*flags*/) { return -FI_ENOSYS; }
   static int control(int /*command*/, void* /*argument*/) { return -FI_ENOSYS; }
   static void* extension(const char* /*name*/) { return nullptr; }
@@ -125,7 +125,7 @@ T& required(T* pointer, const char* complaint) {
   return *pointer;
 }
 
-// Newer headers add values, which a C++ enum from ours may not hold.
+// Reads an enum as an int, since newer headers add values that the enum in ours may not hold.
 template <class Enum>
 int enum_value(const Enum& field) {
   int value = 0;

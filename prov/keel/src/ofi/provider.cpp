@@ -21,12 +21,12 @@ fi_provider provider = {
     .getinfo = get_info,
     .fabric = [](fi_fabric_attr* /*attributes*/, fid_fabric** fabric,
                  void* context) { return open_object<Fabric>(fabric, context); },
-    // Runs at exit, after our own static objects have gone; so we have none with a destructor.
+    // Runs at exit, after static destructors. So keel has no static object with a destructor.
     .cleanup = Domain::at_exit,
 };
 
 const char* look_up(const SettingSpec& spec) {
-  // libfabric would read the size in its own variables without the suffix.
+  // A variable of libfabric's own is read directly, since libfabric would ignore a size's suffix.
   if (spec.parameter == nullptr) return std::getenv(spec.variable);
   char* text = nullptr;
   return fi_param_get_str(&provider, spec.parameter, &text) == 0 ? text : nullptr;
@@ -62,7 +62,7 @@ extern "C" __attribute__((visibility("default"))) fi_provider* fi_prov_ini() {
   // A provider that claims an older version than the application asks for is skipped.
   provider.fi_version = fi_version();
   keel::log::attach(&provider);
-  // Strings all, because libfabric's own parsers take "64k" for 64.
+  // All are strings, because libfabric's own parsers take "64k" for 64.
   for (const keel::SettingSpec& spec : keel::setting_specs())
     if (spec.parameter != nullptr)
       fi_param_define(&provider, spec.parameter, FI_PARAM_STRING, "%s. Accepts %s (default: %s)",

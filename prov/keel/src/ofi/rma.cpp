@@ -36,7 +36,7 @@ ssize_t start(Endpoint& endpoint, const IoList& local, const fi_msg_rma& call, u
   return endpoint.worker().submit(request);
 }
 
-// `extra` has the direction, and FI_REMOTE_CQ_DATA if `data` counts.
+// `extra` has the direction, and FI_REMOTE_CQ_DATA if `data` is to be sent.
 [[gnu::flatten]] ssize_t move_buffer(fid_ep* handle, const void* buffer, size_t size, void* desc,
                                      fi_addr_t peer, uint64_t address, uint64_t key, uint64_t data,
                                      void* context, uint64_t extra) {

@@ -40,7 +40,7 @@ void check_may_offer(const fi_fabric_attr& asked) {
               "serves it only if asked; start it with keel-run");
 }
 
-// Open MPI 5.0.10 would take another library's for its own, and close them.
+// Open MPI 5.0.10 would take another library's fabric and domain for its own, and close them.
 bool may_name_open_objects() { return variable("OMPI_COMM_WORLD_SIZE").empty(); }
 
 }  // namespace keel::ofi

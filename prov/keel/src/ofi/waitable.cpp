@@ -39,7 +39,7 @@ Waitable::Waitable(Domain& domain, int wait_object, proto::Wakeup& wakeup)
       gate_membership_(domain.resources.bias, workers_.gate),
       wait_object_(wait_object) {}
 
-// Only a region's counter can close before the endpoints that it drives.
+// Only a counter that was bound to a region can close before the endpoints that it drives.
 Waitable::~Waitable() { domain_->workers.unsubscribe(workers_); }
 
 bool Waitable::may_sleep_unless(const std::function<bool()>& ready) {

@@ -12,7 +12,7 @@ namespace keel::ofi {
 bool wants_descriptor(int wait_object);
 // Answers FI_GETWAIT and FI_GETWAITOBJ. A negative descriptor means that there is none.
 int describe_wait_object(int command, void* argument, int wait_object, int fd);
-// Ends the strerror calls: copies the text if the caller gave room for it.
+// For the strerror calls: returns a copy of the text if the caller gave room, or else the text.
 const char* give_text(const char* text, char* copy, size_t size);
 
 class Deadline {
@@ -43,20 +43,21 @@ class Waitable {
   int describe_wait(int command, void* argument) const {
     return describe_wait_object(command, argument, wait_object_, workers_.wait_fd());
   }
-  // The caller must hold no lock, since it may yield.
+  // The caller must hold no lock, since this may yield the core.
   void pace(bool worked) { worked ? pacer_.busy() : pacer_.idle(workers_.idle_cost()); }
   Pacer& pacer() { return pacer_; }
-  // For fi_trywait. Both run `ready` under the wakeup's lock.
+  // For fi_trywait. It runs `ready` under the wakeup's lock.
   bool may_sleep_unless(const std::function<bool()>& ready);
   enum class OnSignal { go_on, end };
-  // Returns whether it came true in time.
+  // Returns whether `ready`, which runs under the wakeup's lock, came true in time.
   bool wait(int timeout_ms, OnSignal on_signal, const std::function<bool()>& ready);
 
  private:
   Use<Domain> domain_;
   proto::Wakeup& wakeup_;
   core::WorkerSet workers_;
-  // After the set, whose gate is switched on if the wakeup's lock is.
+  // After `workers_`, whose gate begins switched on only if the wakeup's lock is. A Member may
+  // switch that lock on.
   LockBias::Member membership_;
   LockBias::Member gate_membership_;
   const int wait_object_;
