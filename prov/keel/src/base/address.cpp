@@ -23,9 +23,10 @@ constexpr std::string_view kScheme = "fi_keel://";
 
 // Flags that say how the fields of an encoded address are used.
 enum Form : uint8_t {
-  // Both leave no room for the node.
+  // kOneIpv6 and kFourIpv4 fill `Encoded::place`, and so leave the node out.
   kOneIpv6 = 32,
   kFourIpv4 = 64,
+  // `Encoded::secret` holds the id, since the address has no secret.
   kIdForSecret = 128,
   kForms = kOneIpv6 | kFourIpv4 | kIdForSecret,
 };
@@ -66,7 +67,7 @@ in_addr_t v4_of(const Ip& ip) {
   return v4;
 }
 
-// Consumes the text up to a separator, and that too.
+// Consumes the text through the next separator, and returns what came before the separator.
 std::string_view take_field(std::string_view& text, char separator) {
   const std::string_view field = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(field.size() + 1, text.size()));

@@ -33,9 +33,9 @@ struct Ip {
   sockaddr_storage with_port(uint16_t port) const;
   bool is_v4() const;
   bool is_unspecified() const;
-  // Whether it means "here" on every host: a loopback address or none.
+  // Whether the address means "this host" on every host: it is a loopback address, or none.
   bool is_relative() const;
-  // Whether it reaches this network namespace.
+  // Whether the address belongs to this network namespace.
   bool is_local() const;
   // Whether it means nothing beyond one link, as 169.254.0.1 and fe80::1 do.
   bool is_link_local() const;
@@ -72,15 +72,16 @@ struct Address {
   // Verbs and TCP listen at the same number.
   uint16_t port = 0;
   uint16_t reserved = 0;
-  // A digest of its `claim`, and so of the secret: a restarted process is a new peer. 0 in an
-  // address made from a host and a service.
+  // A digest of `claim()`, and so of the secret: a restarted process is a new peer. 0 in an address
+  // made from a host and a service.
   uint64_t id = 0;
-  // 0 if it is not known. With an id, that may yet be this node.
+  // The `this_node()` of the endpoint's host, or 0 if unknown. An address that has an id and no
+  // node may still be on this node.
   uint64_t node = 0;
   Ip ip;
   // If `ip` is IPv4, the endpoint's other IPv4 addresses, and then zeros.
   std::array<in_addr_t, kMostIps - 1> more_ips{};
-  // Random. Knowing it shows that one was given the address. All zeros where it is left out.
+  // Random. A peer that knows the secret was given the address. All zeros where it is left out.
   Secret secret{};
   uint16_t padding = 0;
 
@@ -92,26 +93,26 @@ struct Address {
 
   bool has(Flags flag) const { return (flags & flag) != 0; }
   bool has_secret() const { return secret != Secret(); }
-  // Anyone may know an id. An initiator shows that it is its own with this digest of its secret,
-  // which lets nobody connect to it.
+  // A digest of the secret. Anyone may know an id, so an initiator proves that the id is its own by
+  // showing the claim. A claim does not let its holder connect to the initiator.
   uint64_t claim() const;
   static uint64_t id_for(uint64_t claim);
-  // What an endpoint gives one peer in place of its secret, so that the peer can connect back; and
-  // whether `secret` is such a ticket.
+  // What an endpoint gives one peer in place of its secret, so that the peer can connect back.
   Secret ticket_for(uint64_t peer_id) const;
+  // Whether `secret` holds such a ticket instead of the endpoint's own secret.
   bool has_ticket() const;
-  // As handshakes carry it.
+  // The form that handshakes carry.
   Address without_secret() const;
   bool may_be_on(uint64_t other_node) const { return node == other_node || (node == 0 && id != 0); }
 
   // The best first.
   std::vector<Ip> ips() const;
-  // Does nothing if it is there already or has no room.
+  // Does nothing if `another` is listed already or does not fit. Only IPv4 addresses form a list.
   void add_ip(const Ip& another);
 
   // Equal for two addresses that lead to the same service.
   uint64_t service_key() const;
-  // As fi_getname gives it. Some programs have room for no more.
+  // The form that fi_getname gives. Some programs have no room for more than 32 bytes.
   using Bytes = std::array<uint8_t, 32>;
   Bytes to_bytes() const;
 

@@ -23,8 +23,9 @@ Crowding::Usage Crowding::Usage::of_this_thread() noexcept {
 
 bool Crowding::is_due(Nanos time) const noexcept { return time - sampled_at_ >= kSamplingWindow; }
 
-// A half is not yet a crowd, since the other half may be our own thread's. A thread that has slept
-// tells nothing by how little it ran, but it has left the crowd if nobody took its core.
+// 50% of a core is not oversubscription: our progress thread may have the rest. A thread that often
+// sleeps runs little anyway, so its share proves nothing. A thread that was never preempted has its
+// core to itself.
 void Crowding::judge(Nanos time, const Usage& usage) noexcept {
   const Nanos elapsed = time - std::exchange(sampled_at_, time);
   const Usage before = std::exchange(last_, usage);

@@ -11,7 +11,7 @@ namespace keel {
 
 class Crowding {
  public:
-  // In a crowd, a process that is silent for less than this is probably waiting for its turn.
+  // On an oversubscribed core, a process that is silent for less than this is probably descheduled.
   static constexpr Nanos kLongestTurn = 50 * kMillisecond;
 
   // What the calling thread has had of its core so far.
@@ -24,8 +24,9 @@ class Crowding {
     long preemptions = 0;
   };
 
-  // The second takes a sample whenever the first says that one is due.
+  // Whether it is time to call `judge`.
   bool is_due(Nanos time) const noexcept;
+  // Updates `is_crowded` from the change in `usage` since the previous call.
   void judge(Nanos time, const Usage& usage) noexcept;
 
   // Any thread may ask. It is only a hint.

@@ -14,8 +14,9 @@ namespace keel {
 
 std::string format(const char* pattern, ...) __attribute__((format(printf, 1, 2)));
 
-// Thrown while setting things up, and passed by value on the data path. Making or copying one
-// never throws, so it can report a lack of memory. Its text is then the code's usual one.
+// Thrown while setting things up, and passed by value on the data path. Making or copying one never
+// throws, so it can report a lack of memory. Without memory for the text, `what` returns
+// fi_strerror of the code.
 class Error : public std::exception {
  public:
   Error() = default;

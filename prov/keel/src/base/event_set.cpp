@@ -63,7 +63,7 @@ void Timer::set(Nanos delay) const {
   timerfd_settime(timer_.get(), 0, &setting, nullptr);
 }
 
-// epoll_wait would also be interrupted when the process is stopped and continued.
+// Uses poll, because epoll_wait also fails with EINTR when the process is stopped and continued.
 bool await_readable(int fd, int timeout_ms) {
   pollfd readable{fd, POLLIN, 0};
   return poll(&readable, 1, timeout_ms) >= 0 || errno != EINTR;

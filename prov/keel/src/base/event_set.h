@@ -17,12 +17,12 @@ class EventSet {
   EventSet();
 
   void add(int fd, uint64_t tag = 0);
-  // The member is reported once for each event, whether or not anyone takes that from it.
+  // The descriptor is reported once for each event, whether or not anyone reads from it.
   void add_edge_triggered(int fd, uint64_t tag);
   void change(int fd, uint32_t events, uint64_t tag);
   void remove(int fd);
   bool has_readable() const;
-  // Until a member is readable, to the nanosecond. With no timeout it waits for ever.
+  // Waits until a member is readable. The timeout has nanosecond resolution; none means for ever.
   void wait_precisely(std::optional<Nanos> timeout) const;
   // Fills the front of `room` with the members that are ready now, and returns that part.
   std::span<epoll_event> take(std::span<epoll_event> room) const;

@@ -19,11 +19,13 @@ std::atomic<uint64_t> marked[kDescriptorLimit / 64];
 std::atomic<int> words_used{0};
 unsigned generation = 0;
 
-// Each side counts itself and then reads the other's count, in sequentially consistent steps.
+// A fork increments `forks` and then reads `guards`; a ForkGuard does the reverse. All four steps
+// are sequentially consistent, so at least one side sees the other.
 std::atomic<unsigned> forks{0};
 std::atomic<unsigned> guards{0};
 
-// A fork from a signal handler may hold a lock that the guard's owner is waiting for.
+// The wait has a limit: a fork from a signal handler may hold a lock that a ForkGuard's owner is
+// waiting for.
 void await_guards() {
   ++forks;
   const Nanos deadline = now() + kSecond;

@@ -23,7 +23,7 @@ uint64_t hash_bytes(const void* data, size_t size);
 // 64 bytes, or none.
 using Digest = std::array<uint8_t, 16>;
 Digest digest_of(std::span<const std::byte> data, std::span<const std::byte> key = {});
-// Takes the same time wherever they differ.
+// Compares in constant time.
 bool is_same_digest(const Digest& one, const Digest& other);
 
 // From the kernel.

@@ -47,7 +47,7 @@ class IdTable {
   };
 
   std::vector<Slot> slots_;
-  // The free list ends at the number of slots.
+  // Head of the free list, which ends at the index `slots_.size()`.
   uint32_t first_free_ = 0;
 };
 

@@ -17,10 +17,10 @@ struct Interface {
   unsigned flags = 0;
   // 0 if the driver does not say.
   unsigned megabits = 0;
-  // It shows signs of leading to other hosts.
+  // The kernel knows of a neighbour or a router on this interface.
   bool is_lively = false;
 
-  // Whether FI_KEEL_IFACE, with that text, has it.
+  // Whether `list`, a value of FI_KEEL_IFACE, has this interface's name or IP address.
   bool is_named(std::string_view list) const;
   bool has_in_subnet(const Ip& other) const { return is_in_subnet(other, ip, netmask); }
 };

@@ -6,7 +6,7 @@
 
 namespace keel {
 
-// An element can leave its list without naming it, and does so when it is destroyed.
+// An element can unlink itself without knowing its list, and does so when it is destroyed.
 using ListHook =
     boost::intrusive::list_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
 
@@ -14,7 +14,7 @@ template <class T, ListHook T::*Hook = &T::hook>
 using List = boost::intrusive::list<T, boost::intrusive::member_hook<T, ListHook, Hook>,
                                     boost::intrusive::constant_time_size<false>>;
 
-// The same for elements that inherit their hook, which derived types can then share.
+// Like ListHook, but a base class, so that derived types can share one hook.
 using BaseHook =
     boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
 
@@ -22,11 +22,12 @@ template <class T>
 using Queue = boost::intrusive::list<T, boost::intrusive::base_hook<BaseHook>,
                                      boost::intrusive::constant_time_size<false>>;
 
-// The same for elements that are kept in the order of a key, which several may share.
+// Like ListHook, but for an Index: a tree ordered by a key that several elements may share.
 struct SetHook
     : boost::intrusive::set_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>,
                                         boost::intrusive::optimize_size<true>> {
-  // The colour is a bit of a pointer. Boost leaves it unset, and memcheck then distrusts the rest.
+  // The node's colour is stored in a bit of its parent pointer. Boost leaves that bit unset, and
+  // memcheck then takes the whole pointer for uninitialised.
   SetHook() { hooktags::node_traits::set_color(this_ptr(), hooktags::node_traits::red()); }
 };
 template <class T, class Key, Key T::*Member>

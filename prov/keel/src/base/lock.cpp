@@ -64,7 +64,7 @@ bool LockBias::is_supported() noexcept {
 
 void LockBias::prepare() noexcept { membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED); }
 
-// Returns whether the lock was switched off.
+// Sets the mode that the bias now calls for. Returns whether the previous mode was `off`.
 bool LockBias::switch_one(Member& member) const {
   using Mode = OptionalLock::Mode;
   const Mode mode = is_revoked_ && member.is_outermost_ && !is_given_up_ ? Mode::borrowed
@@ -124,7 +124,8 @@ void LockBias::give_up() noexcept {
   switch_all();
 }
 
-// Whoever keeps the mutex for long has switched the locks on already.
+// Giving up on the mutex is safe: a thread that keeps it for long has switched the locks on
+// already.
 void LockBias::give_up_at_exit() noexcept {
   is_given_up_ = true;
   const Nanos deadline = now() + kWaiterPatience;

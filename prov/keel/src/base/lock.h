@@ -10,8 +10,8 @@
 namespace keel {
 
 // A spin lock for short sections. Where the application promises one thread at a time, it is
-// switched off, and only records with plain stores that a thread is inside. A LockBias can switch
-// it on for a while, which makes it a biased lock.
+// switched off, and only records with plain stores that a thread is "inside alone". A LockBias can
+// switch it on for a while, which makes it a biased lock.
 class OptionalLock {
  public:
   constexpr explicit OptionalLock(bool enabled) : mode_(enabled ? Mode::on : Mode::off) {}
@@ -24,15 +24,16 @@ class OptionalLock {
   }
   // Acquire, to see what a thread wrote while it was inside alone.
   bool try_lock() { return inside_.load(std::memory_order_acquire) == nullptr && take(); }
-  // While a thread is inside alone, no other takes the lock, so it may clear both. The second store
-  // follows the release, so taking a lock does not make it safe to destroy it.
+  // Clears both `is_held_` and `inside_`, which is safe because no other thread takes the lock
+  // while one is inside alone. The store to `inside_` follows the release of `is_held_`, so taking
+  // a lock does not make it safe to destroy it.
   void unlock() {
     is_held_.store(false, std::memory_order_release);
     leave_alone();
   }
 
-  // For a fast path, which has another way to go if both fail. The first fails whenever the lock is
-  // switched on, and is undone by `leave_alone`.
+  // For a fast path that can fall back on `lock`. Fails whenever the lock is switched on. A success
+  // is undone by `leave_alone`.
   bool try_enter_alone() {
     if (mark_inside()) [[likely]]
       return true;
@@ -40,6 +41,7 @@ class OptionalLock {
     return false;
   }
   void leave_alone() { inside_.store(nullptr, std::memory_order_release); }
+  // Also for a fast path. Succeeds only if the mode is `on` and the lock is free.
   bool try_enter_shared() { return mode_.load(std::memory_order_relaxed) == Mode::on && take(); }
 
   // Hints, for a thread that gives way to others.
@@ -48,19 +50,20 @@ class OptionalLock {
            is_held_.load(std::memory_order_relaxed);
   }
   bool looks_wanted() const { return waiters_.load(std::memory_order_relaxed) != 0; }
-  // Whether the next `lock` will switch it off.
+  // Whether the next call of `lock` will switch the lock off.
   bool is_returned() const { return mode_.load(std::memory_order_relaxed) == Mode::returned; }
   bool is_borrowed() const { return mode_.load(std::memory_order_relaxed) == Mode::borrowed; }
 
  private:
   friend class LockBias;
 
-  // `borrowed` is on for the background thread, and the application waits until it is returned.
-  // `returned` is on, until the application next locks it and switches it off itself. Another
-  // thread cannot: its last `lock` may have erased the mark of an application that is entering.
+  // In `borrowed` the lock is on for the background thread, and the application waits for that mode
+  // to end. In `returned` the lock is on until the application next calls `lock`, which switches it
+  // off. No other thread may do that: its own last `lock` may have cleared `inside_` just as the
+  // application was entering.
   enum class Mode : uint8_t { off, on, borrowed, returned };
 
-  // It takes one instruction.
+  // Identifies the calling thread in one instruction.
   static const void* this_thread() { return __builtin_thread_pointer(); }
   // Returns whether the lock is switched off.
   bool mark_inside() {
@@ -83,9 +86,9 @@ class OptionalLock {
 // it takes any of them, and restores it before it sleeps. A control call does both by a Visit.
 class LockBias {
  public:
-  // It ignores a lock that is switched on already. No thread may be using the lock yet.
-  // At an outermost lock, the application asks for the bias back and waits. Otherwise it would pay
-  // for every call while the background thread is descheduled.
+  // Puts a lock under the bias, unless the lock is switched on already. No thread may be using the
+  // lock yet. At an outermost lock, the application asks for the bias back and waits. Otherwise it
+  // would pay for atomic operations in every call while the background thread is descheduled.
   class Member {
    public:
     Member(LockBias& bias, OptionalLock& lock, bool is_outermost = false);
@@ -102,8 +105,9 @@ class LockBias {
     ListHook hook_;
   };
 
-  // While it exists the locks are switched on, so its thread may take them beside any other. It
-  // costs a system call only if one of them has been used since the last.
+  // While a Visit exists the locks are switched on, so its thread may take them alongside any other
+  // thread. It costs a system call only if the application has used a lock since the previous
+  // Visit.
   class Visit {
    public:
     // The thread must hold no member's lock, unless it is within another Visit.
@@ -120,16 +124,19 @@ class LockBias {
   static bool is_supported() noexcept;
   // Switches every lock on for good. No thread may be using one.
   void give_up() noexcept;
-  // The same for a process that exits, where one may. It waits only briefly for such a thread,
-  // which may be the caller's own, so the caller must then use `try_lock`.
+  // Like `give_up`, for a process that exits while a thread may be inside a lock. It waits only
+  // briefly for that thread, which may be the caller's own, so the caller must then use `try_lock`.
   void give_up_at_exit() noexcept;
 
-  // These are for the background thread. The first may take some milliseconds, and spares `revoke`
-  // that wait. `revoke` returns false if `stop` was set before the application had left its locks.
+  // The four calls below are for the background thread.
+  //
+  // Registers for membarrier. That may take some milliseconds, which `revoke` is then spared.
   static void prepare() noexcept;
+  // Switches the locks on. Returns false if `stop` was set before the application had left them.
   bool revoke(const std::atomic<bool>& stop) noexcept;
+  // Whether another thread is waiting for one of the locks.
   bool is_wanted() noexcept;
-  // Returns once the application, if it was waiting for that, has gone on.
+  // Undoes `revoke`, and then waits briefly for any thread that wants a lock to get it.
   void restore() noexcept;
 
  private:

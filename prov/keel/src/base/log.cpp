@@ -20,8 +20,9 @@
 namespace keel::log {
 namespace {
 
-// These leave room for libfabric's prefix; and the second for a signature too.
+// Leaves room for libfabric's prefix.
 constexpr size_t kLongestPiece = kLongestLine - 80;
+// Also leaves room for the signature, " [host=... pid=... rank=...]".
 constexpr size_t kLongestUnsigned = kLongestPiece - 110;
 
 const fi_provider* attached_provider = nullptr;
@@ -48,7 +49,7 @@ void defer(Destination destination, std::string_view line, Level level = Level::
   try {
     auto& deferred = per_process<Deferred>();
     const std::lock_guard guard(deferred.mutex);
-    // Lines must not crowd out more urgent ones.
+    // Each more urgent destination has a higher limit, so that lesser lines cannot use up its room.
     if (deferred.lines.size() < (static_cast<size_t>(destination) + 1) * Deferred::kMostLines) {
       deferred.lines.push_back({destination, level, std::string(line)});
     } else {
@@ -56,7 +57,7 @@ void defer(Destination destination, std::string_view line, Level level = Level::
     }
     has_deferred = true;
   } catch (const std::bad_alloc&) {
-    // As for any line that there is no memory for.
+    // The line is dropped.
   }
 }
 
@@ -79,7 +80,8 @@ class Warning {
     for (const char each : more.substr(0, sizeof text_ - 1 - size_))
       text_[size_++] = static_cast<unsigned char>(each) < ' ' ? ' ' : each;
   }
-  // Null if this process has had it already. With the table full, it takes an old line's place.
+  // Appends the signature and returns the text, or null if `seen` has this text's hash already. If
+  // `seen` is full, the hash replaces an older one.
   const char* signed_once(std::span<std::atomic<uint64_t>> seen) {
     // The signature has room, however many values were added.
     size_ = std::min(size_, kLongestUnsigned);
@@ -137,7 +139,8 @@ void attach(const fi_provider* provider) {
 }
 
 bool is_enabled(Level level) noexcept {
-  // Asking may call the application's logger too, so that waits until the line is written.
+  // fi_log_enabled may call the application's logger, so a background thread leaves the question to
+  // `write_deferred`.
   if (is_background_thread()) return level != Level::debug || debugging;
   return attached_provider != nullptr &&
          fi_log_enabled(attached_provider, level_for(level), FI_LOG_CORE) != 0;
@@ -177,7 +180,7 @@ void tell_user(std::string_view line) noexcept {
 }
 
 void tell_if_set(std::string_view cause) noexcept {
-  // On that thread, getenv would race with the application's setenv.
+  // On a background thread, getenv would race with the application's setenv.
   if (is_background_thread()) return defer(Destination::user_if_set, cause);
   // Once for each setting, since every lost peer may have a cause of its own that names it.
   static std::atomic<uint64_t> told[64];

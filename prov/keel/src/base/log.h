@@ -45,12 +45,12 @@ void debug(const auto& line) noexcept {
 // what the user must hear: a wrong setting, or why a job stands still.
 // It adds the value of each setting that the line names.
 void tell_user(std::string_view line) noexcept;
-// The same for the cause of a refusal, but only if it names a setting that the user has set, here
-// or for the peer, and only the first time.
+// Like `tell_user`, for the cause of a refusal. It prints only if the cause names a setting that
+// the user has set, here or for the peer, and only once for each setting.
 void tell_if_set(std::string_view cause) noexcept;
 
-// The application may have its own logger behind libfabric's, so a background thread only keeps
-// its lines. This writes them, on a thread that the application has called us on.
+// The application may have its own logger behind libfabric's, so a background thread only queues
+// its lines. This writes them, and does nothing on a background thread.
 void write_deferred() noexcept;
 
 }  // namespace keel::log

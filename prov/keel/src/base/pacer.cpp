@@ -11,14 +11,16 @@
 namespace keel {
 namespace {
 
-// A yield that takes less has let no other task run. On some machines a lone one takes longer, so
-// the kernel's count of switches has the last word. Asking for it costs as much as a yield.
+// A yield that takes less than this has let no other task run. On some machines such a yield takes
+// longer, so the kernel's count of context switches decides. Reading that count costs as much as a
+// yield.
 constexpr Nanos kLoneYield = 2 * kMicrosecond;
 constexpr unsigned kYieldsPerCheck = 32;
-// One that takes longer still went to a task that computes. Yielding to that at every message
-// would cost a time slice each, whereas polling first costs it little.
+// A yield that takes longer than this went to a task that computes. Yielding to that task at every
+// message would cost a time slice each, whereas polling first costs the task little.
 constexpr Nanos kPollersYield = kMillisecond;
-// Work elsewhere may be another thread's, on another core, so it cannot put a yield off for ever.
+// The most yields in a row that are skipped because some pacer has seen work. That work may be
+// another thread's, on another core, so it must not put a yield off for ever.
 constexpr unsigned kMostSkips = 8;
 
 // A thread polls its queues in turn, so they share this many idle polls between two yields.
@@ -30,19 +32,20 @@ unsigned most_patience() {
   return std::max(kMostPolls / pacers.load(std::memory_order_relaxed), kLeastShare) - 1;
 }
 
-// All pacers' yields, and the thread that made the last. Races cost only a needless yield.
+// The number of yields by all pacers, and the thread that yielded last. Races cost only a needless
+// yield.
 std::atomic<unsigned> yields{0};
 std::atomic<pthread_t> last_thread{};
 
 // Beside one task that computes, a yield gives the core away for a whole time slice, in which the
-// awaited message goes unread. It is then better to poll on, if messages come meanwhile. They do
-// not if that task is their sender, so this tries it and keeps score.
+// awaited message goes unread. It is then better to poll on, if messages come meanwhile. None come
+// if that task is their sender, so this class tries polling on, and scores the outcome.
 //
 // All pacers share it. Its numbers are only hints, so races do no harm.
 class Neighbour {
  public:
   void note_yield(Nanos start, Nanos elapsed) {
-    // A crowd of ranks takes less, since they yield too, or much more.
+    // Among many ranks on one core a yield is shorter, since they yield too, or much longer.
     if (elapsed < kPollersYield || elapsed > kLongestSlice) return void(slices_ = 0);
     if (++slices_ < kSlicesToTry || score_ > 0 || start < next_try_) return;
     score_ = 1;
@@ -98,8 +101,8 @@ Pacer::Pacer() {
 
 Pacer::~Pacer() { --pacers; }
 
-// A thread that polls several queues yields once a round, or some of its turns would go to
-// looking at an unused queue alone.
+// A thread that polls several queues yields once a round, or some of its time slices would go to
+// polling only an unused queue.
 bool Pacer::has_just_yielded_elsewhere() {
   const unsigned count = yields.load(std::memory_order_relaxed);
   if (yields_seen_.exchange(count, std::memory_order_relaxed) != count &&
@@ -126,12 +129,12 @@ void Pacer::yield() {
   set_polls_left(patience);
 }
 
-// Returns the new patience.
+// Returns the new patience: the number of idle polls before the next yield.
 unsigned Pacer::yield_and_judge(unsigned patience) {
   const bool checks = is_check_due_.exchange(false, std::memory_order_relaxed);
   const long before = checks ? switches() : 0;
-  // Far more switches than our own yields: the caller yields too, as Open MPI does in a crowd. Half
-  // of its turns would then end without a poll.
+  // Far more context switches than our own yields mean that the caller yields too, as Open MPI does
+  // when oversubscribed. Half of its time slices would then end without a poll.
   if (checks &&
       before - switches_at_check_.exchange(before, std::memory_order_relaxed) >
           kYieldsPerCheck * 3 / 2 &&

@@ -16,7 +16,7 @@ class Pacer {
 
   void busy() {
     set_polls_left(patience_.load(std::memory_order_relaxed));
-    // Read first, so that the line stays shared.
+    // Read first, so that the cache line stays shared.
     if (!has_any_worked_.load(std::memory_order_relaxed))
       has_any_worked_.store(true, std::memory_order_relaxed);
   }
@@ -43,7 +43,8 @@ class Pacer {
   std::atomic<unsigned> patience_{0};
   std::atomic<unsigned> skips_{0};
   std::atomic<unsigned> yields_seen_{0};
-  // The slow yields that are yet to be taken on trust.
+  // How many more slow yields are assumed to have run another task, before the kernel is asked
+  // again.
   std::atomic<unsigned> trusted_{0};
   std::atomic<bool> is_check_due_{false};
   std::atomic<long> switches_at_check_{0};

@@ -10,8 +10,8 @@
 
 namespace keel {
 
-// It is never destroyed, so it works during exit. A forked child gets a new one, since the
-// parent's may be locked and its threads are gone.
+// The object is never destroyed, so it works during exit. A forked child gets a new one, since the
+// parent's may be locked by a thread that the child lacks.
 template <class T>
 T& per_process() {
   struct Holder {
@@ -38,7 +38,7 @@ class Instances {
   static void remove(T& object) {
     with_all([&](std::vector<T*>& all) { std::erase(all, &object); });
   }
-  // None comes or goes until `use` returns.
+  // No object is added or removed until `use` returns.
   static auto with_all(auto use) {
     auto& instances = per_process<Instances>();
     const std::lock_guard guard(instances.mutex_);

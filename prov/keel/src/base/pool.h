@@ -50,13 +50,15 @@ class CellPool {
   struct Cell {
     Cell* next;
   };
-  // At the start of its own memory. The current slab's free cells are in `free_`, uncounted.
+  // The header at the start of each slab. The current slab's free cells are in the pool's `free_`,
+  // and still count as `taken`.
   struct alignas(64) Slab {
     Mapping memory;
     ListHook hook;
     Cell* free = nullptr;
-    // Cells that have been cut so far, and those of them that are not in `free`.
+    // Cells that have been cut from the slab so far.
     size_t cut = 0;
+    // Cut cells that are not in `free`.
     size_t taken = 0;
   };
 
@@ -85,7 +87,7 @@ class CellPool {
   List<Slab> partly_used_;
   List<Slab> unused_;
   size_t unused_count_ = 0;
-  // In a debug build.
+  // Counted only in a debug build.
   size_t cells_in_use_ = 0;
 };
 

@@ -33,20 +33,20 @@ struct Settings {
   bool use_shm = true;
   bool use_verbs = true;
   bool use_tcp = true;
-  // The user has listed it.
+  // FI_KEEL_TRANSPORTS lists verbs by name.
   bool names_verbs = false;
   std::string iface;
   std::optional<PortRange> port_range;
   std::optional<size_t> max_queue_pairs;
   size_t max_rails = 8;
-  // The sizes of striping are multiples of this. Only the simulation has another.
+  // The sizes used in striping are multiples of this. Only the simulation changes it.
   size_t stripe_unit = 4096;
   Nanos connect_timeout = 1500 * kMillisecond;
   Nanos peer_timeout = 900 * kSecond;
   std::optional<uint8_t> traffic_class;
   std::optional<uint8_t> service_level;
   std::string shm_dir = "/dev/shm";
-  // For an endpoint that is given none.
+  // For an endpoint whose program gives no auth_key.
   AuthKey auth_key;
   SingleCopy single_copy = SingleCopy::automatic;
   std::optional<size_t> eager_limit;
@@ -76,7 +76,7 @@ Settings load_settings(const std::function<const char*(const SettingSpec&)>& loo
 
 // The complaint about a name that is not a setting's.
 std::string unknown_setting(const std::string& name);
-// One for each FI_KEEL_* name in `environment` that is not a setting.
+// A complaint for each FI_KEEL_* name in `environment` that is not a setting.
 std::vector<std::string> unknown_settings(const char* const* environment);
 
 }  // namespace keel

@@ -37,7 +37,7 @@ std::string as_utf8(std::string bytes) {
   return bytes;
 }
 
-// The name may lack FI_KEEL_, and a line may be one of a shell's.
+// The name may lack FI_KEEL_, and may follow "export ", as in a shell script.
 const SettingSpec* spec_named(const std::string& written) {
   std::string name = lowered(written);
   if (name.starts_with("export ")) name = trimmed(std::string_view(name).substr(7));
@@ -48,7 +48,7 @@ const SettingSpec* spec_named(const std::string& written) {
   return nullptr;
 }
 
-// Without its quotes, or a comment that follows it. Nothing if the quotes are wrong.
+// The value without its quotes or a trailing comment. Nothing if the quotes are wrong.
 std::optional<std::string> value_in(std::string_view text) {
   if (text.starts_with('"') || text.starts_with('\'')) {
     const size_t end = text.find(text.front(), 1);
@@ -79,7 +79,7 @@ std::vector<std::string> SettingsFiles::usual_paths() {
   return paths;
 }
 
-// Of two threads that read them at once, one's result is dropped.
+// If two threads read the files at once, one thread's result is dropped.
 const SettingsFiles& SettingsFiles::usual() {
   const SettingsFiles* known = usual_files.load();
   if (known != nullptr) return *known;
@@ -91,7 +91,8 @@ const SettingsFiles* SettingsFiles::if_read() noexcept { return usual_files.load
 
 SettingsFiles::SettingsFiles(const std::vector<std::string>& paths) {
   for (const std::string& path : paths) {
-    // A process that has changed its user may not look into the first one's home.
+    // A failed stat is no error: a process that has changed its user may be denied the former
+    // user's home.
     struct stat facts {};
     if (stat(path.c_str(), &facts) != 0 || S_ISCHR(facts.st_mode)) continue;
     if (!S_ISREG(facts.st_mode) || std::cmp_greater(facts.st_size, kLongestSettingsFile))
@@ -103,7 +104,7 @@ SettingsFiles::SettingsFiles(const std::vector<std::string>& paths) {
   }
 }
 
-// The parser gets each line alone, since it keeps no line's number and refuses a name's second.
+// Boost's parser gets each line alone, since it keeps no line numbers and refuses a repeated name.
 void SettingsFiles::add_line(const std::string& text, const std::string& place) {
   const auto bad_line = [&](const std::string& cause) {
     return Error(FI_EINVAL, format("%s: %s in \"%.100s\"; write NAME = VALUE", place.c_str(),

@@ -1,4 +1,4 @@
-// Settings that stand in a site's file or a user's. The environment comes before both.
+// Settings from a site's file or a user's. The environment overrides both.
 #pragma once
 
 #include <map>
@@ -17,16 +17,17 @@ class SettingsFiles {
 
   // The site's, and then the user's.
   static std::vector<std::string> usual_paths();
-  // Those, read once for the process. Throws what the constructor does, and then tries again.
+  // The files at `usual_paths`, read once for the process. Throws what the constructor throws; the
+  // next call then tries again.
   static const SettingsFiles& usual();
-  // Null until that has succeeded. It allocates nothing.
+  // Null until `usual` has succeeded. It allocates nothing.
   static const SettingsFiles* if_read() noexcept;
 
-  // A later line comes before an earlier one. A file need not exist. Throws an Error that names the
-  // file and line if one cannot be read, or has a line that is no setting's name and value.
+  // A later line or file overrides an earlier one. A file need not exist. Throws an Error that
+  // names the file if it cannot be read, and the line too if that is not of the form NAME = VALUE.
   explicit SettingsFiles(const std::vector<std::string>& paths);
 
-  // Null if no line has it.
+  // Null if no line gives the setting a value.
   const Line* find(const SettingSpec& spec) const noexcept;
   // `from_environment` returns a variable's text, or null. Throws an Error that names a bad value,
   // and its line if it has one.

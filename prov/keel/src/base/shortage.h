@@ -15,7 +15,7 @@ constexpr Nanos kShortagePatience = 10 * kSecond;
 bool is_shortage(const Error& error);
 // The error for a shortage that has lasted, which names the resource.
 Error lasting_shortage(const Error& cause) noexcept;
-// Empty if nobody is calling. It throws only if somebody is, and a shortage is in the way.
+// Empty if no connection is pending. Throws only if one is, and a shortage prevents accepting it.
 UniqueFd accept_or_throw_shortage(const UniqueFd& listener, const char* action);
 
 // Times a run of failed attempts.
@@ -24,7 +24,7 @@ class ShortageTimer {
   // Failures further apart belong to different runs.
   explicit ShortageTimer(Nanos longest_gap = 3 * kSecond) : longest_gap_(longest_gap) {}
 
-  // Returns whether they have now failed for kShortagePatience.
+  // Returns whether the run of failures has now lasted for kShortagePatience.
   bool note_failure(Nanos time) {
     if (!last_ || time - *last_ > longest_gap_) first_ = time;
     last_ = time;

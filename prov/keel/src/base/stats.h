@@ -104,7 +104,8 @@ inline constexpr StatField kStatFields[] = {
 #undef KEEL_STAT
 };
 
-// For a worker that has gone: these say what there is now, and not what has happened.
+// For a worker that has closed. Gauges give a present level and not a total, so they no longer
+// count.
 inline Stats without_gauges(Stats stats) {
   stats.unexpected_bytes = stats.verbs_queue_pairs = stats.verbs_receive_bytes =
       stats.replay_bytes = stats.rails = 0;

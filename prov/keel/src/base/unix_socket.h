@@ -10,7 +10,7 @@
 
 namespace keel {
 
-// The process's id and the endpoint's follow it.
+// An inspection socket's name is this prefix, the process's id and the endpoint's id.
 constexpr const char* kInspectionPrefix = "@keel-inspect-";
 
 // Names that start with '@' are abstract.
@@ -30,11 +30,11 @@ class SocketName {
   socklen_t size_;
 };
 
-// It does not block. If it cannot be made, the cause is in errno.
+// The socket is non-blocking. On failure the result is empty, and errno has the cause.
 UniqueFd open_unix_socket(int type);
-// Of the other end, as this process's namespaces number them.
+// The credentials of the socket's peer, as this process's namespaces number them.
 ucred credentials_of(const UniqueFd& socket);
-// Whether that is this process's user for certain. In a user namespace, all users that are not
+// Whether `user` is this process's user for certain. In a user namespace, all users that are not
 // mapped look like the user "nobody".
 bool is_surely_own_user(uid_t user) noexcept;
 

@@ -1,4 +1,4 @@
-// Has a sleeping thread look at something a little later, however many ask for that meanwhile.
+// Wakes a sleeping thread after a delay: once, however many ask meanwhile.
 #pragma once
 
 #include <atomic>
@@ -7,9 +7,9 @@
 
 namespace keel {
 
-// Any thread may call it, under any lock. Whoever leaves work publishes that and then calls `set`.
-// The sleeper calls `clear` and then looks. All four steps are sequentially consistent, so the
-// sleeper either sees the work or is woken again.
+// Any thread may call it, under any lock. A thread that leaves work publishes the work and then
+// calls `set`. The sleeper calls `clear` and then looks for work. All four steps are sequentially
+// consistent, so the sleeper either sees the work or is woken again.
 class WakeupTimer {
  public:
   explicit WakeupTimer(Nanos first_delay) : delay(first_delay) {}

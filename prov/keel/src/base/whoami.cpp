@@ -11,7 +11,7 @@
 namespace keel {
 namespace {
 
-// In the first of these variables that has one.
+// The value of the first of `variables` that is set to a number.
 std::optional<unsigned> number_in(std::initializer_list<const char*> variables) noexcept {
   for (const char* name : variables) {
     const char* value = std::getenv(name);

@@ -9,7 +9,7 @@
 
 namespace keel {
 
-// It allocates nothing, so that a warning about memory can have it.
+// It allocates nothing, so that a warning about a lack of memory can use it.
 struct Whoami {
   Whoami() noexcept;
 
@@ -18,8 +18,9 @@ struct Whoami {
 
   char host[65] = {};
   pid_t pid;
-  // As the launcher has set them, if at all: its rank, and the number of ranks.
+  // This process's rank, if the launcher has set it.
   std::optional<unsigned> rank;
+  // The number of ranks in the job, if the launcher has set it.
   std::optional<unsigned> ranks;
 };
 

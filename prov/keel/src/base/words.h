@@ -10,7 +10,7 @@
 namespace keel {
 
 std::string_view trimmed(std::string_view text);
-// Trimmed, too.
+// The text in lower case, and trimmed.
 std::string lowered(std::string_view text);
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices);
 // The words of "a,b" or "a, b".

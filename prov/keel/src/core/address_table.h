@@ -17,8 +17,9 @@ class AddressTable {
  public:
   // Takes the lowest free index, as FI_AV_TABLE requires.
   fi_addr_t insert(const Address& address);
-  // Both throw an Error unless the index is in use. The first returns what was there.
+  // Returns the removed address. Throws an Error unless the index is in use.
   Address remove(fi_addr_t index);
+  // Throws an Error unless the index is in use.
   Address at(fi_addr_t index) const;
   // The lowest index that leads to this endpoint, or FI_ADDR_NOTAVAIL.
   fi_addr_t find(const Address& address) const noexcept;
@@ -35,7 +36,7 @@ class AddressTable {
   // Workers on several threads look addresses up while the application inserts. No other lock is
   // taken under it.
   mutable std::mutex mutex_;
-  // A deque does not keep spare room for as many entries again.
+  // A deque, because a vector may keep as much spare capacity as it has entries.
   std::deque<Address> entries_;
   std::unordered_multimap<uint64_t, fi_addr_t> by_key_;
   std::priority_queue<fi_addr_t, std::vector<fi_addr_t>, std::greater<>> free_;

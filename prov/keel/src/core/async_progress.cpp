@@ -12,12 +12,14 @@ namespace {
 constexpr Nanos kGrace = 40 * kMicrosecond;
 // More than one tick of the usual clocks.
 constexpr Nanos kClearlyAway = 5 * kMillisecond;
-// The wakeup timer comes soon where the thread has been of use, and rarely where it has not.
+// The wakeup timer's delay is short after the thread has found work, and doubles each time it
+// fires.
 constexpr Nanos kShortestWakeupDelay = 250 * kMicrosecond;
 constexpr Nanos kLongestWakeupDelay = 16 * kMillisecond;
 // The thread may share its core with the application, so it polls only through short gaps.
 constexpr Nanos kSpinBeforeSleep = 15 * kMicrosecond;
-// While it serves, every packet wakes it, which slows both the sender and the application.
+// The thread stops serving an idle worker after this long, because meanwhile every packet wakes it,
+// which slows both the sender and the application.
 constexpr Nanos kIdleTimeout = 3 * kMillisecond;
 constexpr Nanos kStopPatience = kSecond;
 constexpr Nanos kCheckInterval = association::Associations::kCheckInterval;
@@ -26,7 +28,8 @@ constexpr unsigned kPollsPerTurn = 32;
 
 constexpr uint64_t kTimerTag = 0;
 constexpr uint64_t kDrivenTag = 1;
-// Each entry has its even number for its urgent events, and this bit added for all its descriptors.
+// An entry's even `number` tags its worker's urgent events. With this bit added, it tags the set of
+// all the worker's descriptors.
 constexpr uint64_t kEventBit = 1;
 
 // The spin locks are not fair, and whoever else wants one is the application.
@@ -63,7 +66,8 @@ void AsyncProgress::stop() noexcept {
   for (Backoff backoff; !has_stopped_ && now() < deadline;) backoff.pause();
 }
 
-// Neither holds both locks, since getting the worker's may need a turn of the thread.
+// `attach` and `detach` never hold `lock_` and the worker's lock together: getting the worker's may
+// have to wait for a turn of the thread, which takes `lock_`.
 void AsyncProgress::attach(Worker& worker) {
   if (driven_) return driven_->attach(worker);
   {
@@ -96,7 +100,7 @@ void AsyncProgress::run() noexcept {
     if (!driven_) ask_for_prompt_wakeups();
     if (!resources_.threaded) LockBias::prepare();
     for (std::optional<Nanos> due; !is_stopping_; due = take_turn()) {
-      // Between two turns it holds no lock.
+      // Between two turns the thread holds no lock.
       if (due != 0) resources_.huge_pages.collapse_next();
       if (due != 0) events_.wait_precisely(due ? std::optional(*due - now()) : std::nullopt);
       give_way(lock_, is_stopping_);
@@ -146,7 +150,7 @@ std::optional<Nanos> AsyncProgress::drive_all() noexcept {
   return 0;
 }
 
-// Returns whether the wakeup timer was among them.
+// Returns whether the wakeup timer has fired.
 bool AsyncProgress::read_events(Nanos time) noexcept {
   bool has_timer_fired = false;
   epoll_event room[16];
@@ -184,7 +188,8 @@ void AsyncProgress::examine(Entry& entry, Nanos time) noexcept {
     entry.grace = 0;
     if (worker.needs_attention()) wakeup_timer_.set();
   } else if (has_polled || worker.lock.looks_held()) {
-    // It has yet to take the event, is in a long copy, or makes calls that do not poll.
+    // The application has yet to take the event, is in a long copy, or makes calls that do not
+    // poll.
     entry.grace = std::clamp(2 * entry.grace, kGrace, kLongestWakeupDelay);
     entry.due = time + entry.grace;
   } else {
@@ -207,7 +212,7 @@ void AsyncProgress::serve(Entry& entry) noexcept {
   if (!stays) leave(entry);
 }
 
-// Returns whether the worker needs more.
+// Returns whether the thread should go on serving the worker.
 bool AsyncProgress::serve_locked(Entry& entry) noexcept {
   Worker& worker = entry.worker;
   entry.due = 0;
@@ -220,7 +225,7 @@ bool AsyncProgress::serve_locked(Entry& entry) noexcept {
     return true;
   }
   const Nanos idle_for = time - entry.last_work.value_or(entry.served_since);
-  // An urgent event may have come ahead of what it is about.
+  // An urgent event, such as a nudge, may arrive before the packets that it announces.
   const bool expects_more = (entry.last_work || entry.had_urgent_event) && idle_for < kIdleTimeout;
   if (!expects_more && !worker.has_local_work()) return false;
   if (entry.last_work && idle_for < kSpinBeforeSleep) return true;

@@ -26,18 +26,20 @@ class AsyncProgress {
 
   bool is_automatic() const { return driven_.has_value(); }
 
-  // The caller of these must hold no worker's lock.
+  // The caller of `attach` or `detach` must hold no worker's lock.
   void attach(Worker& worker);
   void detach(Worker& worker) noexcept;
-  // For a process that exits. It waits only briefly, since its thread may hold a lock.
+  // For a process that exits. It waits only briefly, since the exiting thread may hold a lock that
+  // the progress thread needs.
   void stop() noexcept;
 
  private:
   struct Entry {
     Worker& worker;
-    // As a tag for epoll: an event for a worker that has gone must not reach its successor.
+    // The entry's epoll tag. It is never reused, so an event for a worker that has gone cannot
+    // reach a later one.
     uint64_t number;
-    // The worker's poll count when we last looked, or last let go of it.
+    // The worker's poll count when the thread last examined or served it.
     unsigned poll_count = 0;
     // When to look again, or to wake while serving.
     std::optional<Nanos> due{};
@@ -45,7 +47,7 @@ class AsyncProgress {
     bool had_urgent_event = false;
     bool has_event = false;
     bool is_served = false;
-    // All its descriptors are in our set.
+    // The worker's `event_fd` is in `events_`.
     bool hears_all_events = false;
     std::optional<Nanos> last_work{};
     Nanos served_since = 0;
@@ -66,10 +68,10 @@ class AsyncProgress {
   // These serve FI_PROGRESS_AUTO, which has no entries.
   proto::Wakeup wakeup_{true};
   std::optional<WorkerSet> driven_;
-  // Guards the list and its members. It is taken after the domain's mutex and before a worker's
+  // Guards `entries_` and each entry. It is taken after the domain's mutex and before a worker's
   // lock.
   OptionalLock lock_{true};
-  // When to look again at the workers that need only their checks.
+  // When to look again at the workers whose only work is their associations' periodic checks.
   std::optional<Nanos> checks_due_;
   std::list<Entry> entries_;
   uint64_t entries_made_ = 0;

@@ -13,7 +13,7 @@ bool flush_at_exit(std::vector<Worker*> workers) {
       return (worker->*step)();
     }));
   };
-  // All take part, since one may be the peer that another waits for.
+  // Every worker is driven, since one may be the peer that another waits for.
   if (count(&Worker::has_unsent) != 0)
     for (Backoff backoff; count(&Worker::exit_step) != workers.size();) backoff.pause();
   return has_all;

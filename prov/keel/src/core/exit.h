@@ -5,9 +5,9 @@
 
 namespace keel::core {
 
-// The exit may come from a signal handler, in a thread that holds the lock. So it is not waited
-// for without limit, and the result may not own it. The limit is on tries, about a second's worth,
-// so that time for which the process is stopped does not count.
+// The exit may come from a signal handler, in a thread that holds the lock. So the wait has a
+// limit, and the returned guard may not own the lock. The limit is on tries, about a second's
+// worth, so that time for which the process is stopped does not count.
 template <class Lock>
 std::unique_lock<Lock> lock_at_exit(Lock& lock) {
   constexpr unsigned kTries = 10000;
@@ -18,8 +18,8 @@ std::unique_lock<Lock> lock_at_exit(Lock& lock) {
   return guard;
 }
 
-// Their locks must be switched on. Returns false if some worker had to be left out, because a
-// thread is stuck inside it.
+// The workers' locks must be switched on. Returns false if some worker had to be left out, because
+// a thread is stuck inside it.
 bool flush_at_exit(std::vector<Worker*> workers);
 
 }  // namespace keel::core

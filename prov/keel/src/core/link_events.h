@@ -9,7 +9,8 @@ namespace keel::core {
 // Whoever answers keel-info for a worker. It is called under the worker's lock.
 class Inspector {
  public:
-  // Soon after one of its descriptors among the worker's urgent events has become ready.
+  // Called soon after a descriptor that the inspector has added to the worker's urgent events
+  // becomes ready.
   virtual void service() noexcept = 0;
   // As in LinkOwner.
   virtual Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) = 0;

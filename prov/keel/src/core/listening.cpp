@@ -5,7 +5,7 @@
 
 namespace keel::core {
 
-// A port that one transport finds taken means starting again with all.
+// If one transport finds the port taken, all transports start again at another port.
 std::vector<association::TransportSlot> listen(std::span<const std::unique_ptr<Driver>> drivers,
                                                const TransportContext& context,
                                                std::optional<uint16_t> service) {

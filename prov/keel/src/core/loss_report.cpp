@@ -38,7 +38,7 @@ struct Reports {
 
 void report_loss(const std::string& name, const Error& cause, const std::string& lost) {
   auto& reports = per_process<Reports>();
-  // A setting that keeps one peer away keeps all away.
+  // A setting that bars one peer bars them all, so the same cause is not reported twice in a row.
   const std::string text = cause.text();
   const size_t setting = text.rfind("FI_KEEL_");
   if (setting != std::string::npos && lost.empty()) {
@@ -49,7 +49,8 @@ void report_loss(const std::string& name, const Error& cause, const std::string&
   if (earlier == kMostReports)
     log::tell_user("more peers are lost or out of reach; FI_LOG_LEVEL=warn lists them");
   if (earlier >= kMostReports) return;
-  // If a setting has barred the last way, its value is the remedy, and tell_user adds that.
+  // If a setting has barred the last transport tried, its value is the remedy, and tell_user adds
+  // that value.
   const bool is_barred = setting != std::string::npos &&
                          text.find(", and ", setting) == std::string::npos && lost.empty();
   log::tell_user("cannot reach " + name + ": " + text +

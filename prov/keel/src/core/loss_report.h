@@ -7,8 +7,8 @@
 
 namespace keel::core {
 
-// A process prints only its first few. `lost` says what went with the peer, and may be empty.
-// Throws std::bad_alloc.
+// A process prints only its first few reports. `lost` says what was lost with the peer, and may be
+// empty. Throws std::bad_alloc.
 void report_loss(const std::string& name, const Error& cause, const std::string& lost);
 
 }  // namespace keel::core

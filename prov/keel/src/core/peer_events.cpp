@@ -3,7 +3,8 @@
 namespace keel::core {
 namespace {
 
-// While links are scarce. It doubles up to 11 minutes.
+// The time between connections that only test whether a peer is alive, when `may_watch` rations
+// them. It doubles up to 11 minutes.
 constexpr Nanos kWatchInterval = 10 * kSecond;
 constexpr uint8_t kMostWatchDoublings = 6;
 
@@ -146,8 +147,9 @@ void PeerEvents::out_of_reach(Association& association, const Error& cause) noex
   protocols_.rx.fail_receives_from(peer, cause);
 }
 
-// An endpoint that closes has no completion to say it with. A link may seem to hold packets for a
-// moment after they have arrived, and a peer that just exits is no news.
+// An endpoint that closes cannot report a loss by a completion, so it tells the user. A link may
+// seem to hold packets for a moment after they have arrived, and a peer that merely exits is not
+// reported.
 void PeerEvents::report_what_is_lost(PeerEntry& peer, const Error& cause) const noexcept {
   constexpr Nanos kUsualFlush = 250 * kMillisecond;
   const std::optional<Nanos> closing_since = peer.owner->closing_since;
@@ -156,7 +158,7 @@ void PeerEvents::report_what_is_lost(PeerEntry& peer, const Error& cause) const 
       peer.linger.is_lingering() ? peer.tx.unsent_count() + peer.rendezvous.send_count() : 0;
   const bool has_packets =
       peer.has_unarrived() && protocols_.clock.coarse_now() - *closing_since > kUsualFlush;
-  // The unfinished operations that the close has dropped are no news either.
+  // Nor are the unfinished operations that the close has dropped reported.
   peer.was_reported = sends == 0 && !has_packets;
   peers_.report_loss(peer, cause, sends, has_packets);
 }

@@ -15,7 +15,7 @@ class PeerEvents final : public association::User {
   PeerEvents(PeerTable& peers, proto::Protocols& protocols, std::vector<Transport*>& polled)
       : peers_(peers), protocols_(protocols), polled_(polled) {}
 
-  // Its links get PeerEntry::is_inlined.
+  // Peers whose link is of this transport get PeerEntry::is_inlined.
   const Transport* inlined_transport = nullptr;
   bool has_used_network = false;
   // What has held up arrivals, completions or connections since the worker's last tick.

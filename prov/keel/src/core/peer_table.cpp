@@ -27,7 +27,7 @@ PeerEntry& PeerTable::resolve(fi_addr_t index) {
   PeerEntry* old = address.id != 0 ? predecessor_of(address) : nullptr;
   if (old != nullptr && old->link == nullptr && !old->is_between_links()) forget_id(*old);
   PeerEntry& peer = of(address);
-  // A peer that connected first told us less, and not its secret.
+  // A peer that connected to us gave less than its whole address, and left out its secret.
   if (address.id != 0) peer.address = address;
   peer.is_service |= address.id == 0;
   slots_[index] = &peer;
@@ -58,7 +58,8 @@ PeerEntry& PeerTable::of(const Address& address) {
     ++count_;
     peer->address = address;
     peer->service_key = address.service_key();
-    // The entry by which the application names a service must stay its successors' too.
+    // An entry by which the application names a service keeps its place in `by_service_`, so that
+    // it can stand for the service's next endpoint.
     if (address.has(Address::kNamed) && predecessor_of(address) == nullptr) {
       by_service_.erase(peer->service_key);
       by_service_.insert(*peer);
@@ -112,7 +113,8 @@ std::string PeerTable::describe(proto::Peer& peer) const {
   return format("peer %" PRIu64, index) + (identity.empty() ? "" : " (" + identity + ")");
 }
 
-// An operation may also fail for a cause of its own.
+// Reports a loss only if `cause` is the peer's own failure, since an operation may fail for other
+// reasons.
 void PeerTable::note_failure(proto::Peer& peer, const Error& cause) const noexcept {
   PeerEntry& entry = entry_of(peer);
   const bool is_lost = peer.failure
@@ -135,7 +137,8 @@ void PeerTable::report_loss(PeerEntry& peer, const Error& cause, size_t lost_sen
 }
 
 void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
-  // While we close, a peer that reconnects must hear of that, and not that it is forgotten.
+  // While we close, a peer that reconnects must hear that we are closing, and not that we have
+  // forgotten it.
   if (associations_.closing_since) return;
   if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_between_links())
     return;

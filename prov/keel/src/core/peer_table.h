@@ -17,24 +17,28 @@ struct PeerEntry : proto::Peer {
   bool is_inlined = false;
   // It has been taken out of the address vector.
   bool was_removed = false;
-  // The application names it by its service, and so means whichever endpoint has that.
+  // The application names the peer by its service, and so means whichever endpoint has that
+  // service.
   bool is_service = false;
   // It was never met, for the reason in `last_obstacle`. The next operation tries afresh.
   bool is_unreachable = false;
-  // An operation that cannot be queued has been refused since the last link or obstacle, and the
-  // same for the last obstacle: the next such operation gets that as its error.
+  // Since the last link or obstacle, an operation that cannot be queued has got -FI_EAGAIN.
   bool has_refused = false;
+  // `has_refused` was set when `last_obstacle` arose, so the next such operation gets that error.
   bool owes_error = false;
-  // Since it last had a link: the user has been told that it is lost; and it is in peers_failed.
+  // Since the peer last had a link, the user has been told that it is lost.
   bool was_reported = false;
+  // Since the peer last had a link, it has been counted in peers_failed.
   bool counts_as_failed = false;
   bool was_awaited = false;
-  // How it ended before it was revived, or refused a send, until it has a link again.
+  // The peer's fate before it was revived, or `failed` if it refused a connection that a send
+  // needed. Cleared when the peer has a link again.
   std::optional<Fate> last_fate;
-  // While links are scarce or attempts are refused, none is made before `next_watch` only to see
-  // that the peer is alive.
+  // While links are scarce or attempts are refused, no link is made before `next_watch` merely to
+  // see that the peer is alive. The interval has doubled this many times.
   uint8_t watch_doublings = 0;
-  // The last second in which its link's `progress` changed, or nothing needed it to.
+  // The last second in which the link's `progress` changed, or no operation was waiting for the
+  // peer.
   uint32_t heard_at = 0;
   uint64_t progress = 0;
   Nanos next_watch = 0;
@@ -59,7 +63,7 @@ class PeerTable final : public proto::PeerNames {
 
   void bind(const AddressTable& addresses) { addresses_ = &addresses; }
 
-  // Null until `at` has been called for it.
+  // Null until `at` has been called for this index.
   PeerEntry* known(fi_addr_t index) const noexcept {
     return index < slot_count_ ? slots_[index] : nullptr;
   }
@@ -71,13 +75,14 @@ class PeerTable final : public proto::PeerNames {
   // Throws std::bad_alloc.
   PeerEntry& of(const Address& address);
   PeerEntry* find(const Address& address) noexcept;
-  // Whether that very endpoint is known, by that very service.
+  // Whether a peer is known with both the id and the service of `address`.
   bool has_met(const Address& address) const noexcept;
   // For a peer that was known only by its service.
   void identify(PeerEntry& peer, const Address& address) noexcept;
-  // Undoes that.
+  // Undoes `identify`.
   static void forget_id(PeerEntry& peer) noexcept;
-  // The peer that stands for this endpoint's service, if it is still taken for another endpoint.
+  // The peer that stands for the service of `address`, if that peer still has another endpoint's
+  // id.
   PeerEntry* predecessor_of(const Address& address) noexcept;
   // Called after the index has left the address vector.
   void forget(fi_addr_t index, const Address& address) noexcept;
@@ -85,15 +90,16 @@ class PeerTable final : public proto::PeerNames {
   fi_addr_t index_of(proto::Peer& peer) const noexcept override;
   std::string describe(proto::Peer& peer) const override;
   void note_failure(proto::Peer& peer, const Error& cause) const noexcept override;
-  // Unless the user knows already.
+  // Tells the user that the peer is lost, unless `was_reported` is set.
   void report_loss(PeerEntry& peer, const Error& cause, size_t lost_sends = 0,
                    bool has_lost_packets = false) const noexcept;
 
   void destroy_if_unused(PeerEntry& peer) noexcept;
-  // For a peer that has just lost its link or its address, whose caller may still point to it.
+  // For a peer that has just lost its link or its address. It is not destroyed at once, since the
+  // caller may still point to it.
   void note_maybe_unused(PeerEntry& peer) noexcept { move_to(maybe_unused_, peer); }
-  // Left to their turn in a round of checks, these would take memory in proportion to the rate at
-  // which peers come and go.
+  // Destroys the unused peers among those given to `note_maybe_unused`. Left to the periodic
+  // checks, they would take memory in proportion to the rate at which peers come and go.
   void destroy_newly_unused() noexcept;
   List<PeerEntry, &PeerEntry::in_table>& all() { return peers_; }
   size_t size() const { return count_; }
@@ -123,7 +129,7 @@ class PeerTable final : public proto::PeerNames {
 
   association::Associations& associations_;
   std::vector<PeerEntry*> slots_;
-  // Its size, which this tells in fewer instructions.
+  // Equals `slots_.size()`, and takes fewer instructions to read.
   size_t slot_count_ = 0;
   const AddressTable* addresses_ = nullptr;
   // Owns every peer.

@@ -8,7 +8,8 @@ constexpr Nanos kMeterRun = 10 * kSecond;
 constexpr Nanos kLongestIdlePoll = 20 * kMicrosecond;
 // What the kernel charges a thread for losing its core and getting it back.
 constexpr Nanos kSwitchCost = 40 * kMicrosecond;
-// A timer wakes a sleeper well before this. One that stays away longer was not asleep in keel.
+// A timer wakes a sleeper well before this, so a thread that stays away longer was not asleep in
+// keel.
 constexpr Nanos kLongestSleep = 500 * kMillisecond;
 constexpr Nanos kBlameInterval = 100 * kMicrosecond;
 constexpr Nanos kThreadInterval = 50 * kMillisecond;
@@ -52,7 +53,8 @@ bool WaitMeter::was_only_preempted(Nanos allowance) noexcept {
          usage_.preemptions != before.preemptions && running <= allowance + kSwitchCost;
 }
 
-// Receives that are posted long ahead come first in their queue, so the last is the likeliest.
+// Receives that are posted long ahead come first in their queue, so the newest receive is the
+// likeliest to be awaited.
 void WaitMeter::blame_peer() noexcept {
   const void* peer = nullptr;
   for (const bool is_tagged : {true, false})

@@ -11,15 +11,17 @@ namespace keel::core {
 
 class WaitMeter {
  public:
-  // The worker's counts. The first is 0 after a poll that found work, and the second is of those.
+  // The worker's counts of polls.
   struct Polls {
+    // Polls since the last one that found work.
     unsigned idle;
+    // All polls that have found work.
     unsigned busy;
   };
 
   explicit WaitMeter(proto::Protocols& protocols) : protocols_(protocols) {}
 
-  // It runs for some seconds from now.
+  // Runs the meter for kMeterRun from now.
   void start() noexcept;
   bool is_on() const { return is_on_; }
 
@@ -28,7 +30,8 @@ class WaitMeter {
   void note_sleep() noexcept { is_asleep_ = is_on_; }
   bool is_asleep() const { return is_asleep_; }
 
-  // Only a change of these means anything. The peers are known by their endpoints' ids.
+  // These are running totals, so only the difference between two readings means anything. `peer` is
+  // an endpoint's id.
   Nanos waited() const noexcept;
   Nanos waited_for(uint64_t peer) const noexcept;
   // The processor time of the process's threads other than the one that polls.
@@ -46,8 +49,9 @@ class WaitMeter {
   Nanos sampled_at_ = 0;
   Polls polls_{};
 
-  // As it was after the last long gap between samples, and the sum of the short gaps since.
+  // The thread's usage after the last long gap between samples.
   Crowding::Usage usage_;
+  // The sum of the short gaps since `usage_` was read.
   Nanos short_gaps_ = 0;
 
   Nanos waited_ = 0;

@@ -7,8 +7,8 @@
 namespace keel::core {
 namespace {
 
-// In polls. Descriptors cost a system call, so they are read once per clock tick, or sooner
-// while nothing else is happening.
+// Reading descriptors costs a system call, so they are read once per clock tick, or sooner while
+// nothing else is happening.
 constexpr unsigned kBusyPollsPerClockRead = 128;
 constexpr unsigned kTightPollsPerClockRead = 64;
 constexpr unsigned kMeteredPollsPerClockRead = 8;
@@ -22,7 +22,7 @@ constexpr Nanos kLongestTick = 12 * kMillisecond;
 constexpr Nanos kSleeperTick = 2 * kMillisecond;
 constexpr Nanos kTrimInterval = kSecond;
 
-// Only the holder of the worker's lock writes it.
+// Only the holder of the worker's lock writes `count`, so no atomic increment is needed.
 unsigned count_up(std::atomic<unsigned>& count) {
   const unsigned next = count.load(std::memory_order_relaxed) + 1;
   count.store(next, std::memory_order_relaxed);
@@ -123,7 +123,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   return result;
 }
 
-// The caller may abort at once, and the thread may have had the line to say.
+// The caller may abort on this error, so write any line that the progress thread has deferred.
 int Worker::refuse(PeerEntry& peer, const Error& cause) noexcept {
   peers_.note_failure(peer, cause);
   log::write_deferred();
@@ -177,7 +177,8 @@ bool Worker::progress() noexcept {
     wake_if_needed();
     return true;
   }
-  // The first after work reads the clock too, since the application may have computed in between.
+  // The first idle poll after work reads the clock too, since the application may have computed in
+  // between.
   if ((++idle_polls_ & clock_mask_) > 1) return false;
   if (wait_meter_.is_on()) [[unlikely]]
     measure_wait();
@@ -216,11 +217,13 @@ void Worker::housekeep() noexcept {
   if (protocols_.poller != Poller::async_progress) last_seen_at_work_ = time;
   if (protocols_.poller == Poller::application) last_called_ = time;
   if (ticked) protocols_.rx.note_time(time, last_seen_at_work_);
-  // Twice within a tick means a tight loop, in which a few polls more or less take no time. It
-  // has ended if a tick was missed. A cancellation must not depend on such a loop going on.
+  // Housekeeping twice within a tick means a tight loop, in which a few polls more or less take no
+  // time. The loop has ended if a tick was missed. A cancellation must not depend on such a loop
+  // going on.
   if (!ticked && !protocols_.cancellations.needs_ticks()) set_tight_loop(true);
   if (gap > kLongestTick) set_tight_loop(false);
-  // Until an urgent event has been taken, some cannot come again.
+  // An urgent event is serviced at once, since some kinds cannot fire again until it has been
+  // taken.
   if (ticked || has_urgent_event() || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0))
     service();
   if (!ticked) return;
@@ -301,10 +304,10 @@ int Worker::wait_fd() {
 
 bool Worker::prepare_to_sleep() noexcept {
   service();
-  // From here on, whatever consumes a wake-up or finds work clears this again.
+  // From here on, whatever consumes a wake-up or finds work clears `has_sleepers_` again.
   has_sleepers_ = true;
   if (!arm_wakeups() || !has_sleepers_) return false;
-  // Even with no peers, since another thread may add one.
+  // The timer is set even with no peers, since another thread may add one.
   timer_->set(longest_sleep(needs_ticks()));
   is_timer_short_ = false;
   if (wait_meter_.is_on() && protocols_.poller == Poller::application) {
@@ -359,7 +362,7 @@ void Worker::wake_for_backlog() noexcept {
   if (protocols_.has_busy_peers() || protocols_.rendezvous.may_steal() || needs_ticks() ||
       has_packets())
     return wake_sleepers();
-  // The answer will usually wake the sleeper first.
+  // Wake the sleeper in time to nudge the peer. The peer's answer will usually wake it first.
   if (protocols_.nudges.has_news() && !std::exchange(is_timer_short_, true))
     timer_->set(LinkCaps().nudge_patience);
 }

@@ -1,4 +1,4 @@
-// An endpoint without its libfabric face. It holds the endpoint's parts, and drives them.
+// An endpoint without its libfabric interface. It holds the endpoint's parts, and drives them.
 #pragma once
 
 #include <climits>
@@ -55,8 +55,9 @@ class Worker final {
 
   // Each is signalled when a thread that sleeps on a queue or counter must poll again.
   std::vector<proto::Wakeup*> wakeups;
-  // Every call below needs it. It is taken after the domain's and a WorkerSet's, and before
-  // those of queues, counters, the address table, the regions and the cache.
+  // Every call below needs this lock, unless it says otherwise. It is taken after the domain's and
+  // a WorkerSet's, and before those of queues, counters, the address table, the regions and the
+  // cache.
   OptionalLock lock;
 
   const Address& address() const { return self_; }
@@ -66,13 +67,12 @@ class Worker final {
   proto::Protocols& protocols() { return protocols_; }
   const std::vector<TransportSlot>& transports() const { return transports_; }
 
-  // Closes any that are open, so it is only for a worker with no peer. If it throws, there are
-  // none.
+  // First closes any open transports, so it is only for a worker with no peer. If it throws, no
+  // transport is open.
   void open_transports(Resources& resources, const Options& options);
 
-  // Small messages get a copy of the code in which most conditions are known. Returns false, having
-  // done nothing, if the message needs `send`. It must be in one piece.
-  // `AnyLink` must be set once it has used a network.
+  // The fast path for small messages. Returns false, having done nothing, if the message needs
+  // `send`. The data must be in one piece. `AnyLink` must be true once `has_used_network` is.
   template <bool AnyLink = true>
   bool try_send(fi_addr_t to, const proto::SendCall& call) noexcept {
     PeerEntry* peer = peers_.known(to);
@@ -83,7 +83,7 @@ class Worker final {
                ? try_send_by(static_cast<shm::Link&>(*peer->link), *peer, call)
                : try_send_by(*peer, *peer, call);
   }
-  // Until then, all its links are of the transport that is inlined.
+  // While this is false, all the worker's links are of the transport that is inlined.
   bool has_used_network() const noexcept { return peer_events_.has_used_network; }
   int send(fi_addr_t to, const proto::SendCall& call);
   // Takes what proto::Tx has prepared.
@@ -112,24 +112,26 @@ class Worker final {
     idle_polls_ += allowed;
     return allowed;
   }
-  // A pacer counts polls, and must not let one with a system call pass for a quick one: a crowd of
-  // ranks would then hold the core so long that each takes the others for ones that compute.
+  // What one poll costs beyond a quick poll, counted in quick polls. A Pacer must not count a poll
+  // with a system call as a quick one: ranks that share a core would then hold it so long that each
+  // takes the others for tasks that compute.
   unsigned extra_poll_cost() const noexcept {
     unsigned cost = 0;
     for (const Transport* transport : others_) cost += transport->extra_poll_cost();
     return cost;
   }
-  // If true, that was a poll which found nothing. If false, the caller must call `progress`.
+  // True counts as a poll that found nothing. If false, the caller must call `progress`.
   bool quick_poll() noexcept {
     return --protocols_.quick_polls.at_rings >= 0 && shm_->looks_idle();
   }
-  // The same while a device has links too. It is apart so that the first makes no call.
+  // Like `quick_poll`, for when a device has links too. It is separate so that `quick_poll` makes
+  // no virtual call.
   bool may_quick_poll_device() const noexcept { return protocols_.quick_polls.at_device > 0; }
   bool quick_poll_device() noexcept {
     --protocols_.quick_polls.at_device;
     return (shm_ == nullptr || shm_->looks_idle()) && others_.front()->looks_idle();
   }
-  // Whichever of the two is due, for a caller that never yields.
+  // A quick poll if one is allowed, and otherwise `progress`. For a caller that never yields.
   void poll() noexcept {
     if (!quick_poll() && !(may_quick_poll_device() && quick_poll_device()) && !progress())
       allow_quick_polls(UINT_MAX);
@@ -145,9 +147,10 @@ class Worker final {
   EventSet& urgent_events() { return urgent_events_; }
   void start_wait_meter() noexcept;
   const WaitMeter& wait_meter() const { return wait_meter_; }
-  // By the coarse clock. A receive that no poll has seen is taken to be as old as the first. The
-  // second leaves out the polls of FI_PROGRESS_AUTO too.
+  // When the application or the thread of FI_PROGRESS_AUTO last polled, by the coarse clock. A
+  // receive that no poll has seen is taken to have been posted then.
   Nanos last_seen_at_work() const { return last_seen_at_work_; }
+  // When the application itself last polled, by the coarse clock.
   Nanos last_called() const { return last_called_; }
 
   // Readable when a sleeper should call `progress`.
@@ -160,18 +163,20 @@ class Worker final {
       wake_for_backlog();
   }
 
-  // For AsyncProgress, in worker_async.cpp. Those down to `last_polled` need no lock.
-  // Readable when a peer nudges or connects; and when there is any work, after
-  // `prepare_background_sleep`.
+  // For AsyncProgress, in worker_async.cpp. The calls from here to `last_polled` need no lock.
+  //
+  // Readable when a peer nudges or connects.
   int urgent_fd() const { return urgent_events_.fd(); }
+  // Readable when there is any work, after `prepare_background_sleep`.
   int event_fd() const { return events_.fd(); }
   void note_urgent_event() noexcept { has_urgent_event_.store(true); }
   bool has_urgent_event() const noexcept { return has_urgent_event_.load(); }
-  // That, or an operation may be unfinished.
+  // Whether there is an urgent event, or an operation may be unfinished.
   bool needs_attention() const noexcept {
     return has_urgent_event() || protocols_.nudges.awaits_any();
   }
-  // Packets have been sent or delivered, and only the checks will see to what is left of that.
+  // Packets have been sent or delivered, and only the associations' periodic checks will see to
+  // their acknowledgement.
   bool needs_checks() const noexcept { return protocols_.nudges.needs_checks(); }
   // It changes within microseconds while anyone polls in a loop.
   unsigned poll_count() const noexcept {
@@ -250,12 +255,13 @@ class Worker final {
   std::atomic<unsigned> housekeepings_{0};
   // An idle poll reads the clock if its number has none of these bits.
   unsigned clock_mask_ = 0;
-  // The same for a poll that finds work.
+  // Like `clock_mask_`, for a poll that finds work.
   unsigned busy_clock_mask_ = 0;
   // Atomic only for `last_polled`.
   std::atomic<Nanos> last_tick_{0};
-  // The one transport whose calls are inlined, and those others that need polls.
+  // The one transport whose calls are inlined.
   shm::Transport* shm_ = nullptr;
+  // The other transports that need polls.
   std::vector<Transport*> others_;
 
   const LockBias::Member membership_;
@@ -285,8 +291,9 @@ class Worker final {
   WaitMeter wait_meter_{protocols_};
 
   Phase phase_ = Phase::open;
-  // When the phase began, and whether the user has been told.
+  // When the phase began.
   Nanos waiting_since_ = 0;
+  // Whether the user has been told what this phase waits for.
   bool has_explained_wait_ = false;
 };
 

@@ -16,7 +16,8 @@ bool Worker::progress_in_background(bool has_event) noexcept {
   return worked;
 }
 
-// A starved sender's patience is left out, since only the application's polls grant an overdraft.
+// Unlike `prepare_to_sleep`, this ignores flow control's need for ticks, since only the
+// application's polls grant an overdraft.
 std::optional<Nanos> Worker::prepare_background_sleep() noexcept {
   protocols_.poller = Poller::async_progress;
   service();

@@ -10,12 +10,14 @@ bool is_up(const PeerEntry& peer) {
   return peer.link != nullptr && peer.link->state != Link::State::closing;
 }
 
-// It has no link that will last, but can have one. A service that is not there may never come.
+// For a peer that is not up: whether a link to it can be expected. A service that is not there may
+// never come.
 bool can_get_link(const PeerEntry& peer) {
   return !peer.failure && (peer.has_begun() || (peer.tx.has_unsent() && peer.address.id != 0));
 }
 
-// It takes nothing more, though it may still wait for others. Those may be waiting for us.
+// Such a peer takes nothing more, though it may still wait for other endpoints, which may be
+// waiting for us.
 bool has_said_goodbye(const PeerEntry& peer) {
   return peer.link != nullptr && peer.link->fate == Fate::closed;
 }

@@ -6,7 +6,7 @@
 namespace keel::core {
 namespace {
 
-// Then the links that keep a region in use are cut.
+// After this long, the links that keep a region in use are cut.
 constexpr Nanos kRevokePatience = 2 * kSecond;
 
 }  // namespace
@@ -40,7 +40,7 @@ void WorkerGroup::close(Worker& worker, const std::function<void()>& drive_elsew
   closed_stats_ += without_gauges(worker.stats());
 }
 
-// One that is locked is being driven already.
+// A worker that is locked is being driven already.
 void WorkerGroup::drive_open_ones() noexcept {
   const std::lock_guard guard(mutex_);
   for (Worker* worker : workers_) {
@@ -57,7 +57,7 @@ void WorkerGroup::subscribe(WorkerSet& subscriber) {
   for (Worker* worker : subscribed_) subscriber.attach(*worker);
 }
 
-// Under the mutex, so that none of its workers closes in between.
+// Detaches under the mutex, so that none of the subscriber's workers closes meanwhile.
 void WorkerGroup::unsubscribe(WorkerSet& subscriber) noexcept {
   const LockBias::Visit visiting(resources_.bias);
   const std::lock_guard guard(mutex_);

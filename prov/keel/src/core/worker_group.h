@@ -12,11 +12,12 @@ class WorkerGroup {
  public:
   WorkerGroup(Resources& resources, std::mutex& mutex) : resources_(resources), mutex_(mutex) {}
 
-  // These two need a visit and the mutex. After `withdraw`, the worker is only to be closed.
+  // `add` and `withdraw` need a LockBias::Visit and the mutex. After `withdraw`, the worker is only
+  // to be closed.
   void add(Worker& worker);
   void withdraw(Worker& worker) noexcept;
-  // This may take long. Meanwhile the others are driven, here and by `drive_elsewhere`, since they
-  // may be the ones that have to take what it sends.
+  // This may take long. Meanwhile the other workers are driven, here and by `drive_elsewhere`,
+  // since they may have to take what `worker` sends.
   void close(Worker& worker, const std::function<void()>& drive_elsewhere) noexcept;
   void drive_open_ones() noexcept;
 
@@ -29,19 +30,20 @@ class WorkerGroup {
   // Returns once no device serves the region.
   void unpin(const memory::Region& region, memory::Unpin what = memory::Unpin::all) noexcept;
 
-  // These two need the mutex. The first has those that are closing too.
+  // Needs the mutex. Includes the workers that are closing.
   const std::vector<Worker*>& all() const { return workers_; }
-  // Without locks, the workers' counters may be slightly behind, and the caches' are left out.
+  // Needs the mutex. Unless `may_lock`, the workers' counters may be slightly behind, and the
+  // caches' are left out.
   Stats stats(bool may_lock) const;
 
  private:
   Resources& resources_;
   std::mutex& mutex_;
   std::vector<Worker*> workers_;
-  // Those that have not been withdrawn.
+  // The workers that have not been withdrawn.
   std::vector<Worker*> subscribed_;
   std::vector<WorkerSet*> subscribers_;
-  // The counters of those that have closed.
+  // The counters of the workers that have closed.
   Stats closed_stats_;
 };
 

@@ -23,7 +23,7 @@ void WorkerSet::attach(Worker& worker) {
   worker.wakeups.push_back(&wakeup_);
   workers_.push_back(&worker);
   find_sole();
-  // A sleeper has not prepared this worker.
+  // A thread that is already asleep has not prepared this worker, so wake it.
   const std::lock_guard wakeup_guard(wakeup_.lock);
   wakeup_.signal();
 }

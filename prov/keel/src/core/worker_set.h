@@ -21,7 +21,7 @@ class WorkerSet {
   // Returns whether anything happened.
   bool progress() noexcept {
     const std::lock_guard guard(lock_);
-    // This switches it off again.
+    // Locking a returned gate switches it off again.
     if (gate.is_returned()) const std::lock_guard gate_guard(gate);
     bool worked = false;
     unsigned cost = 1;
@@ -33,22 +33,22 @@ class WorkerSet {
     idle_cost_.store(cost, std::memory_order_relaxed);
     return worked;
   }
-  // Of the last `progress` that found nothing, in quick polls.
+  // What the last `progress` cost if it found nothing, counted in quick polls.
   unsigned idle_cost() const { return idle_cost_.load(std::memory_order_relaxed); }
 
-  // Its one worker, if it has exactly one. It is only for a thread that has entered `gate` alone,
-  // beside which no other is in the domain: `attach` and `detach` need a LockBias::Visit.
+  // The set's worker if it has exactly one, or null. Only for a thread that has entered `gate`
+  // alone: `attach` and `detach` need a LockBias::Visit, which waits for that thread to leave.
   Worker* sole() const { return sole_; }
   OptionalLock gate;
 
-  // If it may sleep, the caller gets the wakeup's lock. It must then check once more that it has
+  // If the caller may sleep, it gets the wakeup's lock. It must then check once more that it has
   // nothing to return, and may pass the lock to `sleep`.
   std::unique_lock<OptionalLock> prepare_to_sleep() noexcept;
   // A negative timeout waits for ever. Returns false if a signal handler has run.
   bool sleep(std::unique_lock<OptionalLock> wakeup_guard, int timeout_ms) noexcept;
 
   void also_wake_for(int fd) { events_->add(fd); }
-  // Negative if it cannot sleep.
+  // Negative if the set was made without `can_sleep`.
   int wait_fd() const { return events_ ? events_->fd() : -1; }
 
  private:
@@ -62,8 +62,8 @@ class WorkerSet {
   }
   void find_sole() { sole_ = workers_.size() == 1 ? workers_.front() : nullptr; }
 
-  // Guards the list, so that a worker cannot close while it is being driven. It is always on, since
-  // its holder may wait for the background thread to return a worker's lock.
+  // Guards `workers_`, so that a worker cannot close while it is being driven. It is always on,
+  // since its holder may wait for the background thread to return a worker's lock.
   OptionalLock lock_{true};
   std::vector<Worker*> workers_;
   Worker* sole_ = nullptr;

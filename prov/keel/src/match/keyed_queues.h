@@ -11,11 +11,11 @@ namespace keel::match {
 
 struct QueueNode {
   MatchKey key;
-  // The next queue in the bucket, and the pointer that leads here. Only the first node of a queue
-  // has them; in the others `place` is null.
+  // The next queue in the bucket. Valid only in the first node of a queue.
   QueueNode* chain;
+  // In the first node of a queue, the pointer that leads to this node. Null in the other nodes.
   QueueNode** place;
-  // A queue is a circle.
+  // A queue is a circular list.
   QueueNode* next;
   QueueNode* previous;
 };

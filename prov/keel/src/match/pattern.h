@@ -21,7 +21,8 @@ struct Family {
   bool any_source = false;
 
   MatchKey key_for(uint64_t tag, const void* source) const {
-    // The rotation puts the lowest bits that count where the table looks for runs.
+    // The rotation moves the lowest bit that is not ignored to bit 0, so that KeyedQueues puts
+    // consecutive tags in consecutive buckets.
     return {std::rotr(tag & ~ignore, std::countr_one(ignore)), any_source ? nullptr : source};
   }
   bool operator==(const Family&) const = default;

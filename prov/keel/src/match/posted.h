@@ -25,7 +25,7 @@ class PostedQueue {
     add_unindexed(receive);
     if (is_indexing()) update_index();
   }
-  // The next search then has to index it.
+  // Leaves indexing the receive to the next search.
   void add_unindexed(Posted& receive) noexcept {
     receive.index = nullptr;
     receives_.push_back(receive);
@@ -41,7 +41,7 @@ class PostedQueue {
   Posted* find(uint64_t tag, const void* source) noexcept {
     // This takes fewer instructions than `empty`.
     if (receives_.begin() == receives_.end()) return nullptr;
-    // A search starts the count again.
+    // `search` resets this count.
     ++in_order_;
     if (!receives_.front().pattern.takes(tag, source)) [[unlikely]]
       return search(tag, source);
@@ -62,7 +62,7 @@ class PostedQueue {
   // While messages come in the order of their receives, the index is left until it is needed.
   static constexpr uint64_t kTrustedRun = 16;
 
-  // Returns whether every receive is now in it.
+  // Returns whether every receive is now indexed.
   bool update_index() noexcept;
   Posted* search(uint64_t tag, const void* source) noexcept;
   KeyedQueues& queues_for(Family family);

@@ -10,9 +10,10 @@
 namespace keel::match {
 namespace {
 
-// Up to here, looking through the queue is cheaper than keeping an index.
+// Up to this many slots, a scan is cheaper than keeping an index.
 constexpr size_t kShortQueue = 8;
-// Sixteen ignore masks, each with and without a source. Beyond that, the least used is rebuilt.
+// Sixteen ignore masks, each with and without a source. Beyond that, the least recently used index
+// is dropped.
 constexpr size_t kMostIndexes = 32;
 constexpr size_t kFirstBuckets = 64;
 constexpr size_t kVacanciesTolerated = 64;
@@ -66,13 +67,14 @@ void UnexpectedQueue::remove(Unexpected& message) noexcept {
   while (slots_[first_] == nullptr) ++first_;
 }
 
-// At least half of the slots are vacant, so the removals have paid for this and for new indexes.
+// At least half of the slots are vacant, so the cost of compacting and of rebuilding the indexes is
+// amortised over the removals.
 void UnexpectedQueue::compact() noexcept {
   indexes_.clear();
   std::erase(slots_, nullptr);
   first_ = 0;
   for (size_t at = 0; at < slots_.size(); ++at) slots_[at]->position = static_cast<uint32_t>(at);
-  // It keeps the old memory if it can get no new.
+  // shrink_to_fit keeps the old memory if it cannot allocate.
   if (slots_.capacity() > std::max(kSlotsKept, 4 * count_)) slots_.shrink_to_fit();
 }
 
@@ -114,7 +116,7 @@ Unexpected* UnexpectedQueue::search_index(Index& index, const Pattern& pattern) 
     index.next[last] = index.next[gone];
     if (gone == last) last = kNone;
   }
-  // The first is the one, unless another key has the same hash.
+  // The oldest message in the list matches, unless another key has the same hash.
   for (uint32_t at = last; at != kNone; at = at != last ? at : kNone) {
     at = index.next[at];
     if (Unexpected* found = scan(pattern, at, at + 1)) return found;

@@ -39,7 +39,7 @@ class UnexpectedQueue {
  private:
   static constexpr uint32_t kNone = UINT32_MAX;
 
-  // For each hash of a key, the positions of its messages, as a circle in order of arrival.
+  // For each hash of a key, the positions of its messages, as a circular list in order of arrival.
   struct Index {
     struct Bucket {
       // 0 marks a bucket that has never been used.
@@ -49,7 +49,7 @@ class UnexpectedQueue {
 
     uint32_t hash_of(uint64_t tag, const void* source) const;
     Bucket& bucket_for(uint32_t hash);
-    // Enters the next position, which may be vacant.
+    // Indexes the next position of `slots_`. `message` is null if that slot is vacant.
     void extend(const Unexpected* message);
     void grow();
 
@@ -57,7 +57,7 @@ class UnexpectedQueue {
     uint64_t last_used = 0;
     std::vector<Bucket> buckets;
     size_t buckets_used = 0;
-    // One for each position that has been entered.
+    // For each indexed position, its successor in its circular list.
     std::vector<uint32_t> next;
   };
 

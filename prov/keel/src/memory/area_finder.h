@@ -1,5 +1,6 @@
 // Finds the area that holds an address on kernels before 6.11, whose only other way is to read all
-// of /proc/self/maps. That takes a millisecond with a thousand areas, and this takes microseconds.
+// of /proc/self/maps. With a thousand areas that read takes a millisecond, and AreaFinder takes
+// microseconds.
 #pragma once
 
 #include <optional>
@@ -13,7 +14,7 @@ class AreaFinder {
  public:
   AreaFinder();
 
-  // It has been tried on areas whose bounds and kinds are known.
+  // Whether the method gave the right answers for test areas of known bounds and kinds.
   bool works() const { return works_; }
   // Nothing unless the area is private and has no file.
   std::optional<Range> anonymous_area_at(uintptr_t address) const;

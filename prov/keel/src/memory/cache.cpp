@@ -11,14 +11,15 @@ namespace {
 
 // Merging re-registers the whole union, so a small buffer must not drag in a huge one.
 constexpr size_t kLargestMergeGrowth = 64;
-// So many buffers that fill a quarter of an aligned block are taken for slices of one array, and
-// the whole block is registered. That faults its pages in, so it has a bound.
+// kSlicesOfAnArray buffers that fill 1/kWidening of an aligned block are taken for slices of one
+// array, and the whole block is registered. That faults its pages in, so kWidestBlock bounds it.
 constexpr unsigned kSlicesOfAnArray = 8;
 constexpr size_t kWidening = 4;
 constexpr size_t kWidestBlock = size_t{256} << 20;
 constexpr unsigned kMostNeighboursSeen = 64;
-// Where keys forbid such a block, slices that touch are joined. Each join pins their pages again,
-// which pays only while entries are small enough for their count to be the limit.
+// Where `may_widen` forbids such a block, slices that touch are joined into a run. Each join pins
+// their pages again, which pays only while entries are small enough for their count to be the
+// cache's limit.
 constexpr size_t kLongestRun = size_t{8} << 20;
 constexpr unsigned kRemoteRights = kRemoteRead | kRemoteWrite;
 // A stale refusal costs only a copy, whereas asking again costs many system calls.
@@ -198,7 +199,8 @@ Registration* Cache::acquire(Range range, unsigned rights) noexcept {
 Registration* Cache::find_or_create(Range range, unsigned rights) {
   if (is_on() && may_call_monitor()) {
     if (Registration* entry = find(range, rights)) {
-      // Asking may deliver the very notification that retires the entry, so look afterwards.
+      // `valid` may deliver the very notification that retires the entry, so read `retired_`
+      // afterwards.
       const bool valid =
           monitor_->export_ops->valid(monitor_, entry->range_.pointer(), entry->range_.size());
       if (valid && !entry->retired_.load()) {
@@ -358,7 +360,8 @@ Registration& Cache::insert(Range range, unsigned rights, bool merge) {
       merged.size() / kLargestMergeGrowth <= wanted.size() &&
       (!is_widened || may_widen(merged_rights)) && !spreads_rights) {
     entry->range_ = merged;
-    // Read-only memory can have no window, and must fail to be pinned like this.
+    // A widened entry asks for write access, so that pinning fails for read-only memory, which can
+    // have no memory window.
     entry->rights_ = merged_rights | (is_widened ? kLocalWrite : kLocalRead);
     // One buffer that comes in several lengths is no array.
     entry->slices_ = is_widened ? std::min(slices, kSlicesOfAnArray) : 1;

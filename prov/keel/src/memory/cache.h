@@ -65,19 +65,21 @@ class Registration {
   void* handle_ = nullptr;
   unsigned rights_ = 0;
   unsigned users_ = 0;
-  // The buffers that it stands for; and whether it has bytes that none of them had.
+  // How many buffers the entry stands for.
   unsigned slices_ = 1;
+  // Whether the entry has bytes that none of those buffers had.
   bool is_widened_ = false;
   // Whether it joins buffers that only touch.
   bool is_run_ = false;
-  // Of a widened entry: about how many bytes have been asked for, and where the latest began.
+  // For a widened entry: about how many bytes have been asked for.
   size_t used_ = 0;
+  // Where the latest hit began, so that repeats of one buffer do not add to `used_`.
   uintptr_t latest_ = 0;
   // The serial of the monitor that holds its subscription, or 0.
   unsigned subscribed_to_ = 0;
-  // Set once it is pinned. Notifications count the entries that have it.
+  // Set once the entry is pinned. Only such entries count in mr_invalidations when notified.
   std::atomic<bool> cached_{false};
-  // Set, under the lock, when it leaves the tree.
+  // Set, under Cache::mutex_, when the entry leaves the tree.
   std::atomic<bool> retired_{false};
 };
 
@@ -104,15 +106,16 @@ class Cache {
   void release(Registration& registration) noexcept;
   // For a change that no monitor has reported.
   void invalidate(Range range) noexcept;
-  // Shares the budget with memory that is pinned apart from the cache. The first returns false if
-  // there is no room even without idle entries. The second takes no lock.
+  // Reserves part of the pin budget for memory that is pinned apart from the cache. Returns false
+  // if there is no room even without idle entries.
   bool set_aside(size_t size) noexcept;
+  // Undoes `set_aside`. It takes no lock.
   void give_back(size_t size) noexcept;
   // Returns whether there was anything to evict.
   bool evict_idle();
   // Deregisters what notifications have retired, which they cannot do themselves.
   void collect() noexcept;
-  // It is set whenever a notification leaves something to collect. Null ends that.
+  // The timer is set whenever a notification leaves something to `collect`. Null means no timer.
   void wake_by(WakeupTimer* wakeup_timer);
 
  private:
@@ -167,8 +170,8 @@ class Cache {
   const size_t budget_;
   const size_t max_size_;
 
-  // Held throughout each public call, and so guards the members down to the next mutex. The
-  // monitor's notifications do not take it.
+  // Guards the members down to `mutex_`, and is held throughout each public call that uses them.
+  // The monitor's notifications do not take it.
   std::mutex calls_;
   Stats stats_;
   size_t pinned_entries_ = 0;

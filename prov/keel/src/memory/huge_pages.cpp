@@ -25,7 +25,8 @@ constexpr uint64_t kMostDoublings = 16;
 constexpr int kTriesWhileBusy = 8;
 constexpr size_t kPageSize = 4096;
 
-// Otherwise a huge page would fill the holes, or copy what is shared with a child.
+// Whether every page of the block is present and private. A collapse would otherwise fill the
+// holes, or copy what is shared with a child.
 bool has_all_pages_to_itself(uintptr_t start) {
   constexpr uint64_t kPresent = uint64_t{1} << 63;
   constexpr uint64_t kFileOrShared = uint64_t{1} << 61;
@@ -39,7 +40,8 @@ bool has_all_pages_to_itself(uintptr_t start) {
          });
 }
 
-// A huge page lies on one node. Without NUMA the call fails, and leaves the default.
+// A huge page lies on one NUMA node, which would defeat interleaving. Without NUMA, get_mempolicy
+// fails and leaves MPOL_DEFAULT.
 bool is_interleaved(uintptr_t start) {
   const auto spreads = [](uintptr_t address) {
     int mode = MPOL_DEFAULT;
@@ -64,7 +66,7 @@ bool collapse(uintptr_t start) {
 
 }  // namespace
 
-// MADV_COLLAPSE would ignore all three.
+// MADV_COLLAPSE does not heed "never" in these settings, so we must.
 bool system_allows_huge_pages() {
   const auto setting = [](const char* name) {
     return read_small_file(std::string("/sys/kernel/mm/transparent_hugepage/") + name);

@@ -7,8 +7,8 @@
 namespace keel::memory {
 namespace {
 
-// A probe costs about as much as its pages and three more. Learning an area costs about as much as
-// this many, so no pattern of access makes it a loss of more than half.
+// Costs are in pages probed. A probe costs its pages and kPagesPerCall more. Learning an area costs
+// about kPagesBeforeLearning, so no pattern of access loses more than half its time to learning.
 constexpr size_t kPagesPerCall = 3;
 constexpr size_t kPagesBeforeLearning = 2048;
 constexpr size_t kPage = 4096;
@@ -27,7 +27,8 @@ bool copy_by_kernel(Copier copier, const IoList& memory, size_t offset, std::byt
   const iovec other{ours, size};
   const ssize_t copied = copier(getpid(), pieces, count, &other, 1, 0);
   if (copied >= 0 || errno == EFAULT) return static_cast<size_t>(copied) == size;
-  // The call is denied, which leaves the moment between the check and the copy.
+  // The system call is denied, so copy directly. An unmap between the check and the copy can then
+  // fault.
   if (copier == process_vm_readv) {
     memory.copy_in(offset, ours, size);
   } else {
@@ -42,7 +43,7 @@ MappingCheck::MappingCheck(Method method, Stats& stats) : method_(method), stats
   if (method == Method::none) latest_ = {0, UINTPTR_MAX};
 }
 
-// Before the members that notifications use.
+// Stops the monitor before the members that its notifications use are destroyed.
 MappingCheck::~MappingCheck() { monitor_.reset(); }
 
 bool MappingCheck::check(Range range, bool writes, const Region& region) noexcept {
@@ -51,7 +52,7 @@ bool MappingCheck::check(Range range, bool writes, const Region& region) noexcep
     if (known->is_watched) return true;
     ++stats_.mapping_probes;
     if (region.keeps_pages) return is_mapped(range);
-    // The area may have given way to one that allows less, and then either end shows that.
+    // The area may have been replaced by one that allows less, which probing both ends shows.
     const Range first{range.start, range.start + 1};
     return is_accessible(first, writes) &&
            (first.whole_pages().contains(range) ||
@@ -138,7 +139,7 @@ void MappingCheck::learn(Range range, Range region) {
   }
 }
 
-// For the entry that is learnt next.
+// Subscribes to `range` for the entry `known_[next_known_]`.
 bool MappingCheck::watch(Range range) {
   if (method_ != Method::probes_and_monitor) return false;
   if (!monitor_) {

@@ -34,14 +34,14 @@ class MappingCheck {
     return (latest_.contains(range) && epoch_->load(std::memory_order_relaxed) == seen_epoch_) ||
            check(range, writes, region);
   }
-  // The same, more cheaply, for a later part of what it has admitted.
+  // Like `admits`, but cheaper, for a later part of memory that `admits` has accepted.
   bool still_admits(const IoList& memory, size_t offset, size_t size) noexcept;
-  // Asks the kernel, whatever is trusted.
+  // Asks the kernel, even about memory that is watched.
   bool probe(const IoList& memory, bool writes) noexcept;
   // Stops watching for a region that closes.
   void forget(Range region) noexcept;
 
-  // For a thread beside which the application may unmap at any moment: the kernel makes these
+  // For a thread that runs while the application may unmap at any moment: the kernel makes these
   // copies, and they return false where it finds a hole.
   static bool copy_in(const IoList& memory, size_t offset, const std::byte* from,
                       size_t size) noexcept;
@@ -73,12 +73,12 @@ class MappingCheck {
   Stats& stats_;
   std::array<Known, 8> known_;
   size_t next_known_ = 0;
-  // In pages, since an area was last learnt.
+  // What probes have cost, in pages, since an area was last learnt.
   size_t probing_cost_ = 0;
   std::optional<Monitor> monitor_;
   bool has_monitor_ = false;
-  // Notifications come on any thread. They read the first and set the second under this lock, and
-  // nothing is called with it held.
+  // Guards `watched_` and `has_changed_`, since notifications come on any thread. Nothing is called
+  // with it held.
   std::mutex mutex_;
   std::array<Range, 8> watched_;
   std::array<bool, 8> has_changed_{};

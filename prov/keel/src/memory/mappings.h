@@ -24,7 +24,7 @@ class MemoryMap {
  public:
   explicit MemoryMap(std::pmr::memory_resource* heap = std::pmr::new_delete_resource());
 
-  // Whether the kernel answers for a range. Otherwise each call below reads the whole map.
+  // Whether the kernel has PROCMAP_QUERY. Otherwise each call below parses the map from its start.
   bool is_cheap() const { return can_query_; }
 
   // The areas that overlap `range`, in order, and then the first one above it.

@@ -69,7 +69,7 @@ class MonitorService {
   const unsigned generation_ = fork_generation();
   Userfault userfault_;
   WatchTable table_{userfault_};
-  // Held while clients are notified; it also guards the list of them.
+  // Held while clients are notified; it also guards `monitors_`.
   std::mutex delivery_mutex_;
   std::vector<Monitor*> monitors_;
   std::atomic<bool> stopping_{false};
@@ -104,7 +104,7 @@ void MonitorService::leave(Monitor& monitor) {
 void MonitorService::deliver_pending() {
   auto& shared = per_process<Registry>();
   const std::lock_guard lock(shared.mutex);
-  // The count is of a service that has stopped, or of our parent's.
+  // With no service, `pending_events` is left over from one that has stopped, or from our parent's.
   if (shared.service == nullptr) return pending_events.store(0);
   shared.service->userfault_.await_reader();
   shared.service->deliver();

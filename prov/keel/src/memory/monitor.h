@@ -32,13 +32,14 @@ class Monitor {
   fid_mem_monitor& hooks() { return handle_.hooks; }
   // The monitor behind `hooks`, or null if they are not keel's.
   static Monitor* of(fid_mem_monitor* hooks);
-  // For a monitor that is started. While this keeps its value, no watched memory has been unmapped.
+  // Needs a started monitor. While the epoch keeps its value, no watched memory has been unmapped.
   const std::atomic<uint64_t>& epoch() const;
-  // The same. See WatchTable::watched_around.
+  // Needs a started monitor. See WatchTable::watched_around.
   Range watched_around(Range range) const;
-  // A device serves a key with no call of ours, so a change must have ended the key before a peer
-  // hears from the thread that made it. Whatever sends calls the second, or asks the first.
-  // Relaxed: that thread's own system call has returned since the count rose.
+  // A device serves a key without calling us, so a change to memory must have revoked the key
+  // before a peer hears from the thread that made the change. Every send therefore calls
+  // `catch_up`, or checks that `events_behind` is 0. Relaxed is enough: that thread's own system
+  // call has returned since the count rose.
   static uint64_t events_behind() { return pending_events.load(std::memory_order_relaxed); }
   static void catch_up() noexcept {
     if (events_behind() != 0) [[unlikely]]

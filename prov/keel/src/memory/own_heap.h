@@ -30,7 +30,7 @@ class OwnHeap {
 
   // Enough for most processes, which then get no new mapping in the middle of their own work.
   static constexpr size_t kFirstBytes = size_t{1} << 20;
-  // Anything larger would never be used again.
+  // A block larger than this bypasses the pools, and its memory is never reused.
   static constexpr size_t kLargestBlock = size_t{4} << 20;
 
   Pages pages_;

@@ -15,8 +15,9 @@ namespace keel::memory {
 
 enum class Verdict : uint8_t { allowed, unknown_key, out_of_range, not_permitted };
 
-// The `desc` of a call. It may be anything, so it is only ever looked up. Those of regions that a
-// device pins are odd, and all others that keel gives out are even.
+// The `desc` argument of a data call. The application may pass anything, so it is only ever looked
+// up. Descriptors of regions that a device pins are odd, and all others that keel gives out are
+// even.
 enum class Desc : uintptr_t { none };
 inline Desc desc_of(void* desc) { return static_cast<Desc>(reinterpret_cast<uintptr_t>(desc)); }
 inline bool may_be_pinned(Desc desc) { return (static_cast<uintptr_t>(desc) & 1) != 0; }
@@ -24,7 +25,7 @@ inline bool may_be_pinned(Desc desc) { return (static_cast<uintptr_t>(desc) & 1)
 // A region may lose a device's key, and stay pinned for its own process's transfers.
 enum class Unpin : uint8_t { all, key_only };
 
-// Its key never leads to a cached registration, which could widen the region or outlive it.
+// A region's key never leads to a cached registration, which could widen the region or outlive it.
 struct Region {
   uint64_t key = 0;
   uintptr_t start = 0;
@@ -35,13 +36,14 @@ struct Region {
   uint64_t access = 0;
   // If present, only endpoints with this key serve it.
   AuthKey auth_key{};
-  // The application has promised that, by FI_MR_ALLOCATED.
+  // The application has promised, by FI_MR_ALLOCATED, that the region's pages stay mapped.
   bool keeps_pages = false;
   // FI_SEND, FI_RECV, FI_READ and FI_WRITE. They are not enforced, and only tell a device what to
   // prepare for.
   uint64_t local_access = 0;
-  // Set if a device pins it; and whether that device also serves peers that have the key.
+  // Set if a device pins the region.
   Desc desc = Desc::none;
+  // Whether that device also serves peers that have the key.
   bool has_device_key = false;
   // For the layer above: what counts remote writes to the region. It is bound while workers may
   // be using the region, so it is stored with release and loaded with acquire.
@@ -59,8 +61,8 @@ struct Region {
   }
 };
 
-// A worker may go on using a region that it has found. Whoever removes such a one must therefore
-// take each worker's lock and revoke it there.
+// A worker may go on using a region that it has found. Whoever removes a region that has been found
+// must therefore take each worker's lock and revoke the region there.
 class RegionTable {
  public:
   // False if the key is taken.
@@ -68,7 +70,7 @@ class RegionTable {
     const std::lock_guard guard(lock_);
     return regions_.try_emplace(region.key, Entry{&region}).second;
   }
-  // Returns whether it has ever been found.
+  // Returns whether `find` has ever returned the region.
   bool remove(const Region& region) {
     const std::lock_guard guard(lock_);
     return regions_.extract(region.key).mapped().was_found;
@@ -87,8 +89,8 @@ class RegionTable {
     bool was_found = false;
   };
 
-  // Always on, so that any thread can register without disturbing the workers. Each of those keeps
-  // its latest region, and seldom comes here.
+  // Always on, so that any thread can register without disturbing the workers. Each worker
+  // remembers its latest region, and so seldom takes this lock.
   OptionalLock lock_{true};
   std::unordered_map<uint64_t, Entry> regions_;
 };

@@ -23,7 +23,7 @@ class Samples {
   // Never 0, which stands for none.
   using Digest = uint32_t;
 
-  // They are the first word, the last, and evenly spaced ones that the seed moves about.
+  // The samples are the first word, the last word, and evenly spaced words that the seed shifts.
   Samples(size_t size, uint64_t seed)
       : last_(size - sizeof(uint64_t)),
         stride_(last_ / (kCount - 1)),
@@ -39,7 +39,7 @@ class Samples {
     return words;
   }
 
-  // A second call undoes the first.
+  // Spoils the sampled words. A second call restores them.
   void toggle(std::byte* data) const {
     Words words = read(data);
     for (size_t i = 0; i < kCount; ++i) {

@@ -15,8 +15,8 @@
 namespace keel::memory {
 namespace {
 
-// The headers of RHEL 8 may lack these three, and a build for it may run on a later kernel.
-// UFFD_USER_MODE_ONLY is from Linux 5.11, and UFFDIO_CONTINUE with its mode from 5.13.
+// The headers of RHEL 8 may lack the definitions below, and a build for it may run on a later
+// kernel. UFFD_USER_MODE_ONLY is from Linux 5.11, and UFFDIO_CONTINUE with its mode from 5.13.
 constexpr int kUserModeOnly = 1;
 struct ContinueRequest {
   uffdio_range range;
@@ -26,7 +26,7 @@ struct ContinueRequest {
 constexpr unsigned long kContinue = _IOWR(UFFDIO, 0x07, ContinueRequest);
 constexpr uint64_t kDontWake = 1;
 // UFFD_FEATURE_WP_ASYNC, from Linux 6.7, lets any mapping be watched. From 5.19, shared memory and
-// hugetlb can be without it.
+// hugetlb can be watched without it.
 constexpr uint64_t kAnyMapping = 1 << 15;
 
 constexpr Nanos kQuietPatience = 20 * kMillisecond;
@@ -101,7 +101,7 @@ int Userfault::unwatch(Range range) const {
 // while an event is outstanding, ENOENT outside a watched area, EINVAL inside one. Asking about
 // the area catches shmat(SHM_REMAP), which replaces pages and sends no event.
 //
-// In shared memory that is watched it gets further, and at most maps pages as a read would.
+// In watched shared memory the ioctl gets further, and at most maps pages as a read would.
 Userfault::Status Userfault::probe_once(Range pages, Watchable kind) const {
   ContinueRequest request{{pages.start, pages.size()}, kDontWake, 0};
   const int failure = ioctl(fd_.get(), kContinue, &request) == 0 ? 0 : errno;
@@ -197,8 +197,8 @@ void Userfault::read_events() {
     pending_events.fetch_sub(1);
     logged_.raise();
   }
-  // Closing ends every watch and frees whoever waits. It must come before this thread exits,
-  // which discards its stack, and that may be watched.
+  // Closing ends every watch and wakes any thread that waits in an unmap. It must come before this
+  // thread exits, because exiting discards the thread's stack, which may be watched.
   fd_.reset();
 }
 

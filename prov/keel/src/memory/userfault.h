@@ -53,7 +53,7 @@ class Userfault {
   // coming. After any other answer, the log holds every change made before the call.
   Status probe(Range pages, Watchable kind = Watchable::anonymous) const;
 
-  // Waits until the event that the reader has in hand, if any, is in the log.
+  // Waits until the events that the reader is taking from the kernel, if any, are in the log.
   void await_reader() const;
   bool has_events() const { return head_.load() != tail_.load() || overflowed_.load(); }
   // It changes before any call that unmaps watched memory returns.
@@ -82,8 +82,9 @@ class Userfault {
   UniqueFd fd_;
   Signal stop_;
   Signal logged_;
-  // All of these are sequentially consistent: `probe` relies on their order relative to system
+  // The atomics below are sequentially consistent: `probe` relies on their order relative to system
   // calls in two threads, and none is on a path where the fence would show.
+  //
   // Odd from before the reader takes an event from the kernel until the event is logged.
   std::atomic<uint64_t> reads_{0};
   std::atomic<uint64_t> head_{0};

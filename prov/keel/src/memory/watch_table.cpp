@@ -109,13 +109,13 @@ Range WatchTable::watched_around(Range range) {
 
 void WatchTable::note_discard(Range range) {
   auto old = discarded_.upper_bound(range.start);
-  // With no room for another, it swallows the gap to a neighbour.
+  // When the map is full, the range is merged with a neighbour, gap included.
   const bool is_full = discarded_.size() >= kMostDiscards;
   if (old != discarded_.begin() && (is_full || std::prev(old)->second >= range.start)) --old;
   if (is_full) range = range.joined({old->first, old->second});
   for (auto each = old; each != discarded_.end() && each->first <= range.end; ++each)
     range = range.joined({each->first, each->second});
-  // Added first, since that may fail.
+  // Insert before erasing, since inserting may throw.
   const auto added = discarded_.insert_or_assign(range.start, range.end).first;
   discarded_.erase(std::next(added), discarded_.upper_bound(range.end));
 }

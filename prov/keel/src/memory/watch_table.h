@@ -35,14 +35,15 @@ class WatchTable {
   // log holds every change to it that has not been acted on.
   bool intact(const void* client, Range range, Watchable kind);
   bool is_subscribed(const void* client, Range range);
-  // The watched bytes around the range that are safe to pin unasked; or else the range. A discard
-  // is reported before it happens and never after, so pages that have had one may yet be about to
-  // go.
+  // The watched bytes around `range` that are safe to pin unasked, or else `range` itself. The
+  // kernel reports a discard before it happens and never after, so pages with a reported discard
+  // may still be about to go, and are left out.
   Range watched_around(Range range);
 
   void apply(const MemoryEvent& event);
-  // Stops watching the areas that the calls above left without a subscription. If that would take
-  // a read of the whole map, it is left to `release_overdue`, and the first such call returns true.
+  // Stops watching the areas that the calls above left without a subscription. If that would take a
+  // read of the whole map, the work is left to `release_overdue`. Returns true if this call has
+  // newly scheduled such work.
   bool release_unused();
   // Returns how soon it must be called again.
   std::optional<Nanos> release_overdue();
@@ -57,7 +58,7 @@ class WatchTable {
   };
   struct Piece {
     uintptr_t end;
-    // False if that is not known.
+    // False also if the kind of the area is unknown.
     bool is_anonymous;
   };
   using Subscriptions = std::pmr::multimap<uintptr_t, Subscription>;
@@ -92,11 +93,12 @@ class WatchTable {
   // No subscription is longer, which bounds the search for those that overlap an address.
   size_t longest_ = 0;
   uint64_t serial_ = 0;
-  // Read without the lock, to keep the table out of a hit.
+  // Read without the lock, so that a cache hit need not take it.
   std::atomic<size_t> lapsed_count_{0};
   // Each watched area by its start, as last seen.
   std::pmr::map<uintptr_t, Piece> pieces_{heap_.get()};
-  // Start to end of what has been discarded, or more. None overlap.
+  // Maps start to end for ranges that cover all that has been discarded, and perhaps more. None
+  // overlap.
   std::pmr::map<uintptr_t, uintptr_t> discarded_{heap_.get()};
   Ranges to_release_{heap_.get()};
   std::optional<Nanos> release_due_;
