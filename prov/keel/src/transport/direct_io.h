@@ -29,7 +29,7 @@ struct LocalBuffer {
   memory::Desc desc = memory::Desc::none;
   // The target of a peer's put, which the application may watch or unmap at any time.
   bool is_exposed = false;
-  // For a piece: all of the buffer, which is what a device is to register.
+  // If this is a piece of a larger buffer: that whole buffer, which a device is to register.
   Range whole{};
 
   Range range() const { return Range::of(data, size); }
@@ -54,21 +54,23 @@ enum class Direct { finished, started, refused };
 // LinkOwner::one_sided_finished, unless the link goes down first.
 enum class OneSided { started, later, refused };
 
-// How it has ended.
+// How such an RMA has ended.
 enum class OneSidedEnd {
   done,
-  // Neither has been completed: the peer's device refused it, or did not get that far.
+  // Not completed: the peer's device refused it.
   refused,
+  // Not completed: the peer's device did not get that far.
   dropped,
   // No answer came, or none that can be trusted. A put may have landed.
   doubtful,
 };
 
-// A place in the run of puts and gets that a device serves for one peer, by the fabric's own count.
+// A position among the puts and gets that a device serves for one peer, as a packet sequence
+// number.
 struct RmaMark {
   static constexpr uint32_t kSequenceMask = 0xffffff;
 
-  // Names the run. It is 0 if the place is not known.
+  // Identifies the queue pair that they come from. It is 0 if the position is not known.
   uint32_t channel = 0;
   uint32_t sequence = 0;
 };
@@ -83,20 +85,22 @@ struct RmaDoubt {
   }
 
   RmaMark confirmed;
-  // From there to the end of this put, and to the end of all that was started.
+  // Sequence numbers from `confirmed` to the end of this put.
   uint32_t until_landed = 0;
+  // Sequence numbers from `confirmed` to the end of the last operation that was started.
   uint32_t until_last = 0;
 };
 
-// Whether a link has let go of a buffer. After `later`, it or the transfer's end will come with no
-// help from the peer's application. After `never`, only that help or the link's end would do.
+// Whether a link has stopped using a buffer. After `later`, the link will stop or the transfer will
+// end with no help from the peer's application. After `never`, only the peer's application or the
+// link's end can free the buffer.
 enum class LetGo { done, later, never };
 
 // How a large payload reaches its sink: in packets, by direct access, or with the sink reading
 // one half while the source writes the other.
 enum class CopyMethod : uint8_t { pipelined, direct, split };
 
-// What a large payload is for. The sink would make a direct copy, except for an RMA read.
+// What a large payload is for. A direct copy is made by the sink, or for an RMA read by the source.
 enum class Transfer : uint8_t { message, rma_write, rma_read };
 
 // Transfers that differ in any of these have different best methods.
@@ -121,29 +125,31 @@ struct CopyPlan {
 // that has none. A packet is delivered only after the writes that were started before it.
 class DirectIo {
  public:
-  // So many reads with one key may be under way.
+  // The most reads with one key that may be under way at once.
   static constexpr size_t kReadsPerKey = 2;
 
   static DirectIo& none();
 
   virtual RemoteKey make_rkey(LocalBuffer /*buffer*/, Access /*access*/) noexcept { return {}; }
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
-  // Whether a key that the peer has keeps that pinned region in use.
+  // Whether a key that the peer has keeps the pinned region of `desc` in use.
   virtual bool holds(memory::Desc /*desc*/) const noexcept { return false; }
   // A transfer has shown that the buffer's pinned region may have old pages.
   virtual void distrust(LocalBuffer /*buffer*/) noexcept {}
-  // Between `reserve` and `commit`: with that packet we are done with a key of the peer's. The
-  // last packet of every transfer must say so, since a link may rely on it to end the key.
+  // Between `reserve` and `commit`: the reserved packet tells the peer that we are done with its
+  // key. The last packet of every transfer must say so, since a link may rely on it to end the key.
   virtual void return_rkey(RemoteBuffer /*buffer*/) noexcept {}
-  // For a key that admits a read: the reader's application hears if the read fails, so it does no
-  // harm that bytes which change after a failure may still reach its buffer.
+  // For a key that admits a read: lets the link send the buffer's pages without a copy. Bytes that
+  // change after a failure may then still reach the reader, which is harmless because its
+  // application hears of the failure.
   virtual void allow_lending(const RemoteKey& /*rkey*/) noexcept {}
-  // For a key that admits a write: takes it back, unless the peer has begun to use it.
+  // For a key that admits a write: takes the key back, unless the peer has begun to use it.
   virtual bool recall(const RemoteKey& /*rkey*/) noexcept { return false; }
-  // Whether the peer has finished that write, if the link can tell without a packet.
+  // Whether the peer has finished its write with `rkey`, if the link can tell without a packet.
   virtual bool was_written(const RemoteKey& /*rkey*/) const noexcept { return false; }
-  // For a transfer whose peer is silent: ends all use of the buffer behind the key, if there is
-  // one, and by the direct read or write of the request, if there is one. Both still end as usual.
+  // For a transfer whose peer is silent: ends all use of its buffer, through `rkey` and by the
+  // direct read or write of `request`. Either may be absent. The key is still released, and the
+  // read or write still finishes, as usual.
   virtual LetGo let_go(const RemoteKey& rkey, const void* request) noexcept {
     return rkey ? LetGo::never : request != nullptr ? LetGo::later : LetGo::done;
   }
@@ -174,10 +180,10 @@ inline DirectIo& DirectIo::none() {
 // RMA on a region of the peer's, by the application's own address and key, that its device serves.
 class DeviceRma {
  public:
-  // Whether `access` may take that key now.
+  // Whether `access` may be called with `key` now.
   virtual bool can_access(uint64_t key) const noexcept = 0;
-  // Reads and writes keep their order among themselves, except that a write may pass a read, and
-  // none with packets.
+  // Reads and writes keep their order among themselves, except that a write may pass a read. They
+  // keep no order with packets.
   virtual OneSided access(Access access, LocalBuffer local, RemoteBuffer region,
                           void* request) noexcept = 0;
 

@@ -10,7 +10,7 @@ std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context) 
   drivers.push_back(shm::open_driver(context));
   for (auto& driver : verbs::open_drivers(context)) drivers.push_back(std::move(driver));
   drivers.push_back(tcp::open_driver(context, drivers[1]->needs_introductions()));
-  // The search for a link passes over these.
+  // Drivers that carry only rails go last, since the search for an ordered link skips them.
   std::stable_partition(drivers.begin(), drivers.end(),
                         [](const auto& driver) { return !driver->has_only_rails(); });
   return drivers;

@@ -45,8 +45,7 @@ enum class Urgency {
   more,
   // The sender will wait for the link's `arrived` count to cover this packet.
   confirm,
-  // An answer that may share the way with what the application sends next, if the link expects
-  // that.
+  // An answer that may wait to go with the application's next send, if the link expects one soon.
   unhurried,
 };
 
@@ -56,45 +55,49 @@ enum class Fate : uint8_t {
   failed,
   // It closed its endpoint in good order.
   closed,
-  // We never met, and it is not where one that died would leave a trace. It has closed, or it lives
-  // in a container of its own.
+  // We never met, and it has left no socket file, as a peer that dies does. It has closed, or it
+  // lives in a container of its own.
   absent,
   // It is not there, and left no sign of how it went.
   unknown,
-  // Nothing: the link has broken, and another may work.
+  // Nothing is known of the peer: the link has broken, and another may work.
   cut_off,
 };
 
 struct LinkCaps {
-  // The largest payload of a packet, and of a message that is sent before it is matched.
+  // The largest payload of a packet.
   uint32_t packet_limit = 0;
+  // The largest message that is sent before it is matched.
   uint32_t eager_limit = 0;
-  // If they are larger, these replace two of those: for the fragments of a rendezvous, and for a
-  // message in several pieces. A `reserve` that fails may lower the first.
+  // If larger, replaces `packet_limit` for the fragments of a rendezvous. A `reserve` that fails
+  // may lower it.
   uint32_t stream_limit = 0;
+  // If larger, replaces `eager_limit` for a message in several pieces.
   uint32_t scattered_limit = 0;
   // Whether `read` may work. It can change.
   bool direct_read = false;
-  // Direct access is a copy by this processor, and is over when the call returns. Packets then
-  // compete with it, and a sink can read what a busy source has not sent. Otherwise a device
-  // does it, and it always wins.
+  // Direct access is a copy by this processor, and is over when the call returns. Packets may then
+  // be faster, and a sink can read what a busy source has not sent. If false, a device makes the
+  // copy, which always beats packets.
   bool direct_needs_cpu = false;
   // If set, a long eager message is cut to this size, so that its reader can copy one fragment
   // while its writer copies the next. It must leave an inject whole.
   uint32_t eager_fragment = 0;
   // A longer packet may still be in this process after `commit`, until LinkCounts::left covers it.
   uint32_t prompt_limit = UINT32_MAX;
-  // Well above the time in which a peer that polls gives a sign of life. It is set from the start.
+  // How long to wait before a nudge: well above the time in which a peer that polls gives a sign of
+  // life. It is set when the link is made.
   Nanos nudge_patience = 100 * kMicrosecond;
-  // The eager limit for memory that the application has pinned, if that is lower.
+  // The eager limit for memory that the application has pinned, if lower than `eager_limit`.
   uint32_t pinned_eager_limit = UINT32_MAX;
-  // Whether either end may close it to make room for another.
+  // Whether either end may close the link to make room for another.
   bool can_suspend = false;
-  // Whether it can end while both endpoints live, and lose packets that it has taken.
+  // Whether the link can end while both endpoints live, and lose packets that it has taken.
   bool can_break = false;
   // Direct access uses registrations, which may outlast the pages that they were made for.
   bool keeps_pages = false;
-  // The network may limit each connection, so that a second to `Link::reached_at` adds bandwidth.
+  // The network may limit each connection, so that a second connection to `Link::reached_at` adds
+  // bandwidth.
   bool may_gain_by_streams = false;
 
   bool spares_copy(size_t size, memory::Desc desc) const {
@@ -114,7 +117,7 @@ struct PathReport {
   fi_keel_path path;
   fi_keel_staging staging;
   std::string reason;
-  // The part of that which tells it from other links to the peer.
+  // The part of `reason` that tells this link from others to the same peer.
   std::string route{};
 };
 
@@ -123,17 +126,19 @@ struct LinkHealth {
   fi_keel_path path = FI_KEEL_PATH_PENDING;
   Ip own_ip{};
   Ip peer_ip{};
-  // With headers.
+  // Includes headers.
   std::optional<uint64_t> bytes_received{};
-  // As it has lately been, and with no queue on the way.
+  // The recent round-trip time.
   Nanos round_trip = 0;
+  // The round-trip time with no queueing on the way.
   Nanos least_round_trip = 0;
-  // What this end has sent, and how much of that was sent again.
+  // The segments that this end has sent.
   uint64_t segments = 0;
+  // How many of `segments` were sent again.
   uint64_t retransmissions = 0;
 };
 
-// Places in a link's stream, in any unit. The defaults are for one whose packets arrive at once.
+// Places in a link's stream, in any unit. The defaults are for a link whose packets arrive at once.
 struct LinkCounts {
   // The end of the last packet.
   uint64_t sent = 0;
@@ -147,7 +152,7 @@ struct LinkCounts {
 struct LinkActivity {
   // The peer has done something, other than to nudge us.
   uint64_t heard = 0;
-  // That, or it has taken more of a large transfer.
+  // Changes with `heard`, and also when the peer has taken more of a large transfer.
   uint64_t progress = 0;
   // The application has had traffic, in either direction.
   uint64_t traffic = 0;
@@ -180,15 +185,16 @@ class Link {
   // Room for the payload of the next packet, or null if there is none now. It is `commit` that
   // takes the room, and until then the link must not be used otherwise.
   virtual std::byte* reserve(size_t size) noexcept = 0;
-  // Copies part of `data` to somewhere in that room, in the way that suits it.
+  // Copies part of `data` to the reserved room, in the way that suits that memory.
   virtual void fill(std::byte* payload, const IoList& data, size_t offset,
                     size_t size) const noexcept {
     data.copy_out(offset, payload, size);
   }
   // If the link can break, the room can still be read afterwards, until the transport's next call.
   virtual void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept = 0;
-  // Those three at once, for a link that can break and a payload of up to kSmallPayload bytes that
-  // follows its header in memory. Returns the new `sent` count, or 0 if `reserve` must decide.
+  // `reserve`, `fill` and `commit` in one call, for a link that can break and a payload of up to
+  // kSmallPayload bytes that follows its header in memory. Returns the new `sent` count, or 0 if
+  // `reserve` must decide.
   virtual uint64_t send_whole(const PacketHeader* packet, size_t size) noexcept {
     std::byte* room = reserve(size);
     if (room == nullptr) return 0;
@@ -196,30 +202,32 @@ class Link {
     commit(*packet, size, Urgency::normal);
     return counts().sent;
   }
-  // May send a packet of an eager message in a faster way than those three. The payload is free
-  // again when it returns. Returns false, having sent nothing, if it has none.
+  // May send a packet of an eager message faster than `reserve`, `fill` and `commit` would. The
+  // payload is free again on return. Returns false, having sent nothing, if the link has no faster
+  // way.
   virtual bool offer(const PacketHeader& /*header*/, const IoList& /*message*/, Range /*part*/,
                      Urgency /*urgency*/) noexcept {
     return false;
   }
   virtual LinkCounts counts() const noexcept { return {}; }
-  // Whether all has arrived and will outlive this process. If not, the link will find out when.
+  // Whether all that was sent has arrived, and so will outlive this process. If not, the link makes
+  // sure that it will learn when it has.
   virtual bool settle() noexcept { return true; }
 
   virtual LinkActivity activity() const noexcept = 0;
-  // Wakes the peer's thread. Returns false if it cannot now, or sees that there is no need.
+  // Wakes the peer's progress thread. Returns false if the link cannot now, or sees no need.
   virtual bool nudge() noexcept { return false; }
   // Called a few times a second. `awaited` says that operations depend on the peer.
   virtual void check_liveness(Nanos time, bool awaited) noexcept = 0;
-  // Finds out whether its other end is still there, and closes if not. Returns false if it knows at
-  // once that it is.
+  // Finds out whether the peer's end is still there, and closes the link if not. Returns false if
+  // the peer's end is known at once to be there.
   virtual bool probe() noexcept { return true; }
-  // The shortage that keeps it connecting, if any.
+  // The shortage that keeps the link connecting, if any.
   virtual Error shortage() const noexcept { return {}; }
 
   // Tells the peer that this endpoint closes in good order. Returns false if it has no room yet.
   virtual bool say_goodbye() noexcept = 0;
-  // The process is exiting. From now on, as far as the link can see to that, neither end uses a
+  // The process is exiting. From now on, as far as the link can ensure it, neither end uses a
   // buffer of the application's. Packets that were sent still arrive.
   virtual void drop_buffers() noexcept {}
   // Breaks a link that can break, which goes down once it has delivered what has arrived. The
@@ -227,7 +235,7 @@ class Link {
   virtual void cut(Error cause) noexcept { abort(std::move(cause)); }
   // Goes down without delivering anything more.
   virtual void abort(Error cause) noexcept = 0;
-  // The same, and its owner hears no more of it.
+  // Aborts the link, and its owner hears no more of it.
   void discard() noexcept {
     owner = nullptr;
     abort({FI_ESHUTDOWN, "another link stays"});
@@ -236,7 +244,7 @@ class Link {
   virtual bool is_halted() noexcept { return true; }
 
   virtual PathReport describe() const = 0;
-  // For one that is ready.
+  // Only for a link that is ready.
   virtual LinkHealth health() const { return {describe().path}; }
 
   State state = State::connecting;
@@ -245,7 +253,7 @@ class Link {
   bool is_aborted = false;
   // The peer's verdict was Admission::full.
   bool is_turned_away = false;
-  // As in Intent.
+  // See Intent::rail.
   uint8_t rail = 0;
   // Set by the time the link is ready, as are the optional parts.
   LinkCaps caps;
@@ -260,15 +268,15 @@ class Link {
   Address remote;
   // Why no transport earlier in the list leads to the peer.
   std::string why_chosen;
-  // Why it is closing.
+  // Why the link is closing.
   Error failure;
-  // It may be `closed` before that, once the peer has said goodbye.
+  // Becomes `closed` once the peer has said goodbye, which may be before the link is closing.
   Fate fate = Fate::failed;
-  // For one that silence has ended: how long it took to find that out.
+  // If silence has ended the link: how long the silence took to detect.
   Nanos silent_for = 0;
   // Where the peer has answered, if the transport has a choice.
   Ip reached_at;
-  // Set when it goes down: how far our device got with the peer's puts and gets.
+  // Set when the link goes down: how far our device got with the peer's puts and gets.
   RmaMark served;
 
  protected:

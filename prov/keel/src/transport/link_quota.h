@@ -1,5 +1,5 @@
-// How much a transport has of what its links need, such as queue pairs. The transport keeps the
-// counts, and its worker closes links when they fall short.
+// A transport's limit on what its links need, such as queue pairs, and its use of that resource.
+// The transport keeps the counts, and its worker closes links when too little is left.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@ struct LinkQuota {
   bool may_connect() const {
     return has_vacancy() && (waiting == 0 || is_our_turn()) && requests_left() != 0;
   }
-  // How much must be freed for the initiators, for so many more, and for so many requests of ours.
+  // How much must be freed to serve the peers that wait, `more_waiting` further peers, and
+  // `requests` of our own.
   size_t shortfall(size_t requests = 0, size_t more_waiting = 0) const {
     const size_t needed = used + waiting + more_waiting + std::min(requests, requests_left());
     return needed - std::min(needed, limit);
@@ -23,8 +24,9 @@ struct LinkQuota {
 
   size_t limit = 2;
   size_t used = 0;
-  // The links that are not up yet, and the peers' requests that wait for room.
+  // The links that are not up yet.
   size_t connecting = 0;
+  // The peers' requests that wait for room.
   size_t waiting = 0;
   size_t accepted_in_a_row = 0;
 

@@ -10,22 +10,22 @@
 
 namespace keel {
 
-// What stands for the acceptor's secret. A server asks for none. The last two are for connecting
-// back: a ticket comes with a suspension, and a token with a hello within the node.
+// What stands for the acceptor's secret. A server asks for none. A `ticket`, which comes with a
+// suspension, and a `token`, which comes with a shared-memory hello, are for connecting back.
 enum class Credential : uint8_t { none, secret, ticket, token };
 
 class ProofKey {
  public:
   static ProofKey for_connecting(const Address& acceptor, const AuthKey& auth_key);
-  // Nothing if that credential does not let an initiator in.
+  // Empty if `credential` does not let an initiator in.
   static std::optional<ProofKey> for_accepting(const Address& self, const AuthKey& auth_key,
                                                Credential credential, uint64_t initiator_id);
   static ProofKey of_token(uint64_t token, const AuthKey& auth_key);
 
   Credential credential() const { return credential_; }
 
-  // It covers every field, and the proof of the message before. So a message that answers a fresh
-  // one cannot be played back.
+  // The proof covers every field, and the previous message's proof. So a message that answers a
+  // fresh one cannot be played back.
   template <class Message>
   Digest proof_of(Message message, const Digest& previous = {}) const {
     static_assert(std::has_unique_object_representations_v<Message>);

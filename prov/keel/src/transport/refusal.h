@@ -9,11 +9,12 @@ enum class Refusal : uint8_t {
   none,
   // No refusal, but the way in which an RDMA connection manager can carry a challenge.
   challenge,
-  // These pass. An earlier link has yet to go, or the acceptor is crowded.
+  // The refusals from here to `full` are temporary. This one means that an earlier link has yet to
+  // go, or that the acceptor is overloaded.
   busy,
-  // The acceptor's own attempt stands.
+  // Both sides connected at once, and the acceptor's own attempt wins.
   crossed,
-  // It passes if that link turns out to be dead.
+  // The acceptor has a link to this initiator already, which may turn out to be dead.
   connected,
   no_memory,
   no_descriptors,

@@ -24,7 +24,8 @@ bool is_same_user(const Pending& pending, const UniqueFd& peer_file) {
 
 }  // namespace
 
-// One connection at a time, or those that wait would hold the descriptors that the first one needs.
+// Accepts one connection at a time, or those that wait would hold the descriptors that the oldest
+// needs for its hello.
 void Transport::accept_pending() noexcept {
   accept_shortage_ = {};
   if (!bootstrap_) return;
@@ -35,7 +36,7 @@ void Transport::accept_pending() noexcept {
       pending_.splice(pending_.end(), next);
       if (take_pending(pending_.back())) pending_.pop_back();
       if (pending_.size() <= kMostSilentInitiators) continue;
-      // The oldest of too many silent initiators can no longer speak, and a real one connects
+      // Too many initiators have sent nothing, so the oldest is shut out. A real one connects
       // again.
       shutdown(pending_.front().socket.get(), SHUT_RD);
       if (take_pending(pending_.front())) pending_.pop_front();
@@ -72,8 +73,8 @@ bool Transport::take_pending(Pending& pending) {
   return true;
 }
 
-// The hello follows on the same connection. Returns false if keeping that would leave none the room
-// for it.
+// The hello will follow on this connection, which therefore stays open. Returns false if another is
+// open for that reason already, and too few descriptors would be left to receive a hello.
 bool Transport::answer_challenge(Pending& pending, const Challenge& challenge) const {
   const Address& self = context_.self;
   if (!context_.auth_key.present()) throw Refused(Refusal::wrong_key);
@@ -101,7 +102,8 @@ ProofKey Transport::key_for_accepting(Credential credential, uint64_t initiator_
   return *key;
 }
 
-// Throws for a stranger. Only another user can have seen a hello, so only its own must be fresh.
+// Throws unless the initiator proves itself. Only another user can have captured a hello to replay
+// it, so only another user's hello must follow a challenge.
 void Transport::authenticate(const Pending& pending, const Greeting& greeting) const {
   const Hello& hello = greeting.hello;
   if (hello.to != 0 && hello.to != context_.self.id)

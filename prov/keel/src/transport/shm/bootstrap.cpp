@@ -24,7 +24,8 @@ namespace {
 
 constexpr std::string_view kPrefix = "keel-";
 constexpr size_t kIdDigits = 16;
-// In seconds. While other endpoints live, a dead one's file stays this long to tell them its fate.
+// In seconds. While other endpoints live, a dead endpoint's socket file stays this long, so that
+// they can tell that it died and did not close.
 constexpr time_t kEvidenceLifetime = 60;
 
 UniqueFd open_socket(int type = SOCK_SEQPACKET) { return open_unix_socket(type); }
@@ -36,7 +37,8 @@ Pending identify(UniqueFd socket, Route route) {
   return {std::move(socket), route, other.pid, other.uid};
 }
 
-// A live socket refuses one of another type with EPROTOTYPE, and queues nothing.
+// A live socket refuses a connection from a socket of another type with EPROTOTYPE, and queues
+// nothing.
 constexpr int kProbeType = SOCK_DGRAM;
 
 }  // namespace
@@ -112,7 +114,7 @@ bool Bootstrap::is_anothers_service(uint16_t port, uid_t user) {
 }
 
 void Bootstrap::remove_stale_files() const {
-  // A process that opens many endpoints need not look for each of them.
+  // A process that opens many endpoints sweeps the directory at most once a second.
   static std::atomic<uint64_t> last_sweep{0};
   const uint64_t sweep =
       static_cast<uint64_t>(now() / kSecond) << 32 | static_cast<uint32_t>(getpid());
@@ -128,7 +130,7 @@ void Bootstrap::remove_stale_files() const {
     const std::string path = directory_ + "/" + entry->d_name;
     struct stat status {};
     if (lstat(path.c_str(), &status) != 0 || !S_ISSOCK(status.st_mode)) continue;
-    // bind makes the file before the socket answers to it, so a new one only seems stale.
+    // bind makes the file before the socket answers to it, so a new file only seems stale.
     const bool unfinished = (status.st_mode & ACCESSPERMS) == 0;
     if (unfinished) {
       if (status.st_mtime + 60 < time(nullptr)) unlink(path.c_str());
@@ -190,7 +192,7 @@ int Bootstrap::probe(uint64_t id, Route route) const noexcept {
   }
 }
 
-// With a full backlog, it is awake already.
+// A peer whose backlog is full (EAGAIN) has been woken already.
 bool Bootstrap::wake(const Address& peer, Route route) const noexcept {
   int failure = 0;
   try {
@@ -230,7 +232,7 @@ Fate Bootstrap::fate_of(uint64_t id) const noexcept {
 }
 
 bool Bootstrap::has_unaccepted_connections() noexcept {
-  // The table can be long, so a process reads it once a second. A race only repeats that.
+  // The table can be long, so a process reads it once a second. A race only repeats the read.
   static std::atomic<Nanos> next_look{0};
   static std::atomic<bool> found{false};
   if (coarse_now() < next_look.load()) return found.load();

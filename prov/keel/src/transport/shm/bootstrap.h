@@ -25,10 +25,10 @@ struct Pending {
   // As our namespaces see the other end. The PID is 0 if it has none here.
   pid_t pid = 0;
   uid_t uid = 0;
-  // Its challenge has been answered, with this nonce, so its hello is due.
+  // The challenge on this connection has been answered, with `nonce`, so the hello comes next.
   bool has_proof = false;
   Digest nonce{};
-  // Once its hello has been dealt with.
+  // Our answer, once the hello has been dealt with.
   std::optional<Refusal> verdict{};
 };
 
@@ -42,10 +42,11 @@ class Bootstrap {
 
   // Also accepts connections to a service number. Throws FI_EADDRINUSE if it is taken.
   void listen_as_service(uint16_t port);
-  // For an endpoint that accepts no connections here. On its node a service is known by its number
-  // alone, so no other may have that. Throws FI_EADDRINUSE.
+  // Reserves a service number for an endpoint that does not use shared memory. On its node a
+  // service is known by its number alone, so no other endpoint may have that number. Throws
+  // FI_EADDRINUSE.
   static UniqueFd claim_service(uint16_t port);
-  // Whether someone other than that user has the service. Throws for a shortage.
+  // Whether someone other than `user` has the service at `port`. Throws for a shortage.
   static bool is_anothers_service(uint16_t port, uid_t user);
 
   // Returns false if nobody is connecting. Throws if a shortage keeps a connection waiting.
@@ -55,7 +56,8 @@ class Bootstrap {
   Pending connect(const Address& peer) const;
   // Makes the peer's event set readable. Returns false if a shortage prevents that.
   bool wake(const Address& peer, Route route) const noexcept;
-  // Does not disturb the peer. One that is stopped is listening, as is one that a shortage hides.
+  // Does not disturb the peer. A stopped peer counts as listening, as does any peer while a
+  // shortage prevents the check.
   Presence presence(uint64_t id, Route route) const noexcept;
   bool has_file(uint64_t id) const;
   // For a peer that does not answer: one that closes removes its file, and one that dies cannot.

@@ -63,7 +63,7 @@ void BulkWriter::fill(std::byte* payload, const IoList& data, size_t offset, siz
 
 void BulkWriter::commit(RingWriter& ring, const PacketHeader& header, uint32_t size, Stats& stats) {
   if (started_ != 0) {
-    // Otherwise the stores would still be waiting for their lines.
+    // Without the fence, the time would leave out stores that still wait for their cache lines.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     note_.write_time = static_cast<uint32_t>(std::clamp<Nanos>(now() - started_, 1, kSecond));
   }

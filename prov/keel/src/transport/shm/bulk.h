@@ -12,8 +12,8 @@ class BulkWriter {
   // Without a bounce buffer, everything goes in the ring.
   void use(BounceBuffer& bounce) { bounce_ = &bounce; }
 
-  // As the ring's own, for kSmallestBulk bytes and more.
-  // Sets `next_limit` as LinkCaps::stream_limit.
+  // `reserve`, `fill` and `commit` are as Link's, for kSmallestBulk bytes and more. `next_limit`
+  // gets the new LinkCaps::stream_limit.
   std::byte* reserve(RingWriter& ring, uint32_t size, uint32_t& next_limit);
   void fill(std::byte* payload, const IoList& data, size_t offset, size_t size) const;
   void commit(RingWriter& ring, const PacketHeader& header, uint32_t size, Stats& stats);

@@ -31,7 +31,7 @@ void PeerMemory::examine(const ProcessFacts& self, const Hello& hello, pid_t pid
     refusal_ = rule_out_single_copy(self, facts_, pid);
     if (!refusal_.empty()) return;
   } catch (const std::bad_alloc&) {
-    // It has been ruled out, and only the words are missing.
+    // Single copy has been ruled out, and only the text of the reason is missing.
     return;
   }
   const int failure = read_piece(nullptr, 0, 0);
@@ -59,7 +59,7 @@ int PeerMemory::read_piece(std::byte* to, uint64_t from, size_t size) const {
 }
 
 bool PeerMemory::succeeded(int failure) {
-  // These two concern one buffer, such as device memory, or one moment.
+  // EFAULT concerns one buffer, such as device memory, and ENOMEM one moment.
   if (failure != 0 && failure != EFAULT && failure != ENOMEM)
     refuse("permission was lost: ", failure);
   return failure == 0;
@@ -72,9 +72,9 @@ bool PeerMemory::read(std::byte* to, uint64_t from, size_t size) {
   return true;
 }
 
-// The kernel reads the target from the guard itself. We store it and then check the state; the
-// owner changes the state and then empties the target. All four are sequentially consistent,
-// so either we see the revocation or a call that has not begun yet writes nothing.
+// The kernel reads the target from the guard itself. We store the target and then check the state;
+// the owner changes the state and then empties the target. All four accesses are sequentially
+// consistent, so either we see the revocation or a call that has not begun yet writes nothing.
 bool PeerMemory::write(WriteGuard& guard, uint64_t key, const std::byte* from, uint64_t to,
                        size_t size) {
   uint64_t expected = key;

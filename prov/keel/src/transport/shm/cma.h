@@ -16,7 +16,7 @@ class PeerMemory {
  public:
   // Rules single copy out by the facts, or in by a trial.
   void examine(const ProcessFacts& self, const Hello& hello, pid_t pid) noexcept;
-  // As we see it, or 0.
+  // The peer's PID in our namespace, or 0 if it has none there.
   pid_t pid() const { return pid_; }
   bool allowed() const { return allowed_; }
   const std::string& refusal() const { return refusal_; }

@@ -12,7 +12,8 @@ namespace {
 
 // Keeps descriptors free for accepting connections.
 constexpr size_t kMostAwaitedAnswers = 16;
-// While some hello has gone this recently, the others only wait for their turn.
+// While some hello has gone this recently, a shortage is not reported: the other hellos only wait
+// for their turn.
 constexpr Nanos kRecentSuccess = kSecond;
 
 // The peer's backlog is full, or it has dropped an initiator that was slow to speak.
@@ -46,7 +47,8 @@ Hello Transport::own_hello(uint64_t to) const {
 
 ProofKey Transport::key_for_connecting(const Link& link) const {
   if (link.peer_token_ != 0) return ProofKey::of_token(link.peer_token_, context_.auth_key);
-  // A link may be written before it is answered, so this cannot be left to the acceptor.
+  // A link may be written before it is answered, so the check for a secret cannot be left to the
+  // acceptor.
   if (!link.remote.has_secret() && !link.remote.has(Address::kNamed))
     throw Refused(Refusal::no_secret);
   return ProofKey::for_connecting(link.remote, context_.auth_key);
@@ -154,12 +156,12 @@ void Transport::send_own_hello(Link& link, Pending pending) {
 }
 
 // If every process kept its last descriptors while it waited, none could answer. So `spares` more
-// must be free, beside those that are about to be closed.
+// descriptors must be free, beside those that are about to be closed.
 void Transport::prepare_to_wait(const UniqueFd& socket, size_t spares) const {
   if (!has_spare_descriptors(socket.get(), spares))
     throw system_error("keep descriptors for answering");
-  // It is urgent because no operation need be waiting, as when we only connect back. If the message
-  // then fails, closing the socket takes it out of the set.
+  // The answer is an urgent event because no operation need be waiting for it, as when we only
+  // connect back. If our send then fails, closing the socket takes it out of the set.
   context_.urgent_events.add(socket.get());
 }
 
@@ -175,7 +177,8 @@ void Transport::try_hello(Link& link, Pending proven) {
   if (link.has_connected() || (skips_hellos_ && !proven.has_proof)) return;
   try {
     proven.has_proof ? send_own_hello(link, std::move(proven)) : begin_handshake(link);
-    // A challenge takes less than a hello, and so does not show that a shortage is over.
+    // A challenge needs fewer descriptors than a hello, and so does not show that a shortage is
+    // over.
     if (link.hello_sent_) hello_shortage_ = {};
   } catch (...) {
     const Error error = current_error();
@@ -202,8 +205,8 @@ void Transport::retry_hello(Link& link, Pending proven) noexcept {
   }
 }
 
-// Descriptors stay in flight until their hello is read. If that is what holds them, we are waiting
-// for peers that compute, and those are waited for without limit.
+// Descriptors stay in flight until their hello is read. If unread hellos cause the shortage, we are
+// only waiting for peers that compute, which has no time limit.
 Error Transport::hello_shortage() const noexcept {
   if (!hello_shortage_ || context_.clock.coarse_now() - short_since_ < kRecentSuccess) return {};
   return hello_shortage_.code() == ETOOMANYREFS && Bootstrap::has_unaccepted_connections()
@@ -245,7 +248,7 @@ void Transport::take_proof(Link& link, const Answer& answer) noexcept {
   retry_hello(link, {.socket = std::move(socket), .has_proof = true, .nonce = answer.nonce});
 }
 
-// The handshake goes on only if its socket is kept.
+// Stops waiting for the link's answer. The handshake goes on only if the caller keeps the socket.
 UniqueFd Transport::drop(Link& link) noexcept {
   if (!link.socket_) return {};
   context_.urgent_events.remove(link.socket_.get());

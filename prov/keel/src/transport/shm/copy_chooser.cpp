@@ -7,9 +7,9 @@
 namespace keel::shm {
 namespace {
 
-// A bounce buffer that lay idle has left the caches, and only a whole lap would show its true
-// cost. A trial that long is too dear, so a cold one is trusted to improve by this much, and has
-// to prove it in the lead.
+// A bounce buffer that lay idle has left the caches, and only a whole lap would show its true cost.
+// A trial that long is too expensive, so a cold buffer's time is multiplied by this warm-up
+// discount. If the buffer is then chosen, its real time counts after one lap.
 constexpr float kColdDiscount = 0.66F;
 constexpr Nanos kCoolingTime = 2 * kMillisecond;
 
@@ -20,13 +20,14 @@ constexpr uint32_t kTrialRun = 2;
 constexpr uint32_t kMostTransfersPerTrial = 1024;
 
 // Single copy takes the lines of a buffer out of its owner's cache. An application that writes it
-// for each message then pays to get them back, which is after the transfer has been timed.
+// for each message then pays to get the lines back, after the transfer has been timed.
 constexpr float kRewriteCost = 1.5F;
 constexpr size_t kLargestCached = 2 << 20;
 
 constexpr int32_t kTimedBytes = 3 * kPacketLimit;
-// With these, trials of stagings take under 1% of the bytes, and one packet in 32 is timed.
+// Keeps trials of stagings under 1% of the bytes.
 constexpr int32_t kMostBytesPerTrial = 16 << 20;
+// In bytes. Outside trials, one full packet in 32 is timed.
 constexpr int32_t kSampleInterval = 512 << 10;
 // A packet's fixed cost, as so many bytes, which makes packets of different sizes comparable.
 constexpr size_t kFixedCost = 1024;
@@ -38,11 +39,13 @@ constexpr uint32_t kOfferTrialStart = 96;
 constexpr uint32_t kOfferTrialRun = 4;
 // A staging's cost is that of writing plus reading, but two fragments overlap for a quarter of it.
 constexpr float kOverlapGain = 4.0F / 3;
-// The writer waited for nothing, which is worse than any copy.
+// The cost of an offer that was not taken: the writer waited in vain, which is worse than any copy.
 constexpr float kMissedOfferCost = 1e6F;
 
-// A link is admitted with three among this many samples, and may be evicted once idle for so long.
+// A link may use its peer's bounce buffer once it has brought three of this many consecutive
+// samples.
 constexpr uint64_t kTurnsToAdmit = 16;
+// An admitted link may be evicted once it has been idle for this long.
 constexpr Nanos kEvictionIdleTime = kSecond;
 
 // The median forgives one interrupted packet, and follows a change after two.
@@ -151,7 +154,8 @@ CopyMethod CopyChooser::SizeClass::best(size_t methods, bool trusts_pipeline) co
   auto expected = cost;
   for (size_t method = 1; method < kCopyMethods; ++method) expected[method] *= single_copy_weight;
   if (trusts_pipeline && probation != 0) expected[0] *= kColdDiscount;
-  // The pipeline leads until it has been measured: in a window of messages it finishes last.
+  // The pipeline counts as the best until it has been measured, since in a window of messages it
+  // finishes last.
   size_t best = 0;
   for (size_t method = 1; method < methods; ++method)
     if (expected[method] != 0 && expected[method] < expected[best]) best = method;
@@ -164,12 +168,13 @@ CopyMethod CopyChooser::SizeClass::choose(size_t methods) {
       rival && static_cast<size_t>(*rival) < methods)
     return *rival;
   incumbent = best(methods, true);
-  // A lead on trust does not count as a change, or a pipeline that fails its probation would be
-  // given the next one at once.
+  // Restart trials only when the measured best changes, ignoring the warm-up discount. Otherwise a
+  // pipeline that stays slow after its warm-up would get another at once.
   if (const CopyMethod fastest = best(methods, false); std::exchange(proven, fastest) != fastest)
     until_trial = interval = kShortestInterval;
   if (--until_trial != 0) return incumbent;
-  // Trials grow rare while the fastest stays so, until they are two transfers in a thousand.
+  // Trials grow rare while the fastest method stays the same, until they are two transfers in a
+  // thousand.
   until_trial = interval = std::min(2 * interval, kMostTransfersPerTrial);
   const size_t rival = 1 + trials++ % (methods - 1);
   on_trial = static_cast<CopyMethod>((static_cast<size_t>(incumbent) + rival) % methods);
@@ -184,8 +189,8 @@ CopyPlan CopyChooser::plan(size_t size, CopyCase of, size_t methods) {
 }
 
 void CopyChooser::record_transfer(LinkState& link, const CopyPlan& plan, size_t size) {
-  // Transfers from one peer take turns, and waiting for one's turn is no method's fault. But a
-  // split one does its own half out of turn.
+  // Transfers from one peer take turns, and waiting for one's turn is no method's fault. But in a
+  // split the sink reads its half at once, without waiting for a turn.
   const Nanos end = clock_.now();
   const Nanos start = std::max(*plan.started, std::exchange(link.last_transfer_end_, end));
   const Nanos elapsed = std::max(end - start, plan.half_read.value_or(0) - *plan.started);

@@ -6,10 +6,10 @@
 // core's cache. These costs differ threefold between placements on one machine. Timing real
 // traffic adds nothing to start-up and follows such changes.
 //
-// The receiver decides all three things. The method of a rendezvous is timed apart for each size
-// and CopyCase. The Staging of packets is chosen for each link, and timed by the packet, since
-// eager messages use it too and have no end to time. And for eager packets whose bytes are sent
-// again, offers (offer.h) compete with that staging.
+// The receiver makes three choices. The method of a rendezvous is timed apart for each size and
+// CopyCase. The Staging of packets is chosen for each link, and timed by the packet, since eager
+// messages use it too and have no end to time. And for eager packets whose bytes are sent again,
+// offers (offer.h) compete with that staging.
 #pragma once
 
 #include <array>
@@ -40,7 +40,8 @@ class StagingTrials {
   uint32_t on_trial_ = kStagings - 1;
 };
 
-// The same for offers. It is asked for each message that could be one.
+// The writer's part for offers: it follows the reader's preference, and now and then tries the
+// opposite. It is asked for each message that could be an offer.
 class OfferTrials {
  public:
   bool plan(bool prefers_offers);
@@ -51,7 +52,7 @@ class OfferTrials {
 
 class CopyChooser {
  public:
-  // What it knows of one link.
+  // What the chooser knows of one link.
   class LinkState {
    public:
     Staging staging() const { return staging_; }
@@ -74,7 +75,7 @@ class CopyChooser {
     // The numbers of its last two samples among those of all links, newest first.
     std::array<uint64_t, 2> turns_{};
     Nanos last_sample_ = 0;
-    // What had been read from the bounce buffer when it was last seen to lie idle.
+    // PacketSample::bounce_bytes when the bounce buffer was last seen to lie idle.
     uint32_t cold_from_ = 0;
     Nanos last_transfer_end_ = 0;
   };
@@ -82,7 +83,7 @@ class CopyChooser {
   struct PacketSample {
     Staging staging;
     size_t size;
-    // Writing it and fetching it.
+    // The writer's time to write the payload, plus the reader's time to fetch it.
     Nanos elapsed;
     // All that the link has read from the bounce buffer so far.
     uint32_t bounce_bytes;
@@ -94,18 +95,18 @@ class CopyChooser {
   CopyPlan plan(size_t size, CopyCase of, size_t methods);
   void record_transfer(LinkState& link, const CopyPlan& plan, size_t size);
   void record_packet(LinkState& link, const PacketSample& sample) const;
-  // Without a time, the writer gave up waiting and copied it.
+  // `elapsed` is empty if the writer gave up waiting and copied the payload to the ring.
   static void record_offer(LinkState& link, size_t size, std::optional<Nanos> elapsed);
 
-  // A bounce buffer counts as resident memory of each rank that reads it. So only a few links are
-  // admitted to theirs: those that bring a good share of our bulk data. This follows each
-  // `record_packet`, and returns the link that it evicts, if any.
+  // A bounce buffer counts as resident memory of each rank that reads it. So only a few links may
+  // use their peers' bounce buffers: those that bring a good share of our bulk data. Call this
+  // after each `record_packet`. It returns the link that it evicts, if any.
   LinkState* admit(LinkState& link);
   void forget(const LinkState& link);
 
-  // Both are for messages like the latest of that size. The time is 0 if the method has not been
-  // tried for them.
+  // The best method for messages like the latest one of this size.
   CopyMethod best(size_t size) const { return latest(size).best(kCopyMethods, true); }
+  // For messages like the latest one of this size. It is 0 if `method` has not been tried for them.
   double nanos_per_byte(size_t size, CopyMethod method) const {
     return latest(size).cost[static_cast<size_t>(method)];
   }
@@ -118,16 +119,17 @@ class CopyChooser {
     CopyMethod choose(size_t methods);
 
     std::array<float, kCopyMethods> cost{};
-    // It enters the choice alone, since fi_ext_keel.h reports the times as they were measured.
+    // Applied in `best` and not to `cost`, since fi_ext_keel.h reports the times as measured.
     float single_copy_weight = 1;
     uint32_t chosen = 0;
     uint32_t until_trial = kShortestInterval;
     uint32_t interval = kShortestInterval;
     uint32_t trials = 0;
-    // The bytes that the pipeline may yet carry, in the lead, before its time is taken as it is.
+    // The bytes that the pipeline may yet carry as the chosen method before its warm-up discount
+    // ends.
     size_t probation = kBounceBytes;
     CopyMethod incumbent = CopyMethod::pipelined;
-    // The best by the times alone, with no trust in the pipeline.
+    // The best method without the pipeline's warm-up discount.
     CopyMethod proven = CopyMethod::pipelined;
     // The rival whose trial goes on for one more transfer.
     std::optional<CopyMethod> on_trial;

@@ -21,7 +21,7 @@ struct Envelope {
 
   iovec part;
   msghdr header{};
-  // The spare room tells too many descriptors from a full descriptor table.
+  // Room for one descriptor more tells a hello that has too many from a full descriptor table.
   alignas(cmsghdr) char control[CMSG_SPACE((kMostDescriptors + 1) * sizeof(int))] = {};
 };
 
@@ -38,7 +38,7 @@ Message parse(std::span<const std::byte> bytes, const char* what) {
 }
 
 // The kernel looks for a message and then for a hang-up, and reports the end if both came in
-// between. So only a second look can be trusted.
+// between. So a result of 0 is trusted only from a second call.
 template <class Receive>
 ssize_t receive_surely(Receive receive) {
   const ssize_t size = receive();

@@ -14,20 +14,21 @@
 
 namespace keel::shm {
 
-// All start with an address, so every version finds the protocol version in the same place.
+// Every message starts with an address, so every version finds the protocol version in the same
+// place.
 struct Hello {
   Address from;
   // 0 if the initiator knows only a service number.
   uint64_t to = 0;
   uint64_t claim = 0;
-  // For the single-copy trial: a random number and where the initiator keeps it. It is also the
-  // credential with which the acceptor connects back.
+  // For the single-copy trial: a random number, which the initiator keeps at `token_address`. The
+  // token is also the credential with which the acceptor connects back.
   uint64_t token = 0;
   uint64_t token_address = 0;
   ProcessFacts facts;
   Credential credential = Credential::none;
   std::array<uint8_t, 7> reserved{};
-  // After a challenge, it covers the answer's nonce.
+  // After a challenge, the proof also covers Answer::nonce.
   Digest proof{};
 };
 static_assert(sizeof(Hello) == 136);
@@ -36,14 +37,14 @@ static_assert(sizeof(Hello) == 136);
 // the acceptor, and its answer keeps the hello from being played back.
 struct Challenge {
   Address from;
-  // As in a hello.
+  // See Hello::to.
   uint64_t to = 0;
   uint64_t nonce = 0;
   Credential credential = Credential::none;
   std::array<uint8_t, 7> reserved{};
 
-  // It holds only for the name that was connected to, so that no other endpoint can be asked for
-  // it.
+  // The proof holds only for the socket name that was connected to, so that an impostor cannot get
+  // it from another endpoint.
   Digest proof(const ProofKey& key, const Address& acceptor, Route route) const;
 };
 static_assert(sizeof(Challenge) == 88);
@@ -53,22 +54,23 @@ struct Answer {
   // Refusal::busy asks for a challenge to be made again.
   Refusal refusal = Refusal::none;
   uint8_t reserved[7]{};
-  // For a challenge.
+  // `proof` and `nonce` are set only in the answer to a challenge.
   Digest proof{};
   Digest nonce{};
 };
 
 struct Greeting {
-  // If there is one, the rest is empty.
+  // If this is set, the other fields are empty.
   std::optional<Challenge> challenge;
   Hello hello;
   UniqueFd ring;
   UniqueFd shared;
-  // If its sender keeps that apart, and we are its own user.
+  // Set only if the sender keeps its bounce buffer apart from `shared`, and has the same user as we
+  // do.
   UniqueFd bounce;
 };
 
-// A connection's socket, and those that its hello brings.
+// A connection's socket, and the descriptors that its hello brings.
 constexpr size_t kDescriptorsToAnswer = 4;
 
 enum class Receipt { not_yet, closed, arrived };
@@ -82,10 +84,11 @@ void send_challenge(int socket, const Challenge& challenge);
 void send_hello(int socket, const Hello& hello, int ring, int shared, int bounce = -1);
 // Throws unless a hello could now be sent, without troubling a peer. Any descriptor will do.
 void require_room_in_flight(int descriptor);
-// Whether up to kDescriptorsToAnswer more could be opened. If not, the cause is in errno.
+// Whether `count` more descriptors, at most kDescriptorsToAnswer, could be opened. If not, the
+// cause is in errno.
 bool has_spare_descriptors(int descriptor, size_t count);
 // Leaves the hello, and its descriptors, in the socket until it is answered. Throws EMFILE if we
-// have no room for those.
+// have no room for the descriptors.
 Receipt peek_hello(int socket, Greeting& greeting);
 void send_answer(int socket, const Answer& answer);
 Receipt receive_answer(int socket, Answer& answer);

@@ -8,8 +8,8 @@ namespace {
 
 // An empty ring holds a message of this size whole, so its sender is free to compute.
 constexpr size_t kDefaultEagerLimit = 32 << 10;
-// The key of a buffer to be read says whether it seems unchanged since it was last sent. Above that
-// it has the ring's `read_epoch`.
+// The key of a buffer to be read says whether it seems unchanged since it was last sent. Its higher
+// bits hold the ring's `read_epoch`.
 constexpr uint64_t kRepeatKey = 1;
 constexpr Nanos kProbeInterval = 500 * kMillisecond;
 // A probe takes three system calls, so only this many idle peers get one in each interval.
@@ -33,7 +33,7 @@ Link::Link(Transport& transport, const Address& peer, const TransportContext& co
 bool Link::is_to_self() const { return remote.id == transport_.context_.self.id; }
 
 // The read-modify-write orders the packet before the look at `sleeping`, and the sleeper sets
-// that before it looks at the bits, so one of the two sees the other.
+// `sleeping` before it looks at `bits`, so one of the two sees the other.
 void Link::ring_doorbell(uint32_t request) noexcept {
   if (request == RingSegment::kReaderGone) return peer_left();
   if (peer_doorbell_ != nullptr) peer_doorbell_->bits.fetch_or(uint64_t{1} << ((request - 1) % 64));
@@ -68,7 +68,8 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
   if (is_receiving && watch_ == Attention::parked && in_.has_packet())
     transport_.start_polling(*this);
   size_t intervals = awaited || blocked_ ? 1 : 1 + transport_.link_count_ / kIdleProbesPerInterval;
-  // A server's clients may die faster than that would find them, so young ones get more.
+  // A server's clients may die faster than these rare probes would find them, so a new link is
+  // probed more often.
   if (remote.has(Address::kNamed)) intervals = std::min(intervals, size_t{1} << probes_);
   if (time - last_probe_ < kProbeInterval * static_cast<Nanos>(intervals)) return;
   last_probe_ = time;
@@ -164,7 +165,8 @@ void Link::time_packet(Packet packet, BulkNote note) noexcept {
   advise();
 }
 
-// The writer reads that line for each packet, so it is written only when it changes.
+// The writer reads the advice's cache line for each packet, so the advice is stored only when it
+// changes.
 void Link::advise() noexcept {
   if (std::exchange(advice_, choices_.advice()) != choices_.advice()) in_.advise(advice_);
 }
@@ -202,8 +204,9 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   return key != 0 ? RemoteKey{{address, key}, &guards_} : RemoteKey{};
 }
 
-// We change the epoch and then look at the reader's flag, and it does the reverse, so one sees the
-// other. The peer's other transfers then go through the ring.
+// We change `read_epoch` and then load `is_reading`, and the reader does the reverse, so one sees
+// the other. The new epoch also ends the peer's other read keys, whose transfers then go through
+// the ring.
 LetGo Link::let_go(const RemoteKey& rkey, const void* /*request*/) noexcept {
   if (!rkey) return LetGo::done;
   RingSegment& segment = *out_.segment();

@@ -87,8 +87,8 @@ class Link final : public keel::Link, public DirectIo {
 
   uint32_t attention() const { return out_.segment()->attention.load(std::memory_order_relaxed); }
   // No fence separates a packet from this load, because one would halve the message rate. So the
-  // writer can miss a request for attention that the reader has just made. The reader makes up for
-  // it: it looks at the ring again a tick after it asks, even if it sleeps.
+  // writer can miss a request for attention that the reader has just made. To make up for that, the
+  // reader looks at the ring again a tick after it asks, even if it sleeps.
   void heed(const std::atomic<uint32_t>& attention) noexcept {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (const uint32_t request = attention.load(std::memory_order_relaxed); request != 0)
@@ -98,15 +98,16 @@ class Link final : public keel::Link, public DirectIo {
   bool is_to_self() const;
   // Our hello has gone, or the challenge before it awaits its answer.
   bool has_connected() const { return hello_sent_ || socket_; }
-  // Whether the peer may read and write our memory; and whether a guard is free for it, too.
+  // Whether the peer may read and write our memory.
   bool is_reached_directly() const;
+  // Whether the peer may write our memory, and a write guard is free.
   bool can_be_written() const;
   void ring_doorbell(uint32_t request) noexcept;
   void wake_peer() noexcept;
   void peer_left() noexcept;
   void explain_departure() noexcept;
   void reject_packet() noexcept;
-  // These three are in offer.cpp.
+  // `try_offer`, `fetch` and `keep_fetched` are in offer.cpp.
   bool try_offer(const PacketHeader& header, const IoList& message, Range part) noexcept;
   // For a packet that was offered. Returns false if it must be tried later.
   bool fetch(Packet& packet, uint64_t address) noexcept;
@@ -126,12 +127,14 @@ class Link final : public keel::Link, public DirectIo {
   // A reservation has failed since the endpoint last prepared to sleep.
   bool blocked_ = false;
   bool hello_sent_ = false;
-  // The peer no longer reads this link; and what its socket last showed.
+  // The peer no longer reads this link.
   bool has_peer_left_ = false;
-  // It had a file in our directory when we connected, so that file can tell how it went.
+  // The peer had a socket file in our directory when we connected, so that file can tell whether it
+  // closed or died.
   bool has_file_ = false;
+  // What the last probe of the peer's socket showed.
   Presence presence_ = Presence::listening;
-  // A shortage kept us from waking it.
+  // A shortage kept us from waking the peer.
   bool owes_wakeup_ = false;
   bool has_seen_bounce_ = false;
   // The peer took our last offer.
@@ -144,7 +147,7 @@ class Link final : public keel::Link, public DirectIo {
   Stats& stats_;
   BulkWriter bulk_;
   OfferTrials offer_trials_;
-  // What we had read from the peer when we last considered an offer.
+  // The packets that we had taken from the peer when we last considered an offer.
   uint32_t read_at_offer_ = 0;
   Advice advice_;
   CopyChooser::LinkState choices_;

@@ -9,8 +9,9 @@ namespace {
 
 // A debug build is unoptimised and may be instrumented, so its reader would hardly ever be in time.
 constexpr Nanos kSlowdown = kDebugBuild ? 20 : 1;
-// For a polling reader to see the offer, and then to fetch it.
+// How long the writer waits for a polling reader to claim an offer.
 constexpr Nanos kClaimPatience = kSlowdown * 1500;
+// How long the writer waits in all, if the reader has claimed the offer.
 constexpr Nanos kFetchPatience = kSlowdown * 20 * kMicrosecond;
 
 }  // namespace
@@ -75,7 +76,7 @@ bool Link::fetch(Packet& packet, uint64_t address) noexcept {
     return false;
   });
   if (outcome == Fetch::pending) {
-    // Its writer has died in the call, and so has reported nothing as sent.
+    // The offer's writer has died inside its send call, and so has reported nothing as sent.
     if (state == State::closing) is_aborted = true;
     return false;
   }

@@ -15,20 +15,22 @@ namespace keel::shm {
 constexpr uint32_t kSmallestOffer = 8 << 10;
 
 // The writer's part, for a packet that it has published. Returns whether the reader has taken the
-// payload. Otherwise it is in `room`.
+// payload. Otherwise the payload is in `room`.
 bool settle_offer(Slot& slot, const std::byte* payload, std::byte* room, size_t size) noexcept;
 
 enum class Fetch {
-  // The payload is in the reader's own buffer, or in the ring.
+  // The payload is in the reader's own buffer.
   taken,
+  // The payload is in the ring.
   copied,
   // The reader could not fetch it, and the writer has yet to copy it.
   pending,
 };
 
-// The reader's part. `read` fetches the payload, and returns whether that worked. What it has
-// fetched counts only if the writer was still waiting afterwards, since its caller may then
-// change the bytes. These exchanges order that, and publish the ring's copy.
+// The reader's part. `read` fetches the payload, and returns whether that worked. The fetched bytes
+// count only if the writer was still waiting afterwards, since its caller may change them once it
+// stops. The exchanges on the offer's state order the fetch before such a change, and make the
+// writer's copy in the ring visible.
 template <class Read>
 Fetch fetch_offer(Slot& slot, Read read) noexcept {
   const std::atomic_ref<OfferState> state = offer_state(slot);

@@ -32,7 +32,8 @@ constexpr uint32_t kMostPrefetched = 256;
 constexpr uint32_t kBounceBytes = 2 << 20;
 // What one ring may have unread in the bounce buffer.
 constexpr uint32_t kBounceWindow = 256 << 10;
-// A packet that lies there may be this large. Long copies are faster, but the ring has no room.
+// A packet in the bounce buffer may be this large. Long copies are faster, but the ring has no room
+// for them.
 constexpr uint32_t kBouncePacketLimit = 32 << 10;
 
 // Where a large payload waits for its reader; copy_chooser.h chooses.
@@ -42,7 +43,7 @@ enum class Staging : uint32_t {
   // The writer's bounce buffer, which is long enough to have left the reader's core when it comes
   // round.
   bounce,
-  // The same, written past the caches.
+  // The bounce buffer, written past the caches with non-temporal stores.
   streamed,
 };
 #ifdef __x86_64__
@@ -89,9 +90,9 @@ struct BulkNote {
   uint32_t bounce_offset = 0;
   // In nanoseconds, or 0 if the packet was not timed.
   uint32_t write_time = 0;
-  // These count only with kOfferMark as the offset in the ring. The payload then lies at that
-  // address of the writer's, and may not be in the ring yet. Both sides change the state, in the
-  // slot.
+  // `state` and `offered` count only if `staging` is `ring` and `bounce_offset` is kOfferMark. The
+  // payload then lies at the address `offered` in the writer, and may not be in the ring yet. Both
+  // sides change `state` in the slot itself.
   OfferState state = OfferState::open;
   uint64_t offered = 0;
 };
@@ -104,7 +105,8 @@ inline std::atomic_ref<OfferState> offer_state(Slot& slot) {
 struct Advice {
   // The fastest so far.
   Staging fastest = Staging::ring;
-  // Whether the writer may try the others, which the reader then has to map, and offers.
+  // Whether the writer may try offers and the other stagings, for which the reader has to map the
+  // bounce buffer.
   bool admits_trials = false;
   bool prefers_offers = false;
 
@@ -145,7 +147,7 @@ struct RingSegment {
   alignas(2 * kLine) std::atomic<uint32_t> wants_space;
   std::atomic<uint32_t> knows_doorbell;
   std::atomic<uint32_t> can_single_copy;
-  // A change ends every key for such a copy.
+  // A change ends every key that the reader has for reading the writer's memory.
   std::atomic<uint32_t> read_epoch;
   alignas(2 * kLine) WriteGuard guards[kGuardCount];
   alignas(1024) Slot slots[kSlotCount];
@@ -219,7 +221,7 @@ class RingWriter {
     return std::exchange(consumed_, consumed) != consumed;
   }
 
-  // As they are now, at the cost of a cache miss.
+  // The reader's current count, at the cost of a cache miss.
   uint32_t packets_read() const {
     return static_cast<uint32_t>(segment_->consumed.load(std::memory_order_relaxed) >> 32);
   }
@@ -247,7 +249,7 @@ class RingWriter {
   void publish(Position at, const PacketHeader& header, uint32_t size) {
     Slot& slot = at.slot();
     // Field by field. A whole copy reads the fresh header back with wider loads than wrote it, and
-    // those wait for the payload's store to get its line from the reader.
+    // such loads wait for the payload's store to get its line from the reader.
     slot.header.kind = header.kind;
     slot.header.flags = header.flags;
     slot.header.detail[0] = header.detail[0];

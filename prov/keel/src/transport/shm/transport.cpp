@@ -1,4 +1,4 @@
-// Polling, sleeping and the end of links. connect.cpp and accept.cpp have their beginning.
+// Polling, sleeping and closing links. connect.cpp and accept.cpp open them.
 #include "transport/shm/transport.h"
 
 #include <unistd.h>
@@ -90,8 +90,8 @@ unsigned Transport::reap() noexcept {
     }
     if (!link.is_halted()) continue;
     if (link.has_peer_left_) link.explain_departure();
-    // Before the application hears that its buffers are free, since the peer checks this after
-    // it has read one.
+    // Before the application hears that its buffers are free, since the peer checks `attention`
+    // after it has read a buffer.
     if (link.is_receiving) link.in_.segment()->attention.store(RingSegment::kReaderGone);
     context_.owner.link_down(link);
     destroy(link);
@@ -178,7 +178,8 @@ bool Transport::has_packets() const noexcept {
          std::ranges::any_of(polled_, [](const Link* link) { return link->in_.has_packet(); });
 }
 
-// Space is asked for here, because it may be the poll just before that found a ring full.
+// `wants_space` is set here and not in `request_wakeups`, because the poll between the two may be
+// the one that found a ring full.
 bool Transport::can_sleep() noexcept {
   // That poll may also have admitted a peer, which has not been asked to wake us.
   bool is_idle = !has_packets() && std::ranges::all_of(polled_, [](const Link* link) {

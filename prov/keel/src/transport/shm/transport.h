@@ -37,7 +37,7 @@ class Transport final : public keel::Transport {
   // Whether no ring has a packet. It does not see links that are closing.
   bool looks_idle() noexcept override {
     if (doorbell_->bits.load(std::memory_order_relaxed) != 0) return false;
-    // NOLINTNEXTLINE(readability-use-anyofallof): that unrolls, and there is often one link.
+    // NOLINTNEXTLINE(readability-use-anyofallof): none_of unrolls, and there is often one link.
     for (const Link* link : polled_)
       if (link->in_.has_packet()) return false;
     return true;
@@ -156,7 +156,8 @@ class Transport final : public keel::Transport {
   void attach_inbound(Link& link, const Hello& hello, pid_t pid) noexcept;
 
   Doorbell* doorbell_ = nullptr;
-  // It has room for every link.
+  // The links whose rings are polled. Its capacity covers every link, so adding one never
+  // allocates.
   std::vector<Link*> polled_;
   List<Link, &Link::unsettled_> closing_;
   List<Link, &Link::unsettled_> connecting_;
@@ -167,11 +168,13 @@ class Transport final : public keel::Transport {
   size_t link_count_ = 0;
   uint8_t next_bit_ = 0;
   bool owes_wakeups_ = false;
-  // When we last asked a peer for a wake-up, which it may have missed, until we have looked again.
+  // When we last asked a peer for a wake-up. The peer may have missed the request, so this stays
+  // set until we have checked the rings again.
   std::optional<Nanos> asked_at_;
   UniqueFd segment_file_;
   Mapping segment_memory_;
-  // Only if other users may get the segment. The bounce buffer is then here, for our own alone.
+  // Set only if other users may get the segment. The bounce buffer is then in this file, which only
+  // our own user gets.
   UniqueFd bounce_file_;
   Mapping bounce_memory_;
   BounceBuffer bounce_;
@@ -185,13 +188,13 @@ class Transport final : public keel::Transport {
   // What keeps a connection waiting, if anything.
   Error accept_shortage_;
   size_t awaited_answers_ = 0;
-  // What has kept every hello from going since that time. After it strikes, no other is tried
-  // before the next tick.
+  // The shortage that has kept every hello from being sent since `short_since_`.
   Error hello_shortage_;
   Nanos short_since_ = 0;
+  // A hello has met a shortage, so no other is tried before the next tick.
   bool skips_hellos_ = false;
   const ProcessFacts facts_;
-  // Peers read it through the kernel, which the compiler cannot see.
+  // Atomic because peers read the token through the kernel, which the compiler cannot see.
   std::atomic<uint64_t> token_;
   // The payload of the offer that is being delivered.
   alignas(kLine) std::byte fetched_[kPacketLimit];

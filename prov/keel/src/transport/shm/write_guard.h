@@ -1,8 +1,8 @@
 // The owner's side of the write guards, through which a peer writes to our memory by CMA.
 //
 // The kernel reads the target of a write from the guard itself. So once a guard is revoked, a
-// writer that has not yet entered the kernel writes nothing. One that has cannot be stopped, and
-// the owner must wait for it.
+// writer that has not yet entered the kernel writes nothing. A writer that has entered it cannot be
+// stopped, and the owner must wait for it.
 #pragma once
 
 #include "transport/shm/ring.h"
@@ -30,7 +30,8 @@ class WriteGuards {
   static bool was_written(RingSegment& segment, uint64_t key);
   void release(RingSegment& segment, uint64_t key);
 
-  // Both admit no further write. One that is under way may go on while `has_writer` holds.
+  // After `revoke` or `revoke_all`, no further write can begin. A write that is under way may go on
+  // while `has_writer` is true.
   void revoke(RingSegment& segment, uint64_t key);
   void revoke_all(RingSegment& segment);
   bool has_writer(const RingSegment& segment) const;

@@ -1,4 +1,5 @@
-// Accepting peers' requests. One that needs a queue pair waits here while its worker makes room.
+// Accepting peers' requests. A request that needs a queue pair waits here while its worker makes
+// room.
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/shortage.h"
@@ -11,9 +12,10 @@ namespace {
 constexpr Nanos kAcceptanceMargin = 2 * kSecond;
 // Further initiators are told to try again.
 constexpr size_t kMostPending = 1024;
-// Beyond this the oldest is forgotten, and its initiator begins again.
+// Beyond this the oldest challenge is forgotten, and its initiator begins again.
 constexpr size_t kMostChallenges = 4096;
-// And up to as long again, by chance.
+// How long `break_standstill` waits before it withdraws a request, plus a random time of up to as
+// much again.
 constexpr Nanos kStandstillPatience = 50 * kMillisecond;
 
 }  // namespace
@@ -69,7 +71,7 @@ bool Transport::answer(Pending& pending) {
   } catch (...) {
     const Error error = current_error();
     refusal = current_refusal();
-    // The initiator of a shortage keeps trying, and is the one to report it if it lasts.
+    // After a shortage of ours the initiator keeps trying, and reports the shortage if it lasts.
     log::write(
         is_shortage(error) || refusal == Refusal::closing ? log::Level::info : log::Level::warn,
         [&] {
@@ -84,7 +86,8 @@ bool Transport::answer(Pending& pending) {
   return true;
 }
 
-// Throws for a stranger. A challenge has been sent when this returns it.
+// Throws if the initiator's proof is wrong. Returns Refusal::challenge once it has sent a
+// challenge.
 Refusal Transport::authenticate(Pending& pending) {
   const Hello hello = pending.event.hello();
   if (hello.refusal != Refusal::none) throw Hello::malformed();
@@ -104,7 +107,7 @@ Refusal Transport::authenticate(Pending& pending) {
     return Refusal::none;
   }
   if (!key->proves(hello)) throw Refused(Refusal::wrong_key);
-  // It holds our id, so no other endpoint's challenge is the same.
+  // The challenge holds our id, so no other endpoint's challenge is the same.
   Hello challenge = own_hello(nullptr, Refusal::challenge);
   challenge.nonce = ++challenges_made_;
   challenge.proof = key->proof_of(challenge, hello.proof);
@@ -114,7 +117,8 @@ Refusal Transport::authenticate(Pending& pending) {
   return Refusal::challenge;
 }
 
-// Returns nothing if the request has to wait. Takes over its id unless it is refused, or throws.
+// Returns nothing if the request has to wait. Takes over `pending.id`, unless the request is
+// refused or this throws.
 std::optional<Refusal> Transport::admit(Pending& pending) {
   if (!pending.key) {
     if (const Refusal refusal = authenticate(pending); refusal != Refusal::none) return refusal;
@@ -178,8 +182,8 @@ void Transport::accept(Link& link, const Pending& pending, const Hello& hello) {
   link.has_accepted_ = true;
   link.challenge_.reset();
   link.is_probe_ = link.is_overdue_ = false;
-  // Our own request may still be with the peer's kernel. That would take a second mention of the
-  // queue pair for a stale connection, and refuse this one or end it.
+  // Our own request may still be with the peer's kernel. That kernel would take a second mention of
+  // the queue pair for a stale connection, and refuse or end the new connection.
   if (link.phase_ == Link::Phase::requested || link.phase_ == Link::Phase::accepted)
     link.replace_queue_pair();
   // Whatever fails from here on, the queue pair has been used.
@@ -191,7 +195,8 @@ void Transport::accept(Link& link, const Pending& pending, const Hello& hello) {
   wanted.responder_resources = std::min(wanted.responder_resources, event.peer.responder_resources);
   wanted.initiator_depth = std::min(wanted.initiator_depth, event.peer.initiator_depth);
   checked(rdma_accept(link.id_.get(), &wanted), "accept the connection");
-  // If the requester dies now, its kernel's word of that can be lost.
+  // If the requester dies now, its kernel's rejection can be lost, so the acceptance has a
+  // deadline.
   link.deadline_ = context_.clock.coarse_now() +
                    (kAttemptTime << std::min(hello.restarts, kMostDoublings)) + kAcceptanceMargin;
   timed_.push_back(link);
@@ -199,7 +204,7 @@ void Transport::accept(Link& link, const Pending& pending, const Hello& hello) {
 
 void Transport::abandon_acceptance(Link& link, const Error& cause, Refusal why) {
   try {
-    // This is how the kernel says that the request has been dropped since it came.
+    // EINVAL is how the kernel says that the request has been dropped since it came.
     if (cause.code() == FI_EINVAL) return start_over(link);
   } catch (...) {
     return close(link, current_error());
@@ -210,7 +215,7 @@ void Transport::abandon_acceptance(Link& link, const Error& cause, Refusal why) 
 }
 
 // The quota keeps room for initiators, unless its limit has just fallen. Then each endpoint of a
-// ring may be connecting to the next with all that it has, and one must withdraw.
+// ring may be connecting to the next with all its queue pairs, and one must withdraw.
 void Transport::break_standstill(Nanos time) {
   const LinkQuota& quota = budget_.quota;
   if (quota.waiting == 0 || quota.connecting < quota.used) return standstill_ends_.reset();

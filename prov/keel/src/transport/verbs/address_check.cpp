@@ -1,5 +1,6 @@
-// A server knows a client by its IP address and port, and only the first comes with a connection.
-// So it connects to that port, as far as the challenge, which says whose it is.
+// A server knows a client by its IP address and port, but a connection shows only the IP address.
+// So the server connects back to the stated port, as far as the challenge, which names the endpoint
+// that listens there.
 #include "base/shortage.h"
 #include "transport/verbs/transport.h"
 
@@ -14,7 +15,7 @@ void Transport::begin_address_check(Pending& pending) {
           "connect back to a client");
 }
 
-// Whatever goes wrong has the client try again.
+// The verdict is Refusal::busy, so that the client tries again, if the check cannot be finished.
 void Transport::continue_address_check(Pending& pending, const CmEvent& event) noexcept {
   Refusal verdict = Refusal::busy;
   try {

@@ -9,7 +9,8 @@
 namespace keel::verbs {
 
 struct CmEvent {
-  // The original is acknowledged at once, because destroying an id waits for that.
+  // The original is acknowledged at once, because destroying an id waits until its events are
+  // acknowledged.
   explicit CmEvent(rdma_cm_event* original)
       : type(original->event),
         id(original->id),

@@ -25,7 +25,7 @@ constexpr Nanos kOverdueGrace = 100 * kMillisecond;
 // Nothing can listen there, so a kernel refuses at once, whatever its processes are doing.
 constexpr uint16_t kProbePort = 0;
 
-// The host's own tables say so, and would say the same again.
+// These errors come from the host's own routing tables, so another try would meet them again.
 bool has_no_route(int code) {
   return code == ENODEV || code == ENETUNREACH || code == EADDRNOTAVAIL;
 }
@@ -48,7 +48,7 @@ Handle<rdma_cm_id> Transport::create_id(Link* link) {
   return id;
 }
 
-// A refusal has no link.
+// `link` is null for a refusal, a challenge or an address check.
 Hello Transport::own_hello(const Link* link, Refusal refusal) const {
   Hello hello;
   hello.flags = context_.self.flags;
@@ -216,8 +216,8 @@ void Transport::request(Link& link) {
     throw Error(FI_EAGAIN, "the rail is the peer's to open");
   if (!link.is_probe_) {
     const ProofKey key = ProofKey::for_connecting(link.remote, context_.auth_key);
-    // An initiator's hello brings no secret. The worker connects if it has the peer's, and has a
-    // need.
+    // The peer's hello brought no secret, so we cannot connect back here. The worker connects again
+    // if it has the peer's secret and needs a link.
     if (link.has_accepted_ && key.credential() == Credential::none &&
         !link.remote.has(Address::kNamed))
       throw Error(FI_EAGAIN, "the peer has not finished its handshake");
@@ -286,7 +286,7 @@ void Transport::on_failure(Link& link, const std::string& cause) {
   back_off(link);
 }
 
-// It counts as a failure only if the peer's kernel is silent too.
+// An unanswered request counts as a failure only if the peer's kernel then ignores a probe too.
 void Transport::on_silence(Link& link) {
   if (link.is_probe_) return on_failure(link, "its device does not answer");
   back_off(link);
@@ -295,7 +295,7 @@ void Transport::on_silence(Link& link) {
 
 void Transport::on_deadline(Link& link) {
   if (link.phase_ == Link::Phase::postponed) return resolve(link);
-  // We may have been stopped since the events were read, and the requester be sending by now.
+  // We may have been stopped since the events were read, and the requester may be sending by now.
   if (link.phase_ == Link::Phase::accepted && !std::exchange(link.is_overdue_, true)) {
     link.deadline_ = context_.clock.coarse_now() + kOverdueGrace;
     return timed_.push_back(link);

@@ -1,8 +1,8 @@
 // Keeps a sender from outrunning the buffers that its receiver has posted. A device would pause
-// such a sender and try again, which on a shared receive queue stalls the innocent ones too.
+// such a sender and try again, which on a shared receive queue stalls the other senders too.
 //
 // A packet takes one credit. Notices take none, or credit could not be returned; each link has a
-// spare buffer for them, and the device's retries remain behind that.
+// spare buffer for them, and if that is in use the sender's device tries again.
 #pragma once
 
 #include <algorithm>
@@ -22,10 +22,10 @@ class Window {
 
   // The buffers that are set aside for the sender.
   uint32_t size() const { return size_; }
-  // Those of them that it may still fill, or has filled and we have yet to post again.
+  // The buffers that the sender may still fill, or has filled and we have yet to post again.
   uint32_t in_use() const { return in_use_; }
   uint32_t owed() const { return size_ - in_use(); }
-  // Whether that is worth a notice. Any packet takes along what there is.
+  // Whether the credit that is owed is worth a notice. Any packet carries what is owed anyway.
   bool is_due() const { return owed() > size_ / 2 || (granted_ == 0 && owed() != 0); }
 
   // For a packet that has come. Returns false if it had no credit.
@@ -39,14 +39,14 @@ class Window {
     granted_ += count;
     in_use_ += count;
   }
-  // Returns false if the sender never had so many to spare.
+  // Returns false if the sender did not have `count` credits to spare.
   bool surrendered(uint32_t count) {
     if (count > granted_ || granted_ - count < kLeastWindow) return false;
     granted_ -= count;
     in_use_ -= count;
     return true;
   }
-  // Comes as near to that size as it can at once.
+  // Comes as near to `wanted` as it can at once.
   void resize(uint32_t wanted) { size_ = std::max({wanted, in_use(), kLeastWindow}); }
 
  private:

@@ -8,8 +8,9 @@
 namespace keel::verbs {
 namespace {
 
-// Soft RoCE sends the whole response to a read at once. An interface queues 1,000 packets, and
-// each overflow costs an acknowledgement timeout, or the connection. One link stays below that.
+// Soft RoCE sends the whole response to a read at once. An interface queues 1,000 packets, and each
+// overflow costs an acknowledgement timeout, or the connection. These limits keep one link below
+// that number.
 constexpr size_t kSoftRocePacketsPerRead = 256;
 constexpr int kSoftRoceReads = 2;
 // By UCX's estimate for a ConnectX, registering for one transfer costs each end 16 us and 0.06 ns a
@@ -78,8 +79,8 @@ void Device::prove() {
   if (!abilities().were_tried) abilities_ = try_device(*this);
 }
 
-// An entry is in the cache's tree before it is pinned, so one that has seen the old value is
-// retired.
+// An entry is in the cache's tree before it is pinned, so the invalidation also retires an entry
+// whose `pin` still saw `lends_keys_` set.
 void Device::expect_strangers() noexcept {
   if (!lends_keys_.exchange(false)) return;
   cache_.invalidate({0, UINTPTR_MAX});
@@ -97,7 +98,7 @@ void Device::dispatch_events() noexcept {
         is_port_down_ = type == IBV_EVENT_PORT_ERR;
       if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_PORT_ERR)
         log::warn([&] { return port_.device + ": " + ibv_event_type_str(type); });
-      // Destroying a queue waits for the acknowledgement, so until then its mailbox is there.
+      // Destroying a queue waits for the acknowledgement, so until then the queue's mailbox exists.
       EventMailbox::forward(context(), event);
     }
     ibv_ack_async_event(&event);
@@ -125,8 +126,9 @@ ibv_mr* Device::register_relaxed(Range range, unsigned access) const {
                           access | IBV_ACCESS_RELAXED_ORDERING);
 }
 
-// After a fork there, the parent's next write to a page moves it away from the device. libibverbs'
-// remedy takes the pages from the child, which then crashes in malloc, so it is left to the user.
+// On a kernel before 5.13, after a fork the parent's next write to a page moves it away from the
+// device. libibverbs' remedy takes the pages from the child, which then crashes in malloc, so it is
+// left to the user.
 std::string_view Device::obstacle() const {
   return !fork_moves_pages_ ? ""
                             : "fork would move pinned pages on this kernel; use Linux 5.13, or set "
@@ -146,8 +148,8 @@ Device::Pinned Device::pin(Range range, unsigned rights, bool is_widened) {
     return Pinned{region, granted, region != nullptr ? 0 : errno != 0 ? errno : EFAULT};
   };
 
-  // Writable first, so that one registration serves both directions. With windows its own key
-  // admits reads at most, and never of bytes that no transfer has had.
+  // Writable first, so that one registration serves both directions. With windows, the
+  // registration's own key admits reads at most, and never of bytes that no transfer has had.
   const bool lends = has_rails_ ? (rights & kRemoteRead) != 0 : lends_keys() && !is_widened;
   const unsigned windowed = has_rails_ ? kRemoteWrite : kRemoteRead | kRemoteWrite;
   const Pinned writable = has_windows()

@@ -13,7 +13,8 @@
 
 namespace keel::verbs {
 
-// Among a registration's memory::Rights: its own key admits reads, though windows could.
+// A further bit beside memory::Rights: the registration's own key admits reads, although the device
+// has windows.
 constexpr unsigned kLentKey = 8;
 
 inline unsigned access_for(unsigned rights) {
@@ -51,15 +52,16 @@ class Device final : public memory::Registrar {
   ibv_pd* protection_domain() const { return domain_.get(); }
   const ibv_device_attr& limits() const { return limits_; }
   ibv_port_attr query_port() const;
-  // Of that partition, or else of any: the first entry with full membership, or else the first.
+  // Searches the port's entries for the partition `key`, or all entries without a key. Returns the
+  // first with full membership, or else the first.
   std::optional<Partition> find_partition(std::optional<uint16_t> key = {}) const;
 
   // Must come before the first queue pair or pinned buffer of the application's, and no sooner, so
   // that a job which has neither is spared the cost. Throws as try_device does.
   void prove();
-  // All are false until then.
+  // All are false until `prove` has run.
   Abilities abilities() const { return abilities_.load(); }
-  // How much the next work request moves of a transfer that has so many bytes left.
+  // How much the next work request moves of a transfer that has `left` bytes left.
   size_t next_piece(Access access, size_t left) const {
     if (access == Access::write) return std::min(left, largest_write_);
     const bool parts_mark = may_cut_reads_short() && ReadMark::is_split(left);
@@ -70,7 +72,7 @@ class Device final : public memory::Registrar {
     for (; size != 0; ++count) size -= next_piece(access, size);
     return count;
   }
-  // At the port's rate.
+  // How long `size` bytes take at the port's rate.
   Nanos time_for(size_t size) const {
     return static_cast<Nanos>(8 * static_cast<double>(size) / std::max(port_.gigabits, 1.0));
   }
@@ -80,7 +82,8 @@ class Device final : public memory::Registrar {
   bool repeats_binds() const { return is_soft_roce(); }
   // See ReadMark.
   bool may_cut_reads_short() const { return is_soft_roce(); }
-  // It stops a queue pair after such a read, or when a late read request finds its window shut.
+  // Soft RoCE stops a queue pair after a read that was cut short, or when a late read request finds
+  // its window shut.
   bool stops_under_congestion() const { return is_soft_roce(); }
   // mlx5 cannot bind a window longer than 2 GiB, and no query says so.
   size_t largest_rkey() const { return has_windows() ? size_t{1} << 31 : SIZE_MAX; }
@@ -90,24 +93,24 @@ class Device final : public memory::Registrar {
   bool has_windows() const { return abilities().has_windows; }
   // Whether all peers are of our own job, and may read with a registration's own key.
   bool lends_keys() const { return lends_keys_; }
-  // Ends that, and takes back the keys that were lent.
+  // Makes `lends_keys` false for good, and takes back the keys that were lent.
   void expect_strangers() noexcept;
   bool has_shared_queues() const { return limits_.max_srq != 0; }
   // Lets the bus reorder the device's accesses, which is safe wherever only a completion says that
   // they are over. Leaves the cause of a failure in errno.
   ibv_mr* register_relaxed(Range range, unsigned access) const;
 
-  // From the region that the buffer names, else from the cache, else for this transfer alone.
-  // Without `may_cache`, nothing is registered for this buffer. Without a lease, the caller copies
-  // the bytes.
+  // Uses the region that the buffer names, else the cache, else a registration for this transfer
+  // alone. Without `may_cache`, nothing is registered for this buffer. Without a lease, the caller
+  // copies the bytes.
   Lease lease(LocalBuffer buffer, unsigned rights, bool may_cache = true) noexcept;
-  // It takes an empty one too.
+  // Accepts an empty lease too.
   void end_lease(const Lease& lease) noexcept;
 
   // Passes asynchronous events to their mailboxes.
   void dispatch_events() noexcept;
   bool has_failed() const { return failed_; }
-  // Why it can carry nothing now, or null.
+  // Why the device can carry nothing now, or null.
   const char* fault() const {
     return failed_         ? "the RDMA device has failed, or has been removed"
            : is_port_down_ ? "the RDMA port is down"
@@ -141,8 +144,8 @@ class Device final : public memory::Registrar {
   std::atomic<Abilities> abilities_{};
   std::atomic<bool> lends_keys_{true};
   const bool fork_moves_pages_ = ibv_is_fork_initialized() == IBV_FORK_DISABLED;
-  // Events are taken and noted under it, so that they keep their order. It comes before the
-  // mailboxes' locks.
+  // Events are read and recorded under this lock, so that they keep their order. It is taken before
+  // the mailboxes' locks.
   std::mutex events_mutex_;
   std::atomic<bool> failed_{false};
   std::atomic<bool> is_port_down_{false};

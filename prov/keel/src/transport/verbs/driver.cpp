@@ -38,8 +38,8 @@ class WithoutDevice : public Driver {
 
 #if KEEL_HAVE_VERBS
 
-// It pins nothing until it has a link. The regions' keys are the first device's, so it serves no
-// RMA alone.
+// The driver of a further port. It pins nothing until it has a link. The regions' keys are the
+// first device's, so its device serves no RMA alone.
 class Spare final : public WithoutDevice {
  public:
   Spare(const Port& port, const Settings& settings, Transport::Role role)
@@ -104,7 +104,8 @@ class WithDevice final : public WithoutDevice {
   }
   void stop_serving_alone() noexcept override { device_.serves_alone = false; }
 
-  // Those that can be opened. One that may stand in for this comes first.
+  // The drivers of the further ports that can be opened. The one that may stand in for this port
+  // comes first.
   std::vector<std::unique_ptr<Driver>> open_spares(const Settings& settings,
                                                    const std::vector<Port>& ports) const {
     std::vector<std::unique_ptr<Driver>> spares;

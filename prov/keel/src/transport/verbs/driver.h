@@ -5,8 +5,8 @@
 
 namespace keel::verbs {
 
+// The first driver is for the rank's own port. Any others are for a spare port and for rails.
 // Throws if the settings insist on a device and there is none.
-// The second, if there is one, is for a spare port.
 std::vector<std::unique_ptr<Driver>> open_drivers(const DriverContext& context);
 std::optional<Nic> find_nic(const DriverContext& context);
 

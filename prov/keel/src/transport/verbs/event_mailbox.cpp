@@ -56,7 +56,7 @@ void EventMailbox::post(const Event& event) noexcept {
     events_.push_back(event);
     signal_.raise();
   } catch (const std::bad_alloc&) {
-    // Failed completions tell the same, only later.
+    // Failed completions report the fault too, only later.
   }
 }
 

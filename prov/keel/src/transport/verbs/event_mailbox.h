@@ -16,7 +16,7 @@ class EventMailbox {
  public:
   struct Event {
     ibv_event_type type;
-    // Absent if it concerns all.
+    // Absent if the event concerns all queue pairs.
     std::optional<uint32_t> queue_pair;
   };
 
@@ -25,15 +25,17 @@ class EventMailbox {
   EventMailbox& operator=(const EventMailbox&) = delete;
   ~EventMailbox();
 
-  // Posts it to the mailbox of its queue, or to all of that device if it is of the port.
+  // Posts `event` to the mailbox of its queue. An event of the port or the device goes to every
+  // mailbox of `device`.
   static void forward(const ibv_context* device, const ibv_async_event& event) noexcept;
 
-  // No device raises it: another endpoint of the process has run out of queue pairs.
+  // Says that another endpoint of the process has run out of queue pairs. No device raises this
+  // event type for us.
   static constexpr ibv_event_type kRoomWanted = IBV_EVENT_WQ_FATAL;
   void ask_others_for_room() const noexcept;
 
   std::vector<Event> take() noexcept;
-  // Readable while there are any.
+  // Readable while events wait.
   int fd() const { return signal_.fd(); }
 
  private:

@@ -1,7 +1,8 @@
 // The private data of connection requests, replies and rejections.
 //
-// A first request is rejected with a challenge, and the second answers that. Each of the four
-// messages has a proof that covers the one before, and the acceptor acts only on the third.
+// The messages are a request, a rejection that carries a challenge, a second request that answers
+// the challenge, and the reply. Each has a proof that covers the message before, and the acceptor
+// acts only on the second request.
 #pragma once
 
 #include <cstring>
@@ -29,18 +30,19 @@ struct Hello {
   uint32_t to = 0;
   // The payload that the sender's receive buffers hold.
   uint32_t packet_limit = 0;
-  // The initiator's, as in LinkHistory. With `is_rail`, it is Intent::rail.
+  // The initiator's LinkHistory::generation, or with `is_rail` its Intent::rail.
   uint8_t generation = 0;
-  // The packets that it has set buffers aside for.
+  // The packets that the sender has set buffers aside for.
   uint8_t credits = 0;
   Credential credential = Credential::none;
   uint8_t answers_challenge : 2 = 0;
   uint8_t is_rail : 2 = 0;
   // Whether the sender's device may serve RMA alone.
   uint8_t serves_alone : 2 = 0;
-  // As in Intent.
+  // See Intent::has_other_way.
   uint8_t has_other_way : 2 = 0;
-  // New in the first two messages. The third repeats the challenge's.
+  // Fresh in the first request and in the challenge. The second request repeats the challenge's
+  // nonce.
   uint64_t nonce = 0;
   Digest proof{};
 
@@ -73,7 +75,7 @@ static_assert(sizeof(Hello) == 56 && kLargestWindow <= UINT8_MAX);
 
 // What the connection manager would have told the other end, for a link that is introduced.
 struct QpInfo {
-  // Without a proof, which the carrier has had.
+  // It has no proof, since the link that carries it has authenticated the peer.
   Hello hello;
   std::array<uint8_t, 16> gid{};
   uint32_t queue_pair = 0;
@@ -84,7 +86,7 @@ struct QpInfo {
   // The reads that the sender serves at once.
   uint8_t reads = 0;
   uint16_t needs_global_route = 0;
-  // Its P_Key, with the sender's membership.
+  // The P_Key, with the sender's membership bit.
   uint16_t partition = 0;
 };
 static_assert(sizeof(QpInfo) == 88);

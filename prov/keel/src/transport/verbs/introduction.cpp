@@ -31,7 +31,8 @@ keel::Link& Transport::introduce(const Address& peer) {
   own.hello = own_hello(&link, Refusal::none);
   std::ranges::copy(gid.raw, own.gid.begin());
   own.queue_pair = link.queue_pair_->qp_num;
-  // Another fabric may have a queue pair with the same LID and number, but hardly with this too.
+  // Another fabric may have a queue pair with the same LID and number, but hardly with the same
+  // sequence number too.
   own.first_sequence_number = random_id() & kLargest24Bits;
   own.lid = port.lid;
   own.mtu = port.active_mtu;

@@ -37,7 +37,7 @@ Link::~Link() {
 }
 
 std::byte* Link::reserve(size_t size) noexcept {
-  // Packets that were held back for this one take up the very room that it waits for.
+  // Packets that were held back in the batch may take up the very room that this packet waits for.
   const auto refuse = [this] {
     transport_.flush_batch();
     return nullptr;
@@ -60,8 +60,8 @@ std::byte* Link::reserve(size_t size) noexcept {
 void Link::commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept {
   const auto length = static_cast<uint32_t>(sizeof header + size);
   const bool is_inline = length <= inline_limit_;
-  // An unsignalled send would keep its buffer until the connection's next traffic.
-  // And a bind that has to lead the queue would need a marker to learn that it is empty.
+  // An unsignalled send would keep its buffer until the connection's next traffic. And where a bind
+  // must wait for an empty send queue, only a completion shows that the queue is empty.
   const uint64_t returned = std::exchange(returned_key_, 0);
   const bool shuts_window = (returned & kWindowKey) != 0;
   const bool clears_way =
@@ -114,7 +114,7 @@ void Link::make_send(ibv_send_wr& work, unsigned flags, std::optional<uint32_t> 
   if (number(work, flags)) ++stats_.verbs_signalled_sends;
 }
 
-// Returns whether it is signalled.
+// Gives `work` the next id and its flags. Returns whether the request is signalled.
 bool Link::number(ibv_send_wr& work, unsigned flags) {
   work.wr_id = ++posted_;
   work.send_flags = flags;
@@ -185,7 +185,7 @@ Link::WorkRequest Link::marker(const Aftermath& aftermath) {
   return request;
 }
 
-// One slot of the queue is kept for this.
+// `has_room` keeps one slot of the send queue free for a marker.
 void Link::post_marker() {
   if (posted_ - completed_ == depth_) return;
   post(marker({}));
@@ -232,7 +232,8 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   }
   grants_.push_back(*grant);
   const auto address = reinterpret_cast<uintptr_t>(buffer.data);
-  // A rail has no packets, which would order a window's bind before its use, and end it afterwards.
+  // A rail has no packets, which would order a window's bind before its use, and invalidate the
+  // window afterwards.
   const unsigned rights = lease.rights();
   if (!device.has_windows() || (rights & memory::kLocalWrite) == 0 || rail != 0 ||
       (!writes && (rights & kLentKey) != 0 && device.lends_keys()))
@@ -245,7 +246,7 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
     end_grant(*grant);
     return {};
   }
-  // The window keeps its old key meanwhile: drivers read that when the request is posted.
+  // The window keeps its old key meanwhile: drivers read the old key when the request is posted.
   grant->key = ibv_inc_rkey(grant->window->rkey);
   WorkRequest request;
   request.work.opcode = IBV_WR_BIND_MW;
@@ -378,7 +379,7 @@ bool Link::say_goodbye() noexcept {
   if (state == State::connecting && (is_up() || (phase_ == Phase::accepted && !infos_)))
     return false;
   if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
-  // The peer may close its end at once, and RMA keeps no order with this.
+  // The peer may close its end at once, and RMA keeps no order with the goodbye.
   if (!has_room() || !waiting_.empty() || (rma_ && !rma_->is_idle())) {
     settle();
     return false;
@@ -400,14 +401,14 @@ void Link::cut(Error cause) noexcept {
   transport_.close(*this, std::move(cause));
 }
 
-// The device must get an answer for this, from the very queue pair that it knows.
+// A marker completes only if the peer's queue pair itself acknowledges it.
 bool Link::probe() noexcept {
   if (is_up() && last_signalled_ <= completed_) post_marker();
   return true;
 }
 
 void Link::on_device_event(ibv_event_type event) noexcept {
-  // This one follows any error, and a completion will give the cause.
+  // This event follows any error, and a completion will give the cause.
   if (event == IBV_EVENT_QP_LAST_WQE_REACHED) {
     receives_ended_ = true;
     if (is_up()) post_marker();

@@ -25,7 +25,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   std::byte* reserve(size_t size) noexcept override;
   void commit(const PacketHeader& header, size_t size, Urgency urgency) noexcept override;
   uint64_t send_whole(const PacketHeader* packet, size_t size) noexcept override;
-  // Counts of work requests: those handed over, and those that the peer's device has confirmed.
+  // In work requests: `sent` counts those posted, and `arrived` those that the peer's device has
+  // confirmed.
   LinkCounts counts() const noexcept override { return {posted_, UINT64_MAX, confirmed_}; }
   bool settle() noexcept override;
 
@@ -44,7 +45,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   LinkActivity activity() const noexcept override { return {activity_, activity_, traffic_}; }
   bool nudge() noexcept override;
 
-  // These are in introduction.cpp.
+  // `own_info` and `meet` are in introduction.cpp.
   std::vector<std::byte> own_info() override;
   void meet(std::span<const std::byte> bytes) override;
   // In path_test.cpp.
@@ -73,7 +74,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
     uint32_t key;
     // The peer has invalidated the window.
     bool is_shut;
-    // How long the peer's device needs for its bytes, until the first nudge has allowed for that.
+    // How long the peer's device needs to move the key's bytes. It becomes 0 once `nudge` has
+    // allowed for that time.
     Nanos transfer_time;
     ListHook hook;
   };
@@ -127,7 +129,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   void on_notice(Notice notice) noexcept;
   void on_credit(uint32_t count) noexcept;
   void on_recall() noexcept;
-  // Posts its spent buffers again, and returns their credit. False if it must be called again.
+  // Posts the link's used receive buffers again, and returns their credit to the peer. Returns
+  // false if it must be called again.
   bool replenish() noexcept;
   void recall_credit() noexcept;
   Direct start_transfer(Access access, LocalBuffer local, RemoteBuffer remote_buffer,
@@ -155,50 +158,55 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   Buffer reserved_;
   // Requests that could not be posted yet. Packets wait until it is empty, which keeps order.
   boost::circular_buffer<WorkRequest> waiting_;
-  // Both are by the request's number, and empty once it has ended. Most links never read or write,
-  // and do without the second.
+  // `buffers_` and `aftermaths_` are indexed by the request's number, and an entry is empty once
+  // its request has ended.
   Buffer buffers_[kSlots];
+  // Made at the first read or write, since most links have none.
   std::unique_ptr<Aftermath[]> aftermaths_;
   List<KeyGrant> grants_;
-  // What the next packet gives back to the peer.
+  // The peer's key that the next packet gives back, or 0.
   uint64_t returned_key_ = 0;
   bool has_just_bound_ = false;
   std::unique_ptr<RmaChannel> rma_;
-  // The openings that the peer has asked for, counted even if there is no memory for a channel.
+  // How often the peer has asked to open an RmaChannel, counted even if there is no memory for one.
   uint32_t peer_generation_ = 0;
   // Packets that have come. They wait here only while there is no memory for them.
   List<Received> undelivered_;
   std::optional<Inbox> inbox_;
   bool lacks_credit_ = false;
   bool owes_answer_ = false;
-  // Since the last sharing out: whether it has sent packets. Since the last of those: whether it
-  // has been asked for its credit.
+  // The peer has sent packets since the last Transport::share_out_credit.
   bool has_streamed_ = false;
+  // The peer has been asked to give back its credit since its last packet.
   bool was_recalled_ = false;
-  // Until the peer is heard from, or until then, another nudge would only take another buffer.
+  // No nudge is sent before this time unless the peer is heard from, since it would only take
+  // another receive buffer.
   Nanos next_nudge_ = 0;
-  // Ours and the peer's, if the connection manager has no part in the link.
+  // Our QpInfo and then the peer's. Set only if the connection manager has no part in the link.
   std::unique_ptr<std::array<QpInfo, 2>> infos_;
   uint16_t partition_index_ = 0;
   bool has_given_info_ = false;
 
   Phase phase_ = Phase::resolving;
-  // Pauses and failures since the peer's host last answered, and when such failures become final.
+  // The back-offs of this link, which lengthen the next one.
   unsigned pauses_ = 0;
+  // Failures since the peer's host last answered.
   unsigned failures_ = 0;
+  // When such failures become final.
   Nanos give_up_at_ = 0;
   // Attempts that were abandoned because one side was away.
   uint8_t restarts_ = 0;
   uint8_t generation_ = 0;
-  // The proof of the handshake's last message, and the nonce of a challenge that we are to answer.
+  // The proof of the handshake's last message.
   Digest last_proof_{};
+  // The nonce of a challenge that we are to answer.
   std::optional<uint64_t> challenge_;
   bool awaits_challenge_ = false;
   bool has_accepted_ = false;
-  // As in LinkHistory.
+  // See LinkHistory::has_other_way.
   bool has_other_way_ = false;
   bool has_had_test_ = false;
-  // This request goes to the peer's kernel, only to learn that it is there.
+  // The current request goes to port 0, only to learn that the peer's kernel is there.
   bool is_probe_ = false;
   bool is_overdue_ = false;
   bool receives_ended_ = false;

@@ -23,7 +23,7 @@ void Link::post_notice(Notice notice, bool is_solicited) noexcept {
   transport_.flush_batch();
 }
 
-// A peer asks one thing at a time, so only one that breaks the protocol can find no room.
+// A peer asks one thing at a time, so `waiting_` is full only if the peer breaks the protocol.
 void Link::send_answer(Notice notice) noexcept {
   if (waiting_.full()) return abort({FI_EIO, "the peer sent a notice out of turn"});
   if (state == State::ready && !has_said_goodbye_) post_notice(notice, false);
@@ -55,7 +55,8 @@ void Link::on_notice(Notice notice) noexcept {
   abort({FI_EIO, "the peer sent a notice of an unknown type"});
 }
 
-// The bare answer to a nudge is no activity, or the two would keep each other at it.
+// A credit of 0 only answers a nudge. It is no activity, or the two ends would keep nudging each
+// other.
 void Link::on_credit(uint32_t count) noexcept {
   if (count > kLargestWindow - credits_) return abort({FI_EIO, "the peer gave too much credit"});
   if (count == 0) return;
@@ -88,8 +89,8 @@ bool Link::replenish() noexcept {
   return true;
 }
 
-// While our device is at work, a nudge would only wait behind that. And a peer whose device is
-// reading gives no sign until it has all.
+// While our device has requests in flight, a nudge would only queue behind them. And a peer whose
+// device is reading gives no sign until it has all the bytes.
 bool Link::nudge() noexcept {
   const Nanos time = transport_.context_.clock.now();
   if (!grants_.empty() && grants_.front().transfer_time > caps.nudge_patience)

@@ -22,7 +22,8 @@ void Link::open_queue_pair() {
   }
 }
 
-// If there is room, the old one lives until the new one exists, so that their numbers differ.
+// If there is room, the old queue pair lives until the new one exists, so that their numbers
+// differ.
 void Link::replace_queue_pair() {
   QueuePair old = std::move(queue_pair_);
   if (old) transport_.by_number_.erase(old->qp_num);

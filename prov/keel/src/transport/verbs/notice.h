@@ -12,13 +12,17 @@ struct Notice {
   enum class Type : uint8_t {
     // It is sent as a solicited event, and has done its work by arriving. A `credit` answers it.
     nudge = 1,
-    // For credits.h. The second asks for all but the least window back, and the third gives that.
+    // Grants `value` credits; see credits.h.
     credit,
+    // Asks for all credit above kLeastWindow back.
     recall,
+    // Answers `recall`: gives back `value` credits.
     surrender,
-    // For RmaChannel. The first two name the sender's queue pair.
+    // Asks for the peer's end of an RmaChannel. `value` is the number of the sender's queue pair.
     open,
+    // Accepts an `open`. `value` is the number of the sender's queue pair.
     opened,
+    // Refuses an `open`.
     declined,
   };
 

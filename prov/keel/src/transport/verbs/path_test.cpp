@@ -8,8 +8,9 @@
 namespace keel::verbs {
 namespace {
 
-// So many links get their queue pairs for RMA at once, and never need the peer's process for it.
-// The others get them at first use, which keeps a large job from tripling its queue pairs.
+// This many links get their queue pairs for RMA as soon as they are up, and so never need the
+// peer's process for RMA. The others get them at first use, which keeps a large job from tripling
+// its queue pairs.
 constexpr size_t kMostEarlyChannels = 16;
 
 }  // namespace
@@ -29,11 +30,11 @@ void Link::test_path() noexcept {
   transport_.flush_batch();
 }
 
-// Returns whether the receive is the peer's test. Any later one shows that the peer is ready.
+// Returns whether the receive is the peer's test. Any later receive shows that the peer is ready.
 bool Transport::takes_test(Link& link, const ibv_wc& completion) {
   if (std::exchange(link.has_had_test_, true)) return established(link), false;
   link.inbox_->recycle(*Inbox::take(completion, link.inbox_->mark_of(completion.qp_num)), false);
-  // It can overtake the last message of the handshake.
+  // The test can overtake the last message of the handshake.
   if (link.id_ && link.phase_ == Link::Phase::accepted)
     rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
   link.test_path();
@@ -48,7 +49,8 @@ void Transport::established(Link& link) {
   --budget_.quota.connecting;
   has_news_ = true;
   if (link.remote.ip != device_.port().ip) silences_.note_answer(link.remote.ip);
-  // Before any packet, so a peer that has had one from us has also done its part.
+  // The request goes before any packet, so a peer that has had a packet from us has also opened its
+  // end of the channel.
   if (link.device_rma != nullptr && early_channels_ < kMostEarlyChannels && budget_.has_plenty()) {
     if (RmaChannel* channel = link.rma_channel()) {
       ++early_channels_;

@@ -47,8 +47,8 @@ PinnedRegions::PinnedRegions(Device& device, const Settings& settings)
   monitor_.hooks().import_ops = &notifications;
 }
 
-// Subscribing delivers the events of the address's earlier life, so the index comes after that. The
-// pages are pinned only after both.
+// Subscribing delivers the events of earlier memory at this address, so the pin enters `watched_`
+// only afterwards. The pages are pinned only after both steps.
 bool PinnedRegions::watch(Pin& pin) noexcept {
   if (pin.is_subscribed || pin.is_unwatchable) return pin.is_subscribed;
   constexpr int kAttempts = 3;
@@ -83,7 +83,8 @@ void PinnedRegions::unwatch(Pin& pin) noexcept {
   hooks.export_ops->unsubscribe(&hooks, pin.range.pointer(), pin.range.size());
 }
 
-// An MPI may never close them, and their subscriptions would keep the next memory there watched.
+// An MPI may never close stale regions, and their subscriptions would keep the next memory there
+// watched.
 void PinnedRegions::unwatch_stale() noexcept {
   for (std::unique_lock guard(watch_mutex_); !stale_.empty(); guard.lock()) {
     Pin& pin = stale_.front();
@@ -160,7 +161,7 @@ void PinnedRegions::deregister(Handle<ibv_mr>& registration, Range range) noexce
 }
 
 // With a key, peers must get exactly the region's rights. Without, a peer that we send to learns
-// the rkey where no window can stand in for it, and must not be able to write with that.
+// the rkey where no window can stand in for it, and must not be able to write with that rkey.
 void PinnedRegions::pin_locally(Pin& pin, unsigned remote_access, bool has_key) noexcept {
   const bool has_windows = device_.has_windows();
   const bool lends = !has_key && has_windows && device_.lends_keys() &&
@@ -183,7 +184,7 @@ void PinnedRegions::pin_locally(Pin& pin, unsigned remote_access, bool has_key) 
                ((access & IBV_ACCESS_LOCAL_WRITE) != 0 ? memory::kLocalWrite : 0U) |
                ((access & IBV_ACCESS_REMOTE_READ) != 0 ? memory::kRemoteRead : 0U) |
                ((access & IBV_ACCESS_REMOTE_WRITE) != 0 ? memory::kRemoteWrite : 0U);
-  // Registering a large region takes long, and in a transfer it would hold up all others.
+  // Registering a large region takes long, and in a transfer it would hold up all other transfers.
   for (const unsigned right : {memory::kRemoteRead, memory::kRemoteWrite})
     if (pin.local && (pin.lent_rights & right) != 0) registration_with(pin, right);
 }
@@ -236,7 +237,7 @@ bool PinnedRegions::unpin(memory::Desc desc, memory::Unpin what) noexcept {
   Pin& pin = found->second;
   std::unique_lock watch_guard(watch_mutex_);
   deregister(pin.by_offset, pin.range);
-  // Only a holder of `mutex_` changes that count.
+  // Only a holder of `mutex_` changes `users`.
   const bool is_in_use = pin.users != 0;
   watch_guard.unlock();
   if (what == memory::Unpin::key_only) return withdraw_local_key(pin);
@@ -252,8 +253,8 @@ bool PinnedRegions::withdraw_local_key(Pin& pin) noexcept {
   if (pin.is_losing_key) return false;
   if (!begin_use(pin)) return true;
   {
-    // The old one goes last, or the device might give its rkey to the new one. For that moment, the
-    // budget counts only one of them.
+    // The old registration goes last, or the device might give its rkey to the new one. For that
+    // moment, the budget counts only one of them.
     const Handle<ibv_mr> keyed = std::move(pin.local);
     device_.cache().give_back(pin.range.whole_pages().size());
     pin_locally(pin, 0, false);
@@ -268,7 +269,8 @@ void PinnedRegions::destroy(Pin& pin) noexcept {
   pins_.erase(memory::Desc(pin.desc));
 }
 
-// The application's key must grant no more than it asked for, so `local` cannot simply have all.
+// The application's key must grant no more than it asked for, so `local` cannot simply have all
+// rights.
 ibv_mr* PinnedRegions::registration_with(Pin& pin, unsigned rights) noexcept {
   if ((pin.rights & rights) == rights) return pin.local.get();
   if ((pin.rights & memory::kLocalWrite) == 0) return nullptr;
@@ -283,7 +285,7 @@ ibv_mr* PinnedRegions::registration_with(Pin& pin, unsigned rights) noexcept {
 }
 
 // A source is pinned for reading if it can be, since a pin for writing copies or dirties a file's
-// pages. But a window needs that.
+// pages. But a window needs a pin for writing.
 PinnedRegions::Hold PinnedRegions::register_once(Range range, unsigned rights) noexcept {
   using namespace memory;
   try {
@@ -332,7 +334,8 @@ PinnedRegions::Hold PinnedRegions::acquire(memory::Desc desc, Range range, unsig
     if (!pin.local) pin_locally(pin, 0, false);
     if (pin.local) registration = registration_with(pin, rights);
   }
-  // Asking may deliver the very notification that makes it stale, so that is read afterwards.
+  // `valid` may deliver the very notification that makes the pin stale, so `is_stale` is read
+  // afterwards.
   fid_mem_monitor& hooks = monitor_.hooks();
   if (registration != nullptr &&
       hooks.export_ops->valid(&hooks, pin.range.pointer(), pin.range.size())) {

@@ -22,13 +22,13 @@ bool is_named(const Port& port, const std::string& names) {
          });
 }
 
-// Whether it may serve beside the chosen one.
+// Whether `port` may serve beside the chosen port.
 bool may_join(const Port& port, const Settings& settings) {
   return port.problem.empty() && port.has_ip() && is_wanted(port, settings) &&
          (settings.iface.empty() || is_named(port, settings.iface));
 }
 
-// Of each port, only the first address counts, so that one with several gets no more ranks.
+// Of each port, only the first address counts, so that a port with several gets no more ranks.
 std::vector<const Port*> best_of(const std::vector<const Port*>& ports, const auto& merit) {
   std::vector<const Port*> best;
   for (const Port* port : ports) {
@@ -49,7 +49,8 @@ std::string Port::text() const {
   return problem.empty() ? text : text + ": " + problem;
 }
 
-// An interface's name does not ask for it, since that also chooses where TCP goes.
+// An interface's name in FI_KEEL_IFACE does not ask for soft RoCE, since such a name also chooses
+// where TCP goes.
 bool is_wanted(const Port& port, const Settings& settings) {
   return !port.is_soft_roce || settings.names_verbs || is_device_named(port, settings.iface);
 }
@@ -75,8 +76,8 @@ Port choose_port(const std::vector<Port>& ports, const Settings& settings, const
       return std::tuple(is_source(port), !port.is_soft_roce, port.gigabits, port.has_ip(),
                         port.ip.is_v4());
     };
-    // Ties go to the first, so that identical nodes choose the same network. A list says that its
-    // ports reach each other.
+    // Ties go to the first, so that identical nodes choose the same network. A list in
+    // FI_KEEL_IFACE says that its ports reach each other.
     const Port* fastest = best_of(usable, speed).front();
     if (listed_words(iface).size() < 2)
       std::erase_if(usable, [&](const Port* port) { return port->network != fastest->network; });
@@ -105,7 +106,8 @@ std::vector<Port> choose_rails(const std::vector<Port>& ports, const Settings& s
   const auto own =
       std::ranges::find_if(usable, [&](const Port* port) { return port->is_same_port(chosen); });
   if (own == usable.end()) return {};
-  // Equally near ranks have neighbouring ports, so stepping by their number keeps them apart.
+  // Equally near ranks have neighbouring ports, so stepping by the number of ranks keeps them
+  // apart.
   const size_t count = std::min(usable.size() / placement.ranks, settings.max_rails);
   std::rotate(usable.begin(), own, usable.end());
   std::vector<std::tuple<size_t, bool, size_t>> order;

@@ -24,7 +24,8 @@ void Transport::on_event(const EventMailbox::Event& event) {
       return fail_all({FI_ECONNRESET, "the port's LID has changed"});
     case IBV_EVENT_GID_CHANGE:
     case IBV_EVENT_PKEY_CHANGE:
-      // It is raised for any entry of the table, so each link finds out whether it was its own.
+      // These are raised for any entry of the port's table, so each link probes to learn whether
+      // its own entry has changed.
       for (Link& link : links_) link.probe();
       return;
     default:
@@ -47,7 +48,7 @@ void Transport::read_mailbox() {
 }
 
 // A listener stays with the device that had its address, so it must follow a bond's failover. The
-// kernel waits for one whose device is being removed.
+// kernel cannot finish removing a device until its listeners are destroyed.
 void Transport::on_listener_event(rdma_cm_event_type type) noexcept {
   if (type != RDMA_CM_EVENT_ADDR_CHANGE && type != RDMA_CM_EVENT_DEVICE_REMOVAL) return;
   listener_.reset();

@@ -66,7 +66,7 @@ void add_ports_of(ibv_device* device, std::vector<Port>& ports) {
     describe_port(*context, limits, ports.emplace_back(port));
 }
 
-// RoCE is addressed by IP, so it cannot do without.
+// RoCE is addressed by IP, so a RoCE port with no address cannot be used.
 std::string why_unaddressed(const Port& port) {
   const std::string name = read_small_file(format(
       "/sys/class/infiniband/%s/ports/%u/gid_attrs/ndevs/0", port.device.c_str(), port.number));

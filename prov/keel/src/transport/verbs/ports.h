@@ -11,7 +11,7 @@
 
 namespace keel::verbs {
 
-// A device port, together with one of its IP addresses if it has any. That selects the GID.
+// A device port, together with one of its IP addresses if it has any. The address selects the GID.
 struct Port : Nic {
   unsigned number = 0;
   std::string interface;
@@ -42,12 +42,12 @@ bool is_wanted(const Port& port, const Settings& settings);
 
 // Of the ports that FI_KEEL_IFACE names, or else of those in the fastest one's network: the one
 // with the source address, else the nearest, else the fastest. Equal ones are shared out between
-// ranks. Throws FI_ENODEV if there is none, and FI_EINVAL if that setting matches none.
+// ranks. Throws FI_ENODEV if there is none, and FI_EINVAL if FI_KEEL_IFACE matches none.
 Port choose_port(const std::vector<Port>& ports, const Settings& settings, const Ip& source,
                  const Placement& placement = Placement::of_this_thread());
 
-// The best of the others that the settings allow and that have an IP address, on another device if
-// there is one.
+// The best port other than `chosen` that the settings allow and that has an IP address. Of equally
+// fast ports, one on another device is preferred.
 std::optional<Port> choose_spare(const std::vector<Port>& ports, const Settings& settings,
                                  const Port& chosen);
 

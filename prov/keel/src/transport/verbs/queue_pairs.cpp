@@ -31,8 +31,8 @@ void QueuePairBudget::plan(const Settings& settings, size_t link_bytes) {
       on_device, 1, settings.max_queue_pairs.value_or(std::min({kMostByDefault, share, pinnable})));
 }
 
-// No query gives the inline limit, so ask for less until the device agrees. Some agree to anything,
-// and say in the answer what they grant. bnxt_re refuses without setting errno.
+// No query gives the inline limit, so ask for less until the device agrees. Some devices agree to
+// anything, and say in the answer what they grant. bnxt_re refuses without setting errno.
 ibv_qp* try_queue_pair(const Device& device, QueuePairShape& shape, EventMailbox* mailbox,
                        uint32_t& largest_inline) {
   constexpr uint32_t kStep = 32;
@@ -58,7 +58,7 @@ ibv_qp* try_queue_pair(const Device& device, QueuePairShape& shape, EventMailbox
   }
 }
 
-// Drivers differ in how they say that they have no more.
+// Drivers differ in how they say that they have no more queue pairs.
 Error queue_pair_failure(const Device& device, int failure) {
   if (failure != 0 && failure != ENOMEM && failure != ENOSPC && failure != EAGAIN &&
       failure != EBUSY)

@@ -5,15 +5,15 @@
 
 namespace keel::verbs {
 
-// 4.096 us << 16 is 0.27 s, so seven tries find a path silent after 1.9 s, and another is sought.
-// The connection manager's choice varies with the kernel and the subnet, and is 4 times that or
-// more.
+// 4.096 us << 16 is 0.27 s, so seven tries find a path silent after 1.9 s, and another path is
+// sought. The connection manager's choice varies with the kernel and the subnet, and is 4 times
+// that or more.
 constexpr uint8_t kAckTimeout = 16;
 // 7 would mean for ever on some devices.
 constexpr uint8_t kTransportRetries = 6;
 
-// Soft RoCE passes on the kernel's bit for this, which to libibverbs means a good IP checksum. No
-// reliable connection reports those.
+// The flags of a receive that has invalidated a window. Soft RoCE passes on the kernel's bit for
+// this, which to libibverbs means a good IP checksum. No reliable connection reports checksums.
 constexpr unsigned kInvalidated = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
 
 // What a reliable connection must be given to enter each of INIT, RTR and RTS.
@@ -32,7 +32,7 @@ using QueuePair = std::unique_ptr<ibv_qp, CountedDestroy>;
 
 struct QueuePairShape {
   ibv_cq* completions;
-  // Without it, `receive_depth` counts.
+  // If this is null, the queue pair gets its own receive queue of `receive_depth`.
   ibv_srq* shared_queue;
   uint32_t send_depth;
   uint32_t receive_depth;
@@ -57,12 +57,15 @@ class QueuePairBudget {
 
   // Throws FI_ENOMEM if there is no vacancy, or the device or the memlock limit has none.
   QueuePair create(QueuePairShape& shape);
-  // Something that a link needs has run out, so those that there are become the limit for a while.
+  // Something that a link needs has run out, so the number of queue pairs in use becomes the limit
+  // for a while.
   void note_shortage() noexcept;
-  // Another endpoint of the process has too few, so the limit is one less than that for a while.
+  // Another endpoint of the process has too few, so the limit is one less than the number in use
+  // for a while.
   void give_way() noexcept { lower_to(quota.used - 1); }
   void tick(Nanos time) noexcept;
-  // Queue pairs for RMA are a luxury, and get only the first half.
+  // Queue pairs for RMA are optional, so they are made only while under half of the limit is in
+  // use.
   bool has_plenty() const { return quota.used < quota.limit / 2; }
 
   LinkQuota quota;

@@ -61,8 +61,8 @@ Buffer Queues::next_send_buffer(size_t held) noexcept {
   return free_.back();
 }
 
-// Only a link that holds none can take the new one, so this exceeds the budget by at most one
-// buffer for each stalled peer.
+// Only a link that holds no buffer can take the new buffer, so this exceeds the budget by at most
+// one buffer for each stalled peer.
 void Queues::relieve_starvation() noexcept {
   if (!starved_since_ || clock_.coarse_now() - *starved_since_ < kStarvationPatience) return;
   try {
@@ -79,7 +79,8 @@ ibv_cq* Queues::claim_completion_queue() {
     --each.vacancies;
     return each.queue.get();
   }
-  // Each is four times the last, so that polling stays short however many peers there are.
+  // Each completion queue serves four times as many connections as the one before, so that polling
+  // stays short however many peers there are.
   const size_t shared = receives_.capacity();
   const size_t each = send_depth_ + (shared == 0 ? ReceivePool::link_cost(device_, stride_) : 0);
   const size_t room = static_cast<size_t>(device_.limits().max_cqe) - shared - 1;

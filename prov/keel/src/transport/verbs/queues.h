@@ -8,7 +8,7 @@
 
 namespace keel::verbs {
 
-// With its spare entry, a power of two.
+// One less than a power of two, since a link's arrays have one more entry (Link::kSlots).
 constexpr uint32_t kDeepestSendQueue = 63;
 constexpr uint32_t kLargestMtu = 4096;
 
@@ -38,9 +38,10 @@ class Queues {
     return {reinterpret_cast<uintptr_t>(zeros.data), kLargestMtu, zeros.key};
   }
 
-  // Null data if the caller, which has `held` in flight, must wait for one of those or another's.
+  // `held` is how many buffers the caller has in flight. The result's data is null if the caller
+  // must wait for a buffer to be given back.
   Buffer next_send_buffer(size_t held) noexcept;
-  // Takes the one that the call above has just named.
+  // Takes the buffer that `next_send_buffer` has just returned.
   Buffer take_send_buffer() {
     const Buffer buffer = free_.back();
     free_.pop_back();
@@ -60,7 +61,8 @@ class Queues {
   size_t completion_queue_count() const { return completion_queues_.size(); }
   ibv_cq* completion_queue(size_t index) const { return completion_queues_[index].queue.get(); }
 
-  // Otherwise only a solicited message, or an error, makes the channel readable.
+  // Makes the next completion of any kind wake us. Without this call, only a solicited message or
+  // an error makes the channel readable.
   void request_wakeups();
   void acknowledge_wakeups();
   void stop_wakeups() { events_.remove(channel_->fd); }
@@ -92,7 +94,7 @@ class Queues {
   Nanos next_growth_ = 0;
   // Since when a link that holds no buffer has found none.
   std::optional<Nanos> starved_since_;
-  // It has room for every buffer.
+  // Its capacity covers every buffer, so `give_back` never allocates.
   std::vector<Buffer> free_;
   Handle<ibv_comp_channel> channel_;
   std::vector<CompletionQueue> completion_queues_;

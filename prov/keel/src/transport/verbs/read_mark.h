@@ -3,8 +3,8 @@
 // Soft RoCE reports success, and then stops the queue pair, if a packet that it does not expect
 // comes in the midst of the response. That can be a repeated ACK or, before Linux 6.2, the NAK that
 // a responder sends when its interface's queue is full. Responses are placed in order, so a mark on
-// the last bytes outlasts a read that was cut short. It is no proof of one: from a buffer that the
-// peer reads meanwhile, the mark can come back as payload.
+// the last bytes outlasts a read that was cut short. A mark that remains is no proof of a short
+// read: from a buffer that the peer reads meanwhile, the mark can come back as payload.
 #pragma once
 
 #include <cstring>
@@ -28,8 +28,8 @@ class ReadMark {
     std::memcpy(place_, &mark, sizeof mark);
   }
 
-  // Whether the mark could lie in two packets, of which only the first comes. It then needs a work
-  // request of its own.
+  // Whether the mark could lie in two packets, of which only the first comes. The mark then needs a
+  // work request of its own.
   static bool is_split(size_t size) {
     return size > kSmallestMtu && size % kSmallestMtu != 0 && size % kSmallestMtu < kSize;
   }

@@ -4,14 +4,15 @@ namespace keel::verbs {
 namespace {
 
 constexpr size_t kFirstBytes = size_t{8} << 20;
-// The least window, and one for notices.
+// The least window, and one buffer for notices.
 constexpr size_t kSharedLinkCost = kLeastWindow + 1;
-// The first buffers serve so many links. Each further one adds these bytes, and the buffers that it
-// does not need itself go to the surplus.
+// The first slab of buffers serves this many links.
 constexpr size_t kFirstLinks = 31;
+// What each further link adds to the pool. The buffers that it does not need itself go to the
+// surplus.
 constexpr size_t kLinkBytes = 49 << 10;
 constexpr size_t kLinksPerSlab = 16;
-// A burst of 32 packets, and a link's share of those that are kept back.
+// A burst of 32 packets, and a link's share of the buffers that are kept back.
 constexpr size_t kBuffersForBurst = 40;
 // With half of this, messages of 8 to 16 KiB take up to a third longer.
 constexpr size_t kLeastPayload = 8192 + 128;

@@ -1,7 +1,8 @@
 // An endpoint's receive buffers, and each link's share of them.
 //
 // With a shared receive queue, every link has a least window. A surplus is first shared out evenly,
-// and then goes to those that stream. Without one, each link borrows buffers for its own queue.
+// and then goes to the links that stream. Without a shared queue, each link borrows buffers for its
+// own queue.
 #pragma once
 
 #include <deque>
@@ -27,11 +28,12 @@ struct Received {
   // NOLINTEND(performance-no-int-to-ptr)
 
   ListHook hook;
-  // Both are filled in once, so that posting only has to link the requests.
+  // `piece` and `request` are filled in once, so that posting only has to link the requests.
   ibv_sge piece{};
   ibv_recv_wr request{};
   uint32_t length = 0;
-  // The number of the queue pair that it is posted to, if that has a queue of its own.
+  // The number of the queue pair that this buffer is posted to, if that pair has its own receive
+  // queue.
   uint32_t queue_pair = kNoQueuePair;
   static constexpr uint32_t kNoQueuePair = UINT32_MAX;
 };
@@ -40,7 +42,8 @@ class ReceivePool {
  public:
   // What a link adds to the pool, in buffers.
   static size_t link_cost(const Device& device, size_t stride);
-  // Of a shared queue whose first buffers give so many peers a burst each, as far as speed allows.
+  // The largest payload at which a shared queue's first buffers hold a burst from each of `peers`,
+  // but never so small that it costs speed.
   static size_t largest_payload(size_t peers);
 
   // Throws. `budget` is in bytes, and does not cover what links add.
@@ -49,7 +52,7 @@ class ReceivePool {
 
   // Null if the device has none.
   ibv_srq* shared_queue() const { return shared_queue_.get(); }
-  // The most buffers that can be in that queue.
+  // The most buffers that can be in the shared queue.
   size_t capacity() const { return capacity_; }
   // For a buffer of the shared queue whose link has gone.
   void repost(Received& record) noexcept;
@@ -62,13 +65,14 @@ class ReceivePool {
   friend class Inbox;
 
   void grow(size_t count, size_t fewest);
-  // Returns how many it posted. Those move to `posted`, or for the shared queue to `shared_`.
+  // Returns how many buffers it posted. They move to `posted`, or for the shared queue to
+  // `shared_`.
   size_t post(List<Received>& records, ibv_qp* own_queue, List<Received>* posted) noexcept;
   uint32_t join_shared_queue(size_t peers);
   void adjust(Window& window, bool streams) noexcept;
 
   Device& device_;
-  // Its share of a counter that an endpoint's pools have in common.
+  // This pool's share of a counter that an endpoint's pools have in common.
   struct Share {
     ~Share() { total -= own; }
     uint64_t& total;
@@ -77,15 +81,18 @@ class ReceivePool {
   const size_t stride_;
   size_t capacity_ = 0;
   std::vector<Slab> slabs_;
-  // A deque, so that they stay in place.
+  // A deque, so that the records stay in place.
   std::deque<Received> records_;
-  // Those that are in no queue and no link's hands.
+  // The buffers that are in no queue and no link's hands.
   List<Received> idle_;
   List<Received> shared_;
-  // Of the shared queue's buffers: those kept for new links, and the surplus, unused and in all.
+  // The shared queue's buffers that are kept for new links.
   size_t reserve_ = 0;
+  // The part of `whole_surplus_` that no link has now.
   size_t surplus_ = 0;
+  // The shared queue's buffers that can enlarge the links' windows.
   size_t whole_surplus_ = 0;
+  // `whole_surplus_` before the pool grew.
   size_t first_surplus_ = 0;
   size_t most_links_;
   uint32_t fair_window_ = kLargestWindow;
@@ -104,18 +111,20 @@ class Inbox {
 
   // What the queue pair's own receive queue must hold.
   uint32_t own_depth() const { return own_count_; }
-  // For a new queue pair that has left the reset state; and for one that has been destroyed.
+  // For a new queue pair that has left the reset state.
   void attach(ibv_qp& queue_pair);
+  // For a queue pair that has been destroyed.
   void detach() noexcept;
   // Whether the device has given back every buffer, if that can be told.
   bool is_flushed() const { return own_count_ != 0 && posted_.empty(); }
 
-  // What `Received::queue_pair` must be for a completion of that queue pair. Any other is left over
-  // from an earlier one.
+  // What `Received::queue_pair` must be for a completion of the queue pair `number`. Any other
+  // value shows a completion that is left over from an earlier queue pair.
   uint32_t mark_of(uint32_t number) const {
     return own_count_ != 0 ? number : Received::kNoQueuePair;
   }
-  // The buffer of a completion, if it has that mark. The caller moves it to another list.
+  // The buffer of a completion, or null unless its `queue_pair` equals `mark`. The caller moves it
+  // to another list.
   static Received* take(const ibv_wc& completion, uint32_t mark) noexcept {
     Received& record = Received::of(completion);
     if (record.queue_pair != mark) [[unlikely]]
@@ -125,7 +134,7 @@ class Inbox {
     return &record;
   }
   void recycle(Received& record, bool had_credit) noexcept;
-  // The same for a list up to `end`, of which so many had credit.
+  // Recycles `records` up to `end`, of which `credits` had taken a credit.
   void recycle(List<Received>& records, const List<Received>::iterator& end,
                size_t credits) noexcept {
     spent_.splice(spent_.begin(), records, records.begin(), end);

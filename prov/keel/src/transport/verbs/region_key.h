@@ -10,10 +10,10 @@ namespace keel::verbs {
 // From the top: a set bit, which keel's other keys lack; whether the region is addressed by offset;
 // 30 more bits; and the rkey, which many devices merely count up.
 //
-// By offset, those bits say where the region lies among the device's addresses. They are random but
-// for its place in a page, so the device itself refuses a guess. By address, the device can check
-// only the rkey and the address. Then 16 bits are random, which the process checks, and 14 check
-// the rest, so that a damaged key does not reach another region.
+// By offset, the 30 bits say where the region lies among the device's addresses. They are random
+// but for its place in a page, so the device itself refuses a guess. By address, the device can
+// check only the rkey and the address. Then 16 bits are random, which the process checks, and 14
+// check the rest, so that a damaged key does not reach another region.
 class RegionKey {
  public:
   static std::optional<RegionKey> parse(uint64_t word) {
@@ -23,7 +23,7 @@ class RegionKey {
   static RegionKey by_address(uint32_t rkey, uint64_t random) {
     return RegionKey(checked(random << 32 | rkey));
   }
-  // It lacks its rkey, since the registration must be made at its `bias`.
+  // The result lacks its rkey, since the registration must first be made at the key's `bias`.
   static RegionKey by_offset(uint16_t place_in_page, size_t page_size, uint64_t random) {
     return RegionKey(kMark | kByOffset | ((random & ~(page_size - 1)) | place_in_page) << 32);
   }
@@ -31,7 +31,7 @@ class RegionKey {
 
   uint64_t word() const { return word_; }
   uint32_t rkey() const { return static_cast<uint32_t>(word_); }
-  // What the device's addresses are ahead of the application's.
+  // What must be added to the application's address to get the device's.
   uint64_t bias() const {
     return (word_ & kByOffset) != 0 ? (word_ & kUpperBits) | (word_ >> 32 & 0xffff) : 0;
   }

@@ -10,18 +10,19 @@ namespace {
 
 // With the device's own fields, this makes a request of 64 bytes on common hardware.
 constexpr uint32_t kWantedInline = 28;
-// After a shortage or a refusal, and after the peer's end has been silent.
+// How long the channel stays closed after a shortage or a refusal to open.
 constexpr Nanos kShortPause = kSecond;
+// How long the channel stays closed after the peer's end has been silent.
 constexpr Nanos kLongPause = 60 * kSecond;
-// A device may give a new queue pair an old one's number, so each starts its packets' numbers far
-// from the last.
+// A device may give a new queue pair an old one's number, so each pair starts its sequence numbers
+// far from the previous pair's.
 constexpr uint32_t kSequenceStride = 0x3779b1;
 
 bool is_refusal(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
 }
 
-// Its attributes are those of an unused one if the device will not say.
+// Returns zeroed attributes, as of an unused queue pair, if the device will not say.
 ibv_qp_attr query(ibv_qp& queue_pair) {
   ibv_qp_attr found{};
   ibv_qp_init_attr shape{};
@@ -45,7 +46,8 @@ bool RmaChannel::is_paused() const {
 
 uint32_t RmaChannel::depth() const { return std::min(kDeepest, transport_.queues_->send_depth()); }
 
-// Nothing is sent to it, so its own receive queue, if it must have one, stays empty.
+// No message is sent to this queue pair, so its own receive queue, if it must have one, stays
+// empty.
 QueuePair RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
                                         uint32_t& inline_limit) const {
   if (!transport_.budget_.has_plenty())
@@ -57,7 +59,7 @@ QueuePair RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
   return made;
 }
 
-// It takes the link's own path.
+// The queue pair takes the link's own path.
 void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) {
   link_.enable(own, [&](ibv_qp_attr& wanted) {
     wanted.dest_qp_num = other;
@@ -104,7 +106,7 @@ void RmaChannel::answer(uint32_t initiator) noexcept {
     if (context.one_sided.target && transport_.device_.serves_alone &&
         !context.owner.counts_remote_access()) {
       uint32_t inline_limit = 0;
-      // It completes nothing, so it takes no room in the queue.
+      // The target's queue pair has no completions, so it takes no room in the completion queue.
       target_ = create_queue_pair(link_.completion_queue_, 1, inline_limit);
       connect(*target_, initiator, link_.peer_generation_, true);
     }
@@ -129,8 +131,8 @@ void RmaChannel::on_notice(Notice notice) noexcept {
   }
   state_ = State::open;
   packets_ = confirmed_packets_ = 0;
-  // Some drivers only repeat the sequence number that they were given. An empty write moves a true
-  // one, so that the two can be told apart.
+  // Some drivers only repeat the sequence number that they were given. An empty write advances the
+  // real number, so that `served` can tell such a driver's answer from a true one.
   ibv_send_wr work{};
   work.opcode = IBV_WR_RDMA_WRITE;
   work.send_flags = IBV_SEND_SIGNALED;
@@ -228,8 +230,8 @@ bool RmaChannel::has_put() const {
   return false;
 }
 
-// Only a refusal shows that nothing behind it has landed. After silence, or an error at our end,
-// any of the puts may have, with only its acknowledgement lost.
+// Only a refusal shows that no later request has landed. After silence, or an error at our end, any
+// of the puts may have landed, with only its acknowledgement lost.
 OneSidedEnd RmaChannel::judge(ibv_wc_status status, bool is_unread) noexcept {
   if (state_ != State::open) return was_refused_ ? OneSidedEnd::dropped : OneSidedEnd::doubtful;
   // The queue pair is left alone after a doubtful read, since later puts may have landed.
@@ -273,7 +275,7 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   }
   if (state_ != State::flushing || !is_idle() || link_.state != Link::State::ready) return;
   close(pause_after_flush_);
-  // Now, while the peer has to attend to what is redone anyway.
+  // Reopen now, while the peer has to attend to what is redone anyway.
   if (pause_after_flush_ == 0) open();
 }
 

@@ -1,9 +1,9 @@
 // The queue pairs on which one link's puts and gets go straight to the peer's device.
 //
-// A wrong key, range or right puts both ends of a connection in the error state, so these are apart
-// from the link's own, and are replaced when that happens. Each direction has its own pair. What a
-// refusal flushes has therefore had no effect, whereas a shared pair would also flush the other
-// side's writes that had landed, and those must not be made again.
+// A wrong key, range or right puts both ends of a connection in the error state, so these queue
+// pairs are apart from the link's own, and are replaced when that happens. Each direction has its
+// own pair. What a refusal flushes has therefore had no effect, whereas a shared pair would also
+// flush the other side's writes that had landed, and those must not be made again.
 #pragma once
 
 #include <array>
@@ -26,7 +26,7 @@ class RmaChannel {
   RmaChannel& operator=(const RmaChannel&) = delete;
   ~RmaChannel();
 
-  // Asks the peer for its end of our direction. That needs its process, this once.
+  // Asks the peer for its end of our direction. Only this step needs the peer's process.
   void open() noexcept;
   void on_notice(Notice notice) noexcept;
 
@@ -36,19 +36,20 @@ class RmaChannel {
   bool is_idle() const { return posted_ == completed_; }
   // Ends the peer's access, and flushes ours.
   void stop() noexcept;
-  // Some time after that, when the device has finished any packet that it had begun.
+  // How far our device got with the peer's requests. Call it some time after `stop`, when the
+  // device has finished any packet that it had begun.
   RmaMark served() const noexcept;
 
-  // It was opened before any operation asked for it.
+  // The channel was opened before any operation asked for it.
   bool is_early = false;
 
  private:
-  // With its spare entry, a power of two.
+  // One less than a power of two, since `operations_` has one more entry.
   static constexpr uint32_t kDeepest = 31;
 
   enum class State : uint8_t { closed, opening, open, flushing };
 
-  // What ends with a work request. Only the last of an operation has any.
+  // What ends with a work request. Only an operation's last request has any.
   struct Operation {
     void* request = nullptr;
     Lease lease;
@@ -77,27 +78,31 @@ class RmaChannel {
   Link& link_;
 
   State state_ = State::closed;
-  // After a failure that may last, puts and gets go by packets until then.
+  // After a failure that may last, puts and gets go by packets until this time.
   Nanos next_try_ = 0;
   Nanos pause_after_flush_ = 0;
-  // While it is flushing: the peer's device has said where it stopped.
+  // While the channel is flushing: the peer's device has said where it stopped.
   bool was_refused_ = false;
   uint32_t inline_limit_ = 0;
   uint64_t posted_ = 0;
   uint64_t completed_ = 0;
-  // Each packet of a put, and of a get's response, takes one sequence number. These are where each
-  // direction began, and the packets that ours has been given and has had confirmed.
+  // The sequence number at which our direction began. Each packet of a put, and of a get's
+  // response, takes one.
   RmaMark own_start_;
+  // The sequence number at which the peer's direction began.
   RmaMark peer_start_;
   uint32_t mtu_ = 0;
+  // The packets that our queue pair has been given.
   uint64_t packets_ = 0;
+  // How many of `packets_` the peer's device has confirmed.
   uint64_t confirmed_packets_ = 0;
   // `open` makes it, since many channels only ever serve the peer.
   std::unique_ptr<Operation[]> operations_;
   ibv_cq* completion_queue_ = nullptr;
   QueuePair initiator_;
   QueuePair target_;
-  // The openings that we have asked for, which the peer counts too.
+  // How often we have asked to open the channel. The peer keeps the same count in
+  // Link::peer_generation_.
   uint32_t own_generation_ = 0;
 };
 

@@ -12,7 +12,7 @@ namespace keel::verbs {
 // There is one for the process, since an MPI opens several domains. Any thread may call it.
 class Silences {
  public:
-  // Why a call to that address is likely to go unanswered, or nothing.
+  // Why an attempt to connect to `ip` is likely to go unanswered, or nothing.
   std::string_view doubt(const Ip& ip) noexcept {
     const std::lock_guard guard(mutex_);
     if (silent_.contains(ip.bytes)) return "RDMA traffic to that host has gone unanswered";
@@ -27,10 +27,10 @@ class Silences {
     try {
       silent_.insert(ip.bytes);
     } catch (const std::bad_alloc&) {
-      // The next call to it finds out again.
+      // The next attempt finds the address silent again.
     }
   }
-  // A peer has that doubt. It counts only until we have seen otherwise.
+  // A peer has found an RDMA address silent. This counts only until another host has answered us.
   void share_doubt() noexcept {
     const std::lock_guard guard(mutex_);
     is_doubted_ = true;

@@ -23,7 +23,7 @@ struct Placement {
 
   // The less, the nearer. A NIC of unknown place is taken to be far.
   size_t distance_to(const Nic& nic) const;
-  // Which of so many equal things is this rank's.
+  // Which of `count` equal things is this rank's.
   size_t share(size_t count) const;
 
   // For each NUMA node, the sum of its distances from our processors.

@@ -1,4 +1,4 @@
-// Posting, completions and the end of links. connect.cpp and accept.cpp have their beginning.
+// Posting, completions and closing links. connect.cpp and accept.cpp open them.
 #include "transport/verbs/transport.h"
 
 #include "base/shortage.h"
@@ -6,7 +6,7 @@
 namespace keel::verbs {
 namespace {
 
-// Without a cache every byte is copied anyway, so a handshake buys nothing for longer.
+// Without a cache every byte is copied anyway, so a rendezvous gains nothing below this size.
 constexpr size_t kUncachedEagerLimit = 256 << 10;
 // Room for the fields that precede the data of an RMA packet.
 constexpr size_t kPacketSlack = 128;
@@ -95,7 +95,7 @@ void Transport::keep_window(Handle<ibv_mw>& window) noexcept {
   try {
     free_windows_.push_back(std::move(window));
   } catch (const std::bad_alloc&) {
-    // Its holder frees it.
+    // The caller still has the window, and frees it.
   }
 }
 
@@ -119,8 +119,8 @@ ibv_send_wr& Transport::add_to_batch(const ibv_sge& piece) {
 unsigned Transport::poll() noexcept {
   if (links_.empty()) return 0;
   flush_batch();
-  // A quick poll has just been at the only queue, and its packets should not wait for a second
-  // look.
+  // `looks_idle` has just taken completions from the only queue, and their packets should not wait
+  // for a second look.
   const bool was_quick_polled = polled_count_ != 0;
   unsigned seen = was_quick_polled ? digest_polled() : 0;
   // A link can go only once the queues have been empty, which other links' traffic must not put
@@ -225,7 +225,8 @@ void Transport::receive_failed(Link& link, const ibv_wc& completion) {
     close(link, completion_error(completion.status, device_));
 }
 
-// Takes a run of good receives of one link, which the first must be. Returns the end of the run.
+// Takes a run of good receives of one link, beginning with `first`, which must be one. Returns the
+// end of the run.
 const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* end) {
   Inbox& inbox = *link.inbox_;
   const uint32_t number = first->qp_num;
@@ -255,7 +256,7 @@ const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* 
       }
     }
     const bool is_charged = length - sizeof(PacketHeader) <= most_payload && inbox.window.charge();
-    // An empty one is a goodbye.
+    // An empty message is a goodbye.
     if (__builtin_expect(!is_charged, false) && length != 0) {
       inbox.recycle(*record, false);
       link.abort({FI_EIO, "the peer sent a packet of an impossible size, or without credit"});

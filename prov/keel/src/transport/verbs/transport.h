@@ -20,7 +20,8 @@ class Transport final : public keel::Transport {
  public:
   // A spare is on a second port, and carries the associations that the first cannot.
   struct Role {
-    // It is on a port other than the rank's own. It may stand in for that, carry rails, or both.
+    // The transport is on a port other than the rank's own. It may stand in for that port, carry
+    // rails, or both.
     bool is_spare = false;
     bool is_ordered = true;
     bool has_rails = false;
@@ -76,18 +77,18 @@ class Transport final : public keel::Transport {
   static constexpr uint8_t kMostReadsInFlight = 16;
   // 7 means for ever: a receiver that is slow or stopped is not dead.
   static constexpr uint8_t kReceiverNotReadyRetries = 7;
-  // The kernel would repeat a request only after 4 s. It doubles with each restart, but stays well
-  // below the 17 minutes for which an accepting kernel waits for us.
+  // The kernel would repeat a request only after 4 s. An attempt's time doubles with each restart,
+  // but stays well below the 17 minutes for which an accepting kernel waits for us.
   static constexpr Nanos kAttemptTime = 2 * kSecond;
   static constexpr uint8_t kMostDoublings = 6;
 
   static constexpr int kResolveTimeoutMs = 1500;
-  // The connection manager's reasons for a rejection: nothing has that port, and the listener
-  // itself.
+  // The connection manager's reason for a rejection when nothing listens at the port.
   static constexpr int kNoListener = 8;
+  // The connection manager's reason for a rejection by the listener itself.
   static constexpr int kRejectedByConsumer = 28;
-  // For a request that is only to be rejected. It is the management queue pair's, which no
-  // connection has.
+  // For a request that is only to be rejected. It is the number of the management queue pair, which
+  // no connection has.
   static constexpr uint32_t kNoQueuePair = 1;
 
   // A peer's request that waits for a queue pair, or for an earlier link to go.
@@ -95,11 +96,12 @@ class Transport final : public keel::Transport {
     Handle<rdma_cm_id> id;
     CmEvent event;
     bool needs_room = false;
-    // Both are set once the initiator has proved itself.
+    // `key` and `peer` are set once the initiator has proved itself.
     std::optional<ProofKey> key{};
     Address peer{};
-    // Our own request to the address that it has stated, and what came of that.
+    // Our own request to the address that the initiator has stated; see address_check.cpp.
     Handle<rdma_cm_id> check{};
+    // The result of `check`, once it has ended.
     std::optional<Refusal> verdict_on_address{};
   };
 
@@ -109,11 +111,11 @@ class Transport final : public keel::Transport {
   Queues& open_queues();
   size_t eager_limit() const noexcept;
   Handle<ibv_mw> take_window();
-  // Takes it for later use, if there is memory for that.
+  // Takes `window` for later use, if there is memory to list it.
   void keep_window(Handle<ibv_mw>& window) noexcept;
   // Starts or continues a batch for this link, and returns room for its next inline payload.
   std::byte* stage_for(Link& link);
-  // Its caller sets the opcode and flags, and whatever else those use.
+  // Its caller sets the opcode and flags, and the fields that the opcode uses.
   ibv_send_wr& add_to_batch(const ibv_sge& piece);
   // Posts the requests that were held back for more.
   void flush_batch() {
@@ -188,7 +190,7 @@ class Transport final : public keel::Transport {
   QueuePairBudget budget_{device_, mailbox_, context_.stats, context_.clock};
   // Null if the port has no IP address.
   Handle<rdma_event_channel> channel_;
-  // Null also while its address has no device.
+  // Null if the port has no IP address, and while that address has no device.
   Handle<rdma_cm_id> listener_;
   Nanos next_listen_ = 0;
   bool has_left_device_ = false;
@@ -202,20 +204,20 @@ class Transport final : public keel::Transport {
   List<Link, &Link::unsettled_> closing_;
   std::unordered_map<uint32_t, Link*> by_number_;
 
-  // Those with packets to deliver, buffers to post again, or credit to return.
+  // The links with packets to deliver, buffers to post again, or credit to return.
   List<Link, &Link::in_spent_> spent_;
   std::list<Pending> pending_;
   // The proofs of the challenges that have not been answered, by their nonces, which count up.
   std::map<uint64_t, Digest> challenges_;
   uint64_t challenges_made_ = 0;
-  // When we withdraw a request of ours, if they have taken all the room.
+  // When we withdraw a request of ours, if our requests have taken all the room.
   std::optional<Nanos> standstill_ends_;
   Nanos next_sharing_out_ = 0;
 
-  // What has been taken from a completion queue, and not yet digested. Negative for an error.
+  // How many entries of `polled_` have yet to be handled. Negative for an error.
   int polled_count_ = 0;
   ibv_wc polled_[kPollBatch];
-  // The owner has yet to hear of something that may let a request go on.
+  // Something has happened that may let a request go on, so `accept_pending` must run.
   bool has_news_ = false;
   size_t early_channels_ = 0;
 
