@@ -67,7 +67,7 @@ TEST_IN(kShm | kSleeps, ranks_that_sleep_in_a_cycle_are_deadlocked_unless_a_thre
     if (rank.index == 0) {
       await_finding(rank, 1, "deadlock: rank 1 -> 2 -> 1; each waits in a receive with tag 0x5\n");
       rank.reach(1);
-      CHECK(await_finding(rank, 1, "\nother threads of rank 2 compute").ends_with("status 0"));
+      CHECK(await_finding(rank, 1, "\nother work of rank 2, ").ends_with("status 0"));
       return rank.reach(2);
     }
     Request request;
@@ -81,6 +81,25 @@ TEST_IN(kShm | kSleeps, ranks_that_sleep_in_a_cycle_are_deadlocked_unless_a_thre
     fi_cq_tagged_entry entry;
     for (Patience patience("a look"); rank.step_of(0) < 2; patience.check_clock())
       fi_cq_sread(endpoint.queue(), &entry, 1, nullptr, 300);
+  });
+}
+
+// Rank 1's first receive has no room in its answer.
+TEST_IN(kShm, a_receive_that_is_not_listed_may_end_a_cycle) {
+  run_ranked(3, {}, [](Rank& rank, Endpoint& endpoint) {
+    std::vector<Request> requests(40);
+    if (rank.index == 0) {
+      rank.while_waiting = nullptr;
+      await_finding(rank, 1, "ranks 1-2 wait in a receive with tag 0x0 for " + place_of(rank, 0));
+      return rank.reach(1);
+    }
+    for (Request& each : requests)
+      if (rank.index == 1 || &each == &requests.front())
+        endpoint.receive(rank.index == 2              ? 1
+                         : &each == &requests.front() ? 0
+                                                      : 2,
+                         nullptr, 0, 0, each);
+    poll_until_step(rank, endpoint, 1);
   });
 }
 

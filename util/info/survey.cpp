@@ -209,7 +209,7 @@ class Survey {
             {{"interface", each.name},
              {"address", each.ip.text()},
              {"subnet",
-              routes.is_allowed(each) && !tcp::Routes::is_side_door(each) &&
+              routes.is_allowed(each) && !tcp::Routes::is_bridge_or_tunnel(each) &&
                       (routes.listening_ip().is_unspecified() || routes.listening_ip() == each.ip)
                   ? subnet_of(each.ip, each.netmask)
                   : Json()},

@@ -65,6 +65,7 @@ bool Job::makes_no_windows() const {
 }
 
 bool Job::is_fault_tolerant() const {
+  if (mpi_ != kOpenMpi) return false;
   for (size_t i = 1; i < command_.size(); ++i) {
     const std::string& word = command_[i];
     if (word != "--with-ft" && !word.starts_with("--with-ft=")) continue;

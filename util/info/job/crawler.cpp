@@ -79,7 +79,11 @@ void Crawler::find_local() {
     pid_t pid = 0;
     uint64_t id = 0;
     if (std::sscanf(&name[std::strlen(kInspectionPrefix)], "%d-%" SCNx64, &pid, &id) != 2 ||
-        id == 0 || !entries_[id].socket_name.empty())
+        id == 0)
+      continue;
+    // Another user can bind a name with the same id, but cannot put that socket in our processes.
+    if (!entries_[id].socket_name.empty() &&
+        !((geteuid() != 0 || pid == pid_) && has_socket(pid, inode)))
       continue;
     Entry& entry = entries_[id];
     entry.id = id;
@@ -147,7 +151,10 @@ void Crawler::look() {
 
 void Crawler::plan_next_look() {
   sleep_until(*last_look_ + kLookInterval);
-  for (auto& [id, entry] : entries_) entry.is_member ? to_ask_.push_back(&entry) : hang_up(entry);
+  for (auto& [id, entry] : entries_) {
+    entry.was_asked_again = false;
+    entry.is_member ? to_ask_.push_back(&entry) : hang_up(entry);
+  }
   std::ranges::sort(to_ask_, {}, &Entry::answered_at);
   // One that has no TCP may have opened here since.
   if (std::ranges::count(to_ask_, Silence::barred, &Entry::silence) != 0) find_local();
@@ -255,6 +262,13 @@ void Crawler::hang_up(Entry& entry) {
   entry.queries.clear();
 }
 
+void Crawler::ask_again(Entry& entry) {
+  hang_up(entry);
+  entry.deadline.reset();
+  std::erase(awaited_, &entry);
+  to_ask_.push_back(&entry);
+}
+
 void Crawler::advance(Query& query) {
   const int socket = query.socket.get();
   Entry& entry = query.entry;
@@ -270,8 +284,10 @@ void Crawler::advance(Query& query) {
   if (size < 0 && errno == EAGAIN) return;
   try {
     if (!query.answer.empty()) return take_answer(query);
-    // One that has hung up is closing, or has died with the query in its backlog.
-    if (query.has_asked || errno == ECONNREFUSED) entry.evidence = Silence::gone;
+    if (!query.has_asked && errno == ECONNREFUSED) entry.evidence = Silence::gone;
+    // One that hangs up may have died, or only be crowded. The next query shows which.
+    if (query.has_asked && !std::exchange(entry.was_asked_again, true)) return ask_again(entry);
+    if (query.has_asked) entry.evidence = Silence::unresponsive;
   } catch (const Error& error) {
     // Something else has its port by now, or that address leads to another host.
     entry.evidence = error.code() == FI_ECONNREFUSED ? Silence::gone : Silence::barred;
@@ -289,10 +305,7 @@ void Crawler::take_answer(Query& query) {
   if (is_local && query.answer == inspect::kUserRefusal) {
     if (geteuid() != 0 || std::exchange(entry.asks_as_owner, true))
       throw Error(FI_EACCES, kRefused);
-    hang_up(entry);
-    entry.deadline.reset();
-    std::erase(awaited_, &entry);
-    return to_ask_.push_back(&entry);
+    return ask_again(entry);
   }
   std::optional<Status> status = Status::decode(
       is_local ? query.answer : open_answer(query.answer, query.question, entry.contact->key));
@@ -343,6 +356,16 @@ void Crawler::learn_from(const Status& status) {
     if (!entry.contact || entry.contact->issuer == 0) entry.contact = contact;
     join(entry);
   }
+}
+
+bool Crawler::has_job_ended() const {
+  bool has_any_answered = false;
+  for (const auto& [id, entry] : entries_) {
+    if (!entry.is_member || !entry.last_summary) continue;
+    if (entry.silence != Silence::gone) return false;
+    has_any_answered = true;
+  }
+  return has_any_answered;
 }
 
 Endpoints Crawler::members() const {

@@ -21,6 +21,8 @@ class Crawler {
   // it.
   void look();
 
+  // All that have ever answered are gone.
+  bool has_job_ended() const;
   Endpoints members() const;
   // This user's processes here that are not of the job.
   std::set<pid_t> outsiders() const;
@@ -39,6 +41,8 @@ class Crawler {
     uint64_t id = 0;
     bool is_member = false;
     bool asks_as_owner = false;
+    // In this look.
+    bool was_asked_again = false;
     std::list<Query> queries;
     Nanos answered_at = 0;
     // While the look waits for it.
@@ -56,6 +60,7 @@ class Crawler {
 
   inspect::Question question_for(const Entry& entry) const;
   void ask(Entry& entry);
+  void ask_again(Entry& entry);
   void ask_here(Entry& entry);
   void ask_by_tcp(Entry& entry);
   void add_query(Entry& entry, UniqueFd socket, const inspect::Question& question, bool has_asked);

@@ -12,6 +12,7 @@ using inspect::Miss;
 using inspect::Trouble;
 
 constexpr double kStuckShare = 0.5;
+constexpr double kWorkingShare = 0.2;
 constexpr double kComputingShare = 0.1;
 constexpr double kAwaySeconds = 0.5;
 constexpr size_t kMostOfAKind = 3;
@@ -44,6 +45,7 @@ class Diagnostician {
     for (auto cause = State::dead; cause <= State::running;
          cause = static_cast<State>(static_cast<int>(cause) + 1))
       blame(cause, waits);
+    if (!job_.is_complete) blame_strangers(waits);
     const Indices deadlocked = all_where([&](Index each) { return is_unexplained(each); });
     find_misses();
     if (!deadlocked.empty()) describe_deadlock(deadlocked);
@@ -131,6 +133,11 @@ class Diagnostician {
     std::set<Index> waiters;
     std::set<std::string_view> hosts_seen;
     Indices queue = suspects;
+    // One that has finished sends nothing more, so a wait for anyone is for those that still run.
+    const bool may_be_anyone =
+        cause != State::closed || std::ranges::none_of(members_, [](const Member& member) {
+          return member.state >= State::away;
+        });
     for (size_t next = 0; next < queue.size(); ++next) {
       const Index target = queue[next];
       const auto follow = [&](const Indices& candidates) {
@@ -141,7 +148,7 @@ class Diagnostician {
         }
       };
       follow(waiters_of_[target]);
-      if (next == 0) follow(waiters_of_any_);
+      if (next == 0 && may_be_anyone) follow(waiters_of_any_);
       if (hides_nodes_ && hosts_seen.insert(members_[target].host).second)
         follow(neighbours_of(target));
     }
@@ -149,7 +156,7 @@ class Diagnostician {
     const auto is_waiter = [&](Index each) { return waiters.contains(each); };
     std::set<std::string_view> hosts_waiting;
     for (const Index each : waiters) hosts_waiting.insert(members_[each].host);
-    const bool is_any_awaited = std::ranges::any_of(waiters_of_any_, is_waiter);
+    const bool is_any_awaited = may_be_anyone && std::ranges::any_of(waiters_of_any_, is_waiter);
     for (const Index each : suspects)
       if (is_any_awaited || (hides_nodes_ && hosts_waiting.contains(members_[each].host)))
         awaited.insert(each);
@@ -169,6 +176,29 @@ class Diagnostician {
     if (!others.empty() && cause < State::away)
       findings.push_back(
           {"silence", full_name_of(job_, others) + " " + condition_of(cause, others), others});
+  }
+
+  // A process that no member has heard of may yet end a wait for anyone.
+  void blame_strangers(std::vector<Finding>& findings) {
+    Indices queue;
+    const auto follow = [&](const Indices& candidates) {
+      for (const Index each : candidates) {
+        if (!is_unexplained(each)) continue;
+        blamed_[each] = State::running;
+        queue.push_back(each);
+      }
+    };
+    follow(waiters_of_any_);
+    for (size_t next = 0; next < queue.size(); ++next) {  // NOLINT(*-loop-convert): it grows
+      const Index target = queue[next];
+      follow(waiters_of_[target]);
+      if (hides_nodes_) follow(neighbours_of(target));
+    }
+    if (queue.empty()) return;
+    std::ranges::sort(queue);
+    findings.push_back({"wait", name_of(job_, queue) + (queue.size() == 1 ? " waits " : " wait ") +
+                                    common_place(queue, " ") +
+                                    "for anyone, perhaps a process that has yet to connect"});
   }
 
   // Where all of them that show a wait do wait, with that ending; or nothing.
@@ -291,7 +321,7 @@ class Diagnostician {
         walk.push_back(each);
       walk.erase(walk.begin(), std::ranges::find(walk, each));
       if (walk.empty()) continue;
-      std::ranges::rotate(walk, std::ranges::min_element(walk));
+      std::rotate(walk.begin(), std::ranges::min_element(walk), walk.end());
       cycles.push_back(walk);
     }
     return cycles;
@@ -338,7 +368,10 @@ class Diagnostician {
 
   void describe_deadlock(const Indices& deadlocked) {
     const Indices computing = all_where([&](Index each) {
-      return is_unexplained(each) && members_[each].shares->computing_beside >= kComputingShare;
+      const Member& member = members_[each];
+      return is_unexplained(each) &&
+             (member.shares->computing_beside >= kComputingShare ||
+              member.shares->working >= kWorkingShare || member.seconds_away >= kAwaySeconds);
     });
     const bool is_sure =
         std::ranges::none_of(deadlocked, [&](Index each) { return may_wait_unseen(each); });
@@ -361,9 +394,10 @@ class Diagnostician {
                name_of(job_, others) + "; " + describe_places(others),
            others});
     if (!computing.empty())
-      return findings.push_back(
-          {kind, "other threads of " + name_of(job_, computing) + " compute, and may yet end that",
-           computing});
+      return findings.push_back({kind,
+                                 "other work of " + name_of(job_, computing) +
+                                     ", between its polls or in other threads, may yet end that",
+                                 computing});
     diagnosis_.is_bad = true;
     for (const Index each : deadlocked) members_[each].state = State::deadlocked;
   }
@@ -375,6 +409,7 @@ class Diagnostician {
           "%s keeps traffic within a node to itself, so keel cannot see those messages or waits; "
           "keel-run --all-traffic shows them",
           inspect::name_of(job_.mpi)));
+    diagnosis_.is_bad |= !job_.missing_ranks.empty();
     if (!job_.missing_ranks.empty())
       notes.push_back("no rank that has answered has heard from rank " +
                       ranges_of(job_.missing_ranks) + "; ask on another of the job's hosts");

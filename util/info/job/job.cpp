@@ -31,8 +31,8 @@ class Builder {
       if (endpoint->status) add(id, *endpoint->status, endpoint->earlier);
     for (const auto& [ends, view] : views_) note_unarrived(ends.first, *view);
     for (Member& member : job_.members)
-      std::ranges::stable_partition(member.awaited,
-                                    [](const Operation& each) { return each.peer != kAnyMember; });
+      std::stable_partition(member.awaited.begin(), member.awaited.end(),
+                            [](const Operation& each) { return each.peer != kAnyMember; });
     for (auto& [key, route] : routes_) job_.routes.push_back(std::move(route));
   }
 
@@ -106,6 +106,7 @@ class Builder {
     if (const auto unknown = std::ranges::find(members, -1, &Member::number);
         are_all_known && !job_.missing_ranks.empty() && unknown != members.end())
       unknown->number = std::exchange(job_.missing_ranks, {}).front();
+    job_.is_complete = are_all_known && job_.missing_ranks.empty();
     if (are_all_known) std::erase_if(order, [&](Index each) { return members[each].number < 0; });
     std::ranges::sort(order, {}, [&](Index each) {
       const Member& member = members[each];
@@ -174,7 +175,7 @@ class Builder {
     member.sent_per_second += rate(old.traffic.bytes_sent, own.traffic.bytes_sent);
     member.received_per_second += rate(old.traffic.bytes_received, own.traffic.bytes_received);
     if (has_rates && is_main)
-      member.shares = {share(old.waited, own.waited),
+      member.shares = {share(old.waited, own.waited), share(old.worked, own.worked),
                        share(old.computed_beside, own.computed_beside)};
 
     std::map<uint64_t, const Status::Peer*> old_peers;

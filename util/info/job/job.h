@@ -56,6 +56,8 @@ struct Member {
   // The share of the time between the looks, for one that has answered both.
   struct Shares {
     double waiting = 0;
+    // Between two polls of the thread that waits, and in other threads.
+    double working = 0;
     double computing_beside = 0;
     std::map<Index, double> waiting_for{};
   };
@@ -129,6 +131,8 @@ struct Job {
   size_t host_count = 0;
   // The launcher has started these, and no member knows of them.
   std::vector<int> missing_ranks;
+  // The launcher has said how many there are, and all of them are members.
+  bool is_complete = false;
   // Some member has more peers than it has listed.
   bool lacks_flows = false;
   // This user's other processes on this node.

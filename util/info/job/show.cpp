@@ -62,9 +62,8 @@ int show(const Request& request) {
                                                   : as_text(job, diagnosis, screen_now());
     std::fputs((request.watches ? as_frame(text) : text).c_str(), stdout);
     checked(std::fflush(stdout), "write the output");
-    const bool has_ended = std::ranges::all_of(
-        job.members, [](const Member& member) { return member.silence == Silence::gone; });
-    if (!request.watches || has_ended) return diagnosis.is_bad && !request.watches ? 1 : 0;
+    if (!request.watches) return diagnosis.is_bad ? 1 : 0;
+    if (crawler->has_job_ended()) return 0;
   }
 }
 

@@ -25,7 +25,7 @@ Admission Associations::admit(Transport& transport, const Address& initiator, In
 
   if (slot == association.transport && !link->is_receiving) return {Admission::crossed, link};
   if (link->state == Link::State::closing) return {Admission::wait};
-  if (slot < association.transport && transport.replay_limit() != 0) {
+  if (slot < association.transport && transport.can_break()) {
     const Admission admission = upgrades_.admit(association, slot);
     return admission.verdict == Admission::accept && may_turn_away &&
                    !budget_.swaps_for(association)

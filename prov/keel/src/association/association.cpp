@@ -63,8 +63,8 @@ void Association::reject(const char* what) const noexcept {
   link->abort(Error::formatted(FI_EIO, "the peer sent %s", what));
 }
 
-bool Association::say(const PacketHeader& header, std::span<const std::byte> bytes,
-                      Urgency urgency) const noexcept {
+bool Association::send_uncounted(const PacketHeader& header, std::span<const std::byte> bytes,
+                                 Urgency urgency) const noexcept {
   std::byte* payload = link->reserve(bytes.size());
   if (payload == nullptr) return false;
   if (!bytes.empty()) link->fill(payload, {bytes.data(), bytes.size()}, 0, bytes.size());

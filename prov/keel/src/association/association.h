@@ -116,8 +116,8 @@ struct Association {
   }
 
   // Sends a packet in any state, with no copy for replay. Returns false if the link has no room.
-  bool say(const PacketHeader& header, std::span<const std::byte> bytes = {},
-           Urgency urgency = Urgency::normal) const noexcept;
+  bool send_uncounted(const PacketHeader& header, std::span<const std::byte> bytes = {},
+                      Urgency urgency = Urgency::normal) const noexcept;
 
   // Gives up a peer that broke the protocol.
   [[gnu::cold, gnu::noinline]] void reject(const char* what) const noexcept;

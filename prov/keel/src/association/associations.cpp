@@ -113,7 +113,7 @@ void Associations::on_control(Association& association, const Packet& packet) {
       if (!take_count(association, packet.header.tag) || (packet.header.flags & kWantsCount) == 0)
         return;
       association.on_link().owes_count = true;
-      return user.schedule(association);
+      return user.advance_soon(association);
     case Control::drain:
       return on_drain(association, packet);
     case Control::qp_info:

@@ -36,8 +36,8 @@ class User {
   virtual bool is_clean(Association& association) const noexcept = 0;
 
   // The next polls are to call Associations::advance, or `connect` if there is no link.
-  virtual void schedule(Association& association) noexcept = 0;
-  // As `schedule`, and the peer's process has to act, so it may need a nudge.
+  virtual void advance_soon(Association& association) noexcept = 0;
+  // As `advance_soon`, and the peer's process has to act, so it may need a nudge.
   virtual void await(Association& association) noexcept = 0;
   // Reports work that no event will start. `is_urgent`: some must be done at once. `can_wait`: some
   // can wait for a check or two.

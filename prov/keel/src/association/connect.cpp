@@ -122,7 +122,7 @@ void Associations::open_link(Association& association, bool has_waited) {
     if (slot.driver->has_only_rails()) continue;
     std::string obstacle = slot.obstacle(address);
     if (obstacle.empty() && association.has_begun() &&
-        association.can_break != (slot.transport->replay_limit() != 0))
+        association.can_break != (slot.transport->can_break()))
       obstacle = format("the two did not meet by %s", slot.driver->title());
     if (obstacle.empty() && !has_waited) {
       obstacle = why_skipped(association, index);
@@ -182,7 +182,7 @@ void Associations::link_ready(Link& link) noexcept {
   if (!std::exchange(association.search().may_skip, true) &&
       other_way(association, association.transport) != nullptr)
     no_skips_until_ = clock.coarse_now() + kFirewallMemory;
-  if (unsigned work = 0; advance(association, work)) user.schedule(association);
+  if (unsigned work = 0; advance(association, work)) user.advance_soon(association);
 }
 
 uint8_t Associations::last_transport(const Association& association) const noexcept {
@@ -215,9 +215,7 @@ bool Associations::pass_over(Association& association, const Error& cause, Fate 
 // The link has gone before the peer's hello came, so nothing has been lost with it.
 void Associations::attempt_ended(Association& association, const Link& link) noexcept {
   association.search().has_skipped |= link.is_turned_away;
-  const Fate fate = link.is_turned_away          ? Fate::unknown
-                    : link.fate == Fate::unknown ? association.search().evidence.value_or(link.fate)
-                                                 : link.fate;
+  const Fate fate = link.is_turned_away ? Fate::unknown : association.search().fate_of(link);
   // The last transport's failure alone would hide why the faster ones were not used.
   const Error cause = link.why_chosen.empty() || is_shortage(link.failure)
                           ? link.failure

@@ -14,6 +14,11 @@ struct Upgrade;
 
 // The search for a link.
 struct Search {
+  // What the end of the link says of the peer, or else what earlier transports have learnt.
+  Fate fate_of(const Link& link) const {
+    return link.fate == Fate::unknown ? evidence.value_or(link.fate) : link.fate;
+  }
+
   // A round tries the transports in turn. This is the first that has not failed in this round.
   uint8_t first_transport = 0;
   // An attempt in this round got no answer.
@@ -46,7 +51,7 @@ struct Outage {
   bool follows_break = false;
   // The link proved unreachable before our hello was sent. That only shows that the first choice of
   // a path was wrong, and the fallback has a message of its own.
-  bool is_failed_test = false;
+  bool is_wrong_first_path = false;
   bool was_told = false;
   // The error that began the outage, for the message to the user.
   Error cause{};
@@ -57,7 +62,7 @@ struct OnLink {
   // LinkCounts::sent after the last counted packet.
   uint64_t last_packet = 0;
   // LinkCounts::sent after our `drain`, or after a count that was sent once both sides had drained.
-  uint64_t last_word = 0;
+  uint64_t drain_end = 0;
   // Our packets up to this count have been delivered, or have been sent again on this link.
   uint64_t resent = 0;
   // The count of our deliveries that the peer was last told.

@@ -24,7 +24,7 @@ bool Associations::take_count(Association& association, uint64_t count) noexcept
   replay.acknowledge(pool, count);
   association.on_link().has_asked = false;
   user.acknowledged(association);
-  if (association.state == State::draining) user.schedule(association);
+  if (association.state == State::draining) user.advance_soon(association);
   if (association.outage() != nullptr && !is_resending) [[unlikely]]
     end_outage(association);
   return true;
@@ -42,14 +42,14 @@ bool Associations::send_count(Association& association) noexcept {
   OnLink& on_link = association.on_link();
   if (!on_link.owes_count && !on_link.wants_count) return true;
   const bool is_last_word = on_link.is_drained();
-  if (!association.say(control_header(Control::acknowledge, association.delivered,
-                                      on_link.wants_count ? kWantsCount : 0),
-                       {}, is_last_word ? Urgency::confirm : Urgency::normal))
+  if (!association.send_uncounted(control_header(Control::acknowledge, association.delivered,
+                                                 on_link.wants_count ? kWantsCount : 0),
+                                  {}, is_last_word ? Urgency::confirm : Urgency::normal))
     return false;
   association.on_link().told = association.delivered;
   on_link.has_asked |= std::exchange(on_link.wants_count, false);
   on_link.owes_count = false;
-  if (is_last_word) on_link.last_word = association.link->counts().sent;
+  if (is_last_word) on_link.drain_end = association.link->counts().sent;
   return true;
 }
 
@@ -68,7 +68,7 @@ void Associations::check_counts(Association& association) noexcept {
     return;
   if (association.on_link().told != association.delivered) {
     association.on_link().owes_count = true;
-    if (!send_count(association)) user.schedule(association);
+    if (!send_count(association)) user.advance_soon(association);
   }
   if (association.has_unarrived() && !association.link->settle()) {
     association.connection->quiet_checks = 1;

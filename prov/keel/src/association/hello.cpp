@@ -25,7 +25,7 @@ uint32_t Associations::packet_limit_for(const Association& association) const no
   const Link& link = *association.link;
   uint32_t limit = association.has_begun() ? association.packet_limit : link.caps.packet_limit;
   for (const TransportSlot& slot : transports)
-    if (link.caps.can_break && slot.transport && slot.transport->replay_limit() != 0 &&
+    if (link.caps.can_break && slot.transport && slot.transport->can_break() &&
         (slot.transport->obstacle(link.remote).empty() || slot.transport->takes_introductions()))
       limit = std::min(limit, slot.transport->replay_limit());
   return limit;
@@ -55,8 +55,8 @@ bool Associations::send_hello(Association& association) noexcept {
       hello.spare_ip = slot.transport->spare_ip();
   std::copy_n(whoami_.host, hello.host.size() - 1, hello.host.begin());
   hello.settings = shared_settings_;
-  on_link.has_sent_hello =
-      association.say(control_header(Control::hello), std::as_bytes(std::span(&hello, 1)));
+  on_link.has_sent_hello = association.send_uncounted(control_header(Control::hello),
+                                                      std::as_bytes(std::span(&hello, 1)));
   if (on_link.has_sent_hello) association.on_link().told = association.delivered;
   return on_link.has_sent_hello;
 }
@@ -139,7 +139,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   if ((hello->flags & kDoubts) != 0) share_doubt(association);
   user.resuming(association, hello->served);
   upgrades_.joined(association);
-  if (unsigned work = 0; advance(association, work)) user.schedule(association);
+  if (unsigned work = 0; advance(association, work)) user.advance_soon(association);
 }
 
 // Returns whether every packet that the peer lacks has been sent.
@@ -147,8 +147,8 @@ bool Associations::resend(Association& association, unsigned& work) noexcept {
   OnLink& on_link = association.on_link();
   association.replay.resend(on_link.resent, [&](Packet packet, bool is_last) {
     Association::strip_count(packet.header);
-    if (!association.say(packet.header, {packet.payload, packet.size},
-                         is_last ? Urgency::confirm : Urgency::normal))
+    if (!association.send_uncounted(packet.header, {packet.payload, packet.size},
+                                    is_last ? Urgency::confirm : Urgency::normal))
       return false;
     on_link.last_packet = association.link->counts().sent;
     ++stats.packets_replayed;

@@ -31,18 +31,18 @@ bool Associations::continue_drain(Association& association, unsigned& work) noex
   if (!on_link.said_drain) {
     const uint8_t flags = (on_link.releases ? kReleases : 0) | (is_clean(association) ? kClean : 0);
     if (!link.settle() ||
-        !association.say(control_header(Control::drain, association.delivered, flags), {},
-                         Urgency::confirm))
+        !association.send_uncounted(control_header(Control::drain, association.delivered, flags),
+                                    {}, Urgency::confirm))
       return true;
     association.on_link().told = association.delivered;
     on_link.said_drain = flags;
-    on_link.last_word = link.counts().sent;
+    on_link.drain_end = link.counts().sent;
     ++work;
   }
   if (!on_link.heard_drain || !association.replay.empty()) return false;
-  // Wait only for `last_word`. What the transport itself has sent since may never arrive: the peer
+  // Wait only for `drain_end`. What the transport itself has sent since may never arrive: the peer
   // may have closed its end.
-  if (link.counts().arrived < on_link.last_word) return true;
+  if (link.counts().arrived < on_link.drain_end) return true;
   link.abort({FI_ESHUTDOWN, "the link was drained"});
   ++work;
   return false;
@@ -57,14 +57,12 @@ void Associations::link_down(Link& link) noexcept {
 
   const bool is_drained = association.on_link().is_drained();
   const bool was_open = association.is_open();
-  const bool was_ready = association.on_link().has_sent_hello;
+  const bool had_sent_hello = association.on_link().has_sent_hello;
   // A drained link never loses the peer, even one that has closed since: it may have sent on a new
   // link before it closed.
   if (!is_drained && link.fate != Fate::cut_off &&
       (link.is_receiving || (was_open && !is_clean(association))))
-    return lose(
-        association, link.failure,
-        link.fate == Fate::unknown ? association.search().evidence.value_or(link.fate) : link.fate);
+    return lose(association, link.failure, association.search().fate_of(link));
 
   const Upgrades::Successor successor = upgrades_.end(association, !is_drained);
   if (is_drained) return link_drained(association);
@@ -73,7 +71,7 @@ void Associations::link_down(Link& link) noexcept {
     if (was_open) association.enter(State::suspended);
     attach(association, successor.slot, *successor.link);
   } else if (link.is_receiving) {
-    link_broke(association, link, was_ready);
+    link_broke(association, link, had_sent_hello);
   } else {
     if (was_open) {
       association.enter(State::idle);
@@ -108,18 +106,20 @@ void Associations::link_drained(Association& association) noexcept {
     ++stats.links_suspended;
     association.enter(State::suspended);
   }
-  user.schedule(association);
+  user.advance_soon(association);
 }
 
 // Only another link can tell whether the peer has died, so one is made even if nothing waits.
-void Associations::link_broke(Association& association, const Link& link, bool was_ready) noexcept {
+void Associations::link_broke(Association& association, const Link& link,
+                              bool had_sent_hello) noexcept {
   log::info(
       [&] { return user.describe(association) + ": the link broke: " + link.failure.what(); });
   association.enter(association.has_begun() ? State::recovering : State::connecting);
   const bool is_first = association.outage() == nullptr;
   Outage& outage = begin_outage(association, link.failure, link.silent_for);
   outage.follows_break = true;
-  outage.is_failed_test = is_first && !was_ready && link.failure.code() == FI_EHOSTUNREACH;
+  outage.is_wrong_first_path =
+      is_first && !had_sent_hello && link.failure.code() == FI_EHOSTUNREACH;
   association.last_obstacle = link.failure;
   // After silence, or a second break, the last transport is the likeliest to work, and an upgrade
   // will find the best. Otherwise the faster ones have failed before, and would only hold us up.
@@ -131,7 +131,7 @@ void Associations::link_broke(Association& association, const Link& link, bool w
     search.first_transport = association.transport;
     search.passed_over = {FI_EHOSTUNREACH, link.why_chosen};
   }
-  is_first ? user.schedule(association) : wait_out(association, link.failure);
+  is_first ? user.advance_soon(association) : wait_out(association, link.failure);
 }
 
 void Associations::lose(Association& association, const Error& cause, Fate fate) noexcept {

@@ -73,7 +73,7 @@ void Associations::end_outage(Association& association) noexcept {
   const Error cause = std::exchange(association.last_obstacle, {});
   // A first connection that only fell back to the next transport has a message of its own.
   if (!outage || (!outage->follows_break && !cause) ||
-      (outage->is_failed_test && !outage->was_told))
+      (outage->is_wrong_first_path && !outage->was_told))
     return;
   const Nanos length = clock.now() - outage->began;
   ++stats.outages_survived;

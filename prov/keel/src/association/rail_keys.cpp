@@ -40,8 +40,8 @@ bool RailKeys::tell(const Association& association) noexcept {
     for (Served& rail : rails_)
       if (const RemoteBuffer buffer = key_for(rail, shared->first, shared->second))
         keys[count++] = {rail.link->rail, buffer};
-    if (count != 0 && !association.say(control_header(Control::rail_keys, shared->first),
-                                       std::as_bytes(std::span(keys, count))))
+    if (count != 0 && !association.send_uncounted(control_header(Control::rail_keys, shared->first),
+                                                  std::as_bytes(std::span(keys, count))))
       return false;
   }
   return true;

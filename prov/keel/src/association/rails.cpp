@@ -60,7 +60,7 @@ Direct Rails::read(LocalBuffer to, RemoteBuffer from, uint64_t number, void* req
   } catch (const std::bad_alloc&) {
     return association_.link->direct->read(to, from, request);
   }
-  return go_on(request) ? Direct::refused : Direct::started;
+  return advance(request) ? Direct::refused : Direct::started;
 }
 
 bool Rails::should_read(size_t size) noexcept {
@@ -99,13 +99,13 @@ bool Rails::piece_finished(const Link& link, const void* token) noexcept {
     route.has_new_rate = rail->carried >= kLeastMeasured * association_.owner->stripe_unit;
     if (route.has_new_rate) route.best_rate = std::max(route.best_rate, rate_of(rail->route));
   }
-  go_on();
+  advance();
   return true;
 }
 
 // Starts pieces and reports the reads that have ended. If the read for `starting` has ended, it
 // returns true instead of reporting that one.
-bool Rails::go_on(const void* starting) noexcept {
+bool Rails::advance(const void* starting) noexcept {
   Associations& owner = *association_.owner;
   bool has_ended = false;
   // Once the endpoint is closing, the application may have freed the buffers.
@@ -211,7 +211,7 @@ void Rails::link_ready(Link& link) noexcept {
   route.is_proven = true;
   route.up_since = association_.owner->clock.coarse_now();
   ++association_.owner->stats.rails_opened;
-  go_on();
+  advance();
 }
 
 // A peer that leaves its ordered link resets its rails, so only silence points to a cable.
@@ -254,7 +254,7 @@ void Rails::on_packet(const Packet& packet) {
         if (rail.link.rail == key.rail && key.rail != 0 && rail.keys.size() < kMostKeys)
           rail.keys.emplace(packet.header.tag, key.buffer);
     }
-    return void(go_on());
+    return void(advance());
   }
   Ip theirs[kMostOffered];
   if (packet.size % sizeof(Ip) != 0 || packet.size > sizeof theirs)
@@ -272,7 +272,7 @@ void Rails::on_packet(const Packet& packet) {
 
 void Rails::flush_soon() noexcept {
   association_.on_link().has_rail_work = true;
-  association_.owner->user.schedule(association_);
+  association_.owner->user.advance_soon(association_);
 }
 
 // Sends nothing in a drain, because `drain` must be the link's last packet.
@@ -282,9 +282,9 @@ bool Rails::flush() noexcept {
   std::ranges::transform(candidates_, own, [](const Route& each) { return each.own.ip; });
   for (bool* is_due : {&owes_offer_, &wants_offer_}) {
     const uint8_t flags = is_due == &wants_offer_ ? kWantsOffer : 0;
-    if (*is_due &&
-        !association_.say(control_header(Control::rail_offer, association_.owner->max_rails, flags),
-                          std::as_bytes(std::span(own, candidates_.size()))))
+    if (*is_due && !association_.send_uncounted(
+                       control_header(Control::rail_offer, association_.owner->max_rails, flags),
+                       std::as_bytes(std::span(own, candidates_.size()))))
       return false;
     *is_due = false;
   }

@@ -111,7 +111,7 @@ class Rails {
   void adjust(Nanos time) noexcept;
   void open(size_t route, unsigned stream, Nanos time) noexcept;
   void close(Rail& rail) noexcept;
-  bool go_on(const void* starting = nullptr) noexcept;
+  bool advance(const void* starting = nullptr) noexcept;
   double rate_of(size_t route) const noexcept;
   void flush_soon() noexcept;
   void count() noexcept;

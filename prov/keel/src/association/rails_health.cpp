@@ -38,7 +38,7 @@ void Rails::fail(Rail& rail, const char* cause, bool tells, Nanos time) noexcept
   tells&& was_up ? tell_of(News::rail, line) : log::info(line);
   owner.stats.rails_failed += tells && was_up ? 1 : 0;
   close(rail);
-  go_on();
+  advance();
 }
 
 std::vector<RailRequest> Rails::left_out() const {

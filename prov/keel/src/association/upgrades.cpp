@@ -67,7 +67,7 @@ void Upgrades::consider(Association& association, Nanos time) noexcept {
     return;
   if (!budget_.has_room()) return budget_.free_room_for(association);
   const auto is_faster = [](const TransportSlot& slot) {
-    return slot.transport && slot.transport->replay_limit() != 0;
+    return slot.transport && slot.transport->can_break();
   };
   if (std::ranges::none_of(std::span(associations_.transports).first(association.transport),
                            is_faster))
@@ -135,8 +135,8 @@ bool Upgrades::send_info(Upgrade& upgrade) {
     }
     if (!upgrade.leads) upgrade.successor->introduction->meet(upgrade.peer_info);
   }
-  if (upgrade.association.say(control_header(Control::qp_info),
-                              upgrade.successor->introduction->own_info()))
+  if (upgrade.association.send_uncounted(control_header(Control::qp_info),
+                                         upgrade.successor->introduction->own_info()))
     upgrade.phase = upgrade.leads ? Phase::awaiting_info : Phase::awaiting_link;
   return true;
 }
@@ -151,7 +151,8 @@ bool Upgrades::advance(Upgrade& upgrade) noexcept {
   } catch (...) {
     fail(upgrade, current_error());
   }
-  if (upgrade.phase == Phase::must_decline && association.say(control_header(Control::decline)))
+  if (upgrade.phase == Phase::must_decline &&
+      association.send_uncounted(control_header(Control::decline)))
     give_up(upgrade);
   return true;
 }
@@ -239,7 +240,7 @@ void Upgrades::stay(Association& association, uint8_t slot, const Error& cause) 
   } catch (const std::bad_alloc&) {
     // The link works without its explanation.
   }
-  associations_.user.schedule(association);
+  associations_.user.advance_soon(association);
 }
 
 Upgrades::Successor Upgrades::end(Association& association, bool may_succeed) noexcept {

@@ -359,6 +359,10 @@ Error version_mismatch(const char* what, unsigned version) {
                  version, kProtocolVersion)};
 }
 
+bool AuthKey::matches(const AuthKey& other) const {
+  return is_same_digest(std::bit_cast<Digest>(*this), std::bit_cast<Digest>(other));
+}
+
 AuthKey AuthKey::of(const uint8_t* key, size_t size) {
   if (key == nullptr || size == 0) return {};
   auto reduced = std::bit_cast<AuthKey>(digest_of(std::as_bytes(std::span(key, size))));

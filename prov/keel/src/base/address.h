@@ -131,9 +131,7 @@ struct AuthKey {
 
   static AuthKey of(const uint8_t* key, size_t size);
   bool present() const { return (words[0] | words[1]) != 0; }
-  bool matches(const AuthKey& other) const {
-    return ((words[0] ^ other.words[0]) | (words[1] ^ other.words[1])) == 0;
-  }
+  bool matches(const AuthKey& other) const;
 };
 
 }  // namespace keel

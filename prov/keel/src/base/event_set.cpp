@@ -45,11 +45,11 @@ std::span<epoll_event> EventSet::take(std::span<epoll_event> room) const {
   return room.first(count > 0 ? static_cast<size_t>(count) : 0);
 }
 
-Signal::Signal() : event_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {}
+EventFd::EventFd() : event_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {}
 
-void Signal::raise() const { eventfd_write(event_.get(), 1); }
+void EventFd::raise() const { eventfd_write(event_.get(), 1); }
 
-bool Signal::clear() const {
+bool EventFd::clear() const {
   eventfd_t count;
   return eventfd_read(event_.get(), &count) == 0;
 }

@@ -35,9 +35,9 @@ class EventSet {
 };
 
 // Readable from `raise` until `clear`.
-class Signal {
+class EventFd {
  public:
-  Signal();
+  EventFd();
 
   void raise() const;
   bool clear() const;

@@ -18,7 +18,7 @@ struct Interface {
   // 0 if the driver does not say.
   unsigned megabits = 0;
   // The kernel knows of a neighbour or a router on this interface.
-  bool is_lively = false;
+  bool has_neighbours = false;
 
   // Whether `list`, a value of FI_KEEL_IFACE, has this interface's name or IP address.
   bool is_named(std::string_view list) const;

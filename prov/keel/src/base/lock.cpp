@@ -23,7 +23,7 @@ long membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0); }
 
 }  // namespace
 
-void OptionalLock::lock_shared() noexcept {
+void OptionalLock::lock_slowly() noexcept {
   leave_alone();
   if (is_borrowed() && !is_background_thread()) {
     waiters_.fetch_add(1, std::memory_order_relaxed);

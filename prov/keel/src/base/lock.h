@@ -20,7 +20,7 @@ class OptionalLock {
 
   void lock() {
     if (!(mode_.load(std::memory_order_relaxed) == Mode::on ? take() : mark_inside())) [[unlikely]]
-      lock_shared();
+      lock_slowly();
   }
   // Acquire, to see what a thread wrote while it was inside alone.
   bool try_lock() { return inside_.load(std::memory_order_acquire) == nullptr && take(); }
@@ -42,7 +42,7 @@ class OptionalLock {
   }
   void leave_alone() { inside_.store(nullptr, std::memory_order_release); }
   // Also for a fast path. Succeeds only if the mode is `on` and the lock is free.
-  bool try_enter_shared() { return mode_.load(std::memory_order_relaxed) == Mode::on && take(); }
+  bool try_lock_if_on() { return mode_.load(std::memory_order_relaxed) == Mode::on && take(); }
 
   // Hints, for a thread that gives way to others.
   bool looks_held() const {
@@ -73,7 +73,7 @@ class OptionalLock {
     return !enabled();
   }
   bool take() { return !is_held_.exchange(true, std::memory_order_acquire); }
-  void lock_shared() noexcept;
+  void lock_slowly() noexcept;
 
   std::atomic<Mode> mode_;
   std::atomic<bool> is_held_{false};

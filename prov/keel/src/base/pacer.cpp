@@ -2,11 +2,11 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 
 #include "base/clock.h"
+#include "base/crowding.h"
 
 namespace keel {
 namespace {
@@ -86,11 +86,7 @@ class Neighbour {
 };
 Neighbour neighbour;
 
-long switches() {
-  rusage usage{};
-  getrusage(RUSAGE_THREAD, &usage);
-  return usage.ru_nivcsw;
-}
+long switches() { return Crowding::Usage::of_this_thread().preemptions; }
 
 }  // namespace
 

@@ -58,7 +58,7 @@ std::optional<std::string> value_in(std::string_view text) {
     return std::string(text.substr(1, end - 1));
   }
   size_t end = text.find_first_of("#;");
-  while (end != std::string_view::npos && end != 0 && std::isspace(text[end - 1]) == 0)
+  while (end != std::string_view::npos && end != 0 && !trimmed(text.substr(end - 1, 1)).empty())
     end = text.find_first_of("#;", end + 1);
   return std::string(trimmed(text.substr(0, end)));
 }

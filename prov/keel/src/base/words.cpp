@@ -1,6 +1,7 @@
 #include "base/words.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -49,10 +50,7 @@ std::string shell_quoted(const std::string& word) {
            std::string_view("_-+=.,/:").find(static_cast<char>(letter)) != std::string_view::npos;
   };
   if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) return word;
-  std::string quoted = "'";
-  for (const char letter : word)
-    quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return quoted + "'";
+  return "'" + boost::replace_all_copy(word, "'", R"('\'')") + "'";
 }
 
 std::optional<bool> parse_switch(std::string_view text) {

@@ -25,7 +25,7 @@ namespace keel::core {
                                    protocols_.dispatch(entry_of(peer), own);
                                  });
   } catch (const std::bad_alloc&) {
-    cannot_accept(Error(FI_ENOMEM));
+    note_shortage(Error(FI_ENOMEM));
     return false;
   }
 }

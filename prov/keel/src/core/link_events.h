@@ -11,7 +11,7 @@ class Inspector {
  public:
   // Called soon after a descriptor that the inspector has added to the worker's urgent events
   // becomes ready.
-  virtual void service() noexcept = 0;
+  virtual void handle_events() noexcept = 0;
   // As in LinkOwner.
   virtual Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) = 0;
 
@@ -28,7 +28,7 @@ class LinkEvents final : public LinkOwner {
   Admission admit(Transport& transport, const Address& initiator, Intent intent) override {
     return associations_.admit(transport, initiator, intent);
   }
-  bool doubts_address(const Address& initiator) noexcept override {
+  bool must_verify_address(const Address& initiator) noexcept override {
     return protocols_.is_server && initiator.has(Address::kNamed) && !peers_.has_met(initiator);
   }
   bool adopt(Transport& transport, Link& link) noexcept override {
@@ -40,7 +40,7 @@ class LinkEvents final : public LinkOwner {
   void link_ready(Link& link) noexcept override {
     if (link.owner != nullptr) associations_.link_ready(link);
   }
-  void cannot_accept(const Error& cause) noexcept override { shortage_ = cause; }
+  void note_shortage(const Error& cause) noexcept override { shortage_ = cause; }
   Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) override {
     return inspector != nullptr ? inspector->take_question(question, socket) : Refusal::busy;
   }
@@ -54,7 +54,7 @@ class LinkEvents final : public LinkOwner {
       protocols_.dispatch(peer_of(link), packet);
       return true;
     } catch (const std::bad_alloc&) {
-      cannot_accept(Error(FI_ENOMEM));
+      note_shortage(Error(FI_ENOMEM));
       return false;
     }
   }

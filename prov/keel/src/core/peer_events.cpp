@@ -3,10 +3,10 @@
 namespace keel::core {
 namespace {
 
-// The time between connections that only test whether a peer is alive, when `may_watch` rations
+// The time between connections that only test whether a peer is alive, when `may_probe` rations
 // them. It doubles up to 11 minutes.
-constexpr Nanos kWatchInterval = 10 * kSecond;
-constexpr uint8_t kMostWatchDoublings = 6;
+constexpr Nanos kProbeInterval = 10 * kSecond;
+constexpr uint8_t kMostProbeDoublings = 6;
 
 }  // namespace
 
@@ -87,7 +87,7 @@ void PeerEvents::begin_afresh(Association& association) noexcept {
 void PeerEvents::opened(Association& association) noexcept {
   PeerEntry& peer = entry_of(association);
   peer.is_inlined = peer.owner->transports[peer.transport].transport.get() == inlined_transport;
-  peer.has_refused = peer.was_reported = peer.counts_as_failed = peer.owes_error = false;
+  peer.got_eagain = peer.was_reported = peer.counts_as_failed = peer.owes_error = false;
   peer.last_fate.reset();
   protocols_.opened(peer);
 }
@@ -97,7 +97,7 @@ void PeerEvents::link_ending(Association& association, bool has_broken) noexcept
   protocols_.link_ending(peer, has_broken);
   peers_.note_maybe_unused(peer);
   // A peer that has closed since is found out by the next attempt.
-  peer.next_watch = 0;
+  peer.next_probe = 0;
   if (peer.on_link().is_released()) peer.was_removed = false;
 }
 
@@ -109,7 +109,7 @@ void PeerEvents::lacked_resource(Association& association) noexcept {
   // Between two links, a message may be half sent, and so can only wait.
   const bool must_wait = peer.is_between_links() && !is_receiving && peer.has_begun();
   if (!peer.search().shortage.note_failure(protocols_.clock.coarse_now()) ||
-      !(peer.tx.has_unsent() || must_wait || (peer.rx.is_named() && !is_receiving)))
+      !(peer.tx.has_unsent() || must_wait || (peer.rx.has_directed_receives() && !is_receiving)))
     return;
   const Error error = take_lasting_shortage(peer);
   if (must_wait || !is_clean(peer)) return;
@@ -136,7 +136,7 @@ void PeerEvents::out_of_reach(Association& association, const Error& cause) noex
   report_what_is_lost(peer, cause);
   peer.last_obstacle = cause;
   peer.is_unreachable = true;
-  peer.owes_error = std::exchange(peer.has_refused, false);
+  peer.owes_error = std::exchange(peer.got_eagain, false);
   // A refusal may yet mean that the peer has closed, and then a receive that names it is no
   // mistake.
   const bool was_refused = cause.code() == FI_ECONNREFUSED;
@@ -178,7 +178,7 @@ void PeerEvents::losing(Association& association, const Error& cause, Fate fate)
   if (fate != Fate::closed) report_what_is_lost(peer, cause);
   // An inject that is being retried must get this error, and not revive the peer.
   peer.last_obstacle = cause;
-  peer.owes_error = std::exchange(peer.has_refused, false);
+  peer.owes_error = std::exchange(peer.got_eagain, false);
   if (fate == Fate::unknown && peer.tx.has_unsent()) fate = Fate::failed;
   // An attempt that fails says nothing new of a peer that had gone before.
   fate = peer.last_fate.value_or(fate);
@@ -199,15 +199,15 @@ void PeerEvents::sent_in_vain(PeerEntry& peer) noexcept {
   protocols_.rx.fail_receives_from(peer, peer.failure);
 }
 
-bool PeerEvents::may_watch(PeerEntry& peer, Nanos time) noexcept {
+bool PeerEvents::may_probe(PeerEntry& peer, Nanos time) noexcept {
   const bool may_have_closed = peer.is_unreachable &&
                                peer.last_obstacle.code() == FI_ECONNREFUSED &&
                                peer.last_fate != Fate::failed;
   if (!peer.is_between_links() && !may_have_closed && peer.owner->has_room()) return true;
-  if (peer.next_watch == 0) peer.next_watch = time + (kWatchInterval << peer.watch_doublings);
-  if (time < peer.next_watch) return false;
-  peer.next_watch = 0;
-  peer.watch_doublings = std::min<uint8_t>(peer.watch_doublings + 1, kMostWatchDoublings);
+  if (peer.next_probe == 0) peer.next_probe = time + (kProbeInterval << peer.probe_doublings);
+  if (time < peer.next_probe) return false;
+  peer.next_probe = 0;
+  peer.probe_doublings = std::min<uint8_t>(peer.probe_doublings + 1, kMostProbeDoublings);
   return true;
 }
 
@@ -220,7 +220,7 @@ void PeerEvents::review(Association& association, Nanos time) noexcept {
     return peer.was_removed && !is_awaited && peers_.index_of(peer) == FI_ADDR_NOTAVAIL &&
            associations.is_clean(peer);
   };
-  if (!is_awaited && !peer.was_removed) peer.watch_doublings = 0;
+  if (!is_awaited && !peer.was_removed) peer.probe_doublings = 0;
   if (peer.link != nullptr) {
     peer.link->check_liveness(time, is_long_awaited || peer.state != association::State::ready);
     if (const Error cause = peer.link->shortage()) {
@@ -238,7 +238,7 @@ void PeerEvents::review(Association& association, Nanos time) noexcept {
   } else if ((is_long_awaited && peer.address.id != 0) ||
              (peer.is_between_links() && peers_.index_of(peer) == FI_ADDR_NOTAVAIL)) {
     // Only a link can tell a receive that the peer it names has died, or release a peer's state.
-    if (may_watch(peer, time)) associations.connect(peer);
+    if (may_probe(peer, time)) associations.connect(peer);
   } else {
     peers_.destroy_if_unused(peer);
   }

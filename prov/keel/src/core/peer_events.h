@@ -32,7 +32,7 @@ class PeerEvents final : public association::User {
   Association* association_for(const Address& initiator) override;
   std::string describe(Association& association) const override;
   bool is_clean(Association& association) const noexcept override;
-  void schedule(Association& association) noexcept override {
+  void advance_soon(Association& association) noexcept override {
     protocols_.mark_busy(entry_of(association));
   }
   void await(Association& association) noexcept override;
@@ -62,7 +62,7 @@ class PeerEvents final : public association::User {
  private:
   void count_failure(PeerEntry& peer) noexcept;
   void report_what_is_lost(PeerEntry& peer, const Error& cause) const noexcept;
-  static bool may_watch(PeerEntry& peer, Nanos time) noexcept;
+  static bool may_probe(PeerEntry& peer, Nanos time) noexcept;
 
   PeerTable& peers_;
   proto::Protocols& protocols_;

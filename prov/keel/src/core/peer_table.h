@@ -23,8 +23,8 @@ struct PeerEntry : proto::Peer {
   // It was never met, for the reason in `last_obstacle`. The next operation tries afresh.
   bool is_unreachable = false;
   // Since the last link or obstacle, an operation that cannot be queued has got -FI_EAGAIN.
-  bool has_refused = false;
-  // `has_refused` was set when `last_obstacle` arose, so the next such operation gets that error.
+  bool got_eagain = false;
+  // `got_eagain` was set when `last_obstacle` arose, so the next such operation gets that error.
   bool owes_error = false;
   // Since the peer last had a link, the user has been told that it is lost.
   bool was_reported = false;
@@ -34,14 +34,14 @@ struct PeerEntry : proto::Peer {
   // The peer's fate before it was revived, or `failed` if it refused a connection that a send
   // needed. Cleared when the peer has a link again.
   std::optional<Fate> last_fate;
-  // While links are scarce or attempts are refused, no link is made before `next_watch` merely to
+  // While links are scarce or attempts are refused, no link is made before `next_probe` merely to
   // see that the peer is alive. The interval has doubled this many times.
-  uint8_t watch_doublings = 0;
+  uint8_t probe_doublings = 0;
   // The last second in which the link's `progress` changed, or no operation was waiting for the
   // peer.
   uint32_t heard_at = 0;
   uint64_t progress = 0;
-  Nanos next_watch = 0;
+  Nanos next_probe = 0;
   // Its place in the address vector, if known.
   fi_addr_t index = FI_ADDR_NOTAVAIL;
 
@@ -115,10 +115,6 @@ class PeerTable final : public proto::PeerNames {
     using type = uint64_t;
     uint64_t operator()(const PeerEntry& peer) const { return peer.address.id; }
   };
-  struct ServiceOf {
-    using type = uint64_t;
-    uint64_t operator()(const PeerEntry& peer) const { return peer.service_key; }
-  };
   // Intrusive, so that a peer can be identified when there is no memory.
   template <class Key, SetHook PeerEntry::*Hook>
   using Set = boost::intrusive::set<PeerEntry, boost::intrusive::key_of_value<Key>,
@@ -138,7 +134,7 @@ class PeerTable final : public proto::PeerNames {
   proto::ByteCounts bytes_of_departed_;
   List<PeerEntry, &PeerEntry::in_maybe_unused> maybe_unused_;
   Set<IdOf, &PeerEntry::by_id> by_id_;
-  Set<ServiceOf, &PeerEntry::by_service> by_service_;
+  Set<KeyIn<PeerEntry, uint64_t, &PeerEntry::service_key>, &PeerEntry::by_service> by_service_;
 };
 
 }  // namespace keel::core

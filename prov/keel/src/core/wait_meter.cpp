@@ -17,16 +17,20 @@ constexpr Nanos kThreadInterval = 50 * kMillisecond;
 }  // namespace
 
 void WaitMeter::start() noexcept {
-  const Nanos time = protocols_.clock.now();
-  until_ = time + kMeterRun;
+  until_ = protocols_.clock.now() + kMeterRun;
   if (std::exchange(is_on_, true)) return;
-  sampled_at_ = time;
-  sole_poller_.reset();
+  sampled_at_ = 0;
+  last_poller_.reset();
 }
 
 // The time since the last sample was a wait if only idle polls have filled it.
 void WaitMeter::sample(Polls polls) noexcept {
   const Nanos time = protocols_.clock.now();
+  if (sampled_at_ == 0) {
+    sampled_at_ = time;
+    usage_ = Crowding::Usage::of_this_thread();
+    short_gaps_ = 0;
+  }
   const Nanos gap = time - std::exchange(sampled_at_, time);
   const Polls before = std::exchange(polls_, polls);
   const bool is_same_wait = polls.busy == before.busy && polls.idle > before.idle;
@@ -37,6 +41,8 @@ void WaitMeter::sample(Polls polls) noexcept {
   if (std::exchange(is_asleep_, false) ? gap < kLongestSleep : is_same_wait && has_only_polled) {
     waited_ += gap;
     unblamed_ += gap;
+  } else {
+    worked_ += gap;
   }
   if (unblamed_ >= kBlameInterval) blame_peer();
   sample_other_threads(time);
@@ -69,15 +75,14 @@ void WaitMeter::blame_peer() noexcept {
   }
 }
 
-// Threads that take turns at polling are all waiting, so they do not count.
 void WaitMeter::sample_other_threads(Nanos time) noexcept {
-  if (sole_poller_ && pthread_equal(*sole_poller_, pthread_self()) == 0) sole_poller_.reset();
   if (time - threads_sampled_at_ < kThreadInterval) return;
-  threads_sampled_at_ = time;
+  const Nanos elapsed = time - std::exchange(threads_sampled_at_, time);
   const Nanos own = read_clock(CLOCK_THREAD_CPUTIME_ID);
   const Nanos before = std::exchange(others_running_, read_clock(CLOCK_PROCESS_CPUTIME_ID) - own);
-  if (sole_poller_) computed_beside_ += others_running_ - before;
-  sole_poller_ = pthread_self();
+  if (const std::optional<pthread_t> last = std::exchange(last_poller_, pthread_self()))
+    computed_beside_ +=
+        pthread_equal(*last, pthread_self()) != 0 ? others_running_ - before : elapsed;
 }
 
 Nanos WaitMeter::waited() const noexcept {

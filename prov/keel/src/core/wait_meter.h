@@ -34,7 +34,10 @@ class WaitMeter {
   // an endpoint's id.
   Nanos waited() const noexcept;
   Nanos waited_for(uint64_t peer) const noexcept;
-  // The processor time of the process's threads other than the one that polls.
+  // The time between two polls that was no wait.
+  Nanos worked() const { return worked_; }
+  // The processor time of the process's threads other than the one that polls. While several poll,
+  // that cannot be told, and all the time counts.
   Nanos computed_beside() const { return computed_beside_; }
 
  private:
@@ -46,6 +49,7 @@ class WaitMeter {
   bool is_on_ = false;
   bool is_asleep_ = false;
   Nanos until_ = 0;
+  // 0 before the first sample of a run.
   Nanos sampled_at_ = 0;
   Polls polls_{};
 
@@ -55,11 +59,12 @@ class WaitMeter {
   Nanos short_gaps_ = 0;
 
   Nanos waited_ = 0;
+  Nanos worked_ = 0;
   Nanos unblamed_ = 0;
   std::map<uint64_t, Nanos> waited_for_;
 
-  // The thread that has taken every sample since `threads_sampled_at_`, if one has.
-  std::optional<pthread_t> sole_poller_;
+  // The thread that took the sample at `threads_sampled_at_`.
+  std::optional<pthread_t> last_poller_;
   Nanos threads_sampled_at_ = 0;
   Nanos others_running_ = 0;
   Nanos computed_beside_ = 0;

@@ -91,7 +91,8 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   memory::Monitor::catch_up();
   PeerEntry& peer = entry_of(*request.peer);
   if (peer.link == nullptr) [[unlikely]] {
-    if (request.is_silent() && std::exchange(peer.owes_error, false) && !peer.drops_injects()) {
+    if (request.has_no_completion() && std::exchange(peer.owes_error, false) &&
+        !peer.drops_injects()) {
       protocols_.completions.discard(request);
       return refuse(peer, peer.last_obstacle);
     }
@@ -110,7 +111,7 @@ void Worker::open_transports(Resources& resources, const Options& options) {
   }
   int result = protocols_.tx.submit(request);
   if (result == -FI_EAGAIN) [[unlikely]] {
-    peer.has_refused = !peer.is_ready();
+    peer.got_eagain = !peer.is_ready();
     if (const Error error = peer_events_.take_lasting_shortage(peer)) result = -error.code();
   } else if (result != 0) [[unlikely]] {
     refuse(peer, peer.failure);
@@ -225,7 +226,7 @@ void Worker::housekeep() noexcept {
   // An urgent event is serviced at once, since some kinds cannot fire again until it has been
   // taken.
   if (ticked || has_urgent_event() || (idle_polls_ != 0 && idle_polls_ % kIdlePollsPerService == 0))
-    service();
+    handle_events();
   if (!ticked) return;
   log::write_deferred();
   if (Crowding& crowding = protocols_.nudges.crowding;
@@ -245,15 +246,15 @@ void Worker::housekeep() noexcept {
   associations_.pool.trim();
 }
 
-void Worker::service() noexcept {
+void Worker::handle_events() noexcept {
   // First, so that an urgent event which comes from here on is not forgotten.
   if (has_urgent_event()) has_urgent_event_.store(false);
   if (!events_.has_readable()) return;
   is_armed_ = false;
   if (timer_) timer_->set(0);
   for (const TransportSlot& slot : transports_)
-    if (slot.transport) slot.transport->service();
-  if (link_events_.inspector != nullptr) link_events_.inspector->service();
+    if (slot.transport) slot.transport->handle_events();
+  if (link_events_.inspector != nullptr) link_events_.inspector->handle_events();
   // We may have taken the wake-up that was meant for another thread.
   wake_sleepers();
 }
@@ -261,7 +262,7 @@ void Worker::service() noexcept {
 // No message is lost by a shortage that lasts, but the operations that it holds up are failed,
 // since they would otherwise wait without a word.
 void Worker::check_shortage(Nanos time) noexcept {
-  if (protocols_.completions.has_backlog()) lacked_memory();
+  if (protocols_.completions.has_unreported()) lacked_memory();
   const Error cause = std::exchange(peer_events_.shortage, {});
   was_short_ = static_cast<bool>(cause);
   if (!was_short_) return progress_shortage_.reset();
@@ -303,7 +304,7 @@ int Worker::wait_fd() {
 }
 
 bool Worker::prepare_to_sleep() noexcept {
-  service();
+  handle_events();
   // From here on, whatever consumes a wake-up or finds work clears `has_sleepers_` again.
   has_sleepers_ = true;
   if (!arm_wakeups() || !has_sleepers_) return false;
@@ -344,7 +345,7 @@ bool Worker::needs_ticks() const noexcept {
 
 bool Worker::has_timed_work() const noexcept {
   return peer_events_.shortage || was_short_ || associations_.needs_ticks() ||
-         protocols_.completions.has_backlog() || protocols_.cancellations.needs_ticks() ||
+         protocols_.completions.has_unreported() || protocols_.cancellations.needs_ticks() ||
          std::ranges::any_of(transports_, [](const TransportSlot& slot) {
            return slot.transport && slot.transport->needs_ticks();
          });

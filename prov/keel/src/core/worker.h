@@ -233,7 +233,7 @@ class Worker final {
   [[gnu::noinline]] void housekeep() noexcept;
   [[gnu::cold, gnu::noinline]] void measure_wait() noexcept;
   void set_tight_loop(bool is_tight) noexcept;
-  void service() noexcept;
+  void handle_events() noexcept;
   void check_shortage(Nanos time) noexcept;
   bool arm_wakeups() noexcept;
   Nanos longest_sleep(bool wants_ticks) const noexcept;

@@ -8,7 +8,7 @@ bool Worker::progress_in_background(bool has_event) noexcept {
   for (Transport* transport : others_) transport->hurry();
   // The peer is waiting for the answer, and the event can be taken afterwards.
   bool worked = progress();
-  if (has_event) service();
+  if (has_event) handle_events();
   if (has_event && !worked) worked = progress();
   if (!worked && protocols_.nudges.awaits_any()) protocols_.nudges.look(has_event);
   if (needs_checks() && protocols_.clock.coarse_now() != last_polled()) housekeep();
@@ -20,7 +20,7 @@ bool Worker::progress_in_background(bool has_event) noexcept {
 // application's polls grant an overdraft.
 std::optional<Nanos> Worker::prepare_background_sleep() noexcept {
   protocols_.poller = Poller::async_progress;
-  service();
+  handle_events();
   const bool is_idle = arm_wakeups();
   protocols_.poller = Poller::application;
   return is_idle ? std::optional(longest_sleep(has_timed_work())) : std::nullopt;

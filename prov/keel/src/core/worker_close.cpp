@@ -104,7 +104,7 @@ bool Worker::halt_step() noexcept {
     explain_wait(peer, "is in the middle of a write to our memory");
   }
   // Nothing else answers an inspection now, and this wait has no bound.
-  if (!is_halted && link_events_.inspector != nullptr) link_events_.inspector->service();
+  if (!is_halted && link_events_.inspector != nullptr) link_events_.inspector->handle_events();
   if (!is_halted) return false;
   for (PeerEntry& peer : peers_.all()) associations_.lose(peer, cause, Fate::failed);
   return true;

@@ -30,6 +30,8 @@ class Collector {
   Status collect() {
     for (const bool is_tagged : {true, false}) add_queues(is_tagged);
     add_peers();
+    // What has no room in the list may be with any peer.
+    if (is_cut_short_ || std::max(transfers_, sends_) > kMostOperations) add({});
     add_directory();
     for (const auto& [key, route] : routes_) status_.routes.push_back(route);
 
@@ -41,6 +43,7 @@ class Collector {
     own.time = clock.now();
     own.away = clock.coarse_now() - worker_.last_called();
     own.waited = worker_.wait_meter().waited();
+    own.worked = worker_.wait_meter().worked();
     own.computed_beside = std::max<Nanos>(worker_.wait_meter().computed_beside(), 0);
     own.traffic.messages_sent = stats.messages_sent;
     own.traffic.messages_received = stats.messages_received;
@@ -64,11 +67,13 @@ class Collector {
     proto::Rx::Queues& queues = worker_.protocols().rx.queues(is_tagged);
     auto& posted = queues.posted.all();
     size_t count = 0;
-    for (auto each = posted.rbegin(); each != posted.rend() && count++ < kMostOperations; ++each)
-      if (const match::Pattern& wanted = each->pattern;
-          (static_cast<proto::Request&>(*each).flags & FI_MULTI_RECV) == 0)
-        add({id_of_source(wanted.source), wanted.tag, wanted.ignore, Operation::receive,
-             is_tagged});
+    for (auto each = posted.rbegin(); each != posted.rend(); ++each) {
+      if ((static_cast<proto::Request&>(*each).flags & FI_MULTI_RECV) != 0) continue;
+      is_cut_short_ |= count == kMostOperations;
+      if (count++ == kMostOperations) break;
+      const match::Pattern& wanted = each->pattern;
+      add({id_of_source(wanted.source), wanted.tag, wanted.ignore, Operation::receive, is_tagged});
+    }
     count = 0;
     queues.unexpected.each([&](const match::Unexpected& message) {
       if (count++ < kMostOperations)
@@ -202,6 +207,7 @@ class Collector {
   Status status_;
   // The peers of the operations that are listed.
   std::set<uint64_t> involved_;
+  bool is_cut_short_ = false;
   size_t transfers_ = 0;
   size_t sends_ = 0;
   // An endpoint keeps each host's name once, so its address will do.

@@ -85,7 +85,6 @@ Responder::~Responder() {
 void Responder::listen() noexcept {
   try {
     neighbours_ = Neighbours::of_process();
-    neighbours_->regain_descriptor();
     neighbours_->add(worker_);
     worker_.set_inspector(this);
     UniqueFd socket = open_unix_socket(SOCK_STREAM);
@@ -95,13 +94,14 @@ void Responder::listen() noexcept {
     checked(::listen(socket.get(), kAskersPerTurn), "listen");
     worker_.urgent_events().add(socket.get());
     listener_ = std::move(socket);
+    neighbours_->regain_descriptor();
   } catch (...) {
     const Error error = current_error();
     log::info([&] { return "keel-info cannot inspect this endpoint: " + error.text(); });
   }
 }
 
-void Responder::service() noexcept {
+void Responder::handle_events() noexcept {
   const auto serve_all = [this] {
     for (auto each = askers_.begin(); each != askers_.end();)
       if (const auto asker = each++; !serve(*asker)) drop(asker);
@@ -141,7 +141,7 @@ Refusal Responder::take_question(std::span<const std::byte> question, UniqueFd& 
   if (refusal != Refusal::none) return refusal;
   asker.socket = std::move(socket);
   add(std::move(asker));
-  // The transport is in the middle of a poll, so the answer waits for `service`.
+  // The transport is in the middle of a poll, so the answer waits for `handle_events`.
   Asker& added = askers_.back();
   worker_.urgent_events().add(added.socket.get());
   worker_.urgent_events().change(added.socket.get(), EPOLLOUT, 0);

@@ -33,7 +33,7 @@ class Responder final : core::Inspector {
     bool is_watched = false;
   };
 
-  void service() noexcept override;
+  void handle_events() noexcept override;
   Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) override;
 
   void listen() noexcept;

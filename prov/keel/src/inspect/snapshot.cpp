@@ -203,8 +203,9 @@ class Snapshot {
     const uint32_t silence = second_ - peer.heard_at;
     switch (trouble_of(peer, second_)) {
       case Trouble::closed:
-        return peer.rx.is_named() ? say("closed", " has closed, and a receive still names it")
-                                  : nullptr;
+        return peer.rx.has_directed_receives()
+                   ? say("closed", " has closed, and a receive still names it")
+                   : nullptr;
       case Trouble::failed:
         return say("failed", " has failed: " + path_of(peer, worker_.address()).reason);
       case Trouble::out_of_reach:

@@ -61,7 +61,7 @@ std::optional<Status> Status::decode(std::string_view bytes) {
   const auto is_time = [](Nanos time) { return time >= 0; };
   Summary& own = status.summary;
   bool is_good = own.mpi <= Mpi::intel_mpi && is_time(own.time) && is_time(own.away) &&
-                 is_time(own.waited) && is_time(own.computed_beside);
+                 is_time(own.waited) && is_time(own.worked) && is_time(own.computed_beside);
   make_printable(own.host);
   for (const Operation& operation : status.operations)
     is_good = is_good && operation.kind <= Operation::transfer;

@@ -41,6 +41,7 @@ struct Status {
     Nanos away = 0;
     // As in WaitMeter.
     Nanos waited = 0;
+    Nanos worked = 0;
     Nanos computed_beside = 0;
     Traffic traffic{};
     uint64_t rma_operations = 0;

@@ -104,7 +104,7 @@ void HugePages::note_use(Range range) noexcept {
   if (due_count_ != due_before) wakeup_timer_->set();
 }
 
-bool HugePages::has_moved(Range range) noexcept {
+bool HugePages::is_collapsed(Range range) noexcept {
   if (blocks_made() == 0) return false;
   const uintptr_t start = (range.start + range.size() / 2) / kBlockSize * kBlockSize;
   const std::lock_guard guard(mutex_);

@@ -24,7 +24,7 @@ class HugePages {
   // Any thread may call these.
   void note_use(Range range) noexcept;
   // Whether the block at the middle of `range` has been collapsed into a huge page.
-  bool has_moved(Range range) noexcept;
+  bool is_collapsed(Range range) noexcept;
   uint64_t blocks_made() const { return blocks_made_.load(std::memory_order_relaxed); }
   // Collapses one block, if one is due.
   void collapse_next() noexcept;

@@ -51,7 +51,7 @@ bool MappingCheck::check(Range range, bool writes, const Region& region) noexcep
   if (const Known* known = find(range, writes)) {
     if (known->is_watched) return true;
     ++stats_.mapping_probes;
-    if (region.keeps_pages) return is_mapped(range);
+    if (region.is_allocated) return is_mapped(range);
     // The area may have been replaced by one that allows less, which probing both ends shows.
     const Range first{range.start, range.start + 1};
     return is_accessible(first, writes) &&

@@ -37,7 +37,7 @@ struct Region {
   // If present, only endpoints with this key serve it.
   AuthKey auth_key{};
   // The application has promised, by FI_MR_ALLOCATED, that the region's pages stay mapped.
-  bool keeps_pages = false;
+  bool is_allocated = false;
   // FI_SEND, FI_RECV, FI_READ and FI_WRITE. They are not enforced, and only tell a device what to
   // prepare for.
   uint64_t local_access = 0;

@@ -64,7 +64,7 @@ class Userfault {
   std::optional<MemoryEvent> oldest_event();
   void drop_oldest_event();
   // Raised after events are logged.
-  const Signal& logged() const { return logged_; }
+  const EventFd& logged() const { return logged_; }
 
  private:
   static constexpr size_t kLogSize = 4096;
@@ -80,8 +80,8 @@ class Userfault {
   void append(MemoryEvent::Kind kind, Range range);
 
   UniqueFd fd_;
-  Signal stop_;
-  Signal logged_;
+  EventFd stop_;
+  EventFd logged_;
   // The atomics below are sequentially consistent: `probe` relies on their order relative to system
   // calls in two threads, and none is on a path where the fence would show.
   //

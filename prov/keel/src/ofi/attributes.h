@@ -44,6 +44,7 @@ constexpr uint64_t kReceiveOpFlags = FI_COMPLETION | FI_MULTI_RECV;
 // FI_MR_BASIC and FI_MR_SCALABLE. Programs still ask for them, though newer headers deprecate them.
 constexpr int kBasicMrMode = 1;
 constexpr int kScalableMrMode = 2;
+constexpr int kDeviceMrMode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED;
 
 constexpr size_t kLargestMessage = SSIZE_MAX;
 constexpr size_t kDefaultQueueSize = 1024;

@@ -53,7 +53,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq, FI_CLASS_CQ>,
   std::atomic<uint64_t> signals_{0};
   std::atomic<bool> interrupted_{false};
   uint64_t signals_seen_ = 0;
-  std::optional<Signal> interruption_;
+  std::optional<EventFd> interruption_;
   // The texts of the latest errors, since err_data may be too short for them.
   Explanation explanations_[16];
   int errors_read_ = 0;

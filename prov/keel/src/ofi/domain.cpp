@@ -138,9 +138,7 @@ Domain::~Domain() {
   });
 }
 
-int Domain::mr_bits_of(int mode) {
-  return mode == kBasicMrMode ? FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED : mode;
-}
+int Domain::mr_bits_of(int mode) { return mode == kBasicMrMode ? kDeviceMrMode : mode; }
 
 bool Domain::gets_device_keys(const fi_info& info) {
   constexpr int kNeeded = FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -214,7 +212,7 @@ void Domain::close(Endpoint& endpoint) noexcept {
   }
   // A domain with no progress thread may depend on the thread that is closing, so drive it too.
   workers.close(worker, [this] {
-    visit_all([this](Domain& other) {
+    for_each_domain([this](Domain& other) {
       if (&other == this || other.has_background_progress()) return;
       const auto visiting_other = other.visit();
       other.workers.drive_open_ones();
@@ -222,7 +220,7 @@ void Domain::close(Endpoint& endpoint) noexcept {
   });
 }
 
-void Domain::visit_all(const std::function<void(Domain&)>& visit) {
+void Domain::for_each_domain(const std::function<void(Domain&)>& visit) {
   auto& registry = per_process<Registry>();
   const std::lock_guard guard(registry.mutex);
   for (Domain* domain : registry.domains) visit(*domain);

@@ -34,7 +34,7 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
   bool suits(const fi_info& info) const;
 
   // Calls `visit` for every open domain. No domain or endpoint opens or closes meanwhile.
-  static void visit_all(const std::function<void(Domain&)>& visit);
+  static void for_each_domain(const std::function<void(Domain&)>& visit);
   const std::vector<Endpoint*>& endpoints() const { return endpoints_; }
   // For domains that are never closed: sends what they still owe, and prints their counters.
   static void at_exit() noexcept;

@@ -100,7 +100,7 @@ class Endpoint : public Object<Endpoint, fid_ep, FI_CLASS_EP> {
       lock.leave_alone();
       return is_done;
     }
-    if (!lock.try_enter_shared()) return false;
+    if (!lock.try_lock_if_on()) return false;
     const std::lock_guard guard(lock, std::adopt_lock);
     return endpoint.can_report_[Which] && body(endpoint);
   }

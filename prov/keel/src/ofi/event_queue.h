@@ -32,7 +32,7 @@ class EventQueue : public Object<EventQueue, fid_eq, FI_CLASS_EQ> {
   std::mutex mutex_;
   std::deque<Event> events_;
   // Raised exactly while there are events.
-  Signal nonempty_;
+  EventFd nonempty_;
 };
 
 }  // namespace keel::ofi

@@ -28,7 +28,7 @@ Result& sized(Result* result) {
 int each_endpoint(void (*visit)(fid_domain*, fid_ep*, void*), void* argument) {
   return guarded([&] {
     require(visit != nullptr, FI_EINVAL, "visit is null");
-    Domain::visit_all([&](Domain& domain) {
+    Domain::for_each_domain([&](Domain& domain) {
       for (Endpoint* endpoint : domain.endpoints()) visit(&domain, endpoint, argument);
     });
     return 0;
@@ -88,6 +88,7 @@ int describe_progress(fid_domain* handle, fi_keel_async_progress* progress) {
 
 int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
   return guarded([&] {
+    fi_keel_peer& answer = sized(description);
     const auto visiting = endpoint_of(handle).domain().visit();
     core::Worker& worker = endpoint_of(handle).worker();
     const std::lock_guard lock(worker.lock);
@@ -97,9 +98,9 @@ int describe_peer(fid_ep* handle, fi_addr_t index, fi_keel_peer* description) {
     const PathReport report =
         shortage ? PathReport{FI_KEEL_PATH_FAILED, FI_KEEL_STAGING_RING, shortage.text()}
                  : inspect::path_of(peer, worker.address());
-    sized(description).path = report.path;
-    description->staging = report.staging;
-    give_text(report.reason.c_str(), description->reason, sizeof description->reason);
+    answer.path = report.path;
+    answer.staging = report.staging;
+    give_text(report.reason.c_str(), answer.reason, sizeof answer.reason);
     return 0;
   });
 }

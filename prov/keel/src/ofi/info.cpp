@@ -149,8 +149,6 @@ void echo(const Enum& asked, Enum& given, int fallback) {
   std::memcpy(&given, &value, sizeof given);
 }
 
-constexpr int kDeviceMrMode = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED;
-
 // keel needs no mode bit. It takes those of kDeviceMrMode that are offered, which choose how
 // regions are addressed and let a device pin them. With FI_RMA_EVENT it takes none: programs that
 // count events per region, upstream's fi_multi_mr among them, offer every bit and then use keys and
@@ -278,7 +276,7 @@ bool can_stand_for(const Domain& open, const fi_domain_attr& asked, const fi_inf
 void answer_open_objects(const fi_info& hints, fi_info& info) {
   const fi_domain_attr& asked = or_empty(hints.domain_attr);
   fi_domain_attr& given = *info.domain_attr;
-  Domain::visit_all([&](Domain& open) {
+  Domain::for_each_domain([&](Domain& open) {
     if (given.domain != nullptr || !can_stand_for(open, asked, info)) return;
     given.domain = &open;
     if (asked.domain != nullptr && asked.mr_mode != kBasicMrMode) given.mr_mode = open.mr_mode;

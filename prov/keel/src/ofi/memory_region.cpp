@@ -73,8 +73,8 @@ MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes, uint64_
   region_.local_access = attributes.access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE);
   region_.auth_key = auth_key_of(attributes.auth_key, attributes.auth_key_size);
   const bool chooses_key = (domain.mr_mode & FI_MR_PROV_KEY) != 0;
-  region_.keeps_pages = (domain.mr_mode & FI_MR_ALLOCATED) != 0;
-  if (region_.keeps_pages) {
+  region_.is_allocated = (domain.mr_mode & FI_MR_ALLOCATED) != 0;
+  if (region_.is_allocated) {
     // A device neither counts accesses, nor tells the endpoints of a domain apart by auth_key.
     pin(domain.has_device_keys && region_.access != 0 && (flags & FI_RMA_EVENT) == 0 &&
         !region_.auth_key.present());

@@ -2,7 +2,9 @@
 
 #include <rdma/fi_domain.h>
 
+#include <atomic>
 #include <bit>
+#include <boost/integer.hpp>
 #include <complex>
 #include <cstring>
 #include <mutex>
@@ -72,11 +74,6 @@ T load(const std::byte* base, size_t offset) {
   return value;
 }
 
-template <size_t Size>
-using Word = std::conditional_t<
-    Size == 1, uint8_t,
-    std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>>;
-
 // For elements that the processor cannot change in one step. All domains share this lock, because
 // two of them may have registered the same memory.
 OptionalLock wide_lock(true);
@@ -86,14 +83,15 @@ template <class T>
 void apply_one(unsigned operation, std::byte* target, T operand, T compare, std::byte* previous) {
   if constexpr (sizeof(T) <= 8) {
     if (reinterpret_cast<uintptr_t>(target) % sizeof(T) == 0) {
-      auto* word = reinterpret_cast<Word<sizeof(T)>*>(target);
-      auto seen = __atomic_load_n(word, __ATOMIC_ACQUIRE);
+      using Word = typename boost::uint_t<8 * sizeof(T)>::exact;
+      const std::atomic_ref word(*reinterpret_cast<Word*>(target));
+      Word seen = word.load(std::memory_order_acquire);
       // Acquire and release, because applications build locks from atomic operations.
       while (operation != FI_ATOMIC_READ &&
-             !__atomic_compare_exchange_n(word, &seen,
-                                          std::bit_cast<Word<sizeof(T)>>(combine(
-                                              operation, std::bit_cast<T>(seen), operand, compare)),
-                                          true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
+             !word.compare_exchange_weak(
+                 seen,
+                 std::bit_cast<Word>(combine(operation, std::bit_cast<T>(seen), operand, compare)),
+                 std::memory_order_acq_rel, std::memory_order_acquire)) {
       }
       std::memcpy(previous, &seen, sizeof seen);
       return;

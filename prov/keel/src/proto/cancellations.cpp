@@ -35,7 +35,7 @@ void abandon(Cancellation& cancellation) {
 bool can_be_cancelled(Request& request) {
   return request.state != RequestState::released && request.state != RequestState::unreported &&
          request.entry.flags != 0 &&
-         (!request.is_silent() || (request.flags & Eager::kNeedsRequest) != 0);
+         (!request.has_no_completion() || (request.flags & Eager::kNeedsRequest) != 0);
 }
 
 }  // namespace

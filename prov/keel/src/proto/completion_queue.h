@@ -54,7 +54,7 @@ class Wakeup {
   bool armed_ = false;
   bool raised_ = false;
   unsigned count_ = 0;
-  std::optional<Signal> event_;
+  std::optional<EventFd> event_;
 };
 
 // A peek that finds nothing is reported as an error, but is too common to carry a Failure.

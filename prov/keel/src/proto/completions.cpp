@@ -72,11 +72,11 @@ bool Completions::report_with_extras(Request& request) noexcept {
 }
 
 void Completions::report_early(Request& request) noexcept {
-  if (!has_backlog()) report(request);
+  if (!has_unreported()) report(request);
 }
 
 void Completions::complete(Request& request) noexcept {
-  if (!has_backlog() && report(request)) [[likely]]
+  if (!has_unreported() && report(request)) [[likely]]
     return discard(request);
   postpone(request);
 }
@@ -100,7 +100,7 @@ void Completions::postpone(Request& request) noexcept {
 }
 
 void Completions::hold(const fi_cq_tagged_entry& entry, Peer* peer) noexcept {
-  KEEL_ASSERT(!has_backlog());
+  KEEL_ASSERT(!has_unreported());
   Request& request = spare_.emplace();
   request.flags = FI_COMPLETION;
   request.entry = entry;
@@ -118,7 +118,7 @@ void Completions::announce(const fi_cq_tagged_entry& entry, Peer* peer, const Er
 }
 
 void Completions::retry() noexcept {
-  while (has_backlog() && report(unreported_.front())) {
+  while (has_unreported() && report(unreported_.front())) {
     Request& request = unreported_.front();
     if (request.peer != nullptr) --request.peer->holds;
     if (spare_ && &request == &*spare_) {

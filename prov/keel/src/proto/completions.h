@@ -69,7 +69,7 @@ class Completions {
   void report_early(Request& request) noexcept;
   // The short way for a plain receive that has succeeded.
   void complete_receive(Request& receive, const fi_cq_tagged_entry& entry, Peer& peer) noexcept {
-    if (has_backlog() || reports_source || receive_queue == nullptr ||
+    if (has_unreported() || reports_source || receive_queue == nullptr ||
         ((receive.flags & FI_COMPLETION) != 0 && !receive_queue->push(entry, FI_ADDR_NOTAVAIL)))
         [[unlikely]]
       return complete_receive_slowly(receive, entry, peer);
@@ -80,14 +80,14 @@ class Completions {
   // Where the caller may write the completions of plain receives itself. Empty if they need a
   // counter or a source address, or must wait behind a backlog.
   std::span<fi_cq_tagged_entry> room_for_receives() {
-    if (has_backlog() || reports_source || receive_queue == nullptr ||
+    if (has_unreported() || reports_source || receive_queue == nullptr ||
         counter_for(FI_RECV) != nullptr)
       return {};
     return receive_queue->loan();
   }
 
   // Whether some completions wait for memory.
-  bool has_backlog() const { return has_backlog_; }
+  bool has_unreported() const { return has_backlog_; }
   // `report_send` and `report_access` are for what ends within one call and so has no request.
   // `spare_` can hold only one such completion, so the caller must have seen that there is no
   // backlog.

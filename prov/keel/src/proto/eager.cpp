@@ -15,7 +15,7 @@ Attempt Eager::send(Request& request) {
                            link.caps.spares_copy(size, request.desc)) &&
                           (request.flags & FI_INJECT) == 0;
     // An inject's sender may end at once, so its payload cannot stay behind.
-    if (is_large || (!peer.flow.has_payload(cost) && !request.is_silent()) ||
+    if (is_large || (!peer.flow.has_payload(cost) && !request.has_no_completion()) ||
         (request.flags & FI_MATCH_COMPLETE) != 0)
       return protocols_.rendezvous.start_send(request);
     if (!peer.flow.has_envelopes(cost) || !peer.flow.has_payload(cost)) {

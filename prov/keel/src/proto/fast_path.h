@@ -123,7 +123,7 @@ inline bool Protocols::fits_one_packet(const Peer& peer, size_t size) noexcept {
 
 inline bool Protocols::may_send_at_once(Peer& peer, const SendCall& call) const noexcept {
   return (call.flags & Eager::kNeedsRequest) == 0 && fits_one_packet(peer, call.data.size()) &&
-         ((call.flags & FI_COMPLETION) == 0 || !completions.has_backlog());
+         ((call.flags & FI_COMPLETION) == 0 || !completions.has_unreported());
 }
 
 inline void Protocols::count_sent(Peer& peer, Link& link, size_t size) noexcept {

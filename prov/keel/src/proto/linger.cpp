@@ -52,9 +52,9 @@ bool Linger::step(Peer& peer, bool gives_up) noexcept {
   if (!state.is_lingering_) return false;
   // `closing` is sent even if we are about to give up, so that a peer which closes too stops
   // waiting for us.
-  if (!state.has_announced_ && peer.is_ready() && has_sends(peer)) {
-    state.has_announced_ = peer.try_send(make_header(Kind::closing));
-    if (state.has_announced_) protocols_.await(peer);
+  if (!state.has_sent_closing_ && peer.is_ready() && has_sends(peer)) {
+    state.has_sent_closing_ = peer.try_send(make_header(Kind::closing));
+    if (state.has_sent_closing_) protocols_.await(peer);
   }
   if (!gives_up && has_sends(peer) && !state.is_peer_closing_) return true;
   end(peer);

@@ -25,7 +25,7 @@ class Linger {
     friend class Linger;
 
     bool is_lingering_ = false;
-    bool has_announced_ = false;
+    bool has_sent_closing_ = false;
     bool is_peer_closing_ = false;
   };
 

@@ -38,7 +38,7 @@ void Nudges::note_news(Peer& peer) noexcept {
 }
 
 // A refused call does not reset the back-off, or a caller that retries would keep nudges frequent.
-void Nudges::note_refusal(Peer& peer) noexcept {
+void Nudges::note_eagain(Peer& peer) noexcept {
   peer.nudges.was_refused_ = true;
   if (!peer.nudges.hook_.is_linked()) enlist(peer);
 }
@@ -110,12 +110,12 @@ void Nudges::look(bool insists) noexcept {
     }
   }
   // Relaxed: a thread that misses this store only looks once more.
-  if (awaited_.empty() && !has_backlog_) awaits_any_.store(false, std::memory_order_relaxed);
+  if (awaited_.empty() && !has_urgent_work_) awaits_any_.store(false, std::memory_order_relaxed);
 }
 
 void Nudges::note_backlog(bool is_urgent, bool can_wait) noexcept {
-  if (needs_checks() == can_wait && has_backlog_ == is_urgent) return;
-  has_backlog_ = is_urgent;
+  if (needs_checks() == can_wait && has_urgent_work_ == is_urgent) return;
+  has_urgent_work_ = is_urgent;
   needs_checks_.store(can_wait);
   awaits_any_.store(is_urgent || !awaited_.empty());
   if ((is_urgent || can_wait) && wakeup_timer != nullptr) wakeup_timer->set();

@@ -49,7 +49,7 @@ class Nudges {
       note_news(peer);
   }
   // An operation that cannot be queued has found no room.
-  void note_refusal(Peer& peer) noexcept;
+  void note_eagain(Peer& peer) noexcept;
   // As in association::User.
   void note_backlog(bool is_urgent, bool can_wait) noexcept;
 
@@ -88,7 +88,7 @@ class Nudges {
   std::atomic<bool> awaits_any_{false};
   bool has_news_ = false;
   std::atomic<bool> needs_checks_{false};
-  bool has_backlog_ = false;
+  bool has_urgent_work_ = false;
   Nanos next_look_ = 0;
   Nanos earliest_due_ = 0;
 };

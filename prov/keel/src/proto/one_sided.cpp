@@ -89,13 +89,13 @@ void OneSidedRma::note_lapse(Peer& peer, uint64_t key) noexcept {
   }
 }
 
-void OneSidedRma::note_refusal(Peer& peer) noexcept { peer.one_sided.lapsed_keys_.reset(); }
+void OneSidedRma::forget_lapsed_keys(Peer& peer) noexcept { peer.one_sided.lapsed_keys_.reset(); }
 
 void OneSidedRma::finished(Request& request, OneSidedEnd end) noexcept {
   retire(request);
   // An endpoint that closes owes only its injects, whose bytes are in copies of its own.
   if (end == OneSidedEnd::done || request.is_abandoned() ||
-      (protocols_.is_closing() && !request.is_silent()))
+      (protocols_.is_closing() && !request.has_no_completion()))
     return protocols_.completions.complete(request);
   if (end == OneSidedEnd::doubtful && request.kind() == Kind::write)
     return protocols_.completions.fail(request,

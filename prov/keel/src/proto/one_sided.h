@@ -24,7 +24,7 @@ class OneSidedRma {
     bool is_cut_off() const { return is_cut_off_; }
     // An inject is among the operations that were cut off, and its caller believes it sent.
     bool owes_inject() const {
-      return is_cut_off_ && std::ranges::any_of(in_flight_, &Request::is_silent);
+      return is_cut_off_ && std::ranges::any_of(in_flight_, &Request::has_no_completion);
     }
     void each_request(auto visit) { std::ranges::for_each(in_flight_, visit); }
 
@@ -59,7 +59,7 @@ class OneSidedRma {
   std::optional<Attempt> try_start(Request& request);
   void finished(Request& request, OneSidedEnd end) noexcept;
   // The peer's process has refused an operation, which may be why its device did.
-  static void note_refusal(Peer& peer) noexcept;
+  static void forget_lapsed_keys(Peer& peer) noexcept;
   // Ends the operations that were cut off, by the mark in the peer's next hello.
   void resume(Peer& peer, RmaMark served) noexcept;
   // `link_ending` and `fail_all` need a halted link.

@@ -49,8 +49,8 @@ struct Peer : association::Association {
   }
   // An operation depends on the peer.
   bool is_awaited() const {
-    return rx.is_named() || tx.has_unsent() || replies.awaits_any() || rendezvous.is_active() ||
-           eager.is_assembling() || one_sided.is_active();
+    return rx.has_directed_receives() || tx.has_unsent() || replies.awaits_any() ||
+           rendezvous.is_active() || eager.is_assembling() || one_sided.is_active();
   }
   // Whether some operation, or an inject that was refused, could go on if only the peer read its
   // link. Needs `link` to be set.

@@ -76,7 +76,7 @@ void Rendezvous::conclude(End& end, Status status) noexcept {
   if (status == Status::ok) note_use(end);
   if (end.purpose != End::Purpose::peer_rma) {
     if (status != Status::ok) request.extras().failure = status_error(status);
-    if (status != Status::ok) OneSidedRma::note_refusal(*request.peer);
+    if (status != Status::ok) OneSidedRma::forget_lapsed_keys(*request.peer);
   } else if (status != Status::ok) {
     // A failed RMA is reported at its initiator, and not at its target.
     request.entry.flags = 0;
@@ -161,7 +161,7 @@ bool Rendezvous::send_opening(End& end, Kind kind, const void* head, size_t size
   header.kind = static_cast<uint8_t>(kind);
   if (kind == Kind::rts) header.length = end.digest;
   if (end.is_pulled) header.flags |= kPulls;
-  if (end.is_redone) header.flags |= kRedone;
+  if (end.has_failed_check) header.flags |= kRedone;
   const size_t ranges = kind == Kind::rts ? 0 : header.length * sizeof(TargetRange);
   std::byte* payload = peer.reserve(size + ranges);
   if (payload == nullptr) return false;

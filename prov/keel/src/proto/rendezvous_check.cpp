@@ -92,7 +92,7 @@ void Rendezvous::ask_again(End& sink) noexcept {
   }
   sink.forget_remote();
   sink.in_checked.unlink();
-  sink.is_redone = true;
+  sink.has_failed_check = true;
   sink.takes_early = false;
   ask_for(sink, {0, sink.size});
 }

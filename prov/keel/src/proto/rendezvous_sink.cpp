@@ -105,7 +105,7 @@ void Rendezvous::begin_sink(End& sink, const CheckedRts& rts, Age age) noexcept 
 void Rendezvous::plan(End& sink, Transfer transfer, RemoteBuffer source) const noexcept {
   memory::HugePages* pages = protocols_.huge_pages;
   const bool is_huge =
-      pages != nullptr && pages->has_moved(Range::of(sink.request.data.front(), sink.size));
+      pages != nullptr && pages->is_collapsed(Range::of(sink.request.data.front(), sink.size));
   sink.plan = sink.request.peer->link->direct->plan_copy(sink.size, {transfer, is_huge}, source);
 }
 
@@ -174,7 +174,7 @@ bool Rendezvous::send_cts(End& sink) noexcept {
   if (sink.partner) {
     PacketHeader header = make_header(Kind::cts, *sink.partner);
     if (sink.takes_early) header.flags = kTakesEarly;
-    if (sink.is_redone) header.flags = kRedone;
+    if (sink.has_failed_check) header.flags = kRedone;
     if (!request.peer->try_send(header, {&cts, sizeof cts}, {0, sizeof cts})) return false;
   } else if (!send_opening(sink, Kind::read_cts, &cts, sizeof cts)) {
     return false;

@@ -18,7 +18,7 @@ Attempt Rendezvous::start_send(Request& request) {
     return Attempt::no_credit;
   }
   // The RTS of a call that has no completion must leave within that call.
-  if (request.is_silent() && peer.reserve(sizeof(Rts)) == nullptr) return Attempt::no_room;
+  if (request.has_no_completion() && peer.reserve(sizeof(Rts)) == nullptr) return Attempt::no_room;
   reserve();
   request.keep_operands();
   peer.flow.spend(cost);

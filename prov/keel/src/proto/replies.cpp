@@ -25,7 +25,7 @@ Request& Replies::pop(Peer& peer) noexcept {
     return peer.reject("a reply that fits no request");
   Request& request = pop(peer);
   if (status != Status::ok) {
-    OneSidedRma::note_refusal(peer);
+    OneSidedRma::forget_lapsed_keys(peer);
     return protocols_.completions.fail(request, status_error(status));
   }
   // Once the endpoint is closing, the application may have freed the buffer.

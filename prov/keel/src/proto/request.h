@@ -137,7 +137,7 @@ struct RendezvousEnd {
   // The sink has overwritten the sampled words of its buffer; see memory/samples.h.
   bool is_spoiled = false;
   // The sink's check of the samples has failed, so the bytes come again in packets.
-  bool is_redone = false;
+  bool has_failed_check = false;
 
   // The source of an RMA read that sends or writes the bytes. It gets no CTS and no FIN.
   bool is_pushed_read() const { return purpose == Purpose::peer_rma && !is_pulled; }
@@ -278,10 +278,10 @@ struct alignas(64) Request : match::Posted {
   // The bytes that its reply will bring.
   size_t reply_size() { return kind() != Kind::message ? rma().result.size() : 0; }
   // An inject has no completion, so its caller may never poll again.
-  bool is_silent() const { return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT; }
+  bool has_no_completion() const { return (flags & (FI_INJECT | FI_COMPLETION)) == FI_INJECT; }
   // A silent message that asks for no completion level either, and so is over when it is accepted.
   bool is_inject() const {
-    return is_silent() && kind() == Kind::message &&
+    return has_no_completion() && kind() == Kind::message &&
            (flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE)) == 0;
   }
 

@@ -156,7 +156,7 @@ void Rma::refuse(Peer& peer, Status status) {
 }
 
 inline void Rma::require_room_to_report(const PacketHeader& header) const {
-  if ((header.flags & kHasData) != 0 && protocols_.completions.has_backlog())
+  if ((header.flags & kHasData) != 0 && protocols_.completions.has_unreported())
     throw std::bad_alloc();
 }
 

@@ -92,7 +92,7 @@ void Rx::fail(Request& receive, const Error& cause) noexcept {
 void Rx::fail_receives_from(Peer& peer, const Error& cause) noexcept {
   for (Queues& queues : queues_) {
     auto& posted = queues.posted.all();
-    for (auto each = posted.begin(); each != posted.end() && peer.rx.is_named();)
+    for (auto each = posted.begin(); each != posted.end() && peer.rx.has_directed_receives();)
       if (auto& receive = static_cast<Request&>(*each++); source_of(receive) == &peer)
         fail(receive, cause);
   }
@@ -121,7 +121,7 @@ bool Rx::may_await(const Peer& peer) noexcept {
       if (++seen == kReceivesSeen) break;
     }
   }
-  return has_missed_peek_ || peer.rx.is_named();
+  return has_missed_peek_ || peer.rx.has_directed_receives();
 }
 
 void Rx::note_time(Nanos time, Nanos posted) noexcept {

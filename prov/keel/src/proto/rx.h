@@ -32,7 +32,7 @@ class Rx {
  public:
   class PeerState {
    public:
-    bool is_named() const { return directed_receives_ != 0; }
+    bool has_directed_receives() const { return directed_receives_ != 0; }
     bool has_unmatched_rts() const { return unmatched_rts_ != 0; }
 
    private:
@@ -83,8 +83,8 @@ class Rx {
   // Visits the peer's messages, claimed or not, whose payload is still at the peer. `visit` may
   // fetch each.
   void each_rts(Peer& peer, auto visit) {
-    for (auto each = announced_.lower_bound({&peer, RequestId{}});
-         each != announced_.end() && each->first.first == &peer;)
+    for (auto each = rts_by_id_.lower_bound({&peer, RequestId{}});
+         each != rts_by_id_.end() && each->first.first == &peer;)
       visit(*(each++)->second);
   }
   // The messages of a peer that has failed must not ask its successor for their payload.
@@ -153,6 +153,7 @@ class Rx {
   UnexpectedMessage& keep(Peer& peer, const PacketHeader& header, size_t size,
                           UnexpectedMessage::Form form);
   Request& receive_for(const ReceiveCall& call, const UnexpectedMessage& message);
+  void take_unexpected(const ReceiveCall& call, UnexpectedMessage& message);
   void forget_rts(const UnexpectedMessage& message, RequestId id) noexcept;
   void destroy(UnexpectedMessage& message) noexcept;
 
@@ -163,7 +164,7 @@ class Rx {
   uint32_t second_ = 0;
   std::multimap<void*, UnexpectedMessage*> claimed_;
   // The messages that have the form of an RTS. A faulty peer may use an id twice.
-  std::multimap<std::pair<const Peer*, RequestId>, UnexpectedMessage*> announced_;
+  std::multimap<std::pair<const Peer*, RequestId>, UnexpectedMessage*> rts_by_id_;
 };
 
 }  // namespace keel::proto

@@ -53,20 +53,20 @@ UnexpectedMessage& Rx::keep_eager(Peer& peer, const PacketHeader& header) {
 
 UnexpectedMessage& Rx::keep_rts(Peer& peer, const PacketHeader& header, const Rts& rts) {
   // The map's node is allocated first, since nothing may fail once the message is kept.
-  decltype(announced_) entry{{{&peer, rts.source}, nullptr}};
+  decltype(rts_by_id_) entry{{{&peer, rts.source}, nullptr}};
   UnexpectedMessage& message = keep(peer, header, rts.size, Form::rts);
   message.kept = {rts.source, rts.buffer, peer.links_ended, header.length};
   ++peer.rx.unmatched_rts_;
   entry.begin()->second = &message;
-  announced_.merge(entry);
+  rts_by_id_.merge(entry);
   return message;
 }
 
 void Rx::forget_rts(const UnexpectedMessage& message, RequestId id) noexcept {
   --message.peer().rx.unmatched_rts_;
-  auto entry = announced_.lower_bound({&message.peer(), id});
+  auto entry = rts_by_id_.lower_bound({&message.peer(), id});
   while (entry->second != &message) ++entry;
-  announced_.erase(entry);
+  rts_by_id_.erase(entry);
 }
 
 void Rx::make_room_to_fetch(UnexpectedMessage& message) {
@@ -77,8 +77,8 @@ void Rx::make_room_to_fetch(UnexpectedMessage& message) {
 }
 
 UnexpectedMessage* Rx::find_rts(Peer& peer, RequestId id) noexcept {
-  const auto found = announced_.find({&peer, id});
-  return found != announced_.end() && found->second->is_claimed == 0 ? found->second : nullptr;
+  const auto found = rts_by_id_.find({&peer, id});
+  return found != rts_by_id_.end() && found->second->is_claimed == 0 ? found->second : nullptr;
 }
 
 void Rx::drop_cancelled(UnexpectedMessage& message) noexcept {
@@ -105,13 +105,17 @@ Request& Rx::receive_for(const ReceiveCall& call, const UnexpectedMessage& messa
   return receive;
 }
 
+void Rx::take_unexpected(const ReceiveCall& call, UnexpectedMessage& message) {
+  Request& receive = receive_for(call, message);
+  queues_for(call).unexpected.remove(message);
+  deliver(message, receive);
+}
+
 void Rx::post(const ReceiveCall& call) {
   if ((call.flags & FI_MULTI_RECV) != 0) {
     post_multi(call);
   } else if (UnexpectedMessage* message = find_message(call)) {
-    Request& receive = receive_for(call, *message);
-    queues_for(call).unexpected.remove(*message);
-    return deliver(*message, receive);
+    return take_unexpected(call, *message);
   } else {
     enlist(call);
   }
@@ -157,9 +161,7 @@ void Rx::peek(const ReceiveCall& call) {
     return;
   }
   if ((call.flags & FI_DISCARD) != 0) {
-    Request& receive = receive_for(call, *message);
-    queues_for(call).unexpected.remove(*message);
-    return deliver(*message, receive);
+    return take_unexpected(call, *message);
   }
   // The claim's node is allocated first, since nothing may fail once the peek is reported.
   decltype(claimed_) claim;

@@ -45,7 +45,7 @@ int Tx::submit(Request& request) {
 // and its client wants to know.
 int Tx::refuse(Request& request) noexcept {
   const Peer& peer = *request.peer;
-  if (request.is_silent() && !peer.drops_injects()) return -peer.failure.code();
+  if (request.has_no_completion() && !peer.drops_injects()) return -peer.failure.code();
   if (request.is_inject()) {
     ++protocols_.stats.injects_dropped;
     protocols_.completions.complete(request);
@@ -68,9 +68,9 @@ inline int Tx::accept(Request& request) {
   const size_t size = request.entry.len;
   if (!state.queued_.empty() || start(request) != Attempt::started) {
     // An accepted inject must be on its way. It fits in one packet, so none of it has been sent.
-    if (request.is_silent() || state.unsent_count_ >= queue_limit_) {
+    if (request.has_no_completion() || state.unsent_count_ >= queue_limit_) {
       KEEL_ASSERT(request.sent == 0);
-      protocols_.nudges.note_refusal(peer);
+      protocols_.nudges.note_eagain(peer);
       return -FI_EAGAIN;
     }
     request.keep_operands();
@@ -202,7 +202,7 @@ void Tx::drop_unsent(Peer& peer) noexcept {
   PeerState& state = peer.tx;
   RequestQueue injects;
   for (auto each = state.queued_.begin(); each != state.queued_.end();)
-    if (Request& request = *each++; request.is_silent()) move_to(injects, request);
+    if (Request& request = *each++; request.has_no_completion()) move_to(injects, request);
   fail_unsent(peer, Error(FI_ECANCELED));
   state.unsent_count_ = injects.size();
   state.queued_.swap(injects);

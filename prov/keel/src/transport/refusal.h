@@ -35,6 +35,11 @@ inline bool is_final(Refusal refusal) { return refusal >= Refusal::wrong_endpoin
 // What the acceptor logs, and what the initiator's operations fail with.
 Error explain(Refusal refusal) noexcept;
 
+// Why a link ends after its peer's goodbye.
+inline Error peer_has_closed() noexcept { return {FI_ESHUTDOWN, "the peer closed its endpoint"}; }
+// Why an acceptor does not adopt a link.
+inline Error peer_is_given_up() noexcept { return {FI_ECONNABORTED, "it has been given up"}; }
+
 struct Refused : Error {
   explicit Refused(Refusal why) : Error(explain(why)), refusal(why) {}
   Refusal refusal;

@@ -108,14 +108,15 @@ constexpr uint8_t kQuestionMark = 0x80;
 
 class Transport;
 
-// The worker, as its transports see it. They call it from `connect`, `poll`, `service` and `tick`.
+// The worker, as its transports see it. They call it from `connect`, `poll`, `handle_events` and
+// `tick`.
 class LinkOwner {
  public:
   // Throws std::bad_alloc.
   virtual Admission admit(Transport& transport, const Address& initiator, Intent intent) = 0;
   // Whether the transport must first check who answers at the initiator's socket address. A server
   // identifies a client by that address, but has only the client's word for it.
-  virtual bool doubts_address(const Address& initiator) noexcept = 0;
+  virtual bool must_verify_address(const Address& initiator) noexcept = 0;
   // Offers a link that a peer opened, just after `admit`. False if that peer has been given up.
   virtual bool adopt(Transport& transport, Link& link) noexcept = 0;
   // The link's `remote` is now the peer's full address, even if it began as a service.
@@ -141,7 +142,7 @@ class LinkOwner {
   virtual bool counts_remote_access() noexcept = 0;
   // An incoming connection has to wait for a shortage of ours. Repeated at each tick while the
   // shortage lasts.
-  virtual void cannot_accept(const Error& cause) noexcept = 0;
+  virtual void note_shortage(const Error& cause) noexcept = 0;
   // Takes a question from keel-info. Takes over `socket` too, unless it refuses or throws.
   virtual Refusal take_question(std::span<const std::byte> question, UniqueFd& socket) = 0;
   // The transport's quota has more room, or more initiators that wait.
@@ -175,7 +176,7 @@ struct TransportContext {
   const AuthKey& auth_key;
   Clock clock;
   Stats& stats;
-  // For the descriptors that call for `service`.
+  // For the descriptors that call for `handle_events`.
   EventSet& events;
   // Like `events`, for descriptors that a peer's nudge or handshake makes readable, and ordinary
   // traffic does not. They also wake the thread of asynchronous progress.
@@ -203,6 +204,7 @@ class Transport {
   virtual bool takes_overflow() const noexcept { return true; }
   // The largest packet that its links take, if they can break. Otherwise 0.
   virtual uint32_t replay_limit() const noexcept { return 0; }
+  bool can_break() const noexcept { return replay_limit() != 0; }
   // Where this transport listens, if Address has no room to say so. Peers learn it from the hello.
   virtual Ip spare_ip() const noexcept { return {}; }
   // Null if it can have any number of links.
@@ -221,7 +223,7 @@ class Transport {
     throw Error(FI_ENOSYS);
   }
 
-  // A transport that accepts peers in `service` may return false while it has no links.
+  // A transport that accepts peers in `handle_events` may return false while it has no links.
   virtual bool needs_polls() const noexcept { return true; }
   // Delivers what has arrived. Returns how much happened.
   virtual unsigned poll() noexcept = 0;
@@ -234,7 +236,7 @@ class Transport {
   // What the last poll cost beyond a quick poll, in units of a quick poll, which only reads memory.
   virtual unsigned extra_poll_cost() const noexcept { return 0; }
   // Handles the descriptors that are readable.
-  virtual void service() noexcept = 0;
+  virtual void handle_events() noexcept = 0;
   // Once per clock tick while the application polls.
   virtual void tick() noexcept = 0;
   // Whether `tick` has work that no descriptor will announce.

@@ -41,7 +41,7 @@ class RoguePeer final : public tcp::Socket::Handler {
     for (int turn = 0; turn < 2 && refusal == Refusal::none; ++turn) {
       line_->speak();
       // This has the worker look at its descriptors now, and not at its next tick.
-      while (!(refusal = line_->hear())) worker_.transports().back().transport->service();
+      while (!(refusal = line_->hear())) worker_.transports().back().transport->handle_events();
     }
   }
 

@@ -110,6 +110,29 @@ TEST(a_cycle_is_no_deadlock_while_anything_can_end_it) {
             "for rank 1 (node1, pid 101), which is running, but cut off");
 }
 
+TEST(work_between_polls_makes_a_cycle_only_a_standstill) {
+  MadeUp job(2, 1);
+  job.ring();
+  job[1].summary.waited = job[1].summary.worked = kSecond / 2;
+  CHECK_HAS(job.answer(), "standstill: rank 0 -> 1 -> 0");
+}
+
+TEST(a_wait_for_anyone_is_a_deadlock_only_if_all_ranks_are_known_and_none_runs) {
+  MadeUp job(3, 1);
+  job.receives(0, -1);
+  job.receives(1, 0);
+  job.receives(2, 0);
+  CHECK_HAS(job.answer(), "deadlock: nothing is on its way to ranks 0-2");
+  job[0].summary.ranks = 4;
+  CHECK_HAS(job.answer(), "ranks 0-2 wait in a receive with tag 42 for anyone, perhaps");
+  job.computes(1);
+  job[0].peers.push_back(
+      {.id = 3, .host = {"node2"}, .pid = 102, .rank = 2, .trouble = inspect::Trouble::closed});
+  job.all[2] = {};
+  job.all[2].silence = Silence::gone;
+  CHECK_HAS(job.shown(), "rank 0 waits in a receive with tag 42 for rank 1 ");
+}
+
 TEST(waits_within_a_node_of_mpich_are_inferred_and_said_to_be) {
   MadeUp job(8, 4, inspect::Mpi::mpich);
   CHECK_EQ(job.answer(), "all are in a call, and keel sees no traffic or wait");

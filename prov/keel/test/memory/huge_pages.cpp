@@ -71,8 +71,8 @@ TEST(a_block_gets_a_huge_page_only_once_it_has_been_used_much) {
   CHECK(block.pages.blocks_made() == 0 && block.kib_of("AnonHugePages:") == 0);
   block.use(10000);
   CHECK_EQ(block.pages.blocks_made(), can_have_huge_pages() ? 1 : 0);
-  CHECK(block.pages.has_moved(Range::of(block.data, kBlock)) == can_have_huge_pages() &&
-        !block.pages.has_moved(Range::of(block.data + kBlock, kBlock)));
+  CHECK(block.pages.is_collapsed(Range::of(block.data, kBlock)) == can_have_huge_pages() &&
+        !block.pages.is_collapsed(Range::of(block.data + kBlock, kBlock)));
   CHECK_EQ(block.kib_of("AnonHugePages:"), can_have_huge_pages() ? 2048 : 0);
   CHECK_EQ(block.kib_of("Rss:"), 2048);
   for (const std::byte* half : {block.data, block.data + kBlock / 2})

@@ -422,7 +422,7 @@ class SimTransport final : public Transport {
     if (std::exchange(has_quota_changed_, false)) in_keel([&] { context_.owner.quota_changed(); });
     return work;
   }
-  void service() noexcept override {}
+  void handle_events() noexcept override {}
   void tick() noexcept override {}
   bool needs_ticks() const noexcept override { return false; }
   void request_wakeups() noexcept override {}
@@ -513,7 +513,7 @@ class SimTransport final : public Transport {
         call = accept(*call) ? pending_.erase(call) : std::next(call);
       return true;
     } catch (const std::bad_alloc&) {
-      context_.owner.cannot_accept(Error(FI_ENOMEM));
+      context_.owner.note_shortage(Error(FI_ENOMEM));
       return false;
     }
   }

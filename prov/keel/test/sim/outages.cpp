@@ -251,7 +251,8 @@ TEST(a_hostile_count_or_association_id_is_refused) {
     CHECK_EQ(duo.b.stats().messages_received, is_honest ? 3 : 2);
   }
   BreakableDuo duo;
-  CHECK(duo.peer().say(association::control_header(association::Control::acknowledge, 99)));
+  CHECK(duo.peer().send_uncounted(
+      association::control_header(association::Control::acknowledge, 99)));
   duo.run_for(kSecond);
   CHECK_EQ(duo.b.stats().peers_lost, 1);
 }

@@ -43,7 +43,7 @@ void Transport::accept_pending() noexcept {
     }
   } catch (...) {
     accept_shortage_ = current_error();
-    context_.owner.cannot_accept(accept_shortage_);
+    context_.owner.note_shortage(accept_shortage_);
   }
 }
 
@@ -113,7 +113,7 @@ void Transport::authenticate(const Pending& pending, const Greeting& greeting) c
   if (Address::id_for(hello.claim) != hello.from.id) throw Refused(Refusal::not_its_address);
   if (is_same_user(pending, greeting.ring)) return;
   if (!pending.has_proof) throw Refused(Refusal::other_user);
-  if (context_.owner.doubts_address(hello.from) &&
+  if (context_.owner.must_verify_address(hello.from) &&
       (hello.from.node != context_.self.node ||
        Bootstrap::is_anothers_service(hello.from.port, pending.uid)))
     throw Refused(Refusal::not_its_address);
@@ -172,7 +172,7 @@ Link* Transport::link_for(const Pending& pending, const Hello& hello) {
   Link& link = new_link(hello.from);
   if (!context_.owner.adopt(*this, link)) {
     destroy(link);
-    throw Error(FI_ECONNABORTED, "it has been given up");
+    throw peer_is_given_up();
   }
   link.route_ = pending.route;
   connecting_.push_back(link);

@@ -98,8 +98,11 @@ void Bootstrap::listen_as_service(uint16_t port) {
 
 UniqueFd Bootstrap::claim_service(uint16_t port) {
   UniqueFd socket = open_socket();
-  if (SocketName(service_name(port)).bind(socket) == EADDRINUSE)
+  const int failure = SocketName(service_name(port)).bind(socket);
+  if (failure == EADDRINUSE)
     throw Error(FI_EADDRINUSE, format("another endpoint on this node has service %u", port));
+  // Where such sockets are denied, no other endpoint has the name either.
+  if (failure != 0 && is_shortage(Error(failure))) throw system_error("claim a service", failure);
   return socket;
 }
 

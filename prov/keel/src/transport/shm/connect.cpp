@@ -256,7 +256,7 @@ UniqueFd Transport::drop(Link& link) noexcept {
   return std::move(link.socket_);
 }
 
-void Transport::service() noexcept {
+void Transport::handle_events() noexcept {
   accept_pending();
   for (auto each = connecting_.begin(); each != connecting_.end();) await_answer(*each++);
 }

@@ -11,8 +11,8 @@ namespace {
 constexpr size_t kFewestDescriptors = 2;
 constexpr size_t kMostDescriptors = 3;
 
-struct Envelope {
-  Envelope(void* data, size_t size) : part{data, size} {
+struct SocketMessage {
+  SocketMessage(void* data, size_t size) : part{data, size} {
     header.msg_iov = &part;
     header.msg_iovlen = 1;
     header.msg_control = control;
@@ -78,7 +78,7 @@ void send_challenge(int socket, const Challenge& challenge) {
 }
 
 void send_hello(int socket, const Hello& hello, int ring, int shared, int bounce) {
-  Envelope envelope(const_cast<Hello*>(&hello), sizeof hello);
+  SocketMessage envelope(const_cast<Hello*>(&hello), sizeof hello);
   const int descriptors[kMostDescriptors] = {ring, shared, bounce};
   const size_t size = (bounce >= 0 ? kMostDescriptors : kFewestDescriptors) * sizeof(int);
   envelope.header.msg_controllen = CMSG_SPACE(size);
@@ -108,7 +108,7 @@ bool has_spare_descriptors(int descriptor, size_t count) {
 
 Receipt peek_hello(int socket, Greeting& greeting) {
   std::byte bytes[sizeof(Hello) + 1];
-  Envelope envelope(bytes, sizeof bytes);
+  SocketMessage envelope(bytes, sizeof bytes);
   const ssize_t size = receive_surely([&] {
     envelope.header.msg_controllen = sizeof envelope.control;
     return recvmsg(socket, &envelope.header, MSG_PEEK | MSG_CMSG_CLOEXEC);

@@ -65,7 +65,7 @@ void Link::check_liveness(Nanos time, bool awaited) noexcept {
   if (state != State::ready || is_to_self()) return;
   if (attention() == RingSegment::kReaderGone) return peer_left();
   if (is_receiving && peer_doorbell_->has_closed.load() != 0) fate = Fate::closed;
-  if (is_receiving && watch_ == Attention::parked && in_.has_packet())
+  if (is_receiving && watch_ == PollState::parked && in_.has_packet())
     transport_.start_polling(*this);
   size_t intervals = awaited || blocked_ ? 1 : 1 + transport_.link_count_ / kIdleProbesPerInterval;
   // A server's clients may die faster than these rare probes would find them, so a new link is
@@ -97,7 +97,7 @@ void Link::explain_departure() noexcept {
          : has_file_                      ? transport_.bootstrap_->fate_of(remote.id)
                                           : Fate::unknown;
   if (fate == Fate::closed) {
-    failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
+    failure = peer_has_closed();
   } else if (hello_sent_ && attention() == RingSegment::kReaderGone) {
     failure = {FI_ECONNRESET, "the peer dropped the link; its log says why"};
   } else {

@@ -83,7 +83,7 @@ class Link final : public keel::Link, public DirectIo {
 
  private:
   friend class Transport;
-  enum class Attention : uint8_t { busy, quiet, asked, parked };
+  enum class PollState : uint8_t { busy, quiet, asked, parked };
 
   uint32_t attention() const { return out_.segment()->attention.load(std::memory_order_relaxed); }
   // No fence separates a packet from this load, because one would halve the message rate. So the
@@ -123,7 +123,7 @@ class Link final : public keel::Link, public DirectIo {
   RingWriter out_;
   RingReader in_;
   // The state of the inbound ring. It is polled unless parked.
-  Attention watch_ = Attention::parked;
+  PollState watch_ = PollState::parked;
   // A reservation has failed since the endpoint last prepared to sleep.
   bool blocked_ = false;
   bool hello_sent_ = false;

@@ -111,14 +111,14 @@ unsigned Transport::poll() noexcept {
 }
 
 void Transport::start_polling(Link& link) noexcept {
-  if (link.watch_ == Link::Attention::parked) polled_.push_back(&link);
-  if (link.watch_ >= Link::Attention::asked) link.in_.segment()->attention.store(0);
-  link.watch_ = Link::Attention::busy;
+  if (link.watch_ == Link::PollState::parked) polled_.push_back(&link);
+  if (link.watch_ >= Link::PollState::asked) link.in_.segment()->attention.store(0);
+  link.watch_ = Link::PollState::busy;
 }
 
 void Transport::ask_for_attention(Link& link) noexcept {
   link.in_.segment()->attention.store(1U + link.doorbell_bit_);
-  link.watch_ = Link::Attention::asked;
+  link.watch_ = Link::PollState::asked;
 }
 
 void Transport::answer_doorbell() noexcept {
@@ -152,14 +152,14 @@ void Transport::tick() noexcept {
     });
 
   std::erase_if(polled_, [](Link* link) {
-    if (link->watch_ == Link::Attention::busy) {
-      link->watch_ = Link::Attention::quiet;
-    } else if (link->watch_ == Link::Attention::quiet) {
+    if (link->watch_ == Link::PollState::busy) {
+      link->watch_ = Link::PollState::quiet;
+    } else if (link->watch_ == Link::PollState::quiet) {
       ask_for_attention(*link);
     } else if (link->in_.segment()->knows_doorbell.load() != 0 && !link->in_.has_packet()) {
-      link->watch_ = Link::Attention::parked;
+      link->watch_ = Link::PollState::parked;
     }
-    return link->watch_ == Link::Attention::parked;
+    return link->watch_ == Link::PollState::parked;
   });
 }
 
@@ -167,7 +167,7 @@ void Transport::request_wakeups() noexcept {
   doorbell_->sleeping.store(1);
   if (asked_at_ && context_.clock.now() - *asked_at_ > kStoreLatency) asked_at_.reset();
   for (Link* link : polled_) {
-    if (link->watch_ == Link::Attention::asked) continue;
+    if (link->watch_ == Link::PollState::asked) continue;
     ask_for_attention(*link);
     asked_at_ = context_.clock.now();
   }
@@ -183,7 +183,7 @@ bool Transport::has_packets() const noexcept {
 bool Transport::can_sleep() noexcept {
   // That poll may also have admitted a peer, which has not been asked to wake us.
   bool is_idle = !has_packets() && std::ranges::all_of(polled_, [](const Link* link) {
-    return link->watch_ == Link::Attention::asked;
+    return link->watch_ == Link::PollState::asked;
   });
   each_link([&](Link& link) {
     if (!std::exchange(link.blocked_, false)) return;

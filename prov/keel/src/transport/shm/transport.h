@@ -43,7 +43,7 @@ class Transport final : public keel::Transport {
     return true;
   }
   bool has_closing_links() const noexcept { return !closing_.empty(); }
-  void service() noexcept override;
+  void handle_events() noexcept override;
   // Retries handshakes, and stops polling quiet rings.
   void tick() noexcept override;
   bool needs_ticks() const noexcept override {
@@ -107,7 +107,7 @@ class Transport final : public keel::Transport {
     if (packets < budget && link.in_.has_packet())
       packets += deliver_any(link, sink, budget - packets);
     if (packets != 0) link.in_.release();
-    if (link.watch_ != Link::Attention::busy) [[unlikely]]
+    if (link.watch_ != Link::PollState::busy) [[unlikely]]
       start_polling(link);
     if (link.in_.segment()->wants_space.load(std::memory_order_relaxed) != 0) [[unlikely]]
       announce_space(link);

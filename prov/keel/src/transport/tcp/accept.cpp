@@ -7,8 +7,9 @@
 namespace keel::tcp {
 namespace {
 
-// The limits of `silent_` and `challenged_`. Beyond either, the oldest connection is dropped, and a
-// real initiator connects again. There is no deadline, since a real initiator may be computing.
+// The limits of `awaiting_hello_` and `challenged_`. Beyond either, the oldest connection is
+// dropped, and a real initiator connects again. There is no deadline, since a real initiator may be
+// computing.
 constexpr size_t kMostSilent = 32;
 constexpr size_t kMostChallenged = 256;
 constexpr unsigned kAcceptsPerTurn = 32;
@@ -35,18 +36,18 @@ void Listener::take_spare() {
 unsigned Listener::on_ready(uint32_t /*events*/) noexcept {
   is_short_ = false;
   if (transport_.context.clock.coarse_now() < short_until_)
-    transport_.context.owner.cannot_accept(shortage_);
+    transport_.context.owner.note_shortage(shortage_);
   for (unsigned count = 0; count < kAcceptsPerTurn; ++count) {
     try {
       if (!accept()) break;
     } catch (...) {
-      if (!silent_.empty()) {
-        drop(silent_.front());
+      if (!awaiting_hello_.empty()) {
+        drop(awaiting_hello_.front());
         continue;
       }
       if (transport_.nudger.give_way() || std::exchange(spare_, {})) continue;
       is_short_ = true;
-      transport_.context.owner.cannot_accept(current_error());
+      transport_.context.owner.note_shortage(current_error());
       break;
     }
   }
@@ -69,17 +70,17 @@ bool Listener::accept() {
   }
   pending.line.socket = std::make_unique<Socket>(transport_.sockets, std::move(stream), pending);
   pending.place = fresh.begin();
-  silent_.splice(silent_.end(), fresh);
+  awaiting_hello_.splice(awaiting_hello_.end(), fresh);
   answer(pending);
-  if (silent_.size() > kMostSilent) {
+  if (awaiting_hello_.size() > kMostSilent) {
     ++transport_.stats().tcp_refused_calls;
-    drop(silent_.front());
+    drop(awaiting_hello_.front());
   }
   return true;
 }
 
 void Listener::drop(Pending& pending) noexcept {
-  (pending.is_challenged ? challenged_ : silent_).erase(pending.place);
+  (pending.is_challenged ? challenged_ : awaiting_hello_).erase(pending.place);
   regain_spare();
 }
 
@@ -99,7 +100,7 @@ unsigned Listener::answer(Pending& pending) noexcept {
     cause = current_error();
     verdict = is_shortage(cause) ? Refusal::busy : Refusal::unwelcome;
     if (is_shortage(cause)) {
-      transport_.context.owner.cannot_accept(shortage_ = cause);
+      transport_.context.owner.note_shortage(shortage_ = cause);
       short_until_ = transport_.context.clock.coarse_now() + kLongestRetry;
     }
   }
@@ -141,14 +142,14 @@ std::optional<Refusal> Listener::converse(Pending& pending) {
     Address peer = pending.line.handshake.peer();
     // As an address vector would have it. Hosts that are containers of one machine share a node.
     if (peer.has(Address::kNamed)) peer.node = Address::of_service(peer.ip, 0).node;
-    if (pending.check || transport_.context.owner.doubts_address(peer))
+    if (pending.check || transport_.context.owner.must_verify_address(peer))
       refusal = check_address(pending, peer);
     return refusal == Refusal::none ? admit(pending.line, peer) : refusal;
   }
   take_spare();
   short_until_ = 0;
   pending.line.speak();
-  challenged_.splice(challenged_.end(), silent_, pending.place);
+  challenged_.splice(challenged_.end(), awaiting_hello_, pending.place);
   pending.is_challenged = true;
   if (challenged_.size() > kMostChallenged) drop(challenged_.front());
   return {};
@@ -211,7 +212,7 @@ Refusal Listener::admit(Line& line, const Address& peer) {
     link->rail = line.handshake.intent().rail;
     if (!context.owner.adopt(transport_, *link)) {
       transport_.destroy(*link);
-      throw Error(FI_ECONNABORTED, "it has been given up");
+      throw peer_is_given_up();
     }
   }
   try {

@@ -29,7 +29,7 @@ class Listener final : public Socket::Handler {
     bool is_challenged = false;
     // Our own connection to the address that the initiator has stated, while `check_address` runs.
     std::optional<Line> check;
-    // Its position in `challenged_` if `is_challenged`, and otherwise in `silent_`.
+    // Its position in `challenged_` if `is_challenged`, and otherwise in `awaiting_hello_`.
     std::list<Pending>::iterator place;
   };
 
@@ -45,7 +45,7 @@ class Listener final : public Socket::Handler {
   Transport& transport_;
   Socket socket_;
   // Connections that have yet to send a good hello, oldest first.
-  std::list<Pending> silent_;
+  std::list<Pending> awaiting_hello_;
   // Connections that have been sent the challenge, oldest first.
   std::list<Pending> challenged_;
   // A descriptor that is closed to accept an initiator when no other is left. A shortage fails

@@ -42,7 +42,7 @@ unsigned Link::receive() noexcept {
   for (unsigned reads = 0; reads < kReadsPerTurn && state == State::ready && !has_undelivered_;
        ++reads) {
     if (!transport_.buffers_.fill(in_)) {
-      transport_.context.owner.cannot_accept(Error(FI_ENOMEM));
+      transport_.context.owner.note_shortage(Error(FI_ENOMEM));
       has_undelivered_ = true;
       break;
     }
@@ -185,7 +185,7 @@ void Link::on_frame(const Frame& frame) noexcept {
       return on_seal(frame.span.size);
     case FrameType::goodbye:
       fate = Fate::closed;
-      return abort({FI_ESHUTDOWN, "the peer closed its endpoint"});
+      return abort(peer_has_closed());
     default:
       return reject("a frame of an unknown type");
   }

@@ -13,14 +13,14 @@ namespace {
 constexpr unsigned kLowerUp = 1 << 16;
 
 auto merit_of(const Interface& interface) {
-  return std::tuple(Routes::problem_of(interface).empty(), !Routes::is_side_door(interface),
+  return std::tuple(Routes::problem_of(interface).empty(), !Routes::is_bridge_or_tunnel(interface),
                     (interface.flags & (IFF_RUNNING | kLowerUp)) != 0, interface.ip.is_v4(),
                     interface.megabits);
 }
 
 }  // namespace
 
-bool Routes::is_side_door(const Interface& interface) {
+bool Routes::is_bridge_or_tunnel(const Interface& interface) {
   constexpr std::string_view kNames[] = {"docker", "br-",  "virbr", "lxc",  "lxd",      "podman",
                                          "cni",    "cali", "kube",  "vbox", "vmnet",    "flannel",
                                          "tun",    "tap",  "wg",    "zt",   "tailscale"};
@@ -85,7 +85,7 @@ void Routes::advertise(Address& self, int family) const {
                        [&](const Interface& each) { return is_allowed(each); });
   if (allowed.size() >= Address::kMostIps)
     std::stable_partition(allowed.begin() + 1, allowed.end(), [](const Interface& each) {
-      return each.is_lively && !is_side_door(each);
+      return each.has_neighbours && !is_bridge_or_tunnel(each);
     });
   for (const Interface& each : allowed)
     if (family == AF_INET6 && !each.ip.is_v4()) self.add_ip(each.ip);
@@ -96,10 +96,10 @@ void Routes::advertise(Address& self, int family) const {
 // An interface with no carrier is included, since its cable may yet be mended.
 bool Routes::suits_rails(const Interface& interface) const {
   if (!only_.is_unspecified() || !is_allowed(interface)) return false;
-  return !list_.empty() || (!is_side_door(interface) &&
+  return !list_.empty() || (!is_bridge_or_tunnel(interface) &&
                             std::ranges::none_of(interfaces_, [&](const Interface& other) {
                               return interface.megabits != 0 && is_allowed(other) &&
-                                     !is_side_door(other) &&
+                                     !is_bridge_or_tunnel(other) &&
                                      other.megabits > kFarSlower * interface.megabits;
                             }));
 }
@@ -128,7 +128,7 @@ std::vector<Ip> Routes::towards(const Address& peer) const {
   if (!peer.may_be_on(this_node())) std::erase_if(ips, [&](const Ip& ip) { return is_own(ip); });
   const auto promise = [&](const Ip& ip) {
     return std::tuple(!is_own(ip), std::ranges::any_of(interfaces_, [&](const Interface& each) {
-      return problem_of(each).empty() && !is_side_door(each) && each.has_in_subnet(ip);
+      return problem_of(each).empty() && !is_bridge_or_tunnel(each) && each.has_in_subnet(ip);
     }));
   };
   std::stable_sort(ips.begin(), ips.end(),

@@ -17,7 +17,7 @@ class Routes {
   // Why an interface is not given out, or nothing.
   static std::string_view problem_of(const Interface& interface);
   // Bridges for guests, and tunnels. They seldom lead to another host, and never fast.
-  static bool is_side_door(const Interface& interface);
+  static bool is_bridge_or_tunnel(const Interface& interface);
 
   // Unspecified for all addresses.
   const Ip& listening_ip() const { return only_; }

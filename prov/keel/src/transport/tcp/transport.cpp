@@ -104,7 +104,7 @@ unsigned Transport::scan() noexcept {
   sockets.each_ready([&](Socket& socket, uint32_t events) {
     if (auto* link = dynamic_cast<Link*>(socket.handler)) note_traffic(*link);
     // A new connection may be only a nudge for what has just been read, so after other work the
-    // listener is left to `service`.
+    // listener is left to `handle_events`.
     if (work == 0 || socket.handler != &listener_) work += socket.handler->on_ready(events);
   });
   return work;
@@ -149,7 +149,7 @@ unsigned Transport::extra_poll_cost() const noexcept {
 }
 
 // Links are left to the next poll, to which epoll reports the same events again.
-void Transport::service() noexcept {
+void Transport::handle_events() noexcept {
   hurry();
   sockets.each_ready([](Socket& socket, uint32_t events) {
     if (dynamic_cast<Link*>(socket.handler) == nullptr) socket.handler->on_ready(events);

@@ -26,7 +26,7 @@ class Transport final : public keel::Transport {
   bool needs_polls() const noexcept override { return !links_.empty(); }
   unsigned poll() noexcept override;
   unsigned extra_poll_cost() const noexcept override;
-  void service() noexcept override;
+  void handle_events() noexcept override;
   void tick() noexcept override;
   bool needs_ticks() const noexcept override { return !timed_.empty() || listener_.is_short(); }
   void hurry() noexcept override { polls_until_scan_ = 0; }

@@ -51,8 +51,12 @@ void Transport::on_request(const CmEvent& event) {
   } catch (const std::bad_alloc&) {
     // It is refused.
   }
-  const Hello hello = own_hello(nullptr, Refusal::busy);
-  rdma_reject(event.id, &hello, sizeof hello);
+  reject(event.id, Refusal::busy);
+}
+
+void Transport::reject(rdma_cm_id* request, Refusal why) {
+  const Hello hello = own_hello(nullptr, why);
+  rdma_reject(request, &hello, sizeof hello);
 }
 
 void Transport::accept_pending() {
@@ -81,8 +85,7 @@ bool Transport::answer(Pending& pending) {
   }
   if (!refusal) return false;
   if (*refusal == Refusal::none || *refusal == Refusal::challenge) return true;
-  const Hello hello = own_hello(nullptr, *refusal);
-  rdma_reject(pending.id.get(), &hello, sizeof hello);
+  reject(pending.id.get(), *refusal);
   return true;
 }
 
@@ -122,7 +125,7 @@ Refusal Transport::authenticate(Pending& pending) {
 std::optional<Refusal> Transport::admit(Pending& pending) {
   if (!pending.key) {
     if (const Refusal refusal = authenticate(pending); refusal != Refusal::none) return refusal;
-    if (context_.owner.doubts_address(pending.peer)) begin_address_check(pending);
+    if (context_.owner.must_verify_address(pending.peer)) begin_address_check(pending);
   }
   if (pending.check) return {};
   if (pending.verdict_on_address == Refusal::busy) return Refusal::busy;
@@ -156,8 +159,7 @@ std::optional<Refusal> Transport::admit(Pending& pending) {
     try {
       link->open_queue_pair();
       if (!context_.owner.adopt(*this, *link))
-        context_.owner.is_closing() ? throw Refused(Refusal::closing)
-                                    : throw Error(FI_ECONNABORTED, "it has been given up");
+        context_.owner.is_closing() ? throw Refused(Refusal::closing) : throw peer_is_given_up();
     } catch (...) {
       destroy(*link);
       if (!budget_.quota.has_vacancy()) return lacks_room;
@@ -209,8 +211,7 @@ void Transport::abandon_acceptance(Link& link, const Error& cause, Refusal why) 
   } catch (...) {
     return close(link, current_error());
   }
-  const Hello refusal = own_hello(nullptr, why);
-  rdma_reject(link.id_.get(), &refusal, sizeof refusal);
+  reject(link.id_.get(), why);
   close(link, cause);
 }
 

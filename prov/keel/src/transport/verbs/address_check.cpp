@@ -29,7 +29,7 @@ void Transport::continue_address_check(Pending& pending, const CmEvent& event) n
       rdma_conn_param wanted{};
       wanted.private_data = &hello;
       wanted.private_data_len = sizeof hello;
-      wanted.qp_num = kNoQueuePair;
+      wanted.qp_num = kManagementQueuePair;
       if (rdma_connect(pending.check.get(), &wanted) == 0) return;
     }
     if (event.type == RDMA_CM_EVENT_REJECTED && event.status == kNoListener)

@@ -235,7 +235,7 @@ void Transport::request(Link& link) {
         key.proof_of(hello, link.awaits_challenge_ ? Digest() : link.last_proof_);
   }
   rdma_conn_param wanted = parameters(link, hello);
-  if (link.is_probe_) wanted.qp_num = kNoQueuePair;
+  if (link.is_probe_) wanted.qp_num = kManagementQueuePair;
   if (rdma_connect(link.id_.get(), &wanted) != 0)
     return on_failure(link, system_error("send a request").text());
   link.phase_ = Link::Phase::requested;

@@ -16,9 +16,9 @@ constexpr uint32_t kLeastWindow = 2;
 constexpr uint32_t kLargestWindow = 128;
 
 // The receiver's account of one sender.
-class Window {
+class CreditWindow {
  public:
-  explicit Window(uint32_t size) : size_(size), granted_(size), in_use_(size) {}
+  explicit CreditWindow(uint32_t size) : size_(size), granted_(size), in_use_(size) {}
 
   // The buffers that are set aside for the sender.
   uint32_t size() const { return size_; }

@@ -74,7 +74,7 @@ std::optional<Partition> Device::find_partition(std::optional<uint16_t> key) con
   return limited;
 }
 
-void Device::prove() {
+void Device::test_abilities() {
   const std::lock_guard guard(trial_mutex_);
   if (!abilities().were_tried) abilities_ = try_device(*this);
 }
@@ -138,7 +138,7 @@ std::string_view Device::obstacle() const {
 Device::Pinned Device::pin(Range range, unsigned rights, bool is_widened) {
   using namespace memory;
   try {
-    prove();
+    test_abilities();
   } catch (...) {
     return {nullptr, 0, current_error().code()};
   }

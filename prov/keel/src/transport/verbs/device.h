@@ -58,8 +58,8 @@ class Device final : public memory::Registrar {
 
   // Must come before the first queue pair or pinned buffer of the application's, and no sooner, so
   // that a job which has neither is spared the cost. Throws as try_device does.
-  void prove();
-  // All are false until `prove` has run.
+  void test_abilities();
+  // All are false until `test_abilities` has run.
   Abilities abilities() const { return abilities_.load(); }
   // How much the next work request moves of a transfer that has `left` bytes left.
   size_t next_piece(Access access, size_t left) const {

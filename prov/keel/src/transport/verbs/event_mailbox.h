@@ -45,7 +45,7 @@ class EventMailbox {
   // Any endpoint's thread may post here. No other lock is taken under it.
   std::mutex mutex_;
   std::vector<Event> events_;
-  Signal signal_;
+  EventFd signal_;
 };
 
 }  // namespace keel::verbs

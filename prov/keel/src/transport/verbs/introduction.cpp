@@ -6,7 +6,7 @@
 namespace keel::verbs {
 namespace {
 
-constexpr uint32_t kLargest24Bits = 0xffffff;
+constexpr uint32_t kLargest24Bits = RmaMark::kSequenceMask;
 constexpr size_t kSubnetPrefixBytes = 8;
 
 }  // namespace

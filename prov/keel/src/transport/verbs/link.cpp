@@ -177,7 +177,7 @@ void Link::submit(const WorkRequest& request, bool signalled) {
 
 // An empty write needs no key, no receive buffer and no help from the peer's process, and its
 // completion covers everything before it.
-Link::WorkRequest Link::marker(const Aftermath& aftermath) {
+Link::WorkRequest Link::marker(const OnCompletion& aftermath) {
   WorkRequest request;
   request.work.opcode = IBV_WR_RDMA_WRITE;
   request.work.send_flags = IBV_SEND_SIGNALED;
@@ -206,7 +206,7 @@ void Link::retire_through(uint64_t id, bool succeeded) {
       --buffers_held_;
     }
     if (!aftermaths_) continue;
-    const Aftermath aftermath = std::exchange(aftermaths_[slot], {});
+    const OnCompletion aftermath = std::exchange(aftermaths_[slot], {});
     if (aftermath.lease) transport_.device_.end_lease(aftermath.lease);
     if (aftermath.finished != nullptr && succeeded && !is_aborted) finish_transfer(aftermath);
   }
@@ -310,11 +310,11 @@ Direct Link::start_transfer(Access access, LocalBuffer local, RemoteBuffer remot
   Device& device = transport_.device_;
   if (state != State::ready || !make_waiting_room(device.count_pieces(access, local.size) + 1))
     return Direct::refused;
-  if (!aftermaths_) aftermaths_.reset(new (std::nothrow) Aftermath[kSlots]);
+  if (!aftermaths_) aftermaths_.reset(new (std::nothrow) OnCompletion[kSlots]);
   if (!aftermaths_) return Direct::refused;
   const Lease lease = device.lease(local, reads ? memory::kLocalWrite : memory::kLocalRead);
   if (!lease) return Direct::refused;
-  Aftermath aftermath{lease, finished, {}};
+  OnCompletion aftermath{lease, finished, {}};
   // Exposed memory cannot take a mark. A marker behind the read succeeds only if the read did.
   const bool needs_marker = reads && device.may_cut_reads_short() && local.is_exposed;
   if (reads && device.may_cut_reads_short() && !needs_marker)
@@ -337,7 +337,7 @@ Direct Link::start_transfer(Access access, LocalBuffer local, RemoteBuffer remot
 }
 
 // Once the endpoint is closing, the application may have freed the memory that has the mark.
-void Link::finish_transfer(const Aftermath& aftermath) {
+void Link::finish_transfer(const OnCompletion& aftermath) {
   LinkOwner& owner = transport_.context_.owner;
   if (!aftermath.mark || owner.is_closing() || !aftermath.mark.take_back(aftermath.finished)) {
     ++activity_;

@@ -81,7 +81,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   };
 
   // What ends with the last work request of a read or write.
-  struct Aftermath {
+  struct OnCompletion {
     Lease lease;
     // For LinkOwner::direct_finished.
     void* finished = nullptr;
@@ -91,7 +91,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   struct WorkRequest {
     ibv_send_wr work{};
     ibv_sge piece{};
-    Aftermath aftermath;
+    OnCompletion aftermath;
   };
 
   static constexpr size_t kSlots = kDeepestSendQueue + 1;
@@ -121,7 +121,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   void post_chain(ibv_send_wr& first, size_t count);
   [[gnu::cold, gnu::noinline]] void cannot_post(int failure);
   void make_send(ibv_send_wr& work, unsigned flags, std::optional<uint32_t> window_to_shut);
-  static WorkRequest marker(const Aftermath& aftermath);
+  static WorkRequest marker(const OnCompletion& aftermath);
   void post_marker();
   bool send_notice(Notice notice, bool is_solicited) noexcept;
   void post_notice(Notice notice, bool is_solicited) noexcept;
@@ -135,7 +135,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   void recall_credit() noexcept;
   Direct start_transfer(Access access, LocalBuffer local, RemoteBuffer remote_buffer,
                         void* finished);
-  void finish_transfer(const Aftermath& aftermath);
+  void finish_transfer(const OnCompletion& aftermath);
   void retire_through(uint64_t id, bool succeeded);
   void note_shut(uint32_t key) noexcept;
   void end_grant(KeyGrant& grant);
@@ -162,7 +162,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   // its request has ended.
   Buffer buffers_[kSlots];
   // Made at the first read or write, since most links have none.
-  std::unique_ptr<Aftermath[]> aftermaths_;
+  std::unique_ptr<OnCompletion[]> aftermaths_;
   List<KeyGrant> grants_;
   // The peer's key that the next packet gives back, or 0.
   uint64_t returned_key_ = 0;

@@ -80,7 +80,7 @@ void Link::recall_credit() noexcept {
 
 bool Link::replenish() noexcept {
   if (!inbox_->refill(state != State::closing)) return false;
-  Window& window = inbox_->window;
+  CreditWindow& window = inbox_->window;
   if (state != State::ready || has_said_goodbye_ || !(window.is_due() || owes_answer_)) return true;
   const uint32_t owed = window.owed();
   if (!send_notice({Notice::Type::credit, owed}, false)) return false;

@@ -73,7 +73,7 @@ void ReceivePool::grow(size_t count, size_t fewest) {
 size_t ReceivePool::post(List<Received>& records, ibv_qp* own_queue,
                          List<Received>* posted) noexcept {
   if (records.empty()) return 0;
-  const uint32_t number = own_queue != nullptr ? own_queue->qp_num : Received::kNoQueuePair;
+  const uint32_t number = own_queue != nullptr ? own_queue->qp_num : Received::kNotOwnQueue;
   size_t count = 0;
   ibv_recv_wr* first = nullptr;
   ibv_recv_wr** last = &first;
@@ -88,7 +88,7 @@ size_t ReceivePool::post(List<Received>& records, ibv_qp* own_queue,
                                            : ibv_post_srq_recv(shared_queue(), first, &rejected);
   auto end = records.end();
   for (; failure != 0 && rejected != nullptr; rejected = rejected->next, --count)
-    (--end)->queue_pair = Received::kNoQueuePair;
+    (--end)->queue_pair = Received::kNotOwnQueue;
   List<Received>& target = own_queue != nullptr ? *posted : shared_;
   target.splice(target.end(), records, records.begin(), end, count);
   return count;
@@ -136,7 +136,7 @@ void ReceivePool::share_among(size_t streaming_links) {
   fair_window_ = static_cast<uint32_t>(std::min<size_t>(kLeastWindow + share, kLargestWindow));
 }
 
-void ReceivePool::adjust(Window& window, bool streams) noexcept {
+void ReceivePool::adjust(CreditWindow& window, bool streams) noexcept {
   const uint32_t fair = surplus_ >= kLargestWindow ? kLargestWindow : fair_window_;
   const uint32_t wanted = streams ? std::min(2 * window.size(), kLargestWindow) : 0;
   surplus_ += window.size();
@@ -147,7 +147,7 @@ void ReceivePool::adjust(Window& window, bool streams) noexcept {
 
 Inbox::Inbox(ReceivePool& pool, size_t expected_peers) : pool_(pool) {
   if (pool.shared_queue() != nullptr) {
-    window = Window(pool.join_shared_queue(expected_peers));
+    window = CreditWindow(pool.join_shared_queue(expected_peers));
     return;
   }
   const size_t wanted = ReceivePool::link_cost(pool.device_, pool.stride_);
@@ -163,7 +163,7 @@ Inbox::Inbox(ReceivePool& pool, size_t expected_peers) : pool_(pool) {
     take_idle();
   }
   // An eighth is for notices.
-  window = Window(own_count_ - std::max(own_count_ / 8, 1U));
+  window = CreditWindow(own_count_ - std::max(own_count_ / 8, 1U));
 }
 
 Inbox::~Inbox() {
@@ -183,7 +183,7 @@ void Inbox::attach(ibv_qp& queue_pair) {
 
 void Inbox::detach() noexcept {
   queue_pair_ = nullptr;
-  for (Received& record : posted_) record.queue_pair = Received::kNoQueuePair;
+  for (Received& record : posted_) record.queue_pair = Received::kNotOwnQueue;
   spent_.splice(spent_.end(), posted_);
 }
 

@@ -34,8 +34,8 @@ struct Received {
   uint32_t length = 0;
   // The number of the queue pair that this buffer is posted to, if that pair has its own receive
   // queue.
-  uint32_t queue_pair = kNoQueuePair;
-  static constexpr uint32_t kNoQueuePair = UINT32_MAX;
+  uint32_t queue_pair = kNotOwnQueue;
+  static constexpr uint32_t kNotOwnQueue = UINT32_MAX;
 };
 
 class ReceivePool {
@@ -69,7 +69,7 @@ class ReceivePool {
   // `shared_`.
   size_t post(List<Received>& records, ibv_qp* own_queue, List<Received>* posted) noexcept;
   uint32_t join_shared_queue(size_t peers);
-  void adjust(Window& window, bool streams) noexcept;
+  void adjust(CreditWindow& window, bool streams) noexcept;
 
   Device& device_;
   // This pool's share of a counter that an endpoint's pools have in common.
@@ -121,7 +121,7 @@ class Inbox {
   // What `Received::queue_pair` must be for a completion of the queue pair `number`. Any other
   // value shows a completion that is left over from an earlier queue pair.
   uint32_t mark_of(uint32_t number) const {
-    return own_count_ != 0 ? number : Received::kNoQueuePair;
+    return own_count_ != 0 ? number : Received::kNotOwnQueue;
   }
   // The buffer of a completion, or null unless its `queue_pair` equals `mark`. The caller moves it
   // to another list.
@@ -130,7 +130,7 @@ class Inbox {
     if (record.queue_pair != mark) [[unlikely]]
       return nullptr;
     record.length = completion.byte_len;
-    record.queue_pair = Received::kNoQueuePair;
+    record.queue_pair = Received::kNotOwnQueue;
     return &record;
   }
   void recycle(Received& record, bool had_credit) noexcept;
@@ -146,7 +146,7 @@ class Inbox {
   void shrink() noexcept { pool_.adjust(window, false); }
   bool can_shrink() const { return own_count_ == 0 && window.size() > kLeastWindow; }
 
-  Window window{0};
+  CreditWindow window{0};
 
  private:
   ReceivePool& pool_;

@@ -63,8 +63,8 @@ QueuePair RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
 void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) {
   link_.enable(own, [&](ibv_qp_attr& wanted) {
     wanted.dest_qp_num = other;
-    wanted.rq_psn = (wanted.rq_psn + generation * kSequenceStride) & 0xffffff;
-    wanted.sq_psn = (wanted.sq_psn + generation * kSequenceStride) & 0xffffff;
+    wanted.rq_psn = (wanted.rq_psn + generation * kSequenceStride) & RmaMark::kSequenceMask;
+    wanted.sq_psn = (wanted.sq_psn + generation * kSequenceStride) & RmaMark::kSequenceMask;
     if (!is_target) wanted.qp_access_flags = 0;
     if (is_target && wanted.qp_state == IBV_QPS_RTR) peer_start_ = {other, wanted.rq_psn};
     if (!is_target && wanted.qp_state == IBV_QPS_RTR) mtu_ = 128U << wanted.path_mtu;

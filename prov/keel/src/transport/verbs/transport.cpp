@@ -354,7 +354,7 @@ unsigned Transport::reap() {
     // One more such poll must follow the moment at which the last completion was written.
     if ((!drained && waited < kClosePatience) || !std::exchange(link.drained_, true)) continue;
     if (!link.undelivered_.empty()) continue;
-    if (link.fate == Fate::closed) link.failure = {FI_ESHUTDOWN, "the peer closed its endpoint"};
+    if (link.fate == Fate::closed) link.failure = peer_has_closed();
     if (role_.is_spare && is_shortage(link.failure))
       link.failure = {FI_EHOSTUNREACH, link.failure.what()};
     if (link.rma_) link.served = link.rma_->served();
@@ -367,7 +367,7 @@ unsigned Transport::reap() {
   return reaped;
 }
 
-void Transport::service() noexcept {
+void Transport::handle_events() noexcept {
   if (queues_) queues_->acknowledge_wakeups();
   if (channel_) read_connection_events();
   device_.dispatch_events();

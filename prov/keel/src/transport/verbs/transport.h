@@ -57,7 +57,7 @@ class Transport final : public keel::Transport {
            queues_->completion_queue_count() == 1;
   }
   bool looks_idle() noexcept override;
-  void service() noexcept override;
+  void handle_events() noexcept override;
   void tick() noexcept override;
   bool needs_ticks() const noexcept override;
   void request_wakeups() noexcept override;
@@ -89,7 +89,7 @@ class Transport final : public keel::Transport {
   static constexpr int kRejectedByConsumer = 28;
   // For a request that is only to be rejected. It is the number of the management queue pair, which
   // no connection has.
-  static constexpr uint32_t kNoQueuePair = 1;
+  static constexpr uint32_t kManagementQueuePair = 1;
 
   // A peer's request that waits for a queue pair, or for an earlier link to go.
   struct Pending {
@@ -170,6 +170,7 @@ class Transport final : public keel::Transport {
   // In accept.cpp.
   void on_request(const CmEvent& event);
   void accept_pending();
+  void reject(rdma_cm_id* request, Refusal why);
   // Returns false if the request has to wait.
   bool answer(Pending& pending);
   Refusal authenticate(Pending& pending);

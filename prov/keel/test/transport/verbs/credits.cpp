@@ -12,7 +12,7 @@ namespace keel::verbs {
 TEST(a_sender_never_has_more_credit_than_buffers_and_is_never_left_without) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
-    Window window(kLeastWindow + random() % 8);
+    CreditWindow window(kLeastWindow + random() % 8);
     uint32_t credits = window.size();
     uint32_t unposted = 0;
     // A packet is 0, and anything else a surrender.
@@ -48,7 +48,7 @@ TEST(a_sender_never_has_more_credit_than_buffers_and_is_never_left_without) {
 }
 
 TEST(a_sender_that_oversteps_its_credit_is_caught) {
-  Window window(3);
+  CreditWindow window(3);
   CHECK(!window.surrendered(2) && window.charge() && window.charge() && window.charge() &&
         !window.charge());
 }
