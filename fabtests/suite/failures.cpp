@@ -102,12 +102,10 @@ void kill_at(uint64_t seed) {
              request.error_text.starts_with("peer 1: ");
     };
     endpoint.send(peer, out.data(), size, 0, request);
-    CHECK(endpoint.outcome(request) != 0 &&
-          names_peer());
+    CHECK(endpoint.outcome(request) != 0 && names_peer());
     const fi_msg_tagged unsent{nullptr, nullptr, 0, peer, 5, 0, &request, 0};
     endpoint.start("fi_trecvmsg", request, [&] { return fi_trecvmsg(handle, &unsent, FI_PEEK); });
-    CHECK(endpoint.outcome(request) != FI_ENOMSG &&
-          names_peer());
+    CHECK(endpoint.outcome(request) != FI_ENOMSG && names_peer());
     rank.reach(1);
     greet(endpoint, 2);
     rank.reach(2);

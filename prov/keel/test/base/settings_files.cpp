@@ -35,9 +35,8 @@ TEST(a_settings_file_reads_the_same_however_it_was_saved) {
   const std::string plain = "FI_KEEL_PEER_TIMEOUT=2 min\r\nFI_KEEL_SHM_DIR=/Run/a#b c\r\n";
   for (const std::string& text : std::initializer_list<std::string>{
            plain, "\xef\xbb\xbf" + plain, as_utf16(plain, false), as_utf16(plain, true),
-           "peer_timeout=2 MIN\rShm-Dir=/Run/a#b c",
-           "# a = 'b\n\n[keel]\n  ; c\n\tfi_keel_peer_timeout  =  2 min  # why\n   shm_dir = "
-           "/Run/a#b c ; so \n",
+           "peer_timeout=2 MIN\rShm-Dir=/Run/a#b c", "# a = 'b\n\n[keel]\n  ; c\n" + plain,
+           "\tfi_keel_peer_timeout  =  2 min  # why\n   shm_dir = /Run/a#b c ; so \n",
            "export FI_KEEL_PEER_TIMEOUT=\"2 min\"\nexport  FI_KEEL_SHM_DIR='/Run/a#b c' # d\n",
            "peer_timeout = 1\nstats = # none\n" + plain}) {
     const Settings settings = TwoFiles(text).load();

@@ -44,7 +44,7 @@ void Link::destroy_queue_pair() noexcept {
 
 void Link::create_queue_pair() {
   Queues& queues = transport_.open_queues();
-  transport_.device_.prove();
+  transport_.device_.test_abilities();
   if (completion_queue_ == nullptr) completion_queue_ = queues.claim_completion_queue();
   if (!inbox_) inbox_.emplace(queues.receives(), transport_.context_.owner.expected_peers());
   depth_ = queues.send_depth();

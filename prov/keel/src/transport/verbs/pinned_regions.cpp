@@ -204,7 +204,7 @@ void PinnedRegions::pin(memory::Region& region, bool wants_key, bool is_device_i
   // A job that may never leave its node pins only regions that have a key.
   if (!wants_key && !is_device_in_use) return;
   try {
-    device_.prove();
+    device_.test_abilities();
   } catch (const Error& error) {
     return explain_once(pin.range, error.what());
   }
