@@ -32,10 +32,10 @@ struct Peer : association::Association {
   Nudges::PeerState nudges;
   Linger::PeerState linger;
 
+  // Address vector entries, unexpected messages and unreported requests that point here.
+  uint32_t holds = 0;
   // In Protocols::busy_ while `detours` has kBusy.
   ListHook in_busy;
-  // Address vector entries, unexpected messages and unreported requests that point here.
-  size_t holds = 0;
   // A peer that has closed will send nothing more, but a receive that names it is no mistake.
   bool fails_receives() const { return failure && fate == Fate::failed; }
   bool drops_injects() const {

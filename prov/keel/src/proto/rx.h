@@ -38,8 +38,8 @@ class Rx {
    private:
     friend class Rx;
 
-    uint32_t directed_receives_ = 0;
-    uint32_t unmatched_rts_ = 0;
+    size_t directed_receives_ = 0;
+    size_t unmatched_rts_ = 0;
   };
 
   // Tagged and untagged messages never meet.
