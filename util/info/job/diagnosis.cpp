@@ -66,6 +66,9 @@ class Diagnostician {
   const Indices& neighbours_of(Index each) const { return on_host_.at(members_[each].host); }
   bool may_wait_unseen(Index each) const { return hides_nodes_ && neighbours_of(each).size() > 1; }
   const char* library() const { return job_.mpi != inspect::Mpi::unknown ? "MPI" : "libfabric"; }
+  std::string who_waits(const Indices& waiters) const {
+    return name_of(job_, waiters) + (waiters.size() == 1 ? " waits " : " wait ");
+  }
 
   // With keel-run --all-traffic, some rank would have to do with a neighbour.
   bool mpi_hides_nodes() const {
@@ -168,9 +171,9 @@ class Diagnostician {
       const Indices targets(awaited.begin(), awaited.end());
       const Indices sources(waiters.begin(), waiters.end());
       findings.push_back({"wait",
-                          name_of(job_, sources) + (sources.size() == 1 ? " waits " : " wait ") +
-                              common_place(sources, " ") + "for " + full_name_of(job_, targets) +
-                              ", which " + condition_of(cause, targets),
+                          who_waits(sources) + common_place(sources, " ") + "for " +
+                              full_name_of(job_, targets) + ", which " +
+                              condition_of(cause, targets),
                           targets});
     }
     if (!others.empty() && cause < State::away)
@@ -196,8 +199,7 @@ class Diagnostician {
     }
     if (queue.empty()) return;
     std::ranges::sort(queue);
-    findings.push_back({"wait", name_of(job_, queue) + (queue.size() == 1 ? " waits " : " wait ") +
-                                    common_place(queue, " ") +
+    findings.push_back({"wait", who_waits(queue) + common_place(queue, " ") +
                                     "for anyone, perhaps a process that has yet to connect"});
   }
 
@@ -361,8 +363,7 @@ class Diagnostician {
       return (waiters.size() == 1 ? "it waits " : "each waits ") + by_place.begin()->first;
     std::vector<std::string> parts;
     parts.reserve(by_place.size());
-    for (const auto& [place, group] : by_place)
-      parts.push_back(name_of(job_, group) + (group.size() == 1 ? " waits " : " wait ") + place);
+    for (const auto& [place, group] : by_place) parts.push_back(who_waits(group) + place);
     return boost::join(parts, "; ");
   }
 

@@ -4,6 +4,7 @@
 
 #include "association/associations.h"
 #include "association/outage_report.h"
+#include "base/hash.h"
 #include "base/log.h"
 
 namespace keel::association {
@@ -55,8 +56,8 @@ bool Associations::send_hello(Association& association) noexcept {
       hello.spare_ip = slot.transport->spare_ip();
   std::copy_n(whoami_.host, hello.host.size() - 1, hello.host.begin());
   hello.settings = shared_settings_;
-  on_link.has_sent_hello = association.send_uncounted(control_header(Control::hello),
-                                                      std::as_bytes(std::span(&hello, 1)));
+  on_link.has_sent_hello =
+      association.send_uncounted(control_header(Control::hello), object_bytes(hello));
   if (on_link.has_sent_hello) association.on_link().told = association.delivered;
   return on_link.has_sent_hello;
 }

@@ -50,7 +50,7 @@ uint8_t sum_of(const Address::Bytes& bytes) {
 
 uint64_t short_digest_of(const auto& value) {
   uint64_t word = 0;
-  std::memcpy(&word, digest_of(std::as_bytes(std::span(&value, 1))).data(), sizeof word);
+  std::memcpy(&word, digest_of(object_bytes(value)).data(), sizeof word);
   return word;
 }
 
@@ -224,8 +224,7 @@ uint64_t Address::id_for(uint64_t claim) { return short_digest_of(claim) | 1; }
 Address::Secret Address::ticket_for(uint64_t peer_id) const {
   Digest key{};
   std::ranges::copy(secret, key.begin());
-  const Digest digest =
-      digest_of(std::as_bytes(std::span(&peer_id, 1)), std::as_bytes(std::span(key)));
+  const Digest digest = digest_of(object_bytes(peer_id), std::as_bytes(std::span(key)));
   Secret ticket;
   std::copy_n(digest.begin(), ticket.size(), ticket.begin());
   return ticket;

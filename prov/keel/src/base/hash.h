@@ -16,6 +16,8 @@ constexpr uint64_t mix(uint64_t value) {
   return value ^ (value >> 32);
 }
 
+auto object_bytes(const auto& object) { return std::as_bytes(std::span(&object, 1)); }
+
 // SipHash with a key of zeros. Both ends must compute the same value, which rules out std::hash.
 uint64_t hash_bytes(const void* data, size_t size);
 

@@ -16,15 +16,13 @@ struct Preamble {
 };
 constexpr size_t kSealOverhead = sizeof(Preamble) + crypto_secretbox_MACBYTES;
 
-auto bytes_of(const auto& value) { return std::as_bytes(std::span(&value, 1)); }
-
 Digest look_key(const Address::Secret& ticket, const AuthKey& auth_key) {
-  return digest_of(bytes_of(ticket), bytes_of(auth_key));
+  return digest_of(object_bytes(ticket), object_bytes(auth_key));
 }
 
 Digest proof_for(Question question, const Digest& key) {
   question.proof = {};
-  return digest_of(bytes_of(question), bytes_of(key));
+  return digest_of(object_bytes(question), object_bytes(key));
 }
 
 // It covers the asker's nonce, so an old answer cannot pass for a new one.

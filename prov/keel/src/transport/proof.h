@@ -30,7 +30,7 @@ class ProofKey {
   Digest proof_of(Message message, const Digest& previous = {}) const {
     static_assert(std::has_unique_object_representations_v<Message>);
     message.proof = previous;
-    return digest_of(std::as_bytes(std::span(&message, 1)), key_);
+    return digest_of(object_bytes(message), key_);
   }
   template <class Message>
   bool proves(const Message& message, const Digest& previous = {}) const {

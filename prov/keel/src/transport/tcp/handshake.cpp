@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "base/hash.h"
+
 namespace keel::tcp {
 
 void Greeting::check_start(std::span<const std::byte> bytes) {
@@ -42,7 +44,7 @@ Greeting Handshake::speak() {
 }
 
 Refusal Handshake::hear(const Greeting& greeting) {
-  Greeting::check_start(std::as_bytes(std::span(&greeting, 1)));
+  Greeting::check_start(object_bytes(greeting));
   if (greeting.refusal != Refusal::none) return greeting.refusal;
   if (greeting.step != step_) throw Error(FI_EINVAL, "the peer's handshake is out of order");
   if (step_ == Step::hello) {
