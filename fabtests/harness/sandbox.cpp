@@ -19,6 +19,7 @@
 #include <fstream>
 #include <random>
 #include <sstream>
+#include <thread>
 #include <vector>
 
 #include "fabtests/harness/runner.h"
@@ -149,6 +150,19 @@ bool is_watched(const void* address) {
     if (inside && line.starts_with("VmFlags:")) return line.find(" uw") != std::string::npos;
   }
   return false;
+}
+
+void beside_allocating_threads(const std::function<void()>& work) {
+  const auto allocate = [](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); usleep(20)) {
+      void* page = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      CHECK(page != MAP_FAILED);
+      *static_cast<char*>(page) = 1;
+      munmap(page, 1);
+    }
+  };
+  const std::jthread others[] = {std::jthread(allocate), std::jthread(allocate)};
+  work();
 }
 
 namespace {

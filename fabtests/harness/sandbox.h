@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <functional>
 #include <initializer_list>
 #include <string>
 
@@ -33,6 +34,9 @@ size_t resident_bytes();
 size_t resident_bytes_in_use();
 // Whether a userfaultfd watches the area that holds this address.
 bool is_watched(const void* address);
+// Runs `work` while two threads map, touch and unmap pages. Count descriptors only outside it,
+// since UBSan opens a pipe in a new thread.
+void beside_allocating_threads(const std::function<void()>& work);
 // A Unix socket with an abstract name. `apply` is bind or connect, and must succeed.
 int abstract_socket(const std::string& name, int type,
                     int (*apply)(int, const sockaddr*, socklen_t));

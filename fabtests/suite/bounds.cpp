@@ -164,20 +164,19 @@ TEST_IN(kLong, all_peers_are_sent_to_through_one_lane) {
 
 TEST_IN(kLong, domains_opened_one_after_another_all_get_a_cache_and_leak_nothing) {
   run(1, [](Rank& rank) {
-    const auto allocate = [](const std::stop_token& stop) {
-      while (!stop.stop_requested()) HugeBuffer(kKiB).data[0] = std::byte{1}, usleep(20);
-    };
-    const std::jthread others[] = {std::jthread(allocate), std::jthread(allocate)};
-    const size_t threads = count_entries("/proc/self/task");
-    size_t descriptors = 0;
-    for (size_t cycle = 0; cycle <= at_scale(100, 1000); ++cycle) {
-      // The first also loads libfabric's providers.
-      if (cycle == 1) descriptors = count_entries("/proc/self/fd");
+    const auto open_one = [] {
       const Endpoint endpoint;
       fi_keel_cache_trial trial{sizeof trial, 1, 0, 0, 0, {}};
       check(endpoint.domain_extension().try_cache(endpoint.domain(), &trial), "try_cache");
       CHECK_EQ(std::string(trial.status), "userfaultfd monitor");
-    }
+    };
+    const size_t threads = count_entries("/proc/self/task");
+    // The first also loads libfabric's providers.
+    beside_allocating_threads(open_one);
+    const size_t descriptors = count_entries("/proc/self/fd");
+    beside_allocating_threads([&] {
+      for (size_t cycle = 0; cycle < at_scale(100, 1000); ++cycle) open_one();
+    });
     CHECK_EQ(count_entries("/proc/self/fd"), descriptors);
     rank.wait_until("the threads to end",
                     [&] { return count_entries("/proc/self/task") == threads; });

@@ -136,21 +136,20 @@ TEST_IN(kCache, a_signal_handler_may_discard_watched_memory_at_any_moment) {
 }
 
 TEST_IN(kCache, a_thousand_caches_open_beside_allocating_threads_and_leak_nothing) {
-  const auto allocate = [](const std::stop_token& stop) {
-    while (!stop.stop_requested()) munmap(map_pages(kPage), kPage), usleep(20);
-  };
-  const std::jthread others[] = {std::jthread(allocate), std::jthread(allocate)};
   const Mapping memory = Mapping::anonymous(kPage);
   const size_t descriptors = count_entries("/proc/self/fd");
   const size_t threads = count_entries("/proc/self/task");
-  for (int cycle = 0; cycle < 1000; ++cycle) {
-    CacheOnFake fake;
-    eventually("a hit", [&] {
-      return CHECK(fake.sends_fresh(memory.as<void>(), kPage) && fake.cache.enabled()),
-             fake.cache.counters().mr_hits != 0;
-    });
-  }
-  CHECK(count_entries("/proc/self/fd") == descriptors && !is_watched(memory.as<void>()));
+  beside_allocating_threads([&] {
+    for (int cycle = 0; cycle < 1000; ++cycle) {
+      CacheOnFake fake;
+      eventually("a hit", [&] {
+        return CHECK(fake.sends_fresh(memory.as<void>(), kPage) && fake.cache.enabled()),
+               fake.cache.counters().mr_hits != 0;
+      });
+    }
+  });
+  CHECK_EQ(count_entries("/proc/self/fd"), descriptors);
+  CHECK(!is_watched(memory.as<void>()));
   eventually("the threads to be gone", [&] { return count_entries("/proc/self/task") <= threads; });
 }
 
