@@ -45,7 +45,7 @@ double overlap(Messenger& link, bool first_sends, size_t size, size_t steps) {
   const auto time_in_calls = [&](std::chrono::milliseconds computing) {
     std::vector<double> times;
     for (size_t step = 0; step < steps; ++step) {
-      // The first side speaks last, so that it has begun before it hears of the message.
+      // The first side sends its token last, so it starts before the other's message arrives.
       for (const bool speaks : {!link.is_first(), link.is_first()}) {
         speaks ? link.send(&token, 1, 1) : link.receive(&token, 1, 1);
         link.wait_all();

@@ -7,7 +7,7 @@ namespace keel::bench {
 
 class Messenger {
  public:
-  // What needs an endpoint of its own.
+  // Each kind needs an endpoint of its own.
   enum class Kind { plain, counters, blocking, multi_receive };
   enum class Style { plain, delivered, pieces };
 
@@ -15,12 +15,12 @@ class Messenger {
       : Messenger(options, kind, is_first, {}) {}
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
-  // Before the counter that is bound to it.
+  // The endpoint must close before the counter that is bound to it.
   ~Messenger() { endpoint.close(); }
   void connect(const client::Name& name) { peer = endpoint.insert(name); }
 
   bool is_first() const { return is_first_; }
-  // As in an MPI, what can be injected is.
+  // Injects a message that is small enough, as an MPI does.
   void send(const void* data, size_t size, uint64_t tag) {
     ++operations_;
     if (style != Style::plain) return send_in_style(data, size, tag);
@@ -38,7 +38,7 @@ class Messenger {
     for (size_t i = 0; i < started_; ++i) endpoint.wait(requests_[i]);
     started_ = 0;
   }
-  // Unlike an inject, its send's completion shows that the other side is not left waiting.
+  // A barrier. It sends rather than injects, since an inject may need later polls to go out.
   void meet();
   client::Request& next_request() { return requests_.at(started_++); }
 

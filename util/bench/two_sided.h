@@ -60,9 +60,10 @@ double time_steps(size_t steps, Step step) {
 
 // Reads the whole of a buffer of at least 64 bytes, which must hold nothing but `value`.
 inline void expect_filled(const char* data, size_t size, unsigned char value) {
-  // Equal to itself shifted by a line, and right in that line's first byte.
+  // The first 64 bytes all equal `value`, and the rest repeat them. The shift by a whole cache line
+  // keeps the long comparison aligned.
   expect_data(static_cast<unsigned char>(data[0]) == value &&
-              std::memcmp(data, data + 64, size - 64) == 0);
+              std::memcmp(data, data + 1, 63) == 0 && std::memcmp(data, data + 64, size - 64) == 0);
 }
 
 // With `touched`, the sender writes and the receiver reads the whole buffer each time.

@@ -6,7 +6,7 @@
 namespace keel::client {
 namespace {
 
-constexpr auto kPatience = std::chrono::seconds(90);
+constexpr auto kWaitTimeout = std::chrono::seconds(90);
 
 }  // namespace
 
@@ -18,7 +18,7 @@ void check(ssize_t result, const char* call) {
 
 void Patience::check_clock() {
   if (start_ == Clock::time_point()) start_ = Clock::now();
-  if (Clock::now() - start_ > kPatience)
+  if (Clock::now() - start_ > kWaitTimeout)
     throw Failure(std::string("gave up waiting for ") + awaited_, FI_ETIMEDOUT);
 }
 

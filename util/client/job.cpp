@@ -20,7 +20,7 @@ struct Board {
   struct Place {
     std::atomic<pid_t> pid;
     std::atomic<uint64_t> step;
-    std::atomic<bool> doomed;
+    std::atomic<bool> is_kill_expected;
     std::atomic<bool> ended;
     char value[Rank::kLargestValue];
     char failure[1024];
@@ -61,7 +61,7 @@ void nap() { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
 
 std::string explain(const Board::Place& place, int status) {
   if (WIFSIGNALED(status))
-    return place.doomed && WTERMSIG(status) == SIGKILL
+    return place.is_kill_expected && WTERMSIG(status) == SIGKILL
                ? ""
                : std::string("killed by ") + strsignal(WTERMSIG(status));
   if (WEXITSTATUS(status) == 0) return "";
@@ -97,7 +97,7 @@ pid_t Rank::pid_of(size_t rank) const {
 }
 
 void Rank::kill(size_t rank) {
-  board_.places[rank].doomed = true;
+  board_.places[rank].is_kill_expected = true;
   ::kill(pid_of(rank), SIGKILL);
 }
 
@@ -108,6 +108,8 @@ void Rank::await_end(size_t rank) {
 void run_job(size_t ranks, const std::function<void(Rank&)>& body, std::chrono::seconds limit) {
   if (ranks > kMostRanks)
     throw Failure("a job has at most " + std::to_string(kMostRanks) + " ranks");
+  // SIGCHLD may be inherited as ignored. waitpid would then give no status, and hide a crash.
+  std::signal(SIGCHLD, SIG_DFL);
   const auto memory = shared_memory(sizeof(Board));
   auto& board = *static_cast<Board*>(memory.get());
   std::fflush(nullptr);
@@ -138,7 +140,7 @@ void run_job(size_t ranks, const std::function<void(Rank&)>& body, std::chrono::
       board.places[rank].ended = true;
     }
   }
-  // A rank that fails closes its endpoint first, so the first to end may only be its victim.
+  // A rank that fails closes its endpoint first, so another rank may exit before the cause does.
   for (size_t rank = 0; rank < ranks; ++rank)
     if (const char* text = board.places[rank].failure; failure.find(text) == std::string::npos)
       failure += "; rank " + std::to_string(rank) + ": " + text;
@@ -157,10 +159,12 @@ void run_job_into(size_t ranks, void* result, size_t size,
 // The first call remembers the cores, so that a pinned process's children can use the others.
 void pin_to_core(size_t nth) {
   static const cpu_set_t allowed = [] {
-    cpu_set_t cores;
+    cpu_set_t cores{};
     sched_getaffinity(0, sizeof cores, &cores);
     return cores;
   }();
+  // sched_getaffinity fails on a machine with more than CPU_SETSIZE possible CPUs.
+  if (CPU_COUNT(&allowed) == 0) return;
   cpu_set_t chosen = allowed;
   nth %= static_cast<size_t>(CPU_COUNT(&allowed));
   for (size_t core = 0, seen = 0; core < CPU_SETSIZE; ++core)

@@ -14,10 +14,10 @@
 namespace keel::info {
 namespace {
 
-constexpr Nanos kAnswerPatience = 3 * kSecond;
+constexpr Nanos kAnswerTimeout = 3 * kSecond;
 // Well within the usual limit on descriptors.
 constexpr size_t kQueriesAtOnce = 512;
-// Anyone can bind such a name, so an answer is not trusted to be a snapshot.
+// Anyone can bind an inspection socket's name, so an answer is not trusted to be a snapshot.
 constexpr size_t kLongestAnswer = 1 << 20;
 constexpr int kDeepestAnswer = 8;
 
@@ -33,8 +33,8 @@ std::string why_shut_out(pid_t /*pid*/) {
                         : "only root may enter its network namespace";
 }
 
-// Returns the problem, or nothing.
-std::string hear(const UniqueFd& socket, pid_t pid, Nanos deadline, Json& endpoints) {
+// Appends the snapshot to `endpoints`. Returns the problem, or nothing.
+std::string read_answer(const UniqueFd& socket, pid_t pid, Nanos deadline, Json& endpoints) {
   std::string text;
   char piece[16 << 10];
   for (ssize_t size = 1; size != 0 && text.size() < kLongestAnswer;) {
@@ -59,7 +59,7 @@ std::string hear(const UniqueFd& socket, pid_t pid, Nanos deadline, Json& endpoi
 std::string ask_as_owner(const std::string& name, const ucred& owner, Json& endpoints) {
   const LocalQuery query(name, {}, owner.uid);
   if (query.owner.pid != owner.pid) return kRefused;
-  return hear(query.socket, owner.pid, now() + kAnswerPatience, endpoints);
+  return read_answer(query.socket, owner.pid, now() + kAnswerTimeout, endpoints);
 }
 
 class Inspector {
@@ -74,7 +74,7 @@ class Inspector {
     for (const pid_t each : processes_like(pid_))
       if (visited.insert(network_namespace_of(each)).second &&
           !listeners_beside(each, prefix_).empty())
-        ask_beside(each);
+        ask_in_network_of(each);
     if (pid_ != 0 && processes_.empty())
       entry_for(pid_)["problem"] = network_namespace_of(pid_).empty()
                                        ? "it has no keel endpoint that this user can reach"
@@ -105,14 +105,15 @@ class Inspector {
       std::vector<LocalQuery> queries;
       for (; each != listeners.end() && queries.size() < kQueriesAtOnce; ++each) {
         LocalQuery query(each->first, {});
-        // Earlier queries were never taken, and have filled its backlog.
+        // The listener's backlog is full of queries that it never accepted.
         if (query.failure == EAGAIN) blame_owner(each->second, why_silent);
         if (query.failure == 0 && is_wanted(query.owner)) queries.push_back(std::move(query));
       }
-      const Nanos deadline = now() + kAnswerPatience;
+      const Nanos deadline = now() + kAnswerTimeout;
       for (const LocalQuery& query : queries) {
         Json& entry = entry_for(query.owner.pid);
-        std::string problem = hear(query.socket, query.owner.pid, deadline, entry["endpoints"]);
+        std::string problem =
+            read_answer(query.socket, query.owner.pid, deadline, entry["endpoints"]);
         if (problem == kRefused && geteuid() == 0)
           problem = ask_as_owner(query.name, query.owner, entry["endpoints"]);
         if (!problem.empty()) entry["problem"] = problem;
@@ -126,7 +127,7 @@ class Inspector {
       if (has_socket(each, socket)) entry_for(each)["problem"] = problem(each);
   }
 
-  void ask_beside(pid_t member) {
+  void ask_in_network_of(pid_t member) {
     const std::optional<std::string> answer = in_network_namespace_of(member, [this] {
       processes_.clear();
       ask_here();

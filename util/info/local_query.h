@@ -12,14 +12,14 @@ namespace keel::info {
 constexpr const char* kRefused = "it answers only its own user, and root";
 
 struct LocalQuery {
-  // A rootless container does not know our root, but it knows its own user. So root may ask as
-  // that.
+  // A rootless container does not recognise the host's root, so root may connect `as_user`, the
+  // container's owner.
   LocalQuery(const std::string& socket_name, const inspect::Question& question,
              std::optional<uid_t> as_user = {})
       : name(socket_name) {
-    const bool is_disguised = as_user && seteuid(*as_user) == 0;
+    const bool has_switched_user = as_user && seteuid(*as_user) == 0;
     failure = SocketName(name).connect(socket);
-    if (is_disguised) checked(seteuid(0), "become root again");
+    if (has_switched_user) checked(seteuid(0), "become root again");
     owner = credentials_of(socket);
     // If this fails, so does reading the answer.
     send(socket.get(), &question, sizeof question, MSG_NOSIGNAL);

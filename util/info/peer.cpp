@@ -29,13 +29,13 @@ std::string single_copy_refusal(pid_t pid, const Settings& settings) {
   // The files of a process that is not dumpable belong to root.
   peer.dumpable = files.st_uid == geteuid() ? 1 : 0;
   peer.user_namespace = shm::namespace_of(pid, "user");
-  // The one thing left that hides the namespace from the same user is that it is another.
+  // If the same user cannot read a dumpable process's user namespace, it differs from ours.
   if (peer.user_namespace == 0 && peer.dumpable != 0) peer.user_namespace = UINT64_MAX;
   const auto self = shm::ProcessFacts::of_self(settings.single_copy != SingleCopy::off);
   if (std::string reason = shm::rule_out_single_copy(self, peer, pid); !reason.empty())
     return reason;
 
-  // The kernel checks permission first, so a bad address tries it without reading anything.
+  // The kernel checks permission first, so a bad address tests access without reading anything.
   char byte = 0;
   const iovec local{&byte, 1};
   const iovec nowhere{nullptr, 1};

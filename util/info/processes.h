@@ -11,9 +11,9 @@
 
 namespace keel::info {
 
-// All that /proc shows, or for a PID other than 0 that one alone.
+// Just `pid`, or for 0 every PID in /proc.
 std::vector<pid_t> processes_like(pid_t pid);
-// The PID as that process sees it, which in a container is another. Throws if there is none.
+// The process's PID in its own PID namespace. Throws if there is no such process.
 pid_t own_view_of(pid_t pid);
 // Empty for a process that this user may not look into.
 std::string network_namespace_of(pid_t pid);
@@ -22,10 +22,10 @@ std::string network_namespace_of(pid_t pid);
 std::map<std::string, ino_t> listeners_beside(pid_t pid, const std::string& prefix);
 bool has_socket(pid_t pid, ino_t inode);
 
-// Returns false if this user may not go there.
+// Enters the process's network namespace. Returns false if this user may not.
 bool join_network_of(pid_t pid);
 // Runs `ask` in a child that has joined that process's network namespace, and returns its result.
-// There is none if this user may not go there.
+// Returns nothing if this user may not enter the namespace.
 std::optional<std::string> in_network_namespace_of(pid_t pid,
                                                    const std::function<std::string()>& ask);
 

@@ -56,7 +56,7 @@ PairTrial try_pair() {
   });
 }
 
-// The pair above meets on the fastest path, and so does not show that another can connect.
+// try_pair() takes the fastest path, so it does not show that the other transports connect.
 void try_transport(const char* name, const std::function<void()>& prepare) {
   client::run_job(2, [&](client::Rank& rank) {
     try {
@@ -216,7 +216,7 @@ class Survey {
              {"offered", std::ranges::count(self.ips(), each.ip) != 0},
              {"rail", settings_.max_rails > 1 && routes.suits_rails(each)},
              {"problem", tcp::Routes::problem_of(each)}});
-      // If it names an RDMA device, TCP alone would refuse the setting.
+      // If FI_KEEL_IFACE names an RDMA device, a TCP-only endpoint would refuse it.
       const bool is_iface_for_verbs =
           !settings_.iface.empty() &&
           std::ranges::none_of(routes.interfaces(), [&](const Interface& each) {

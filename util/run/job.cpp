@@ -14,7 +14,8 @@ namespace {
 
 constexpr std::string_view kMcaPrefix = "OMPI_MCA_";
 
-// Only these are asked, since another program might take --version as work.
+// Only known launchers are asked for their version, since another program might take --version as
+// work.
 bool is_launcher(const std::filesystem::path& path) {
   const std::string name = path.filename();
   return is_one_of(name.substr(0, name.find_first_of(".-")), {"mpirun", "mpiexec", "orterun"});
@@ -36,7 +37,7 @@ bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 Job::Job(std::vector<std::string> command) : command_(std::move(command)) {
   for (; launcher_ < command_.size(); ++launcher_) {
     const std::filesystem::path word = command_[launcher_];
-    // What follows is the job's own.
+    // The words after srun are the job's program, not a launcher.
     if (word.filename() == "srun") return;
     if (word.filename() == "mpirun_rsh") mpi_ = kMvapich;
     if (is_launcher(word)) recognise(word);

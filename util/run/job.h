@@ -23,12 +23,12 @@ class Job {
   Mpi mpi() const { return mpi_; }
   // A wrapper may change the PATH or the root, and so start another launcher of the same name.
   bool has_wrapper() const { return launcher_ != 0; }
-  // These four are false if that cannot be told.
+  // These four are false when the answer is unknown.
   bool is_open_mpi_4() const { return is_open_mpi_4_; }
   bool makes_no_windows() const;
   bool lacks_libfabric() const { return lacks_libfabric_; }
   bool has_one_node() const;
-  // It has Open MPI's option for fault tolerance.
+  // The job has Open MPI's option for fault tolerance.
   bool is_fault_tolerant() const;
   // What the ranks will get for a variable, from the launcher's options or else the environment.
   std::optional<std::string> value_of(const std::string& variable) const;

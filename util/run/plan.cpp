@@ -14,10 +14,10 @@ namespace keel::run {
 namespace {
 
 enum Role : uint8_t {
-  // Another value leads the messages past keel.
+  // With another value, messages bypass keel.
   kSelects,
   kSupports,
-  // It also sends the traffic within a node through libfabric.
+  // Sends the traffic within a node through libfabric.
   kTakesNode,
 };
 
@@ -33,7 +33,7 @@ constexpr Setting kSettings[] = {
     {kOpenMpi, "OMPI_MCA_pml", "cm", kSelects},
     {kOpenMpi, "OMPI_MCA_mtl", "ofi", kSelects},
     {kOpenMpi, "OMPI_MCA_btl", "self,ofi", kSupports},
-    // That leaves "rdma", which uses the btl, and the others for windows that it cannot serve.
+    // This leaves osc "rdma", which uses the btl, and the others for windows that it cannot serve.
     {kOpenMpi, "OMPI_MCA_osc", "^ucx", kSupports},
     // Then "sm" takes an allocated window on one node, where 4.1.4's "rdma" crashes in a swap.
     {kOpenMpi, "OMPI_MCA_osc_rdma_priority", "90", kSupports},
@@ -45,7 +45,8 @@ constexpr Setting kSettings[] = {
     {kIntelMpi, "I_MPI_FABRICS", "ofi", kTakesNode},
 };
 
-// For these, an empty value is as good as none. It is not so for libfabric's FI_MR_CACHE_*.
+// Settings that a user may export after --print. For these an empty value means unset, which is
+// not true of libfabric's FI_MR_CACHE_*.
 constexpr const char* kLaterSettings[] = {
     "FI_KEEL_TRANSPORTS",   "FI_KEEL_IFACE",         "FI_KEEL_PORT_RANGE",
     "FI_KEEL_MAX_QPS",      "FI_KEEL_MAX_RAILS",     "FI_KEEL_CONNECT_TIMEOUT",
@@ -85,9 +86,9 @@ std::string provider_path(bool is_first) {
 }
 
 // Open MPI gives other nodes only the variables that it is told to. Version 4 refuses a job that
-// has both -x and mca_base_env_list, and a script may hide either from us. These clash with
-// neither: version 4 keeps the -x lines of a tuning file in the first, and version 5 reads the
-// second.
+// has both -x and mca_base_env_list, and a script may hide either from us. The two variables
+// extended below clash with neither: version 4 keeps the -x lines of a tuning file in the first,
+// and version 5 reads the second.
 void forward_to_other_nodes(Plan& plan, bool covers_later_settings) {
   plan.forwarded = {"FI_PROVIDER", "FI_PROVIDER_PATH"};
   for (char** entry = environ; *entry != nullptr; ++entry)
@@ -130,13 +131,12 @@ Plan plan_without_keel() {
     plan.variables[name] = own_value(name, ours) == ours ? other : own_value(name);
   plan.notices.emplace_back(
       "nothing will go through keel: under Open MPI's fault tolerance, libfabric's errors would "
-      "end "
-      "the surviving ranks; see docs/mpi.md");
+      "end the surviving ranks; see docs/mpi.md");
   return plan;
 }
 
 // Only the windows of `osc rdma` use `btl ofi`, and version 4 sleeps for a second as it closes
-// that.
+// that btl.
 bool is_better_without_btl(const Job& job) {
   return job.is_open_mpi_4() && !job.has_wrapper() &&
          (!list_allows(job.value_of("OMPI_MCA_osc").value_or("rdma"), "rdma") ||
@@ -149,7 +149,7 @@ Plan plan_for(const Job& job, bool all_traffic, bool is_for_later) {
   if (job.is_fault_tolerant()) return plan_without_keel();
   Plan plan;
   const unsigned possible = job.has_wrapper() ? kAnyMpi : job.mpi();
-  // The other settings would break an MPI that goes its own way, so it gets none.
+  // An MPI that will not use libfabric gets no settings, since they would break it.
   unsigned left_alone = 0;
   bool is_keel_chosen = true;
   if (job.lacks_libfabric()) {

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <future>
 #include <stdexcept>
-#include <thread>
 
 #include "client/map_apart.h"
 
@@ -51,7 +51,7 @@ bool on_private(const Trial& trial, Changer change) {
   return on_mapping(trial, trial.size, kPrivate, -1, change);
 }
 
-// Nothing else should have taken the place, but it must never be overwritten.
+// Fails rather than overwrite a mapping that another thread has put at the address.
 bool refill(void* at, size_t size) { return map(at, size, kPrivate | MAP_FIXED_NOREPLACE) == at; }
 
 template <int Advice>
@@ -120,7 +120,8 @@ bool attach_segment(std::byte* at, size_t size) {
   return attached;
 }
 
-// Every other round, a segment takes the place of cached private memory. That sends no event.
+// Every other round, a segment takes the place of cached private memory. The kernel reports no
+// unmap event for that.
 bool segment_laid_over(const Trial& trial) {
   bool is_segment = true;
   return on_private(trial, [&](std::byte* memory) {
@@ -139,6 +140,7 @@ bool file_emptied_by_another_process(const Trial& trial) {
   must(ftruncate(fd, size) == 0);
   const bool possible = on_mapping(trial, trial.size, Sharing, fd, [&](std::byte*) {
     const pid_t child = fork();
+    must(child >= 0);
     if (child == 0)
       _exit(Punches ? fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, size)
                     : ftruncate(fd, 0) | ftruncate(fd, size));
@@ -153,7 +155,9 @@ bool file_emptied_by_another_process(const Trial& trial) {
 bool stack_reused(const Trial& trial) {
   if (trial.size > (4 << 20)) return false;
   for (size_t round = 0; round < trial.rounds; ++round)
-    std::thread([&] { trial.use(static_cast<std::byte*>(alloca(trial.size + 65536))); }).join();
+    std::async(std::launch::async, [&] {
+      trial.use(static_cast<std::byte*>(alloca(trial.size + 65536)));
+    }).get();
   return true;
 }
 

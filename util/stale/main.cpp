@@ -141,7 +141,7 @@ class Examiner {
   }
 
   void churn() {
-    // The other side's threads have been napping, to leave the cores to the other cases.
+    // The other side's threads have been sleeping, to leave the cores to the other cases.
     rank_.reach(1);
     std::vector<std::future<void>> threads;
     for (Endpoint& endpoint : endpoints_) {
@@ -160,7 +160,7 @@ class Examiner {
 
   void report(const char* name, bool cacheable, const std::function<bool()>& attempt) {
     constexpr const char* kCounters[] = {"mr_hits", "mr_misses", "mr_refusals"};
-    // This case may get the addresses of the last, and would then not try the cache at all.
+    // This case may reuse addresses that keel refused in the last one, and so skip the cache.
     if (cacheable) std::this_thread::sleep_until(refusals_end_);
     uint64_t before[3] = {};
     for (size_t i = 0; is_keel_ && i < 3; ++i) before[i] = endpoints_[0].counter(kCounters[i]);
@@ -219,21 +219,28 @@ size_t run_rank(const Plan& plan, Rank& rank) {
     const Order end{kEnd, 0};
     for (Endpoint& endpoint : endpoints) endpoint.send_now(0, &end, sizeof end);
   } else {
+    // A future's destructor waits for its thread, so a failure here must end the threads' wait.
+    std::atomic<bool> has_failed{false};
     std::vector<std::future<void>> servers;
     for (size_t i = 1; i < endpoints.size(); ++i) {
       servers.push_back(std::async(std::launch::async, [&, i] {
-        while (rank.step_of(0) == 0) usleep(2000);
-        serve(endpoints[i], plan.size);
+        while (rank.step_of(0) == 0 && !has_failed) usleep(2000);
+        if (!has_failed) serve(endpoints[i], plan.size);
       }));
     }
-    serve(endpoints[0], plan.size);
+    try {
+      serve(endpoints[0], plan.size);
+    } catch (...) {
+      has_failed = true;
+      throw;
+    }
     for (auto& server : servers) server.get();
   }
   rank.barrier();
   return wrong;
 }
 
-size_t positive(const char* option, const char* text, size_t least) {
+size_t number_in(const char* option, const char* text, size_t least) {
   const size_t value = parse_size(text).value_or(0);
   if (value < least || value > (1 << 30))
     throw Failure(std::string(option) + " takes a number from " + std::to_string(least) +
@@ -258,8 +265,8 @@ int run(int count, char** arguments) {
     if (choice == '?' || (choice == 'p' && std::strchr(optarg, '=') == nullptr))
       return client::refuse_arguments(kUsage);
     if (choice == 's')
-      plan.size = positive("--size", optarg, 4 * static_cast<size_t>(getpagesize()));
-    if (choice == 'r') plan.rounds = positive("--rounds", optarg, 1);
+      plan.size = number_in("--size", optarg, 4 * static_cast<size_t>(getpagesize()));
+    if (choice == 'r') plan.rounds = number_in("--rounds", optarg, 1);
     if (choice == 'p') plan.partner_settings.emplace_back(optarg);
     if (choice == 'm') plan.imports_monitor = true;
   }

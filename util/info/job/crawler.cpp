@@ -14,8 +14,8 @@
 namespace keel::info::job {
 namespace {
 
-// It allows for one lost SYN.
-constexpr Nanos kPatience = 2 * kSecond;
+// Long enough for TCP to resend one lost SYN.
+constexpr Nanos kAnswerTimeout = 2 * kSecond;
 constexpr size_t kLongestStatus = 64 << 20;
 // Between the starts of two looks, and between two answers of one endpoint.
 constexpr Nanos kLookInterval = kSecond;
@@ -25,7 +25,7 @@ void sleep_until(Nanos time) {
   std::this_thread::sleep_for(std::chrono::nanoseconds(time - now()));
 }
 
-// As many as possible are asked at once, so that those that are silent are waited for together.
+// Returns how many queries may be open at once. With more, more timeouts overlap.
 size_t raise_descriptor_limit() {
   constexpr rlim_t kForOtherUses = 32;
   rlimit limit{};
@@ -35,14 +35,14 @@ size_t raise_descriptor_limit() {
   return std::max(limit.rlim_cur, kForOtherUses + 1) - kForOtherUses;
 }
 
-// From there, its job's other ranks can be reached as it reaches them.
-void go_beside(pid_t pid) {
+// The job's other ranks may be reachable only from this process's network namespace.
+void enter_network_of(pid_t pid) {
   if (const std::string theirs = network_namespace_of(pid);
       !theirs.empty() && theirs != network_namespace_of(getpid()) && !join_network_of(pid))
     throw Error(FI_EACCES, format("this user may not enter the network namespace of %d", pid));
 }
 
-bool go_to_a_container() {
+bool enter_a_container() {
   std::set<std::string> visited{"", network_namespace_of(getpid())};
   return std::ranges::any_of(processes_like(0), [&](pid_t each) {
     return visited.insert(network_namespace_of(each)).second &&
@@ -50,7 +50,7 @@ bool go_to_a_container() {
   });
 }
 
-// Anyone can put a PID in a name, and in a container it is another.
+// The PID in a socket's name may be forged or a container's, so look for the socket in /proc.
 ucred owner_of(const Endpoint& endpoint) {
   std::vector<pid_t> suspects = processes_like(0);
   suspects.insert(suspects.begin(), endpoint.local_pid);
@@ -65,8 +65,8 @@ ucred owner_of(const Endpoint& endpoint) {
 
 Crawler::Crawler(pid_t pid, uint16_t most_peers)
     : pid_(pid), most_peers_(most_peers), most_queries_(raise_descriptor_limit()) {
-  if (pid != 0) go_beside(pid);
-  if (!find_seed() && !(pid == 0 && go_to_a_container() && find_seed()))
+  if (pid != 0) enter_network_of(pid);
+  if (!find_seed() && !(pid == 0 && enter_a_container() && find_seed()))
     throw Error(FI_ENOENT,
                 pid != 0 ? format("process %d has no keel endpoint; give the PID of a rank", pid)
                          : "no process of this user has a keel endpoint on this node");
@@ -93,7 +93,8 @@ void Crawler::find_local() {
   }
 }
 
-// All of its user's endpoints here are asked, since the seed itself may be the one that is stopped.
+// The seed is the process from which the job is found. It may be stopped, so all local endpoints
+// are queued to be asked.
 bool Crawler::find_seed() {
   entries_.clear();
   find_local();
@@ -134,7 +135,7 @@ void Crawler::look() {
       if (const auto query = queries_.find(static_cast<int>(event.data.u64));
           query != queries_.end())
         advance(*query->second);
-    // On a crowded node, it may be this process that has been late.
+    // Read all answers before checking deadlines: on a busy node this process may have been late.
     if (!ready.empty()) continue;
     give_up_overdue();
     if (is_awaiting()) {
@@ -142,7 +143,7 @@ void Crawler::look() {
     } else if (to_ask_.empty()) {
       break;
     } else {
-      // Only the queries to the silent ones are in the way.
+      // Queries to silent endpoints hold all the descriptors.
       while (queries_.size() >= most_queries_) hang_up(queries_.begin()->second->entry);
     }
   }
@@ -156,18 +157,18 @@ void Crawler::plan_next_look() {
     entry.is_member ? to_ask_.push_back(&entry) : hang_up(entry);
   }
   std::ranges::sort(to_ask_, {}, &Entry::answered_at);
-  // One that has no TCP may have opened here since.
+  // An endpoint without TCP may have opened its local socket since the last look.
   if (std::ranges::count(to_ask_, Silence::barred, &Entry::silence) != 0) find_local();
 }
 
-// A silent endpoint of another job matters only while it may be the one to name the seed.
+// Until a member has answered, any local endpoint may turn out to be of the seed's job.
 bool Crawler::is_awaiting() const {
   return std::ranges::any_of(awaited_, [&](const Entry* entry) {
     return entry->deadline && (entry->is_member || directories_.empty());
   });
 }
 
-// Its query stays open, so that a process that is stopped for long gets no pile of them.
+// An overdue query stays open, so that new ones do not fill a stopped process's backlog.
 void Crawler::give_up_overdue() {
   for (; !awaited_.empty(); awaited_.pop_front()) {
     Entry& entry = *awaited_.front();
@@ -206,7 +207,7 @@ void Crawler::ask(Entry& entry) {
   entry.evidence = Silence::unreachable;
   entry.socket_name.empty() ? ask_by_tcp(entry) : ask_here(entry);
   if (entry.queries.empty() || is_known_silent) return;
-  entry.deadline = now() + kPatience;
+  entry.deadline = now() + kAnswerTimeout;
   awaited_.push_back(&entry);
 }
 
@@ -215,7 +216,7 @@ void Crawler::ask_here(Entry& entry) {
   const inspect::Question question = question_for(entry);
   LocalQuery query(entry.socket_name, question, entry.asks_as_owner ? user_ : std::nullopt);
   if (query.failure != 0 && query.failure != EAGAIN) return settle(entry, Silence::gone);
-  // Earlier queries were never taken, and have filled its backlog.
+  // EAGAIN: the listener's backlog is full of queries that it never accepted.
   const ucred owner = query.failure == EAGAIN ? owner_of(entry) : query.owner;
   if (owner.uid != user_) {
     entry.local_pid = 0;
@@ -285,11 +286,11 @@ void Crawler::advance(Query& query) {
   try {
     if (!query.answer.empty()) return take_answer(query);
     if (!query.has_asked && errno == ECONNREFUSED) entry.evidence = Silence::gone;
-    // One that hangs up may have died, or only be crowded. The next query shows which.
+    // An endpoint that hangs up may be dead or just overloaded. A second query shows which.
     if (query.has_asked && !std::exchange(entry.was_asked_again, true)) return ask_again(entry);
     if (query.has_asked) entry.evidence = Silence::unresponsive;
   } catch (const Error& error) {
-    // Something else has its port by now, or that address leads to another host.
+    // Another program has the endpoint's port by now, or the address leads to another host.
     entry.evidence = error.code() == FI_ECONNREFUSED ? Silence::gone : Silence::barred;
     entry.reason = error.text();
   }
@@ -298,7 +299,7 @@ void Crawler::advance(Query& query) {
   if (entry.queries.empty()) settle(entry, entry.evidence, entry.reason);
 }
 
-// Throws, having changed nothing, if it is no status.
+// Throws, with the entry's status unchanged, if the answer is not a valid status.
 void Crawler::take_answer(Query& query) {
   Entry& entry = query.entry;
   const bool is_local = query.question.to == 0;
@@ -334,7 +335,7 @@ bool Crawler::names_a_member(const Status& status) const {
          });
 }
 
-// One that is here has been asked already.
+// A local endpoint has been asked already, or is queued to be.
 void Crawler::join(Entry& entry) {
   if (std::exchange(entry.is_member, true)) return;
   if (entry.status) return learn_from(*entry.status);

@@ -17,11 +17,11 @@ class Crawler {
   // A PID of 0 means this user's first job here. Throws if there is no such job.
   Crawler(pid_t pid, uint16_t most_peers);
 
-  // It begins a second after the last. An endpoint that stays silent delays only the first look at
-  // it.
+  // Asks every member, no sooner than a second after the last look began. An endpoint that is
+  // known to be silent is not waited for again.
   void look();
 
-  // All that have ever answered are gone.
+  // True if every member that has ever answered is gone.
   bool has_job_ended() const;
   Endpoints members() const;
   // This user's processes here that are not of the job.
@@ -41,13 +41,13 @@ class Crawler {
     uint64_t id = 0;
     bool is_member = false;
     bool asks_as_owner = false;
-    // In this look.
+    // Reset at each look.
     bool was_asked_again = false;
     std::list<Query> queries;
     Nanos answered_at = 0;
-    // While the look waits for it.
+    // Set while the look waits for this endpoint's answer.
     std::optional<Nanos> deadline;
-    // What the queries that have failed say of it.
+    // The cause of silence that the failed queries suggest.
     Silence evidence = Silence::unreachable;
   };
 
@@ -82,7 +82,7 @@ class Crawler {
   std::deque<Entry*> to_ask_;
   // In the order of their deadlines. Some have been settled since.
   std::deque<Entry*> awaited_;
-  // The members' directories, and the largest.
+  // The ids of the members' directories; and the size and id of the largest.
   std::set<uint64_t> directories_;
   std::pair<size_t, uint64_t> largest_directory_{};
   std::optional<uid_t> user_;

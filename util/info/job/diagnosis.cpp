@@ -1,6 +1,5 @@
-// A member is stuck if it has only polled between the looks, and nothing has come or gone. Any one
-// of its operations may end that, so it is deadlocked only if all of them lead to stuck members
-// alone.
+// A member is stuck if it has only polled between the looks, with no traffic. The completion of any
+// one operation may free it, so it is deadlocked only if all its operations lead to stuck members.
 #include "info/job/diagnosis.h"
 
 #include <boost/algorithm/string/join.hpp>
@@ -45,7 +44,7 @@ class Diagnostician {
     for (auto cause = State::dead; cause <= State::running;
          cause = static_cast<State>(static_cast<int>(cause) + 1))
       blame(cause, waits);
-    if (!job_.is_complete) blame_strangers(waits);
+    if (!job_.is_complete) blame_unknown_processes(waits);
     const Indices deadlocked = all_where([&](Index each) { return is_unexplained(each); });
     find_misses();
     if (!deadlocked.empty()) describe_deadlock(deadlocked);
@@ -70,7 +69,8 @@ class Diagnostician {
     return name_of(job_, waiters) + (waiters.size() == 1 ? " waits " : " wait ");
   }
 
-  // With keel-run --all-traffic, some rank would have to do with a neighbour.
+  // MPICH and Intel MPI bypass keel within a node, unless keel-run --all-traffic is used. Traffic
+  // or a wait between two ranks of one host shows that keel is not bypassed.
   bool mpi_hides_nodes() const {
     if (job_.mpi != inspect::Mpi::mpich && job_.mpi != inspect::Mpi::intel_mpi) return false;
     for (const Member& member : members_) {
@@ -136,7 +136,7 @@ class Diagnostician {
     std::set<Index> waiters;
     std::set<std::string_view> hosts_seen;
     Indices queue = suspects;
-    // One that has finished sends nothing more, so a wait for anyone is for those that still run.
+    // A closed member sends nothing more, so an any-source wait is for those that still run.
     const bool may_be_anyone =
         cause != State::closed || std::ranges::none_of(members_, [](const Member& member) {
           return member.state >= State::away;
@@ -155,7 +155,7 @@ class Diagnostician {
       if (hides_nodes_ && hosts_seen.insert(members_[target].host).second)
         follow(neighbours_of(target));
     }
-    // A wait that names nobody may be for any of them.
+    // An any-source wait may be for any of the suspects.
     const auto is_waiter = [&](Index each) { return waiters.contains(each); };
     std::set<std::string_view> hosts_waiting;
     for (const Index each : waiters) hosts_waiting.insert(members_[each].host);
@@ -182,7 +182,7 @@ class Diagnostician {
   }
 
   // A process that no member has heard of may yet end a wait for anyone.
-  void blame_strangers(std::vector<Finding>& findings) {
+  void blame_unknown_processes(std::vector<Finding>& findings) {
     Indices queue;
     const auto follow = [&](const Indices& candidates) {
       for (const Index each : candidates) {
@@ -203,7 +203,7 @@ class Diagnostician {
                                     "for anyone, perhaps a process that has yet to connect"});
   }
 
-  // Where all of them that show a wait do wait, with that ending; or nothing.
+  // The place that all visible waits share, as "in a receive", followed by `ending`; or nothing.
   std::string common_place(const Indices& waiters, const char* ending) const {
     for (const bool with_tag : {true, false}) {
       std::set<std::string> places;
@@ -259,7 +259,7 @@ class Diagnostician {
   // A healthy job shows near misses too. So a wrong tag or source counts only if no later message
   // can end the wait.
   void find_misses() {
-    Indices missers;
+    Indices mismatched;
     for (Index each = 0; each < members_.size(); ++each) {
       if (members_[each].state != State::waiting) continue;
       const auto cause = blamed_.find(each);
@@ -267,17 +267,18 @@ class Diagnostician {
                             cause->second == State::unseen;
       const std::string text = describe_miss(each, is_final ? Miss::far : Miss::source);
       if (text.empty()) continue;
-      missers.push_back(each);
-      if (missers.size() <= kMostOfAKind) diagnosis_.findings.push_back({"mismatch", text, {each}});
+      mismatched.push_back(each);
+      if (mismatched.size() <= kMostOfAKind)
+        diagnosis_.findings.push_back({"mismatch", text, {each}});
     }
-    if (missers.size() <= kMostOfAKind) return;
-    missers.erase(missers.begin(), missers.begin() + kMostOfAKind);
+    if (mismatched.size() <= kMostOfAKind) return;
+    mismatched.erase(mismatched.begin(), mismatched.begin() + kMostOfAKind);
     diagnosis_.findings.push_back(
-        {"mismatch", "a message misses its receive like that at " + name_of(job_, missers),
-         missers});
+        {"mismatch", "a message misses its receive like that at " + name_of(job_, mismatched),
+         mismatched});
   }
 
-  // Nothing unless one is nearer than that.
+  // Describes the closest near miss, or returns nothing if none is closer than `nearest`.
   std::string describe_miss(Index waiter, Miss nearest) const {
     std::string text;
     for (const Operation& receive : members_[waiter].awaited) {
@@ -301,7 +302,7 @@ class Diagnostician {
     return text;
   }
 
-  // Whom it waits for. One that shows no wait leads to the next neighbour that does.
+  // The member that `each` waits for. If it shows no wait, the next on its host that shows one.
   Index successor_of(Index each) const {
     if (!members_[each].awaited.empty()) return members_[each].awaited.front().peer;
     const Indices& neighbours = neighbours_of(each);
@@ -335,7 +336,7 @@ class Diagnostician {
       const Index from = cycle[step - 1];
       const bool is_shown = step < kLongestCycleShown / 2 || cycle.size() - step < 2 ||
                             cycle.size() <= kLongestCycleShown;
-      // Within a node, it may go by any of the others.
+      // A wait within a node is hidden, so the cycle may pass through any rank there.
       const bool has_gap =
           !is_shown || (members_[from].awaited.empty() && neighbours_of(from).size() > 2);
       if (has_gap && !text.ends_with("...")) text += " -> ...";
@@ -430,7 +431,7 @@ class Diagnostician {
   bool hides_nodes_ = false;
   std::vector<Indices> waiters_of_;
   Indices waiters_of_any_;
-  // The state of the members that each is held up by, in the end.
+  // For each waiter, the state of the members at the end of its chain of waits.
   std::map<Index, State> blamed_;
 };
 

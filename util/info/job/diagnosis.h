@@ -6,7 +6,7 @@
 namespace keel::info::job {
 
 struct Finding {
-  // One of those in keel-info(1).
+  // One of the kinds that keel-info(1) lists.
   const char* kind;
   std::string text;
   Indices members{};
@@ -16,7 +16,7 @@ struct Diagnosis {
   // Also sets each member's state, and marks the late members and the slow routes.
   explicit Diagnosis(Job& job);
 
-  // The answer comes first.
+  // The most important comes first.
   std::vector<Finding> findings;
   // What keel cannot see.
   std::vector<std::string> notes;

@@ -15,9 +15,11 @@ enum class Silence : uint8_t {
   // Nothing listens for it.
   gone,
   stopped,
-  // Its host does not answer; and its host does, but it does not.
+  // Its host does not answer.
   unreachable,
+  // Its host answers, but the endpoint does not.
   unresponsive,
+  // It cannot be asked; Endpoint::reason says why.
   barred,
 };
 
@@ -31,7 +33,7 @@ struct Endpoint {
   // From any of its answers.
   std::optional<Status::Summary> last_summary;
   std::optional<inspect::Contact> contact;
-  // For one in this network namespace.
+  // Set for an endpoint in this network namespace.
   std::string socket_name;
   ino_t socket_inode = 0;
   pid_t local_pid = 0;

@@ -22,7 +22,7 @@ std::string condition_of(const Member& member, bool in_detail) {
                                                            : " " + place_of(first, in_detail));
 }
 
-// Those that take most of the group's waiting.
+// The members that the group waits for most.
 std::string awaited_by(const Job& job, const Indices& group) {
   std::map<Index, double> shares;
   double most = 0;
@@ -72,7 +72,8 @@ std::vector<Indices> group_members(const Job& job, size_t most_groups) {
     for (Index each = 0; each < job.members.size(); ++each) groups.push_back({each});
     return groups;
   }
-  // Like members wait in the same third of the time, and send within a factor of ten.
+  // Members are alike if their share of waiting rounds to the same half, and their send rate to
+  // the same power of ten.
   std::map<std::tuple<std::string, long, long>, Indices> alike;
   for (Index each = 0; each < job.members.size(); ++each) {
     const Member& member = job.members[each];

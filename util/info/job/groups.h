@@ -8,7 +8,7 @@ namespace keel::info::job {
 struct Table {
   struct Row {
     std::vector<std::string> cells;
-    // It has what the findings are about.
+    // The row shows something that a finding is about.
     bool is_marked = false;
   };
 
@@ -16,11 +16,11 @@ struct Table {
   // For each column.
   std::vector<bool> is_numeric;
   std::vector<Row> rows{};
-  // The rows that have no room.
+  // How many rows did not fit.
   size_t omitted = 0;
 };
 
-// One for each member if they are so few, and otherwise those in the same condition together.
+// One group for each member if `most_groups` allows. Otherwise similar members share a group.
 std::vector<Indices> group_members(const Job& job, size_t most_groups);
 Table member_table(const Job& job, size_t most_rows);
 Table route_table(const Job& job, size_t most_rows);

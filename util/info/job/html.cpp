@@ -129,7 +129,7 @@ std::string wait_graph(const Job& job) {
   const std::vector<Indices> groups = group_members(job, kMostNodes);
   const double radius = groups.size() == 1 ? 0 : groups.size() == job.members.size() ? 210 : 150;
   const double size = std::min(26.0, 480 / static_cast<double>(groups.size()));
-  const auto place_of = [&](size_t group, double distance) {
+  const auto point_of = [&](size_t group, double distance) {
     const double angle =
         2 * std::numbers::pi * static_cast<double>(group) / static_cast<double>(groups.size());
     return std::pair(260 + distance * std::sin(angle), 260 - distance * std::cos(angle));
@@ -150,9 +150,9 @@ std::string wait_graph(const Job& job) {
       R"(markerUnits="userSpaceOnUse" orient="auto"><path d="M0 0L10 5L0 10z" fill="#566070"/></marker></defs>)";
   for (const auto& [ends, share] : waits) {
     if (share < 0.02) continue;
-    const auto [x0, y0] = place_of(ends.first, radius);
-    const auto [x1, y1] = place_of(ends.second, radius);
-    // It bends, so that the way back is another line. A wait within a group is a loop.
+    const auto [x0, y0] = point_of(ends.first, radius);
+    const auto [x1, y1] = point_of(ends.second, radius);
+    // An arrow bends, so that the opposite one does not cover it. A wait within a group is a loop.
     const double length = std::hypot(x1 - x0, y1 - y0);
     const double dx = length > 0 ? (x1 - x0) / length : 0;
     const double dy = length > 0 ? (y1 - y0) / length : 0;
@@ -170,14 +170,14 @@ std::string wait_graph(const Job& job) {
             .c_str());
   }
   for (size_t group = 0; group < groups.size(); ++group) {
-    const auto [x, y] = place_of(group, radius);
+    const auto [x, y] = point_of(group, radius);
     const Member& first = job.members[groups[group].front()];
     drawing += format(
         R"(<circle cx="%.1f" cy="%.1f" r="%.1f" fill="%s" stroke="#566070"><title>%s</title></circle>)",
         x, y, size, colour_of(first),
         escaped(full_name_of(job, groups[group]) + ": " + name_of(first.state)).c_str());
     const auto [label_x, label_y] =
-        place_of(group, groups[group].size() == 1 ? radius : radius + size + 24);
+        point_of(group, groups[group].size() == 1 ? radius : radius + size + 24);
     drawing += label_at(label_x, label_y, "middle", ranges_of(job, groups[group], 2)) + "\n";
   }
   return figure(

@@ -9,7 +9,7 @@ namespace {
 
 double seconds_of(Nanos span) { return static_cast<double>(span) / kSecond; }
 
-// A count starts again with each link.
+// A counter restarts from 0 with each new link, so it may fall.
 uint64_t growth(uint64_t before, uint64_t after) { return after - std::min(before, after); }
 
 class Builder {
@@ -86,8 +86,8 @@ class Builder {
     member.reason = endpoint.reason;
   }
 
-  // A silent member whose hello nobody has had can still be the one rank that is missing. If none
-  // is, it is another endpoint of a rank that is known.
+  // A silent member of unknown rank gets the missing rank, if exactly one is missing. If none is
+  // missing, the member is a second endpoint of a known rank, and is dropped.
   void number_members() {
     constexpr int kMostRanks = 1 << 24;
     std::vector<Member>& members = job_.members;
@@ -184,7 +184,7 @@ class Builder {
     for (const Status::Peer& peer : status.peers) {
       const Index other = member_for(peer.id);
       if (other == kAnyMember) continue;
-      // One that is new in a list which was cut short may have had any count.
+      // A peer that a truncated list left out has unknown earlier counts, so it gets no rates.
       const Status::Peer& was = old_peers.contains(peer.id)            ? *old_peers[peer.id]
                                 : before.peers.size() < old.peer_count ? peer
                                                                        : fresh;
@@ -201,7 +201,7 @@ class Builder {
     add_routes(member.host, status, before, seconds);
   }
 
-  // Both ends may have counted it. A put counts only at its source, and a get at its sink.
+  // Takes the larger of both ends' counts: a message counts at both, but RMA at one end only.
   void add_flow(uint64_t from, uint64_t to, const Flow& seen) {
     if (seen.messages == 0 && seen.bytes == 0) return;
     Flow& counted = flows_[{from, to}];
@@ -270,8 +270,9 @@ class Builder {
   Job& job_;
   const Endpoints& endpoints_;
   int launched_ = 0;
-  // What some endpoint has heard from each; and what the first of a pair says of the second.
+  // By id: a peer's host, PID and rank, as another endpoint got them in its hello.
   std::map<uint64_t, const Status::Peer*> hellos_;
+  // By a pair of ids: what the first endpoint reports about the second.
   std::map<std::pair<uint64_t, uint64_t>, const Status::Peer*> views_;
   std::map<uint64_t, Index> index_of_;
   std::map<uint64_t, Index> by_process_;

@@ -43,8 +43,9 @@ enum class State : uint8_t {
   unreachable,
   unresponsive,
   barred,
-  // It makes no call; it is in one, and keel sees no wait; and it has a transfer under way.
+  // It makes no libfabric call.
   away,
+  // It is in a call, but keel sees no wait.
   unseen,
   transferring,
   running,
@@ -66,7 +67,7 @@ struct Member {
 
   // Its rank, if the job has ranks.
   int number = -1;
-  // For one that nobody has heard from, its IP address; and no PID.
+  // If nobody has heard from the member, `host` is its IP address and `pid` is 0.
   std::string host;
   pid_t pid = 0;
   Silence silence = Silence::none;
@@ -88,7 +89,7 @@ struct Member {
   double sent_per_second = 0;
   double received_per_second = 0;
 
-  // The likeliest to be what it waits for comes first.
+  // The operation that it most likely waits for comes first.
   std::vector<Operation> awaited;
   std::vector<Operation> unexpected;
   std::map<Index, Flow> sent_to;
@@ -115,7 +116,7 @@ struct Route {
   // Between the looks.
   uint64_t new_segments = 0;
   uint64_t new_retransmissions = 0;
-  // Set by the diagnosis, for one that is slow: in what.
+  // Set by the diagnosis: how the route is slow, or empty.
   std::string slowness;
 };
 

@@ -11,14 +11,14 @@ constexpr uint64_t kNotableRetransmissions = 10;
 constexpr uint64_t kSegmentsPerNotableLoss = 50;
 constexpr size_t kMostRoutesNamed = 3;
 
-// Of two, it is the first in that order.
+// Of two middle values, returns the first in `order`.
 double median_of(std::vector<double> values, auto order) {
   if (values.empty()) return 0;
   std::ranges::sort(values, order);
   return values[(values.size() - 1) / 2];
 }
 
-// A path is compared only with its like, and a host with itself is no cable.
+// The median of `field` over the routes that take `path` between two different hosts.
 double usual(const Job& job, fi_keel_path path, double Route::*field, auto order) {
   std::vector<double> values;
   for (const Route& route : job.routes)
@@ -29,7 +29,7 @@ double usual(const Job& job, fi_keel_path path, double Route::*field, auto order
 
 }  // namespace
 
-// The others wait for it, whether or not they name it, and it does not wait itself.
+// A member is late if it waits far less than most, since the others then wait for it.
 void find_late_members(Job& job, std::vector<Finding>& findings) {
   std::vector<double> waits;
   for (const Member& member : job.members)

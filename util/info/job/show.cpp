@@ -12,7 +12,7 @@
 namespace keel::info::job {
 namespace {
 
-// Each look costs a rank as much as it lists. Only the page's matrix needs all.
+// A rank's time to answer grows with the peers that it lists. Only the HTML heat map needs all.
 constexpr uint16_t kUsualPeersListed = 32;
 constexpr size_t kUsualRows = 32;
 
