@@ -21,7 +21,7 @@ void await_input(Rank& rank, int descriptor) {
   rank.wait_until("input", [&] { return poll(&input, 1, 0) == 1; });
 }
 
-// It must bring no descriptor. It is empty at the end of the call.
+// Fails if the message carries a descriptor. Returns "" once the peer has closed the connection.
 std::string next_message(Rank& rank, int call) {
   await_input(rank, call);
   std::string text(1000, 0);
@@ -102,7 +102,7 @@ TEST_IN(kContainers, a_server_of_another_user_is_reached_with_its_key_while_it_c
   });
 }
 
-// The server calls back with a challenge of its own, and no operation waits for that.
+// The server connects back with its own challenge, and has no pending operation to drive it.
 TEST_IN(kContainers, a_server_that_computes_after_taking_a_call_finishes_its_own) {
   const std::string service = free_service();
   run(2, [&](Rank& rank) {

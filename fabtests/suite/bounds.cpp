@@ -245,7 +245,7 @@ TEST_IN(kLong | kTcp, memory_and_descriptors_level_off_over_5000_restarts) {
     }
     if (rank.index != 0) return;
     CHECK_THAT(resident_bytes_in_use(), <, memory + 512 * kKiB);
-    // Either count may have caught a nudge's call.
+    // Either count may include the short-lived connection of a nudge.
     rank.wait_until("the descriptors to level off",
                     [&] { return count_entries("/proc/self/fd") <= descriptors; });
   });

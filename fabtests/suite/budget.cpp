@@ -39,13 +39,9 @@ void all_to_all(Rank& rank, Endpoint& endpoint) {
 }
 
 uint64_t not_ready_answers() {
-  // The kernel keeps what it has read of these for 10 ms.
+  // The kernel caches hardware counters for 10 ms.
   usleep(20000);
-  uint64_t sum = 0;
-  for (const char* device : {"rxe0", "rxe1"})
-    sum += std::stoull(read_file(std::string("/sys/class/infiniband/") + device +
-                                 "/ports/1/hw_counters/send_rnr_err"));
-  return sum;
+  return device_counter("send_rnr_err");
 }
 
 size_t inject_until_refused(Endpoint& endpoint, fi_addr_t peer) {

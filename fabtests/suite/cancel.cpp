@@ -67,7 +67,7 @@ TEST_IN(kAll, a_cancelled_send_that_has_been_claimed_is_delivered) {
                     : probe(endpoint, 0, 0, request, FI_CLAIM);
     rank.barrier();
     if (rank.index == 0) cancel(endpoint, request);
-    // The greeting follows the request to drop it.
+    // The greeting travels behind the cancel request, so the receiver has seen the request.
     greet(endpoint, 1 - rank.index);
     const iovec part{bytes.data(), kBulk};
     const fi_msg_tagged claim{&part, nullptr, 1, 0, 0, 0, &request, 0};
@@ -185,7 +185,7 @@ TEST_IN(kAll | kSleeps,
         const int outcome = endpoint.outcome(requests[kSend]);
         CHECK(outcome == FI_EREMOTEIO || (outcome == 0 && buffers[kSend].has(3)));
       }
-      // The fence shows that nothing is left of them.
+      // The fenced send completes only after the four abandoned operations have ended.
       rank.index == 0 ? send_with(endpoint, 1, nullptr, 0, 1, requests[kSend], FI_FENCE)
                       : endpoint.receive(0, nullptr, 0, 1, requests[kSend]);
       endpoint.wait(requests[kSend]);
@@ -252,12 +252,12 @@ TEST_IN(kShm | kTcp | kSleeps, a_server_gives_up_a_matched_receive_whose_sender_
       exercise(endpoint, 1 - rank.index, 100 * kKiB);
       if (rank.index == 1) CHECK(bytes.has(kReused) && !request.done);
     });
-    // A socket takes all of the second.
+    // The second size fits in a socket's buffer, so over TCP it would not stall.
     if (on_tcp()) return;
   }
 }
 
-// The stream is then in the middle of the buffer.
+// When the transfer is cancelled, only a part of its buffer has crossed the TCP stream.
 TEST_IN(kTcp | kSleeps, a_server_gives_up_a_transfer_that_has_stalled_half_way) {
   constexpr size_t kSize = 64 * kMiB;
   const Setting silent = no_async_progress();

@@ -204,7 +204,7 @@ TEST_IN(kShm | kSleeps, a_close_that_waits_says_for_whom_and_holds_up_no_other_e
     const std::jthread closing([&] { closer.close(), has_closed = true; });
     rank.wait_until("the explanation", [&] { return read_file(log).ends_with("\n"); });
     const std::string address = text_of(endpoint, stalled);
-    // Between these it has the peer's PID, if that has polled in time to say it.
+    // The peer's PID stands between these two parts only if the peer polled in time to send it.
     CHECK_HAS(read_file(log), "waiting for peer 0 ");
     CHECK_HAS(read_file(log), " at " + address.substr(0, address.find('#')) + ", ");
     greet(endpoint, 2);

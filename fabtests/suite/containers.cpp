@@ -141,7 +141,7 @@ TEST_IN(kContainers, with_nothing_shared_the_error_says_what_to_share) {
   });
 }
 
-// From outside, it looks just like one that has closed.
+// To the sender, a peer that shares nothing looks like one that has closed.
 TEST_IN(kContainers, an_inject_to_a_live_peer_that_shares_nothing_is_not_dropped) {
   run(2, [](Rank& rank) {
     share_nothing(CLONE_NEWNET);

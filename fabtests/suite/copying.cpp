@@ -11,15 +11,11 @@ TEST_IN(kShm, all_three_copy_methods_are_measured) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const bool allowed = endpoint.path(1 - rank.index).path == FI_KEEL_PATH_SINGLE_COPY;
     Bytes bytes(4 * kMiB, 0);
-    for (uint64_t round = 0; round < 8; ++round) {
-      if (rank.index == 0) fill_pattern(bytes.data(), bytes.size(), round);
-      rank.index == 0 ? endpoint.send_now(1, bytes.data(), bytes.size())
-                      : endpoint.receive_now(0, bytes.data(), bytes.size());
-      CHECK(bytes.has(round));
-    }
+    for (uint64_t round = 0; round < 8; ++round)
+      pass(rank, endpoint, bytes.data(), bytes.size(), round);
     fi_keel_copy_choice choice{sizeof choice, {}, {}};
     check(endpoint.extension().copy_choice(endpoint.get(), bytes.size(), &choice), "copy_choice");
-    // The pipeline may be on probation while its lane warms up.
+    // While its lane warms up, the pipeline may be chosen though it has measured slower.
     for (const double time : choice.nanoseconds)
       CHECK((time > 0) == (allowed && rank.index == 1) &&
             time >= choice.nanoseconds[choice.method] *

@@ -12,12 +12,6 @@ namespace {
 
 constexpr size_t kSlice = 32 * kKiB;
 
-void send_slice(Rank& rank, Endpoint& endpoint, std::byte* data, uint64_t seed) {
-  if (rank.index == 0) fill_pattern(data, kSlice, seed);
-  rank.index == 0 ? endpoint.send_now(1, data, kSlice) : endpoint.receive_now(0, data, kSlice);
-  CHECK(has_pattern(data, kSlice, seed));
-}
-
 }  // namespace
 
 TEST_IN(kImitated, a_link_takes_what_its_device_grants) {
@@ -40,7 +34,7 @@ TEST_IN(kImitated, a_rank_that_computes_is_woken_on_a_device_that_cannot_tell_nu
   run_pair_with("KEEL_TEST_NIC", "mana", [](Rank& rank, Endpoint& endpoint) {
     const Shared shared(rank, endpoint, 8, 0);
     greet(endpoint, 1 - rank.index);
-    // That was the trial.
+    // The device has refused one arming: keel's test of whether it can wake for nudges alone.
     CHECK_EQ(nic.refused_arms.load(), 1);
     rank.barrier();
     if (rank.index == 1) return while_computing(rank, [&] { rank.reach(1), rank.await(0, 1); });
@@ -83,7 +77,7 @@ TEST_IN(kImitated, only_the_applications_regions_keep_strict_pcie_ordering) {
     greet(endpoint, 1 - rank.index);
     const int buffers = nic.relaxed_registrations;
     Bytes bytes(kSlice, 0);
-    send_slice(rank, endpoint, bytes.data(), 1);
+    pass(rank, endpoint, bytes.data(), kSlice, 1);
     CHECK(buffers > 0 && nic.relaxed_registrations == buffers + 1 && nic.strict_registrations == 0);
     const Shared shared(rank, endpoint, kSlice, 0);
     CHECK(nic.relaxed_registrations == buffers + 1 && nic.strict_registrations > 0);
@@ -119,7 +113,7 @@ TEST_IN(kImitated,
   for (const char* name : {"mlx5", "hfi1"}) {
     run_pair_with("KEEL_TEST_NIC", name, [=](Rank& rank, Endpoint& endpoint) {
       const HugeBuffer array(kSlices * kSlice);
-      for (size_t i = 0; i < kSlices; ++i) send_slice(rank, endpoint, array.data + i * kSlice, i);
+      for (size_t i = 0; i < kSlices; ++i) pass(rank, endpoint, array.data + i * kSlice, kSlice, i);
       CHECK_THAT(endpoint.counter("mr_entries"), <=, 8);
       if (rank.index == 0 && name[0] == 'm')
         CHECK_THAT(endpoint.counter("verbs_window_binds"), >=, kSlices - 18);
@@ -137,7 +131,7 @@ TEST_IN(kVerbs, messages_go_while_the_allocator_discards_a_page_of_their_mapping
     discard_on_every_allocation(heap.data + 2 * kSlice);
     for (uint64_t round = 0; round < 10; ++round) {
       const Bytes other(100, round);
-      send_slice(rank, endpoint, heap.data + round % 2 * kSlice, round);
+      pass(rank, endpoint, heap.data + round % 2 * kSlice, kSlice, round);
     }
     discard_on_every_allocation(nullptr);
     CHECK(discards_by_allocator() >= 20 && endpoint.counter("mr_hits") > 0);

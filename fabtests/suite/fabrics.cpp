@@ -32,11 +32,10 @@ void run_with_tcp(size_t ranks, const std::function<void(Rank&, Endpoint&)>& bod
 }
 
 void talk_until_path_is(Rank& rank, Endpoint& endpoint, fi_keel_path path) {
-  for (Patience patience("the path to change");; patience.check_clock()) {
-    exercise(endpoint, 1 - rank.index, 32 * kKiB);
-    const std::vector<int> there = rank.gather(endpoint.path(1 - rank.index).path == path ? 1 : 0);
-    if (there[0] != 0 && there[1] != 0) return;
-  }
+  const size_t peer = 1 - rank.index;
+  repeat_until(
+      rank, "the path to change", [&] { exercise(endpoint, peer, 32 * kKiB); },
+      [&] { return endpoint.path(peer).path == path; });
 }
 
 void expect_one_line(Endpoint& endpoint, const CapturedErrors& said, const char* cause) {

@@ -22,17 +22,14 @@ void set_loss(Rank& rank, int percent) {
 
 // Returns when both ranks have a path whose reason has that text.
 void go_on_until(Rank& rank, Endpoint& endpoint, Traffic& traffic, const std::string& text) {
-  for (Patience patience(text.c_str());; patience.check_clock()) {
-    traffic.round();
-    const std::vector<int> there = rank.gather(
-        std::strstr(endpoint.path(1 - rank.index).reason, text.c_str()) != nullptr ? 1 : 0);
-    if (there[0] != 0 && there[1] != 0) return;
-  }
+  repeat_until(
+      rank, text.c_str(), [&] { traffic.round(); },
+      [&] { return std::strstr(endpoint.path(1 - rank.index).reason, text.c_str()) != nullptr; });
 }
 
 }  // namespace
 
-// Its puts are served by the device, and some are under way when the port falls silent.
+// The device serves the puts, and some are under way when the port falls silent.
 TEST_IN(kDisposable, a_silent_port_is_left_for_tcp_and_taken_up_again) {
   with_cable([] {
     for (const bool is_introduced : {false, true}) {

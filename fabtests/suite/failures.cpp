@@ -151,7 +151,7 @@ uint64_t restarts_with_one_away(size_t away) {
     if (rank.index == 0)
       send_with(endpoint, 1, &value, sizeof value, 0, request, FI_MATCH_COMPLETE);
     await_request(1);
-    // The first only earns a challenge, so the callee would have no acceptance to withdraw.
+    // The first request only gets a challenge, so the callee would have no acceptance to withdraw.
     if (away == 0) {
       if (rank.index == 1) attend(1000);
       rank.barrier();

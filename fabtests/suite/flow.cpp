@@ -59,7 +59,7 @@ TEST_IN(kLong, the_last_of_many_messages_can_come_first_and_their_memory_goes_ba
   for (const size_t size : {8, 64}) {
     run_pair([&](Rank& rank, Endpoint& endpoint) {
       greet(endpoint, 1 - rank.index);
-      Bytes bytes(size, 1);
+      Bytes bytes(size, rank.index);
       const size_t before = resident_bytes();
       rank.barrier();
       if (rank.index == 0) {
@@ -78,7 +78,7 @@ TEST_IN(kLong, the_last_of_many_messages_can_come_first_and_their_memory_goes_ba
         CHECK_EQ(fi_cq_read(endpoint.queue(), std::array<fi_cq_tagged_entry, 1>().data(), 1), 1);
       rank.wait_until("the memory to go back",
                       [&] { return resident_bytes() < before + 8 * kMiB; });
-      CHECK(bytes.has(1));
+      CHECK(bytes.has(0));
     });
   }
 }

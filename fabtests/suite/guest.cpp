@@ -33,7 +33,7 @@ fi_keel_async_progress progress_of(const Endpoint& endpoint) {
   return progress;
 }
 
-// Rank 0 counts at rank 1 until that says stop, and `visit` is what rank 1 does meanwhile.
+// Rank 0 increments a word of rank 1's until rank 1 has finished running `visit`.
 void count_at_target(Rank& rank, Endpoint& endpoint, const std::function<void()>& visit) {
   const Shared shared(rank, endpoint, 8, 0);
   rank.barrier();
@@ -81,7 +81,7 @@ void come_and_go(Endpoint& endpoint) {
     const uint64_t before = std::exchange(runs, endpoint.counter("async_progress_runs"));
     // Where ranks share a core, the thread keeps out of pauses that are under 50 ms.
     longest_pause = runs != before ? usual_pause : std::min<size_t>(2 * longest_pause, 200000);
-    // And its run does not end while we only collect what it has completed.
+    // The thread's run does not end while our polls only collect its completions.
     for (int polls = 0; runs == before && polls < 128; ++polls) endpoint.poll();
   }
 }
@@ -138,7 +138,7 @@ TEST_IN(kAll, nothing_wakes_an_idle_process_and_no_signal_is_taken) {
   });
 }
 
-// A wide atomic takes a lock that the child shares by its copy.
+// A wide atomic takes a lock, and fork could copy that lock into the child while it is held.
 TEST_IN(kShm | kTcp, a_process_may_fork_while_it_is_being_served) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     const auto add_wide = [](Endpoint& from, fi_addr_t to, Window window) {

@@ -26,7 +26,7 @@ class Host {
     rank.barrier();
     configure(name, address);
   }
-  // It leads nowhere.
+  // An interface with an address, through which no other host can be reached.
   void add_dead_end(const std::string& name, const std::string& address) const {
     shell("ip link add " + name + " type veth peer name " + name + "x && ip link set " + name +
           "x up");

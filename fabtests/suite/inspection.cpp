@@ -83,7 +83,7 @@ TEST_IN(kShm | kTcp | kSleeps,
     if (rank.index == 1) return endpoint.receive_now(0, nullptr, 0);
     Request request;
     while_stopped(rank, 1, [&] {
-      // More often than its backlog holds.
+      // More connections than the stopped process's listen backlog holds.
       for (int time = 0; time < 8; ++time) CHECK_HAS(inspection_of(rank, 1), ": it is stopped, ");
       CHECK_HAS(inspection_of(rank, 1), "status 1");
       send_with(endpoint, 1, nullptr, 0, 0, request, FI_DELIVERY_COMPLETE);
@@ -147,7 +147,7 @@ TEST_IN(kContainers, only_the_same_user_and_root_may_inspect) {
   });
 }
 
-// In a user namespace with no map, every user looks like that one.
+// In a user namespace with no map, every user appears as `nobody`.
 TEST_IN(kContainers, the_user_nobody_may_inspect_where_it_can_be_told_from_others) {
   constexpr uid_t kNobody = 65534;
   run(3, [](Rank& rank) {

@@ -84,7 +84,7 @@ TEST_IN(kShm | kSleeps, ranks_that_sleep_in_a_cycle_are_deadlocked_unless_a_thre
   });
 }
 
-// Rank 1's first receive has no room in its answer.
+// Rank 1 posts more receives than an inspection lists, and its first is left out.
 TEST_IN(kShm, a_receive_that_is_not_listed_may_end_a_cycle) {
   run_ranked(3, {}, [](Rank& rank, Endpoint& endpoint) {
     std::vector<Request> requests(40);
@@ -130,7 +130,7 @@ TEST_IN(kShm | kTcp, a_dead_rank_is_told_from_one_that_has_closed) {
   });
 }
 
-// The PID that is given is of the one that is stopped.
+// keel-info is given the PID of the stopped rank.
 TEST_IN(kShm | kSleeps, silent_ranks_are_all_named) {
   run(6, [](Rank& rank) {
     setenv("PMI_RANK", std::to_string(rank.index).c_str(), 1);
@@ -153,7 +153,7 @@ TEST_IN(kShm | kSleeps, silent_ranks_are_all_named) {
   });
 }
 
-// The first host knows the second only because that has connected, and so has no address of it.
+// The first host never inserts the second's address, and knows it only by its connection.
 TEST_IN(kHosts, a_job_is_followed_to_a_host_that_has_only_connected) {
   run_hosts([](Host& host) {
     Rank& rank = host.rank;

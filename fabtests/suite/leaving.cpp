@@ -23,7 +23,7 @@ TEST_IN(kShm, injects_arrive_though_their_sender_ends_without_a_word) {
         CHECK(bytes.has(i));
       }
       CHECK_EQ(endpoint.counter("shm_eager_bytes"), kCount * bytes.size());
-      // It would leave its socket's file behind for others to sweep up.
+      // The sender has left its socket's file behind, and opening an endpoint removes such files.
       const Endpoint sweeper;
     });
   }
@@ -83,7 +83,7 @@ TEST_IN(kShm | kTcp, a_close_drives_a_receiver_in_another_domain_of_its_process)
   });
 }
 
-// By then, destructors may have given the buffer to someone else.
+// When keel's exit handler runs, destructors may already have freed the buffer for reuse.
 TEST_IN(kTcp, exit_sends_nothing_more_from_the_buffer_of_an_unfinished_send) {
   const Setting silent = no_async_progress();
   run(2, [](Rank& rank) {

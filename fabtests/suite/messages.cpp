@@ -73,7 +73,7 @@ TEST_IN(kAll, every_size_arrives_exactly) {
   });
 }
 
-// It moves four times what a block needs to be due.
+// The test moves four times the traffic after which keel gives a block a huge page.
 TEST_IN(kShm, reused_buffers_get_huge_pages_unless_that_is_off) {
   const auto is_never = [](const std::string& name) {
     const std::string choice = read_file("/sys/kernel/mm/transparent_hugepage/" + name);

@@ -5,15 +5,7 @@ using namespace keel::test;
 
 namespace {
 
-uint64_t device_counter(const std::string& name) {
-  uint64_t sum = 0;
-  for (const std::string device : {"rxe0", "rxe1"})
-    sum +=
-        std::stoull(read_file("/sys/class/infiniband/" + device + "/ports/1/hw_counters/" + name));
-  return sum;
-}
-
-// The last packet of the second has only a part of a word.
+// With the second size, the last packet has only a part of a word.
 constexpr size_t kCutSizes[] = {64 * kKiB, 64 * kKiB + 4};
 
 // Rank 1's interface has no room for the last packet of a read's response, which has opcode 15, so

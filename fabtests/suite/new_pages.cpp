@@ -121,17 +121,11 @@ TEST_IN(kVerbs, a_message_is_right_though_no_monitor_hears_of_its_new_pages) {
     check(fi_import_fid(&endpoint.domain()->fid, &deaf.hooks.fid, 0), "fi_import_fid");
     const Replaceable memory(Change::dont_need_locked);
     uint64_t seed = 0;
-    const auto pass = [&] {
-      if (++seed; rank.index == 0) memory.fill(seed);
-      rank.index == 0 ? endpoint.send_now(1, memory.data, kReplacedSize)
-                      : endpoint.receive_now(0, memory.data, kReplacedSize);
-      CHECK(memory.has(seed));
-    };
-    pass();
+    pass(rank, endpoint, memory.data, kReplacedSize, ++seed);
     for (const size_t replacing : {0, 1}) {
       if (rank.index == replacing) memory.replace();
       // The second and third are on new registrations.
-      for (int time = 0; time < 3; ++time) pass();
+      for (int time = 0; time < 3; ++time) pass(rank, endpoint, memory.data, kReplacedSize, ++seed);
       if (rank.index == 1) CHECK_EQ(endpoint.counter("transfers_redone"), replacing + 1);
     }
     if (rank.index == 1) CHECK_EQ(endpoint.counter("verbs_rdma_read_bytes"), seed * kReplacedSize);

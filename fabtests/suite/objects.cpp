@@ -274,10 +274,7 @@ TEST_IN(kAll, a_forked_child_keeps_its_memory_and_disturbs_nothing) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     Bytes bytes(256 * kKiB, 0);
     for (uint64_t round = 1; round <= 4; ++round) {
-      if (rank.index == 0) fill_pattern(bytes.data(), bytes.size(), round);
-      rank.index == 0 ? endpoint.send_now(1, bytes.data(), bytes.size())
-                      : endpoint.receive_now(0, bytes.data(), bytes.size());
-      CHECK(bytes.has(round));
+      pass(rank, endpoint, bytes.data(), bytes.size(), round);
       const pid_t child = fork();
       if (child == 0) {
         if (!bytes.has(round)) _exit(1);

@@ -266,7 +266,7 @@ TEST_IN(kVerbs, a_cached_rendezvous_takes_three_work_requests_and_a_servers_wind
   }
 }
 
-// Without memory windows, neither region's own key would let its peer do that.
+// Without memory windows, neither region's own key grants the access that its transfer needs.
 TEST_IN(kVerbs, registered_memory_is_used_directly_whatever_its_key_grants) {
   run_pair_with("FI_MR_CACHE_MAX_COUNT", "0", [](Rank& rank, Endpoint& endpoint) {
     constexpr size_t kSize = 32 * kKiB;

@@ -24,7 +24,7 @@ void doze_in_round(Traffic& traffic, const std::function<void()>& meanwhile) {
   });
 }
 
-// It lasts until the first host has said so.
+// The outage lasts until the first host has printed that its peer is silent.
 void outlast(Host& host, Outage outage, bool has_met) {
   Rank& rank = host.rank;
   const CapturedErrors said;

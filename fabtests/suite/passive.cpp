@@ -214,7 +214,7 @@ TEST_IN(kAll, a_put_lands_while_both_sides_compute) {
   });
 }
 
-// On verbs they use up the receive buffers, and so no nudge can arrive.
+// On verbs the injects use up the receive buffers, so no nudge can arrive.
 TEST_IN(kAll, a_computing_receiver_takes_a_window_of_injects_and_no_more) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     constexpr uint64_t kWindow = 4096;
@@ -237,7 +237,7 @@ TEST_IN(kAll, a_computing_receiver_takes_a_window_of_injects_and_no_more) {
   });
 }
 
-// The thread is asleep over the first put, whose target is stopped.
+// The first put's target is stopped, so the progress thread is asleep when the second put starts.
 TEST_IN(kAll, one_stalled_operation_does_not_hide_the_next) {
   run(3, by_software(), [](Rank& rank, Endpoint& endpoint) {
     const Shared shared(rank, endpoint, 8, rank.index);

@@ -14,16 +14,6 @@ uint64_t bytes_on(const Endpoint& endpoint, size_t peer, const std::string& rout
   return bytes;
 }
 
-// Returns when it holds for both ranks.
-void repeat_until(Rank& rank, const char* what, const std::function<void()>& step,
-                  const std::function<bool()>& holds) {
-  for (Patience patience(what);; patience.check_clock()) {
-    step();
-    const std::vector<int> there = rank.gather(holds() ? 1 : 0);
-    if (there[0] != 0 && there[1] != 0) return;
-  }
-}
-
 void exchange_with(Endpoint& endpoint, size_t peer, size_t size) {
   const Bytes out(size, peer);
   Bytes in(size, 7);
@@ -74,7 +64,7 @@ void expect_striping(Rank& rank, Endpoint& endpoint, const std::string& route, s
   CHECK(endpoint.counter("peers_connected") == 1 && endpoint.counter("outages_survived") == 0);
 }
 
-// After this much, rails would have opened.
+// `total` must be enough traffic to open rails where they are allowed.
 void expect_no_rails(Rank& rank, Endpoint& endpoint, size_t size, size_t total) {
   for (size_t sent = 0; sent < total; sent += size) exchange_with(endpoint, 1 - rank.index, size);
   CHECK(endpoint.counter("rails") == 0 && endpoint.counter("rails_opened") == 0);
@@ -228,7 +218,7 @@ TEST_IN(kHosts | kSleeps, more_streams_stay_only_where_they_are_faster) {
       setenv("FI_KEEL_MAX_RAILS", "4", 1);
       Endpoint endpoint;
       join(host.rank, endpoint);
-      Bytes bytes(kMiB, 0);
+      Bytes bytes(kMiB, host.rank.index);
       const auto step = [&] {
         host.rank.index == 0 ? endpoint.send_now(1, bytes.data(), bytes.size())
                              : void(endpoint.receive_now(0, bytes.data(), bytes.size()));
@@ -259,7 +249,7 @@ TEST_IN(kHosts, settings_choose_the_rails_and_a_server_has_none) {
     };
     with_endpoint(serving(), has_none);
     {
-      // One side's word is enough.
+      // A limit on one side is enough.
       const Setting off("FI_KEEL_MAX_RAILS", host.rank.index == 0 ? "1" : "8");
       with_endpoint({}, has_none);
     }

@@ -9,13 +9,7 @@ using namespace keel::test;
 
 namespace {
 
-size_t times_in(const std::string& text, const std::string& part) {
-  size_t count = 0;
-  for (size_t at = 0; (at = text.find(part, at)) != std::string::npos; ++at) ++count;
-  return count;
-}
-
-// The sender's host has then not even taken the packet.
+// The link is broken first, so the packet never reaches the sender's kernel or device.
 void inject_into_a_break(Endpoint& endpoint, const Bytes& bytes) {
   break_links();
   endpoint.inject(1, bytes.data(), bytes.size(), 0);
@@ -64,7 +58,7 @@ TEST_IN(kTcp | kVerbs, a_break_is_mended_while_both_applications_compute) {
         break_links();
         endpoint.send(1, bytes.data(), bytes.size(), 0, request);
       }
-      // The kernel reads them for us, since keel's thread may be writing.
+      // keel's thread may be writing the buffer, so a plain read would be a data race.
       Bytes seen(bytes.size(), 1);
       const iovec to{seen.data(), seen.size()};
       const iovec from{bytes.data(), bytes.size()};

@@ -186,11 +186,16 @@ TEST_IN(kShm | kTcp, injects_and_receives_for_a_server_that_is_down_fail_until_i
     const fi_addr_t peer = insert_text(endpoint, "fi_sockaddr_in://localhost:" + service);
     introduce(endpoint, peer);
     rank.await(1, 1);
-    rank.kill(1);
+    // Posted before the kill: once the death is noticed, a receive gets FI_ECONNREFUSED.
     Request request;
-    for (int time = 0; time < 3; ++time) {
+    endpoint.receive(peer, nullptr, 0, 0, request);
+    rank.kill(1);
+    CHECK_EQ(endpoint.outcome(request), FI_ECONNRESET);
+    // A dying process closes its sockets one by one, so its listeners may outlive the link.
+    rank.await_end(1);
+    for (int time = 0; time < 2; ++time) {
       endpoint.receive(peer, nullptr, 0, 0, request);
-      CHECK_EQ(endpoint.outcome(request), time == 0 ? FI_ECONNRESET : FI_ECONNREFUSED);
+      CHECK_EQ(endpoint.outcome(request), FI_ECONNREFUSED);
     }
     CHECK_HAS(thrown_by([&] { endpoint.inject(peer, nullptr, 0, 0); }), "Connection refused");
     Endpoint server(serving);
@@ -218,7 +223,7 @@ TEST_IN(kVerbs, a_server_that_does_not_listen_for_verbs_is_reached_by_tcp) {
     introduce(client, client.insert(server.name()));
     admit(server);
     CHECK_EQ(client.path(0).path, FI_KEEL_PATH_TCP);
-    // If the thread had it to say, it comes at a later poll.
+    // A warning from the progress thread is printed by a later poll.
     rank.wait_until("the warning", [&] {
       client.poll();
       return said.text().find("falling back from verbs to TCP") != std::string::npos;
@@ -304,7 +309,7 @@ TEST_IN(kLong | kTcp, a_server_levels_off_over_thousands_of_clients_of_which_hal
         memory = resident_bytes_in_use(), descriptors = count_entries("/proc/self/fd");
     }
     CHECK_THAT(resident_bytes_in_use(), <, memory + 512 * kKiB);
-    // Either count may have caught a call.
+    // Either count may include a short-lived connection.
     rank.wait_until("the descriptors to level off",
                     [&] { return count_entries("/proc/self/fd") <= descriptors; });
     CHECK_THAT(count_entries("/proc/self/fd"), <, 40);

@@ -81,11 +81,8 @@ void limit_descriptors_as_user(rlim_t count, unsigned uid) {
 }
 
 unsigned long id_in(const Endpoint& endpoint, const Name& name) {
-  char text[128];
-  size_t size = sizeof text;
-  const std::string address = fi_av_straddr(endpoint.vector(), name.bytes, text, &size);
   unsigned long id = 0;
-  CHECK_EQ(std::sscanf(address.c_str(), "fi_keel://%*u/%*x/%*x/%lx", &id), 1);
+  CHECK_EQ(std::sscanf(text_of(endpoint, name).c_str(), "fi_keel://%*u/%*x/%*x/%lx", &id), 1);
   return id;
 }
 
@@ -100,11 +97,7 @@ void leave_inspection_unanswered(const Endpoint& endpoint) {
 size_t sockets_named_like(const Endpoint& endpoint, const Name& name) {
   char text[32];
   std::snprintf(text, sizeof text, "@keel-%016lx", id_in(endpoint, name));
-  const std::string table = read_file("/proc/net/unix");
-  size_t count = 0;
-  for (size_t at = table.find(text); at != std::string::npos; at = table.find(text, at + 1))
-    ++count;
-  return count;
+  return times_in(read_file("/proc/net/unix"), text);
 }
 
 }  // namespace
@@ -143,6 +136,9 @@ TEST_IN(kLong | kSleeps, a_message_outlives_its_sender_while_its_receiver_is_sho
         // Enough to find that the peer is dead, and too few to take its hello.
         const Shortage shortage(RLIMIT_NOFILE, 2);
         poll_for(endpoint, milliseconds(1000));
+        // A process that was not scheduled in that second has yet to meet the shortage.
+        doze_until(endpoint,
+                   [&] { return request.done || endpoint.counter("shortage_retries") > 0; });
       }
       CHECK(!request.done && endpoint.counter("shortage_retries") > 0);
       endpoint.wait(request);
@@ -169,7 +165,8 @@ TEST_IN(kLong, a_wake_up_that_lacked_a_descriptor_is_made_up_for) {
       return endpoint.receive_now(0, nullptr, 0);
     }
     rank.await(1, 1);
-    // A wake-up is a call, which waits in the sleeper's listener under that one's name.
+    // A wake-up is a connection, which /proc/net/unix lists under the name of the sleeper's
+    // listener.
     const size_t before = sockets_named_like(endpoint, sleeper);
     {
       const Shortage shortage(RLIMIT_NOFILE, 0);

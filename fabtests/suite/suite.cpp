@@ -103,7 +103,7 @@ void while_computing(Rank& rank, const std::function<void()>& body) {
   rank.while_waiting = polling;
 }
 
-// Each thread stops by itself.
+// SIGSTOP stops the threads one by one, so this waits for all of them.
 void while_stopped(Rank& rank, size_t other, const std::function<void()>& body) {
   const pid_t pid = rank.pid_of(other);
   CHECK(kill(pid, SIGSTOP) == 0);
@@ -170,7 +170,7 @@ std::string text_of(const Endpoint& endpoint, const Name& name) {
   return fi_av_straddr(endpoint.vector(), &name, text, &size);
 }
 
-// It is the field before the IP addresses.
+// In the address's text, the port is the field before the IP addresses.
 uint16_t port_of(const Endpoint& endpoint) {
   const std::string text = text_of(endpoint, endpoint.name());
   return static_cast<uint16_t>(std::stoul(text.substr(text.rfind('/', text.rfind('/') - 1) + 1)));
@@ -300,14 +300,17 @@ void break_links() {
 #if KEEL_HAVE_VERBS
   if (on_verbs()) return fail_queue_pairs();
 #endif
+  // List them first: keel's thread may reconnect after a reset, and the scan would break that too.
+  std::vector<int> connections;
   for (int descriptor = 0; descriptor < 256; ++descriptor) {
     tcp_info facts{};
     socklen_t size = sizeof facts;
-    const sockaddr nowhere{AF_UNSPEC, {}};
     if (getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &facts, &size) == 0 &&
         facts.tcpi_state == TCP_ESTABLISHED)
-      std::ignore = connect(descriptor, &nowhere, sizeof nowhere);
+      connections.push_back(descriptor);
   }
+  const sockaddr nowhere{AF_UNSPEC, {}};
+  for (const int each : connections) std::ignore = connect(each, &nowhere, sizeof nowhere);
 }
 
 void with_network(const std::string& change, const std::string& undo,
@@ -356,6 +359,29 @@ void with_second_ports(const std::function<void()>& body) {
       "rdma link add rxe$((n + 2)) type rxe netdev spare$n; done && "
       "timeout 20 sh -c 'until [ $(rdma link | grep -c ACTIVE) = 4 ]; do sleep 0.1; done'",
       "rdma link delete rxe2 && rdma link delete rxe3 && ip link delete spare0", body);
+}
+
+uint64_t device_counter(const std::string& name) {
+  uint64_t sum = 0;
+  for (const std::string device : {"rxe0", "rxe1"})
+    sum +=
+        std::stoull(read_file("/sys/class/infiniband/" + device + "/ports/1/hw_counters/" + name));
+  return sum;
+}
+
+size_t times_in(const std::string& text, const std::string& part) {
+  size_t count = 0;
+  for (size_t at = 0; (at = text.find(part, at)) != std::string::npos; ++at) ++count;
+  return count;
+}
+
+void repeat_until(Rank& rank, const char* what, const std::function<void()>& step,
+                  const std::function<bool()>& holds) {
+  for (Patience patience(what);; patience.check_clock()) {
+    step();
+    const std::vector<int> there = rank.gather(holds() ? 1 : 0);
+    if (there[0] != 0 && there[1] != 0) return;
+  }
 }
 
 void doze_until(Endpoint& endpoint, const std::function<bool()>& condition) {

@@ -227,15 +227,23 @@ void with_network(const std::string& change, const std::string& undo,
                   const std::function<void()>& body);
 // Adds rxe2 and rxe3, on the interfaces spare0 and spare1.
 void with_second_ports(const std::function<void()>& body);
-// Its output, and then its exit status. It is run by descriptor, which a user may have no path to.
+// Returns keel-info's output and exit status. It is run by descriptor, because `user` may have no
+// access to its directory.
 std::string run_keel_info(const std::vector<std::string>& arguments, uid_t user = 0);
 // The same with --inspect.
 std::string keel_info(const std::string& whom, const char* option = nullptr, uid_t user = 0);
 // As keel names another rank of this host once they have met, if no launcher has given ranks.
 std::string peer_name(const Rank& rank, size_t other);
-// Several tests that wait at once leave the cores to others.
+// A hardware counter, summed over rxe0 and rxe1.
+uint64_t device_counter(const std::string& name);
+size_t times_in(const std::string& text, const std::string& part);
+// Both ranks of a pair repeat `step` until `holds` is true for both.
+void repeat_until(Rank& rank, const char* what, const std::function<void()>& step,
+                  const std::function<bool()>& holds);
+// Sleeps between polls, so that tests which wait side by side leave the cores free.
 void doze_until(Endpoint& endpoint, const std::function<bool()>& condition);
-// A line of the progress thread's is printed by a later poll of the application's.
+// Polls until `text` is printed. The progress thread leaves its lines for the application's next
+// poll to print.
 void await_line(Endpoint& endpoint, const CapturedErrors& said, const std::string& text);
 
 // Rank 0 sends new content from `data`, and rank 1 receives into its own.

@@ -139,7 +139,7 @@ TEST_IN(kTcp, a_message_in_pieces_is_eager_up_to_512_kib_unless_a_limit_is_set) 
   }
 }
 
-// Its target would not learn that the bytes had changed.
+// If a spliced buffer were reused early, the target of a write could not be told.
 TEST_IN(kTcp, an_rma_write_is_not_spliced) {
   run_pair([](Rank& rank, Endpoint& endpoint) {
     exercise(endpoint, 1 - rank.index, 2 * kMiB);

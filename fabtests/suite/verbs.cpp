@@ -263,7 +263,7 @@ TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
   });
 }
 
-// Each takes half of what the others have left, which is nothing after the sixth.
+// Each stalled peer takes half of the send buffers that remain, which is none after the sixth.
 TEST_IN(kVerbs, stalled_peers_do_not_take_every_send_buffer) {
   const Setting silent = no_async_progress();
   constexpr size_t kStalled = 7;
@@ -405,7 +405,7 @@ TEST_IN(kDisposable, soft_roce_is_not_used_unless_it_is_asked_for) {
     run(2, [&](Rank& rank) {
       unsetenv("FI_KEEL_TRANSPORTS");
       setenv("FI_KEEL_IFACE", iface, 1);
-      // That keeps them from shared memory.
+      // Different users cannot share memory, so the ranks need a network.
       become_user(some_user() + rank.index);
       Endpoint endpoint;
       join(rank, endpoint);
