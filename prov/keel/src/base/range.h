@@ -9,6 +9,8 @@
 
 namespace keel {
 
+inline size_t page_size() { return static_cast<size_t>(getpagesize()); }
+
 struct Range {
   uintptr_t start = 0;
   uintptr_t end = 0;
@@ -30,7 +32,7 @@ struct Range {
     return {std::max(start, other.start), std::min(end, other.end)};
   }
   Range whole_pages() const {
-    static const auto mask = static_cast<uintptr_t>(getpagesize()) - 1;
+    static const uintptr_t mask = page_size() - 1;
     return {start & ~mask, (std::min(end, ~mask) + mask) & ~mask};
   }
   bool operator==(const Range&) const = default;

@@ -1,6 +1,5 @@
 #include "base/unix_socket.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -8,6 +7,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/whoami.h"
 
 namespace keel {
 
@@ -39,11 +39,7 @@ ucred credentials_of(const UniqueFd& socket) {
 
 bool is_surely_own_user(uid_t user) noexcept {
   constexpr uid_t kNobody = 65534;
-  // The kernel's first user namespace maps every user, and always has this inode.
-  constexpr ino_t kFirstUserNamespace = 0xEFFFFFFD;
-  struct stat own {};
-  return user == geteuid() && (user != kNobody || (stat("/proc/self/ns/user", &own) == 0 &&
-                                                   own.st_ino == kFirstUserNamespace));
+  return user == geteuid() && (user != kNobody || is_in_first_user_namespace());
 }
 
 }  // namespace keel

@@ -1,6 +1,7 @@
 // What tells this process from the others of its job.
 #pragma once
 
+#include <sys/stat.h>
 #include <sys/types.h>
 
 #include <array>
@@ -23,6 +24,13 @@ struct Whoami {
   // The number of ranks in the job, if the launcher has set it.
   std::optional<unsigned> ranks;
 };
+
+// The kernel's first user namespace maps every user, and always has the same inode.
+inline bool is_in_first_user_namespace() noexcept {
+  constexpr ino_t kInode = 0xEFFFFFFD;
+  struct stat own {};
+  return stat("/proc/self/ns/user", &own) == 0 && own.st_ino == kInode;
+}
 
 // A host's name must stay one word of one line. This also ends it with a null.
 void make_printable(std::span<char> name) noexcept;

@@ -15,8 +15,6 @@ namespace {
 // Another thread may be changing the area.
 constexpr int kAttempts = 3;
 
-size_t page_size() { return static_cast<size_t>(getpagesize()); }
-
 // No area can grow to fill the address space, so mremap does nothing. But it says EFAULT unless the
 // range lies in one area. The system call is made directly, since MPIs hook the function.
 //

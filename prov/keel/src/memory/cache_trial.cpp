@@ -23,7 +23,7 @@ class NoDevice final : public Registrar {
 }  // namespace
 
 CacheTrial try_cache(Registrar* registrar, const Settings& settings, size_t entries) {
-  const auto page = static_cast<size_t>(getpagesize());
+  const size_t page = page_size();
   const Mapping memory = Mapping::anonymous(entries * page);
   NoDevice no_device;
   Cache cache(registrar != nullptr ? *registrar : no_device, settings);

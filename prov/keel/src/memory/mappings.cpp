@@ -61,9 +61,9 @@ bool parse_line(const char* line, Area& area) {
 bool touch_each_page(Range pages, bool writes) {
   // A word that holds this gets a spurious wake-up, which any user of futexes must bear.
   constexpr int kRareValue = 0x801;
-  const auto page_size = static_cast<size_t>(getpagesize());
+  const size_t step = page_size();
   uint32_t unused = 0;
-  for (uintptr_t page = pages.start; page != pages.end; page += page_size) {
+  for (uintptr_t page = pages.start; page != pages.end; page += step) {
     const long result =
         writes ? syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0L, page,
                          FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, kRareValue))

@@ -7,25 +7,23 @@
 
 #include <cstdint>
 
-#include "base/files.h"
+#include "base/range.h"
+#include "base/whoami.h"
 
 namespace keel::memory {
 namespace {
 
-// CAP_IPC_LOCK counts only in the first user namespace, which alone maps every user.
+// CAP_IPC_LOCK counts only in the first user namespace.
 bool is_exempt() {
   __user_cap_header_struct request{_LINUX_CAPABILITY_VERSION_3, 0};
   __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {};
   return syscall(SYS_capget, &request, sets) == 0 &&
-         (sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK)) != 0 &&
-         read_small_file("/proc/self/uid_map").ends_with(" 4294967295");
+         (sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK)) != 0 && is_in_first_user_namespace();
 }
 
 }  // namespace
 
-size_t physical_memory() {
-  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(getpagesize());
-}
+size_t physical_memory() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size(); }
 
 size_t memlock_limit() {
   rlimit limit{};
