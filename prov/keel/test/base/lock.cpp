@@ -41,7 +41,7 @@ TEST(a_biased_lock_keeps_out_the_thread_that_revokes_it) {
   }
 }
 
-// The visitor has used the lock before, and must not take the other's mark for its own.
+// The visitor has used the lock before, and must not mistake the other thread's entry for its own.
 TEST(a_visit_waits_for_another_thread_however_long_that_stays_inside) {
   LockBias bias;
   OptionalLock lock(false);

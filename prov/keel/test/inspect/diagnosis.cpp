@@ -6,7 +6,7 @@
 namespace keel::info::job {
 namespace {
 
-// Each rank has polled in vain for a second. Its endpoint's id is its rank and 1.
+// Each rank has polled in vain for a second. Its endpoint's id is its rank plus 1.
 struct MadeUp {
   MadeUp(int ranks, int on_each_host, inspect::Mpi mpi = inspect::Mpi::open_mpi) : all(ranks) {
     for (int rank = 0; rank < ranks; ++rank) {

@@ -12,7 +12,7 @@
 
 namespace keel::test {
 
-inline const auto kPage = static_cast<size_t>(getpagesize());
+inline const size_t kPage = page_size();
 
 class FakeDevice final : public memory::Registrar {
  public:
@@ -74,7 +74,8 @@ class FakeDevice final : public memory::Registrar {
 struct CacheOnFake {
   explicit CacheOnFake(Settings given = {}) : settings(std::move(given)) {}
 
-  // Writes a new word, and returns whether the device sends it.
+  // Writes a new word, and returns whether the device sends it. Memory that the cache refuses would
+  // be copied, so that counts as fresh.
   bool sends_fresh(void* data, size_t size, unsigned rights = memory::kLocalRead) {
     const std::lock_guard lock(domain_lock);
     *static_cast<uint64_t*>(data) = ++word;

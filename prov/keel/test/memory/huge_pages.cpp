@@ -60,7 +60,8 @@ struct HotBlock {
 
 // Any kernel that knows MADV_COLLAPSE accepts it for no bytes.
 bool can_have_huge_pages() {
-  return keel::memory::system_allows_huge_pages() && madvise(nullptr, 0, 25) == 0;
+  constexpr int kMadviseCollapse = 25;
+  return keel::memory::system_allows_huge_pages() && madvise(nullptr, 0, kMadviseCollapse) == 0;
 }
 
 }  // namespace

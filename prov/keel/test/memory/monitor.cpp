@@ -55,6 +55,8 @@ TEST_IN(kCache, pages_replaced_without_an_event_are_noticed) {
     const LoneArea area(2 * kPage);
     CacheOnFake fake;
     CHECK(fake.sends_fresh(area.data, kPage));
+    // Had the cache refused the page, nothing below could be stale.
+    CHECK_EQ(fake.cache.counters().mr_misses, 1);
     const int segment = shmget(IPC_PRIVATE, kPage, 0600);
     CHECK(shmat(segment, area.data, SHM_REMAP) == area.data &&
           shmctl(segment, IPC_RMID, nullptr) == 0);
@@ -62,8 +64,7 @@ TEST_IN(kCache, pages_replaced_without_an_event_are_noticed) {
       // Private memory returns, and a neighbouring buffer gets it watched again.
       CHECK(shmdt(area.data) == 0);
       map_pages(kPage, area.data);
-      Registration* neighbour = fake.cache.acquire(Range::of(area.data + kPage - 8, 8), kLocalRead);
-      fake.cache.release(*neighbour);
+      fake.use(area.data + kPage - 8, 8);
     }
     CHECK(fake.sends_fresh(area.data, 8));
   }
@@ -170,7 +171,7 @@ TEST_IN(kCache, an_exported_monitor_answers_while_its_notification_is_held_up) {
     const std::lock_guard lock(core_lock);
     CHECK(hooks->export_ops->subscribe(hooks, area.data, kPage) == 0 &&
           hooks->export_ops->valid(hooks, area.data, kPage));
-    // More than the log holds.
+    // More than the 4096 events that Userfault's log holds.
     for (int i = 0; i < 5000; ++i) CHECK(madvise(area.data, kPage, MADV_DONTNEED) == 0);
     CHECK(!hooks->export_ops->valid(hooks, area.data, kPage));
   }
@@ -197,7 +198,7 @@ TEST_IN(kCache, an_allocator_that_discards_watched_pages_does_not_keep_the_monit
   client::run_job(1, body, std::chrono::seconds(60));
 }
 
-// Kernels before 6.11 cannot be asked about one area, and the VM has one of those.
+// Kernels before 6.11 cannot be asked about one area, and reading the whole map is slow.
 TEST_IN(kCache, a_miss_in_a_new_mapping_does_not_read_the_memory_map) {
   const auto bytes_read = [] {
     const std::string io = read_file("/proc/thread-self/io");

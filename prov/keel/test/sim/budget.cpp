@@ -277,7 +277,8 @@ TEST(an_endpoint_that_closes_reconnects_to_finish_its_sends) {
   CHECK(!crowd.await(2).error && crowd.in == crowd.out);
 }
 
-// A peer exists only from the call to it until its link has gone, so that they fit in memory.
+// A peer exists only from the hub's first send to it until its link has gone, so that the test fits
+// in memory.
 TEST_IN(kLarge, one_endpoint_talks_to_100000_peers_with_64_links_and_1200_bytes_for_each) {
   constexpr uint64_t kPeers = 100000;
   Crowd crowd(1, 64);

@@ -45,6 +45,12 @@ struct Duo {
   void post(uint64_t tag, uint64_t source = 0) {
     CHECK_EQ(b.receive(source, {{bytes, 8}, tag, 0, nullptr, nullptr, kTaggedCall}), 0);
   }
+  // Lets b's device serve puts and gets. It must come before the first link.
+  void serve_rma_by_device() {
+    network.serve_alone = [this](uint64_t, RemoteBuffer where, size_t size, Access access) {
+      return b.reach(where, size, access);
+    };
+  }
   void open_region() {
     region.start = reinterpret_cast<uintptr_t>(memory.data());
     region.size = memory.size();

@@ -7,8 +7,6 @@ namespace keel::sim {
 namespace {
 
 using Type = Operation::Type;
-// What the application writes over a buffer that is its own again.
-constexpr auto kScribble = std::byte{0xdd};
 
 bool takes(const Operation& receive, const Operation& message) {
   return (receive.flags & FI_TAGGED) == (message.flags & FI_TAGGED) &&
@@ -64,10 +62,11 @@ void Model::called(Operation& operation, int result) {
       std::ranges::find_if(messages, [&](Operation* each) { return takes(operation, *each); });
   if (found != messages.end()) {
     operation.match = *found;
-    if (operation.type == Type::receive || (operation.flags & FI_CLAIM) != 0) messages.erase(found);
-    // A claim binds the message too.
-    if (operation.type == Type::receive || (operation.flags & FI_CLAIM) != 0)
+    // A peek leaves the message for others, unless it claims it.
+    if (operation.type == Type::receive || (operation.flags & FI_CLAIM) != 0) {
+      messages.erase(found);
       operation.match->match = &operation;
+    }
   } else if (operation.type == Type::receive) {
     posted_[operation.node].push_back(&operation);
   }

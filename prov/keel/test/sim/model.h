@@ -8,6 +8,9 @@
 
 namespace keel::sim {
 
+// What the application writes over a buffer that is its own again.
+constexpr auto kScribble = std::byte{0xdd};
+
 // Its address is the context of its call.
 struct Operation {
   enum class Type { send, receive, peek, write, read, atomic };
@@ -82,7 +85,7 @@ class Model {
   // The node's sends that its counter must have seen.
   size_t sends_of(uint64_t node) const;
 
-  // Whether that is in the buffer of a write.
+  // Whether `data` is the start of a write's buffer.
   bool is_put(const std::byte* data) const;
 
   // Only these may give up an operation that has begun.

@@ -7,12 +7,10 @@ using namespace keel;
 using namespace keel::sim;
 using association::Replay;
 
-// Its two have met.
+// Two endpoints that have exchanged a message, over a link that can break.
 struct BreakableDuo : Duo {
   explicit BreakableDuo(const NetworkShape& shape = {.can_break = true}) : Duo(shape) {
-    network.serve_alone = [this](uint64_t, RemoteBuffer where, size_t size, Access access) {
-      return b.reach(where, size, access);
-    };
+    serve_rma_by_device();
     open_region();
     pass();
   }
@@ -158,6 +156,7 @@ TEST(a_put_in_doubt_lands_once_if_the_target_can_tell_and_is_never_repeated) {
     // The target has seen it, and uses the word for something else.
     const bool has_landed = duo.memory[0] == std::byte{7};
     if (has_landed) duo.memory[0] = std::byte{9};
+    // Every Duo has the same seed, so this gives each round other random choices.
     for (size_t draw = 0; draw < round; ++draw) duo.network.below(2);
     duo.peer().link->cut(Error(FI_ECONNRESET));
     duo.a.progress();

@@ -40,9 +40,7 @@ uint64_t word_at(const Duo& duo, size_t offset) {
 struct DeviceDuo : Duo {
   explicit DeviceDuo(const proto::ProtocolOptions& options)
       : Duo({DirectAccess::by_device}, options) {
-    network.serve_alone = [this](uint64_t, RemoteBuffer where, size_t size, Access access) {
-      return b.reach(where, size, access);
-    };
+    serve_rma_by_device();
     connect(*this);
     // Its answer shows that the first message has been taken.
     uint64_t word = 0;
@@ -241,6 +239,7 @@ TEST(a_put_whose_acknowledgement_may_be_lost_is_not_made_again) {
   size_t landed = 0;
   for (uint64_t round = 1; round <= 20; ++round) {
     DeviceDuo duo({1024, false});
+    // Every Duo has the same seed, so this gives each round other random choices.
     for (uint64_t draw = 0; draw < round; ++draw) duo.network.below(2);
     duo.network.silence_odds = 1;
     uint64_t word = 7;

@@ -24,7 +24,7 @@ constexpr size_t kRegionBytes = 256 << 10;
 enum Key : uint64_t { kLasting, kClosable, kUnknownKey };
 constexpr size_t kReadable = 8;
 
-// That the schedules reach what they are meant to.
+// How often the schedules have reached each rare case. The tests require a minimum of each.
 struct Coverage {
   Stats stats;
   size_t redeliveries = 0;
@@ -307,7 +307,7 @@ class Schedule {
     Operation& claim = *player.claims.back();
     read_events(player);
     if (!claim.is_over) return;
-    claim.buffer.assign(claim.size = kLargest, std::byte{0xdd});
+    claim.buffer.assign(claim.size = kLargest, kScribble);
     const uint64_t flags = FI_CLAIM | FI_TAGGED | FI_COMPLETION;
     if (player.node.receive(0, {pieces_of(claim), 0, 0, nullptr, &claim, flags}) != 0) return;
     claim.type = Type::receive;
