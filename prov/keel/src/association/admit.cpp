@@ -48,7 +48,7 @@ Admission Associations::admit(Transport& transport, const Address& initiator, In
   }
   link->probe();
   const bool will_end = link->state == Link::State::closing ||
-                        association.state == State::draining || on_link.heard_drain ||
+                        association.state == State::draining || on_link.received_drain ||
                         (link->caps.can_break && !on_link.is_joined);
   return {will_end ? Admission::wait : Admission::connected};
 }

@@ -147,7 +147,7 @@ struct Association {
   uint32_t packet_limit = 0;
   // Counts the links that have carried the association and ended. A key lapses with its link.
   uint32_t links_ended = 0;
-  RmaMark served;
+  RmaPosition served;
   LinkHistory history;
   // LinkCaps::can_break, which is the same for all links of one association.
   bool can_break = false;

@@ -141,7 +141,7 @@ bool Associations::advance(Association& association, unsigned& work) noexcept {
     // The protocols get a turn before any drain, so that every link carries something.
     return true;
   }
-  if (on_link.heard_drain && association.state == State::ready) drain(association, false);
+  if (on_link.received_drain && association.state == State::ready) drain(association, false);
   if (!send_count(association)) return true;
   if (on_link.has_rail_work && !association.rails()->flush()) return true;
   association.on_link().has_rail_work = false;

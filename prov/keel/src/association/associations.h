@@ -49,7 +49,7 @@ class User {
   // The protocols are to start with nothing outstanding.
   virtual void begin_afresh(Association& association) noexcept = 0;
   // The peer's hello has come. Packets that it does not count were lost with an earlier link.
-  virtual void resuming(Association& association, RmaMark served) noexcept = 0;
+  virtual void resuming(Association& association, RmaPosition served) noexcept = 0;
   // The association has become ready.
   virtual void opened(Association& association) noexcept = 0;
   // The peer has delivered more of our packets.
@@ -198,7 +198,7 @@ class Associations {
   bool send_hello(Association& association) noexcept;
   uint32_t packet_limit_for(const Association& association) const noexcept;
   const char* keep_host_name(std::string_view name);
-  void share_doubt(Association& association) noexcept;
+  void note_peers_silence(Association& association) noexcept;
   void on_hello(Association& association, const Packet& packet);
   void reset_counts(Association& association) noexcept;
   bool resend(Association& association, unsigned& work) noexcept;

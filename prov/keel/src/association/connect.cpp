@@ -100,8 +100,9 @@ std::string Associations::why_skipped(const Association& association, size_t slo
   const Transport& transport = *transports[slot].transport;
   if (transport.quota() != nullptr && !budget_.has_room() && overflows(association, slot))
     return lack_of_room().text();
-  return std::string(other_way(association, slot) != nullptr ? transport.doubt(association.address)
-                                                             : "");
+  return std::string(other_way(association, slot) != nullptr
+                         ? transport.expected_silence(association.address)
+                         : "");
 }
 
 void Associations::open_link(Association& association, bool has_waited) {

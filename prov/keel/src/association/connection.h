@@ -25,7 +25,8 @@ struct Search {
   bool met_silence = false;
   // What this round's failed attempts have shown of the peer.
   std::optional<Fate> evidence{};
-  // A transport that may work has been skipped, for lack of room or for a Transport::doubt.
+  // A transport that may work has been skipped, for lack of room or for a
+  // Transport::expected_silence.
   bool has_skipped = false;
   // False from when a round that skipped a transport fails, until a link comes up.
   bool may_skip = true;
@@ -91,20 +92,20 @@ struct OnLink {
   bool has_weighed_rails = false;
 
   // The flags of our `drain` and of the peer's, once each has been sent or received.
-  std::optional<uint8_t> said_drain;
-  std::optional<uint8_t> heard_drain;
+  std::optional<uint8_t> sent_drain;
+  std::optional<uint8_t> received_drain;
   // Our `drain` is to have kReleases.
   bool releases = false;
 
   // Each side's last packet has gone, so the end of the link is no failure.
-  bool is_drained() const { return said_drain && heard_drain; }
+  bool is_drained() const { return sent_drain && received_drain; }
   bool is_released() const {
-    return said_drain && heard_drain && ((*said_drain | *heard_drain) & kReleases) != 0 &&
-           (*said_drain & *heard_drain & kClean) != 0;
+    return sent_drain && received_drain && ((*sent_drain | *received_drain) & kReleases) != 0 &&
+           (*sent_drain & *received_drain & kClean) != 0;
   }
   bool awaits_count() const { return wants_count || has_asked; }
   // For an association that is ready: whether Associations::advance has anything to do.
-  bool has_work() const { return owes_count || wants_count || heard_drain || has_rail_work; }
+  bool has_work() const { return owes_count || wants_count || received_drain || has_rail_work; }
 };
 
 struct Connection {

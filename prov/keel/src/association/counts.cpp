@@ -70,7 +70,7 @@ void Associations::check_counts(Association& association) noexcept {
     association.on_link().owes_count = true;
     if (!send_count(association)) user.advance_soon(association);
   }
-  if (association.has_unarrived() && !association.link->settle()) {
+  if (association.has_unarrived() && !association.link->confirm_arrival()) {
     association.connection->quiet_checks = 1;
   } else if (association.replay.empty() || association.connection->quiet_checks > kChecksForCount) {
     association.connection->in_watched.unlink();

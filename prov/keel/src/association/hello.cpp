@@ -38,8 +38,8 @@ bool Associations::send_hello(Association& association) noexcept {
   on_link.own_flags = (is_clean(association) ? kClean : 0) |
                       (upgrades_.can_introduce(association) ? kIntroduces : 0);
   for (const TransportSlot& slot : transports)
-    if (slot.transport && !slot.transport->doubt(association.link->remote).empty())
-      on_link.own_flags |= kDoubts;
+    if (slot.transport && !slot.transport->expected_silence(association.link->remote).empty())
+      on_link.own_flags |= kExpectsSilence;
   Hello hello{association.own_id,
               association.peer_id,
               association.delivered,
@@ -77,17 +77,18 @@ const char* Associations::keep_host_name(std::string_view name) {
                                          : "another host";
 }
 
-// Passes the peer's doubt to our transports. It also explains why the peer came by a later one.
-void Associations::share_doubt(Association& association) noexcept {
+// Tells our transports that the peer expects silence, which also explains why it came by a later
+// transport.
+void Associations::note_peers_silence(Association& association) noexcept {
   Link& link = *association.link;
   for (size_t slot = 0; slot < transports.size(); ++slot) {
     Transport* transport = transports[slot].transport.get();
     if (transport == nullptr) continue;
-    transport->share_doubt();
-    const std::string_view doubt = transport->doubt(link.remote);
+    transport->note_peers_silence();
+    const std::string_view reason = transport->expected_silence(link.remote);
     try {
-      if (slot < association.transport && link.why_chosen.find(doubt) == std::string::npos)
-        add_reason(link.why_chosen, doubt);
+      if (slot < association.transport && link.why_chosen.find(reason) == std::string::npos)
+        add_reason(link.why_chosen, reason);
     } catch (const std::bad_alloc&) {
       // The link works without its explanation.
     }
@@ -137,7 +138,7 @@ void Associations::on_hello(Association& association, const Packet& packet) {
   on_link.peer_generation = hello->generation;
   on_link.is_joined = true;
   association.history.spare_ip = hello->spare_ip;
-  if ((hello->flags & kDoubts) != 0) share_doubt(association);
+  if ((hello->flags & kExpectsSilence) != 0) note_peers_silence(association);
   user.resuming(association, hello->served);
   upgrades_.joined(association);
   if (unsigned work = 0; advance(association, work)) user.advance_soon(association);

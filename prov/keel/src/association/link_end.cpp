@@ -17,10 +17,10 @@ void Associations::drain(Association& association, bool releases) noexcept {
 // The next poll begins our side of the drain, after the protocols have sent what they can.
 void Associations::on_drain(Association& association, const Packet& packet) noexcept {
   OnLink& on_link = association.on_link();
-  if (std::exchange(on_link.heard_drain, packet.header.flags))
+  if (std::exchange(on_link.received_drain, packet.header.flags))
     return association.reject("a second drain");
   if (!take_count(association, packet.header.tag)) return;
-  on_link.owes_count |= on_link.said_drain && association.on_link().told != association.delivered;
+  on_link.owes_count |= on_link.sent_drain && association.on_link().told != association.delivered;
   user.await(association);
 }
 
@@ -28,18 +28,18 @@ void Associations::on_drain(Association& association, const Packet& packet) noex
 bool Associations::continue_drain(Association& association, unsigned& work) noexcept {
   OnLink& on_link = association.on_link();
   Link& link = *association.link;
-  if (!on_link.said_drain) {
+  if (!on_link.sent_drain) {
     const uint8_t flags = (on_link.releases ? kReleases : 0) | (is_clean(association) ? kClean : 0);
-    if (!link.settle() ||
+    if (!link.confirm_arrival() ||
         !association.send_uncounted(control_header(Control::drain, association.delivered, flags),
                                     {}, Urgency::confirm))
       return true;
     association.on_link().told = association.delivered;
-    on_link.said_drain = flags;
+    on_link.sent_drain = flags;
     on_link.drain_end = link.counts().sent;
     ++work;
   }
-  if (!on_link.heard_drain || !association.replay.empty()) return false;
+  if (!on_link.received_drain || !association.replay.empty()) return false;
   // Wait only for `drain_end`. What the transport itself has sent since may never arrive: the peer
   // may have closed its end.
   if (link.counts().arrived < on_link.drain_end) return true;

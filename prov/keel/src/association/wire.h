@@ -37,8 +37,8 @@ enum ControlFlags : uint8_t {
   kIntroduces = 8,
   // A `rail_offer` that asks for one in return.
   kWantsOffer = 16,
-  // A hello from a side that has a Transport::doubt.
-  kDoubts = 32,
+  // A hello from a side that has a Transport::expected_silence.
+  kExpectsSilence = 32,
   // On a packet of the protocols: `detail` has the low bits of its sender's count of deliveries.
   kCarriesCount = 128,
 };
@@ -70,7 +70,7 @@ struct Hello {
   // With this, the receiver can connect back though it was never given the sender's address.
   Address::Secret ticket{};
   // Link::served of the last link on which the sender's device served any RMA.
-  RmaMark served{};
+  RmaPosition served{};
   // As in Transport.
   Ip spare_ip{};
   std::array<char, 64> host{};

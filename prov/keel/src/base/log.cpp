@@ -89,13 +89,13 @@ class Warning {
     append(Whoami().text().data());
     append("]");
     text_[size_] = '\0';
-    const uint64_t mark = hash_bytes(text_, size_) | 1;
+    const uint64_t fingerprint = hash_bytes(text_, size_) | 1;
     for (auto& slot : seen) {
       uint64_t other = 0;
-      if (slot.compare_exchange_strong(other, mark)) return text_;
-      if (other == mark) return nullptr;
+      if (slot.compare_exchange_strong(other, fingerprint)) return text_;
+      if (other == fingerprint) return nullptr;
     }
-    seen[mark / 2 % seen.size()] = mark;
+    seen[fingerprint / 2 % seen.size()] = fingerprint;
     return text_;
   }
 

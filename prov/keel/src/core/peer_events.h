@@ -42,7 +42,7 @@ class PeerEvents final : public association::User {
   void start_polling(Transport& transport) noexcept override;
   void connecting(Association& association) noexcept override;
   void begin_afresh(Association& association) noexcept override;
-  void resuming(Association& association, RmaMark served) noexcept override {
+  void resuming(Association& association, RmaPosition served) noexcept override {
     protocols_.resuming(entry_of(association), served);
   }
   void opened(Association& association) noexcept override;

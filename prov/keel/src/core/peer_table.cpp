@@ -31,7 +31,7 @@ PeerEntry& PeerTable::resolve(fi_addr_t index) {
   if (address.id != 0) peer.address = address;
   peer.is_service |= address.id == 0;
   slots_[index] = &peer;
-  ++peer.holds;
+  ++peer.references;
   return peer;
 }
 
@@ -91,7 +91,7 @@ PeerEntry* PeerTable::predecessor_of(const Address& address) noexcept {
 
 void PeerTable::forget(fi_addr_t index, const Address& address) noexcept {
   PeerEntry* holder = index < slots_.size() ? std::exchange(slots_[index], nullptr) : nullptr;
-  if (holder != nullptr) --holder->holds;
+  if (holder != nullptr) --holder->references;
   for (PeerEntry* peer : {holder, find(address)}) {
     if (peer == nullptr) continue;
     peer->was_removed = true;
@@ -140,7 +140,7 @@ void PeerTable::destroy_if_unused(PeerEntry& peer) noexcept {
   // While we close, a peer that reconnects must hear that we are closing, and not that we have
   // forgotten it.
   if (associations_.closing_since) return;
-  if (peer.link != nullptr || peer.holds != 0 || peer.is_awaited() || peer.is_between_links())
+  if (peer.link != nullptr || peer.references != 0 || peer.is_awaited() || peer.is_between_links())
     return;
   --count_;
   bytes_of_departed_.sent += peer.bytes.sent;

@@ -290,7 +290,7 @@ bool Worker::revoke(const memory::Region& region, bool insists) noexcept {
 
 void Worker::end_links_that_hold(memory::Desc desc) noexcept {
   for (PeerEntry& peer : peers_.all())
-    if (peer.link != nullptr && peer.link->direct->holds(desc))
+    if (peer.link != nullptr && peer.link->direct->uses_region(desc))
       peer.link->cut({FI_ETIMEDOUT, "a region was closed under a transfer that names it"});
 }
 

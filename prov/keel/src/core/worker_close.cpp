@@ -22,7 +22,7 @@ bool has_said_goodbye(const PeerEntry& peer) {
   return peer.link != nullptr && peer.link->fate == Fate::closed;
 }
 
-bool is_unsettled(PeerEntry& peer) { return is_up(peer) && !peer.link->settle(); }
+bool awaits_arrival(PeerEntry& peer) { return is_up(peer) && !peer.link->confirm_arrival(); }
 
 }  // namespace
 
@@ -55,7 +55,7 @@ void Worker::explain_wait(PeerEntry& peer, const char* what) noexcept {
 bool Worker::has_unsent() noexcept {
   return std::ranges::any_of(peers_.all(), [](PeerEntry& peer) {
     return ((is_up(peer) || can_get_link(peer)) && proto::Protocols::owes(peer)) ||
-           is_unsettled(peer);
+           awaits_arrival(peer);
   });
 }
 
@@ -77,9 +77,11 @@ bool Worker::flush_step(bool says_goodbye) noexcept {
     if (protocols_.linger.step(peer, !says_goodbye || has_said_goodbye(peer)) ||
         (proto::Protocols::owes(peer) && !has_said_goodbye(peer))) {
       // The link finds out what has arrived only if it is asked.
-      is_up(peer) && peer.has_unarrived() ? void(peer.link->settle()) : associations_.connect(peer);
+      is_up(peer) && peer.has_unarrived() ? void(peer.link->confirm_arrival())
+                                          : associations_.connect(peer);
       awaited = &peer;
-    } else if (is_up(peer) && ((says_goodbye && !peer.link->say_goodbye()) || is_unsettled(peer))) {
+    } else if (is_up(peer) &&
+               ((says_goodbye && !peer.link->say_goodbye()) || awaits_arrival(peer))) {
       awaited = &peer;
     } else if (is_up(peer) && says_goodbye && peer.link->caps.can_suspend &&
                associations_.is_short_of_room()) {

@@ -43,7 +43,7 @@ struct Question {
   uint16_t magic = Address::kMagic;
   uint8_t version = kProtocolVersion;
   uint8_t padding = 0;
-  uint8_t mark = kQuestionMark;
+  uint8_t type = kQuestionType;
   Topic topic = Topic::snapshot;
   // For a status: the most peers that it is to list, and directories that the asker has already.
   uint16_t most_peers = 0;
@@ -54,7 +54,7 @@ struct Question {
   Digest nonce{};
   Digest proof{};
 };
-static_assert(sizeof(Question) == kQuestionSize && offsetof(Question, mark) == kQuestionMarkOffset);
+static_assert(sizeof(Question) == kQuestionSize && offsetof(Question, type) == kQuestionTypeOffset);
 
 // An answer on TCP is encrypted, since it has look keys, and since a question can be played back.
 // The first throws.

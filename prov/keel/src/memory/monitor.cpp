@@ -25,13 +25,13 @@ class MonitorService {
 
   int subscribe(Monitor& monitor, Range range) {
     const int failure = table_.subscribe(&monitor, range, monitor.kind_);
-    settle(monitor);
+    dispatch_events(monitor);
     return -failure;
   }
 
   void unsubscribe(Monitor& monitor, Range range) {
     table_.unsubscribe(&monitor, range);
-    settle(monitor);
+    dispatch_events(monitor);
   }
 
   bool valid(Monitor& monitor, Range range) {
@@ -58,7 +58,7 @@ class MonitorService {
 
   void deliver();
   void notify_until_stopped();
-  void settle(const Monitor& monitor) {
+  void dispatch_events(const Monitor& monitor) {
     if (monitor.client_ == Monitor::Client::own_cache) {
       deliver();
     } else {
@@ -97,7 +97,7 @@ void MonitorService::leave(Monitor& monitor) {
   if (monitors_.empty()) {
     delete std::exchange(shared.service, nullptr);
   } else {
-    settle(monitor);
+    dispatch_events(monitor);
   }
 }
 

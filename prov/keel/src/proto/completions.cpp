@@ -94,7 +94,7 @@ void Completions::complete_receive_slowly(Request& receive, fi_cq_tagged_entry e
 }
 
 void Completions::postpone(Request& request) noexcept {
-  if (request.peer != nullptr) ++request.peer->holds;
+  if (request.peer != nullptr) ++request.peer->references;
   enqueue(unreported_, request, RequestState::unreported);
   has_backlog_ = true;
 }
@@ -112,7 +112,8 @@ void Completions::report_access_with_data(const fi_cq_tagged_entry& entry, Peer&
   push(entry, &peer, nullptr, 0) ? count(entry.flags, true) : hold(entry, &peer);
 }
 
-void Completions::announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure) {
+void Completions::report_uncounted(const fi_cq_tagged_entry& entry, Peer* peer,
+                                   const Error& failure) {
   if (failure && peer != nullptr) names_.note_failure(*peer, failure);
   if (!push(entry, peer, failure ? &failure : nullptr, 0)) throw std::bad_alloc();
 }
@@ -120,7 +121,7 @@ void Completions::announce(const fi_cq_tagged_entry& entry, Peer* peer, const Er
 void Completions::retry() noexcept {
   while (has_unreported() && report(unreported_.front())) {
     Request& request = unreported_.front();
-    if (request.peer != nullptr) --request.peer->holds;
+    if (request.peer != nullptr) --request.peer->references;
     if (spare_ && &request == &*spare_) {
       spare_.reset();
     } else {

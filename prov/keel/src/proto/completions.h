@@ -104,9 +104,9 @@ class Completions {
 
   // Queues an entry that no counter sees: the answer to a peek, or the error of a lost inject.
   // Throws std::bad_alloc.
-  void announce(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure = {});
+  void report_uncounted(const fi_cq_tagged_entry& entry, Peer* peer, const Error& failure = {});
   // For a peek that found nothing. Returns false if there is no memory.
-  bool announce_miss(const fi_cq_tagged_entry& entry) const noexcept {
+  bool report_miss(const fi_cq_tagged_entry& entry) const noexcept {
     return receive_queue == nullptr || receive_queue->push_miss(entry);
   }
 

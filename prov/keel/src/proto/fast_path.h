@@ -109,7 +109,7 @@ inline bool Rx::try_miss(const ReceiveCall& call) noexcept {
   if (find_message(call) != nullptr || (call.source != nullptr && call.source->failure))
     return false;
   has_missed_peek_ = true;
-  return protocols_.completions.announce_miss(miss_of(call));
+  return protocols_.completions.report_miss(miss_of(call));
 }
 
 inline bool Protocols::fits_one_packet(const Peer& peer, size_t size) noexcept {

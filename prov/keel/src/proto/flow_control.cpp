@@ -96,7 +96,7 @@ void FlowControl::repay_batch(Peer& peer) noexcept {
   flush(peer, false);
 }
 
-uint8_t FlowControl::hold(Peer& peer) noexcept {
+uint8_t FlowControl::note_unexpected(Peer& peer) noexcept {
   ++peer.flow.backlog_;
   ++backlog_;
   return epoch_;

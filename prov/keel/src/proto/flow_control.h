@@ -112,10 +112,10 @@ class FlowControl {
   void ask(Peer& peer, CreditCost cost) noexcept;
   // A message of the peer's waits for its receive. Returns the epoch, which tells the messages that
   // came before an overdraft from those that came after.
-  uint8_t hold(Peer& peer) noexcept;
+  uint8_t note_unexpected(Peer& peer) noexcept;
   // A message of the peer's has left our memory. Defined in fast_path.h.
   inline void repay(Peer& peer, CreditCost cost) noexcept;
-  // Undoes `hold`.
+  // Undoes `note_unexpected`.
   void release(Peer& peer, uint8_t epoch) noexcept;
 
   void on_credit(Peer& peer, const Packet& packet) noexcept;

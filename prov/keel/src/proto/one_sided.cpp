@@ -110,7 +110,7 @@ void OneSidedRma::link_ending(Peer& peer) noexcept {
   peer.one_sided.is_cut_off_ = peer.one_sided.is_active();
 }
 
-void OneSidedRma::resume(Peer& peer, RmaMark served) noexcept {
+void OneSidedRma::resume(Peer& peer, RmaPosition served) noexcept {
   if (!std::exchange(peer.one_sided.is_cut_off_, false)) return;
   while (peer.one_sided.is_active()) {
     Request& request = peer.one_sided.in_flight_.front();

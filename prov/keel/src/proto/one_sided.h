@@ -60,8 +60,8 @@ class OneSidedRma {
   void finished(Request& request, OneSidedEnd end) noexcept;
   // The peer's process has refused an operation, which may be why its device did.
   static void forget_lapsed_keys(Peer& peer) noexcept;
-  // Ends the operations that were cut off, by the mark in the peer's next hello.
-  void resume(Peer& peer, RmaMark served) noexcept;
+  // Ends the operations that were cut off, by the position in the peer's next hello.
+  void resume(Peer& peer, RmaPosition served) noexcept;
   // `link_ending` and `fail_all` need a halted link.
   static void link_ending(Peer& peer) noexcept;
   void fail_all(Peer& peer, const Error& cause) noexcept;

@@ -33,7 +33,7 @@ struct Peer : association::Association {
   Linger::PeerState linger;
 
   // Address vector entries, unexpected messages and unreported requests that point here.
-  uint32_t holds = 0;
+  uint32_t references = 0;
   // In Protocols::busy_ while `detours` has kBusy.
   ListHook in_busy;
   // A peer that has closed will send nothing more, but a receive that names it is no mistake.

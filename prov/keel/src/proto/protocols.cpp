@@ -116,7 +116,7 @@ void Protocols::begin_afresh(Peer& peer) noexcept {
   flow.reset(peer);
 }
 
-void Protocols::resuming(Peer& peer, RmaMark served) noexcept {
+void Protocols::resuming(Peer& peer, RmaPosition served) noexcept {
   one_sided.resume(peer, served);
   rendezvous.redo_writes(peer);
 }
@@ -139,7 +139,7 @@ void Protocols::fail_injects(Peer& peer, const Error& cause) noexcept {
     peer.replay.resend(number, [&](const Packet& packet, bool /*is_last*/) {
       const PacketHeader& header = packet.header;
       if (kind_of(header) == Kind::message && (header.flags & kSilent) != 0)
-        completions.announce(
+        completions.report_uncounted(
             {*lost_inject_context_, FI_SEND | ((header.flags & kTagged) != 0 ? FI_TAGGED : FI_MSG),
              0, nullptr, 0, header.tag},
             &peer, cause);

@@ -76,7 +76,7 @@ class Protocols {
 
   // `begin_afresh`, `resuming`, `opened` and `link_ending` are as in association::User.
   void begin_afresh(Peer& peer) noexcept;
-  void resuming(Peer& peer, RmaMark served) noexcept;
+  void resuming(Peer& peer, RmaPosition served) noexcept;
   void opened(Peer& peer) noexcept;
   void link_ending(Peer& peer, bool has_broken) noexcept;
   // Fails everything that depends on the peer. Its link, if it has one, must be halted.

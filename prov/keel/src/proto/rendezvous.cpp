@@ -31,9 +31,9 @@ bool Rendezvous::PeerState::awaits_only_matches() const {
   });
 }
 
-bool Rendezvous::PeerState::all_sends(bool (*holds)(const Request&)) const {
+bool Rendezvous::PeerState::all_sends(bool (*predicate)(const Request&)) const {
   return std::ranges::all_of(
-      ends_, [&](const End& end) { return !is_live_send(end) || holds(end.request); });
+      ends_, [&](const End& end) { return !is_live_send(end) || predicate(end.request); });
 }
 
 bool Rendezvous::is_send(const Peer& peer, RequestId id) const noexcept {

@@ -28,7 +28,7 @@ class Rendezvous {
     bool has_sends() const {
       return !all_sends([](const Request&) { return false; });
     }
-    bool all_sends(bool (*holds)(const Request&)) const;
+    bool all_sends(bool (*predicate)(const Request&)) const;
     // Every end is a message that the peer may have no receive for yet.
     bool awaits_only_matches() const;
     // Every end is a peer's read that has been served, and that only waits to be acknowledged.

@@ -41,8 +41,8 @@ UnexpectedMessage& Rx::keep(Peer& peer, const PacketHeader& header, size_t size,
     store_.destroy(message);
     throw;
   }
-  message.epoch = protocols_.flow.hold(peer);
-  ++peer.holds;
+  message.epoch = protocols_.flow.note_unexpected(peer);
+  ++peer.references;
   ++protocols_.stats.messages_unexpected;
   return message;
 }
@@ -156,8 +156,8 @@ void Rx::peek(const ReceiveCall& call) {
   has_missed_peek_ = message == nullptr;
   if (message == nullptr) {
     if (call.source != nullptr && call.source->fails_receives())
-      return completions.announce(miss_of(call), call.source, call.source->failure);
-    if (!completions.announce_miss(miss_of(call))) throw std::bad_alloc();
+      return completions.report_uncounted(miss_of(call), call.source, call.source->failure);
+    if (!completions.report_miss(miss_of(call))) throw std::bad_alloc();
     return;
   }
   if ((call.flags & FI_DISCARD) != 0) {
@@ -166,9 +166,9 @@ void Rx::peek(const ReceiveCall& call) {
   // The claim's node is allocated first, since nothing may fail once the peek is reported.
   decltype(claimed_) claim;
   if ((call.flags & FI_CLAIM) != 0) claim.emplace(call.context, message);
-  completions.announce({call.context, completion_flags(call.flags, message->flags), message->size,
-                        nullptr, message->cq_data, message->tag},
-                       &message->peer());
+  completions.report_uncounted({call.context, completion_flags(call.flags, message->flags),
+                                message->size, nullptr, message->cq_data, message->tag},
+                               &message->peer());
   if (claim.empty()) return;
   claimed_.merge(claim);
   message->is_claimed = 1;
@@ -216,7 +216,7 @@ void Rx::deliver(UnexpectedMessage& message, Request& receive) noexcept {
 void Rx::destroy(UnexpectedMessage& message) noexcept {
   if (message.form == Form::rts) forget_rts(message, message.kept.source);
   protocols_.flow.release(message.peer(), message.epoch);
-  --message.peer().holds;
+  --message.peer().references;
   store_.destroy(message);
 }
 

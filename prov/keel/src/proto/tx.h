@@ -37,8 +37,9 @@ class Tx {
     bool has_unsent() const { return unsent_count_ != 0; }
     size_t unsent_count() const { return unsent_count_; }
     bool has_redone() const { return !queued_.empty() && queued_.front().is_redone(); }
-    bool all_unsent(bool (*holds)(const Request&)) const {
-      return std::ranges::all_of(awaiting_credit_, holds) && std::ranges::all_of(queued_, holds);
+    bool all_unsent(bool (*predicate)(const Request&)) const {
+      return std::ranges::all_of(awaiting_credit_, predicate) &&
+             std::ranges::all_of(queued_, predicate);
     }
     bool has_unconfirmed() const { return !unconfirmed_.empty(); }
     void each_request(auto visit) {

@@ -67,7 +67,7 @@ enum class OneSidedEnd {
 
 // A position among the puts and gets that a device serves for one peer, as a packet sequence
 // number.
-struct RmaMark {
+struct RmaPosition {
   static constexpr uint32_t kSequenceMask = 0xffffff;
 
   // Identifies the queue pair that they come from. It is 0 if the position is not known.
@@ -75,16 +75,16 @@ struct RmaMark {
   uint32_t sequence = 0;
 };
 
-// What the initiator knew of a put when its link ended. The target's mark then gives its fate.
+// What the initiator knew of a put when its link ended. The target's position then gives its fate.
 struct RmaDoubt {
-  OneSidedEnd judge(RmaMark served) const {
-    const uint32_t got = (served.sequence - confirmed.sequence) & RmaMark::kSequenceMask;
+  OneSidedEnd judge(RmaPosition served) const {
+    const uint32_t got = (served.sequence - confirmed.sequence) & RmaPosition::kSequenceMask;
     if (served.channel == 0 || served.channel != confirmed.channel || got > until_last)
       return OneSidedEnd::doubtful;
     return got >= until_landed ? OneSidedEnd::done : OneSidedEnd::dropped;
   }
 
-  RmaMark confirmed;
+  RmaPosition confirmed;
   // Sequence numbers from `confirmed` to the end of this put.
   uint32_t until_landed = 0;
   // Sequence numbers from `confirmed` to the end of the last operation that was started.
@@ -133,7 +133,7 @@ class DirectIo {
   virtual RemoteKey make_rkey(LocalBuffer /*buffer*/, Access /*access*/) noexcept { return {}; }
   virtual void release_rkey(const RemoteKey& /*rkey*/) noexcept {}
   // Whether a key that the peer has keeps the pinned region of `desc` in use.
-  virtual bool holds(memory::Desc /*desc*/) const noexcept { return false; }
+  virtual bool uses_region(memory::Desc /*desc*/) const noexcept { return false; }
   // A transfer has shown that the buffer's pinned region may have old pages.
   virtual void distrust(LocalBuffer /*buffer*/) noexcept {}
   // Between `reserve` and `commit`: the reserved packet tells the peer that we are done with its

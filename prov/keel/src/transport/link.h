@@ -212,7 +212,7 @@ class Link {
   virtual LinkCounts counts() const noexcept { return {}; }
   // Whether all that was sent has arrived, and so will outlive this process. If not, the link makes
   // sure that it will learn when it has.
-  virtual bool settle() noexcept { return true; }
+  virtual bool confirm_arrival() noexcept { return true; }
 
   virtual LinkActivity activity() const noexcept = 0;
   // Wakes the peer's progress thread. Returns false if the link cannot now, or sees no need.
@@ -277,7 +277,7 @@ class Link {
   // Where the peer has answered, if the transport has a choice.
   Ip reached_at;
   // Set when the link goes down: how far our device got with the peer's puts and gets.
-  RmaMark served;
+  RmaPosition served;
 
  protected:
   Link(const Address& peer, uint64_t& eager_counter, uint64_t& pipelined_counter)

@@ -103,8 +103,8 @@ struct Admission {
 // A question from keel-info at an endpoint's port is as long as the first message of a handshake.
 // One byte tells the two apart.
 constexpr size_t kQuestionSize = 88;
-constexpr size_t kQuestionMarkOffset = 4;
-constexpr uint8_t kQuestionMark = 0x80;
+constexpr size_t kQuestionTypeOffset = 4;
+constexpr uint8_t kQuestionType = 0x80;
 
 class Transport;
 
@@ -197,9 +197,9 @@ class Transport {
   virtual Link& connect(const Address& peer, const LinkHistory& history) = 0;
   // Why an attempt is likely to meet silence, or nothing. A later transport then goes first, and an
   // upgrade tries this transport meanwhile.
-  virtual std::string_view doubt(const Address& /*peer*/) const noexcept { return {}; }
-  // A peer reports that its own `doubt` applies to this transport.
-  virtual void share_doubt() noexcept {}
+  virtual std::string_view expected_silence(const Address& /*peer*/) const noexcept { return {}; }
+  // A peer reports that its own `expected_silence` applies to this transport.
+  virtual void note_peers_silence() noexcept {}
   // Whether it can spare a link for a peer that an earlier transport has no room for.
   virtual bool takes_overflow() const noexcept { return true; }
   // The largest packet that its links take, if they can break. Otherwise 0.

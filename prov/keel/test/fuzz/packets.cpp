@@ -9,7 +9,7 @@
 #include "transport/shm/driver.h"
 #include "transport/tcp/driver.h"
 #include "transport/tcp/frame.h"
-#include "transport/tcp/line.h"
+#include "transport/tcp/handshake_socket.h"
 
 using namespace keel;
 using namespace keel::proto;
@@ -30,24 +30,25 @@ class RoguePeer final : public tcp::Socket::Handler {
 
   // Replaces its connection. The worker may refuse the new one.
   void connect() {
-    line_.reset();
+    connection_.reset();
     for (int i = 0; i < 2; ++i) worker_.progress();
-    line_.emplace(tcp::Handshake(address, key_, worker_.address()));
-    line_->socket = std::make_unique<tcp::Socket>(
+    connection_.emplace(tcp::Handshake(address, key_, worker_.address()));
+    connection_->socket = std::make_unique<tcp::Socket>(
         sockets_, tcp::Socket::connect(address.ip, worker_.address().port, kSecond), *this);
-    line_->socket->reset_on_close();
-    while (!line_->socket->has_connected()) continue;
+    connection_->socket->reset_on_close();
+    while (!connection_->socket->has_connected()) continue;
     std::optional<Refusal> refusal = Refusal::none;
     for (int turn = 0; turn < 2 && refusal == Refusal::none; ++turn) {
-      line_->speak();
+      connection_->send_greeting();
       // This has the worker look at its descriptors now, and not at its next tick.
-      while (!(refusal = line_->hear())) worker_.transports().back().transport->handle_events();
+      while (!(refusal = connection_->process_greeting()))
+        worker_.transports().back().transport->handle_events();
     }
   }
 
   void write(tcp::Frame frame, void* payload, size_t size) const {
     iovec pieces[] = {{&frame, sizeof frame}, {payload, size}};
-    if (line_) line_->socket->send(pieces);
+    if (connection_) connection_->socket->send(pieces);
   }
   unsigned on_ready(uint32_t /*events*/) noexcept override { return 0; }
 
@@ -58,7 +59,7 @@ class RoguePeer final : public tcp::Socket::Handler {
   const AuthKey key_;
   tcp::SocketSet sockets_;
   tcp::Socket listener_;
-  std::optional<tcp::Line> line_;
+  std::optional<tcp::HandshakeSocket> connection_;
 };
 
 class Target {

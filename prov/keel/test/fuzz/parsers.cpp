@@ -50,12 +50,12 @@ void read_address(std::span<const std::byte> bytes) {
   if (Address::from_text(address.text_with_secret()).to_bytes() != address.to_bytes()) std::abort();
 }
 
-void hear_stranger(std::span<const std::byte> bytes) {
+void read_greeting(std::span<const std::byte> bytes) {
   static const Address self = Address::of_new_endpoint();
   tcp::Greeting greeting;
   tcp::Greeting::check_start(bytes);
   std::memcpy(static_cast<void*>(&greeting), bytes.data(), std::min(bytes.size(), sizeof greeting));
-  if (tcp::Handshake(self, {}).hear(greeting) == Refusal::none) std::abort();
+  if (tcp::Handshake(self, {}).on_greeting(greeting) == Refusal::none) std::abort();
 }
 
 // Its host's name goes into lines that the user reads.
@@ -86,7 +86,7 @@ void parse(uint8_t choice, std::span<const std::byte> bytes) {
         return &spec == &specs[choice / 8 % specs.size()] ? text.c_str() : nullptr;
       }));
     case 6:
-      return hear_stranger(bytes);
+      return read_greeting(bytes);
     default:
       return read_ring(bytes);
   }

@@ -40,7 +40,8 @@ TEST(no_part_of_a_contact_lets_its_holder_connect) {
     Address known = peer;
     std::copy_n(secret, known.secret.size(), known.secret.begin());
     const AuthKey none;
-    return tcp::Handshake(peer, none).hear(tcp::Handshake(self, none, known).speak());
+    return tcp::Handshake(peer, none)
+        .on_greeting(tcp::Handshake(self, none, known).next_greeting());
   };
   CHECK_EQ(verdict_for(peer.ticket_for(self.id).data()), Refusal::none);
   const auto bytes = std::bit_cast<std::array<uint8_t, sizeof contact>>(contact);

@@ -7,6 +7,10 @@
 
 namespace keel::sim {
 
+static void move_bytes(Access access, std::byte* local, std::byte* remote, size_t size) {
+  access == Access::read ? std::memcpy(local, remote, size) : std::memcpy(remote, local, size);
+}
+
 // One direction of a connection. Its writer makes it, and hands it to its reader as a hello.
 struct Pipe {
   struct Item {
@@ -53,7 +57,7 @@ struct Pipe {
   OneSidedEnd flushed_as = OneSidedEnd::dropped;
   // Those that have been started, and how far the reader's device has got with them.
   uint32_t started = 0;
-  RmaMark served;
+  RmaPosition served;
 };
 
 class SimLink final : public Link, public DirectIo, public DeviceRma {
@@ -103,7 +107,7 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
   LinkCounts counts() const noexcept override {
     return out ? LinkCounts{out->sent, UINT64_MAX, out->confirmed} : LinkCounts();
   }
-  bool settle() noexcept override {
+  bool confirm_arrival() noexcept override {
     return (!out ||
             (out->confirmed == out->sent && (!caps.can_suspend || out->finished.empty()))) &&
            (!rma || (rma->travelling.empty() && rma->outcomes.empty()));
@@ -195,7 +199,7 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
 
   void check_liveness(Nanos /*time*/, bool awaited) noexcept override {
     ++network_.liveness_checks;
-    if (caps.can_break) return look_at_connection(awaited || !settle());
+    if (caps.can_break) return look_at_connection(awaited || !confirm_arrival());
     if (state == State::ready && in && in->is_closed_in_order) fate = Fate::closed;
     const auto departure = network_.departed_.find(remote.id);
     if (departure != network_.departed_.end())
@@ -316,7 +320,7 @@ class SimLink final : public Link, public DirectIo, public DeviceRma {
     }
     std::byte* memory = network_.resolve(far, size, access);
     if (memory == nullptr) return Direct::refused;
-    access == Access::read ? std::memcpy(local, memory, size) : std::memcpy(memory, local, size);
+    move_bytes(access, local, memory, size);
     return Direct::finished;
   }
 
@@ -657,13 +661,11 @@ void Network::carry(Pipe& pipe) {
     if (pipe.is_flushing || !tells_progress) pipe.served = {};
     ++(pipe.is_flushing ? flushed : served_alone);
     if (memory == nullptr) return;
-    item.access == Access::read ? std::memcpy(item.local, memory, item.size)
-                                : std::memcpy(memory, item.local, item.size);
+    move_bytes(item.access, item.local, memory, item.size);
   } else if (item.request == nullptr) {
     pipe.arrived.push_back(std::move(item));
   } else if (std::byte* memory = resolve(item.remote, item.size, item.access)) {
-    item.access == Access::read ? std::memcpy(item.local, memory, item.size)
-                                : std::memcpy(memory, item.local, item.size);
+    move_bytes(item.access, item.local, memory, item.size);
     pipe.finished.push_back(item.request);
   } else {
     // As on a NIC, a bad key ends the connection.
@@ -695,8 +697,7 @@ void Network::sever(Pipe& pipe) {
   std::byte* memory =
       item.request != nullptr ? resolve(item.remote, item.size, item.access) : nullptr;
   if (memory == nullptr) return;
-  item.access == Access::read ? std::memcpy(item.local, memory, item.size / 2)
-                              : std::memcpy(memory, item.local, item.size / 2);
+  move_bytes(item.access, item.local, memory, item.size / 2);
   ++torn_copies;
 }
 

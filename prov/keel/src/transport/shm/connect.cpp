@@ -167,7 +167,7 @@ void Transport::prepare_to_wait(const UniqueFd& socket, size_t spares) const {
 
 void Transport::make_ready(Link& link) const noexcept {
   link.state = Link::State::ready;
-  link.unsettled_.unlink();
+  link.transition_hook_.unlink();
   context_.owner.link_ready(link);
 }
 

@@ -166,7 +166,7 @@ class Link final : public keel::Link, public DirectIo {
   Nanos last_probe_;
   ListHook by_bit_;
   // In the list of links that are still connecting, or in that of closing links.
-  ListHook unsettled_;
+  ListHook transition_hook_;
 };
 
 }  // namespace keel::shm

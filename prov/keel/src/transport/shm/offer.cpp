@@ -16,7 +16,7 @@ constexpr Nanos kFetchPatience = kSlowdown * 20 * kMicrosecond;
 
 }  // namespace
 
-bool settle_offer(Slot& slot, const std::byte* payload, std::byte* room, size_t size) noexcept {
+bool finish_offer(Slot& slot, const std::byte* payload, std::byte* room, size_t size) noexcept {
   const std::atomic_ref<OfferState> state = offer_state(slot);
   for (const Nanos start = now();;) {
     // Acquire, so that our caller's next write follows the reader's fetch.
@@ -60,8 +60,8 @@ bool Link::try_offer(const PacketHeader& header, const IoList& message, Range pa
   if (room == nullptr) return false;
   const std::byte* payload = message.front() + part.start;
   out_.commit(header, size,
-              {.bounce_offset = kOfferMark, .offered = reinterpret_cast<uintptr_t>(payload)});
-  was_offer_taken_ = settle_offer(out_.last_slot(), payload, room, size);
+              {.bounce_offset = kOfferSentinel, .offered = reinterpret_cast<uintptr_t>(payload)});
+  was_offer_taken_ = finish_offer(out_.last_slot(), payload, room, size);
   stats_.shm_offered_bytes += size;
   heed(out_.segment()->attention);
   return true;

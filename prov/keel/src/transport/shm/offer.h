@@ -16,7 +16,7 @@ constexpr uint32_t kSmallestOffer = 8 << 10;
 
 // The writer's part, for a packet that it has published. Returns whether the reader has taken the
 // payload. Otherwise the payload is in `room`.
-bool settle_offer(Slot& slot, const std::byte* payload, std::byte* room, size_t size) noexcept;
+bool finish_offer(Slot& slot, const std::byte* payload, std::byte* room, size_t size) noexcept;
 
 enum class Fetch {
   // The payload is in the reader's own buffer.

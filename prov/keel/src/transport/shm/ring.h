@@ -83,16 +83,16 @@ inline void prefetch_to_write(const auto& slot) {
 // See offer.h. Only the writer sets `open` and `copied`.
 enum class OfferState : uint32_t { open, claimed, taken, refused, copied };
 
-constexpr uint32_t kOfferMark = 1;
+constexpr uint32_t kOfferSentinel = 1;
 
 struct BulkNote {
   Staging staging = Staging::ring;
   uint32_t bounce_offset = 0;
   // In nanoseconds, or 0 if the packet was not timed.
   uint32_t write_time = 0;
-  // `state` and `offered` count only if `staging` is `ring` and `bounce_offset` is kOfferMark. The
-  // payload then lies at the address `offered` in the writer, and may not be in the ring yet. Both
-  // sides change `state` in the slot itself.
+  // `state` and `offered` count only if `staging` is `ring` and `bounce_offset` is kOfferSentinel.
+  // The payload then lies at the address `offered` in the writer, and may not be in the ring yet.
+  // Both sides change `state` in the slot itself.
   OfferState state = OfferState::open;
   uint64_t offered = 0;
 };
@@ -380,7 +380,7 @@ class RingReader {
     std::memcpy(&note, slot.payload, sizeof note);
     // The peer can change the slot, so the compiler must not read it again after the checks.
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (note.staging != Staging::ring || note.bounce_offset != kOfferMark) note.offered = 0;
+    if (note.staging != Staging::ring || note.bounce_offset != kOfferSentinel) note.offered = 0;
     return size <= (note.staging == Staging::ring ? kPacketLimit : kBouncePacketLimit) &&
            static_cast<uint32_t>(note.staging) < kStagings &&
            note.bounce_offset <= kBounceBytes - size;

@@ -127,7 +127,7 @@ void Transport::answer_doorbell() noexcept {
       if (link.is_receiving && link.in_.has_packet()) start_polling(link);
 }
 
-void Transport::announce_space(Link& link) noexcept {
+void Transport::signal_space(Link& link) noexcept {
   link.in_.segment()->wants_space.store(0);
   link.wake_peer();
 }

@@ -110,7 +110,7 @@ class Transport final : public keel::Transport {
     if (link.watch_ != Link::PollState::busy) [[unlikely]]
       start_polling(link);
     if (link.in_.segment()->wants_space.load(std::memory_order_relaxed) != 0) [[unlikely]]
-      announce_space(link);
+      signal_space(link);
     return packets;
   }
 
@@ -127,7 +127,7 @@ class Transport final : public keel::Transport {
   void start_polling(Link& link) noexcept;
   static void ask_for_attention(Link& link) noexcept;
   void answer_doorbell() noexcept;
-  static void announce_space(Link& link) noexcept;
+  static void signal_space(Link& link) noexcept;
   void wake(Link& link) noexcept;
 
   Hello own_hello(uint64_t to) const;
@@ -159,8 +159,8 @@ class Transport final : public keel::Transport {
   // The links whose rings are polled. Its capacity covers every link, so adding one never
   // allocates.
   std::vector<Link*> polled_;
-  List<Link, &Link::unsettled_> closing_;
-  List<Link, &Link::unsettled_> connecting_;
+  List<Link, &Link::transition_hook_> closing_;
+  List<Link, &Link::transition_hook_> connecting_;
 
   const TransportContext context_;
   // Owns every link.

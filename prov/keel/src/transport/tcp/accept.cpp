@@ -68,7 +68,8 @@ bool Listener::accept() {
     regain_spare();
     return true;
   }
-  pending.line.socket = std::make_unique<Socket>(transport_.sockets, std::move(stream), pending);
+  pending.connection.socket =
+      std::make_unique<Socket>(transport_.sockets, std::move(stream), pending);
   pending.place = fresh.begin();
   awaiting_hello_.splice(awaiting_hello_.end(), fresh);
   answer(pending);
@@ -110,13 +111,13 @@ unsigned Listener::answer(Pending& pending) noexcept {
       ++transport_.stats().tcp_refused_calls;
       // Anyone can cause this line, so only an initiator with a good hello makes it a warning.
       log::write(pending.is_challenged ? log::Level::warn : log::Level::info, [&] {
-        return "refused a connection from " + pending.line.socket->peer_ip().text() + ": " +
+        return "refused a connection from " + pending.connection.socket->peer_ip().text() + ": " +
                cause.what();
       });
     }
     Greeting refusal;
     refusal.refusal = *verdict;
-    pending.line.socket->send(&refusal, sizeof refusal);
+    pending.connection.socket->send(&refusal, sizeof refusal);
   }
   // A question from keel-info is not work, or it would end the wait that it asks about.
   const bool has_link = *verdict == Refusal::none && pending.is_challenged;
@@ -128,27 +129,27 @@ unsigned Listener::answer(Pending& pending) noexcept {
 std::optional<Refusal> Listener::converse(Pending& pending) {
   std::optional<Refusal> refusal = Refusal::none;
   if (!pending.check) {
-    const Greeting* greeting = pending.line.receive();
+    const Greeting* greeting = pending.connection.receive();
     if (greeting == nullptr) return {};
     if (!pending.is_challenged && greeting->step == Step::question)
-      return pending.line.socket->hand_over([&](UniqueFd& socket) {
+      return pending.connection.socket->hand_over([&](UniqueFd& socket) {
         return transport_.context.owner.take_question(std::as_bytes(std::span(greeting, 1)),
                                                       socket);
       });
-    refusal = pending.line.handshake.hear(*greeting);
+    refusal = pending.connection.handshake.on_greeting(*greeting);
   }
   if (refusal != Refusal::none) return refusal;
   if (pending.is_challenged) {
-    Address peer = pending.line.handshake.peer();
+    Address peer = pending.connection.handshake.peer();
     // As an address vector would have it. Hosts that are containers of one machine share a node.
     if (peer.has(Address::kNamed)) peer.node = Address::of_service(peer.ip, 0).node;
     if (pending.check || transport_.context.owner.must_verify_address(peer))
       refusal = check_address(pending, peer);
-    return refusal == Refusal::none ? admit(pending.line, peer) : refusal;
+    return refusal == Refusal::none ? admit(pending.connection, peer) : refusal;
   }
   take_spare();
   short_until_ = 0;
-  pending.line.speak();
+  pending.connection.send_greeting();
   challenged_.splice(challenged_.end(), awaiting_hello_, pending.place);
   pending.is_challenged = true;
   if (challenged_.size() > kMostChallenged) drop(challenged_.front());
@@ -163,7 +164,7 @@ std::optional<Refusal> Listener::check_address(Pending& pending, const Address& 
   // The client can now only close, which would keep its socket readable.
   if (char byte = 0; pending.check) {
     iovec piece{&byte, 1};
-    if (const Moved moved = pending.line.socket->receive({&piece, 1});
+    if (const Moved moved = pending.connection.socket->receive({&piece, 1});
         moved.bytes + moved.error != 0)
       throw Error(ECONNRESET);
   }
@@ -175,13 +176,13 @@ std::optional<Refusal> Listener::check_address(Pending& pending, const Address& 
           transport_.sockets, Socket::connect(peer.ip, peer.port, kCheckPatience), pending);
       pending.check->socket->watch_output(true);
     }
-    Line& check = *pending.check;
+    HandshakeSocket& check = *pending.check;
     if (check.handshake.step() == Step::hello) {
       if (!check.socket->has_connected()) return {};
       check.socket->watch_output(false);
-      check.speak();
+      check.send_greeting();
     }
-    const std::optional<Refusal> refusal = check.hear();
+    const std::optional<Refusal> refusal = check.process_greeting();
     if (!refusal || refusal == Refusal::busy) return refusal;
     return refusal == Refusal::none && check.handshake.peer().id != peer.id
                ? Refusal::not_its_address
@@ -194,11 +195,11 @@ std::optional<Refusal> Listener::check_address(Pending& pending, const Address& 
 }
 
 // Takes the socket unless the connection is refused.
-Refusal Listener::admit(Line& line, const Address& peer) {
+Refusal Listener::admit(HandshakeSocket& connection, const Address& peer) {
   const TransportContext& context = transport_.context;
   if (peer.id == context.self.id) throw Error(FI_EINVAL, "it claims to be this endpoint");
 
-  const Admission admission = context.owner.admit(transport_, peer, line.handshake.intent());
+  const Admission admission = context.owner.admit(transport_, peer, connection.handshake.intent());
   if (admission.verdict == Admission::no_rail) return Refusal::no_rail;
   if (admission.verdict == Admission::wait) return Refusal::busy;
   if (admission.verdict == Admission::connected) return Refusal::connected;
@@ -209,15 +210,15 @@ Refusal Listener::admit(Line& line, const Address& peer) {
     return Refusal::busy;
   if (link == nullptr) {
     link = &transport_.new_link(peer);
-    link->rail = line.handshake.intent().rail;
+    link->rail = connection.handshake.intent().rail;
     if (!context.owner.adopt(transport_, *link)) {
       transport_.destroy(*link);
       throw peer_is_given_up();
     }
   }
   try {
-    line.speak();
-    link->establish(std::move(line.socket), peer);
+    connection.send_greeting();
+    link->establish(std::move(connection.socket), peer);
   } catch (...) {
     // Nothing has been sent, so this is no more than an attempt that failed.
     link->cut(current_error());

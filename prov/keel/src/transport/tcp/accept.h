@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "transport/tcp/line.h"
+#include "transport/tcp/handshake_socket.h"
 
 namespace keel::tcp {
 
@@ -21,14 +21,14 @@ class Listener final : public Socket::Handler {
 
  private:
   struct Pending final : Socket::Handler {
-    Pending(Listener& owner, const Handshake& handshake) : listener(owner), line(handshake) {}
+    Pending(Listener& owner, const Handshake& handshake) : listener(owner), connection(handshake) {}
     unsigned on_ready(uint32_t /*events*/) noexcept override { return listener.answer(*this); }
 
     Listener& listener;
-    Line line;
+    HandshakeSocket connection;
     bool is_challenged = false;
     // Our own connection to the address that the initiator has stated, while `check_address` runs.
-    std::optional<Line> check;
+    std::optional<HandshakeSocket> check;
     // Its position in `challenged_` if `is_challenged`, and otherwise in `awaiting_hello_`.
     std::list<Pending>::iterator place;
   };
@@ -39,7 +39,7 @@ class Listener final : public Socket::Handler {
   unsigned answer(Pending& pending) noexcept;
   std::optional<Refusal> converse(Pending& pending);
   std::optional<Refusal> check_address(Pending& pending, const Address& peer);
-  Refusal admit(Line& line, const Address& peer);
+  Refusal admit(HandshakeSocket& connection, const Address& peer);
   void drop(Pending& pending) noexcept;
 
   Transport& transport_;

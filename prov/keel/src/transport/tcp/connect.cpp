@@ -32,25 +32,26 @@ Connector::Connector(Transport& transport, Link& link, std::vector<Ip> ips,
 
 bool Connector::has_proved() const {
   return std::ranges::any_of(attempts_, [](const Attempt& attempt) {
-    return attempt.line && attempt.line->handshake.step() == Step::verdict;
+    return attempt.connection && attempt.connection->handshake.step() == Step::verdict;
   });
 }
 
 std::optional<Ip> Connector::awaited_ip() const {
   for (const Attempt& attempt : attempts_)
-    if (attempt.line && attempt.line->handshake.step() != Step::hello) return attempt.ip;
+    if (attempt.connection && attempt.connection->handshake.step() != Step::hello)
+      return attempt.ip;
   return {};
 }
 
 void Connector::say_goodbye() noexcept {
   if (!has_proved()) return;
   Frame goodbye = Frame::of(FrameType::goodbye, {});
-  attempts_.front().line->socket->send(&goodbye, sizeof goodbye);
+  attempts_.front().connection->socket->send(&goodbye, sizeof goodbye);
   attempts_.clear();
 }
 
 bool Connector::tick(Nanos time) noexcept {
-  const auto waits = [](const Attempt& attempt) { return !attempt.line && !attempt.failure; };
+  const auto waits = [](const Attempt& attempt) { return !attempt.connection && !attempt.failure; };
   for (Attempt& attempt : attempts_) {
     if (!waits(attempt) || time < attempt.due_at || link_.state != Link::State::connecting)
       continue;
@@ -65,27 +66,27 @@ bool Connector::tick(Nanos time) noexcept {
 
 void Connector::start(Attempt& attempt) {
   const TransportContext& context = transport_.context;
-  attempt.line.emplace(
+  attempt.connection.emplace(
       Handshake(context.self, context.auth_key, link_.remote, {history_.generation, link_.rail}));
-  attempt.line->socket = std::make_unique<Socket>(
+  attempt.connection->socket = std::make_unique<Socket>(
       transport_.sockets,
       Socket::connect(attempt.ip, attempt.is_probe ? kProbePort : link_.remote.port,
                       attempt.is_probe ? kConnectTimeout / 4 : kConnectTimeout, from_),
       attempt);
-  attempt.line->socket->watch_output(true);
+  attempt.connection->socket->watch_output(true);
   // On a short path it has connected by now, and the next poll may be a long way off.
   converse(attempt);
 }
 
 unsigned Connector::advance(Attempt& attempt) noexcept {
   if (link_.state != Link::State::connecting) {
-    attempt.line.reset();
+    attempt.connection.reset();
     return 0;
   }
   try {
     // `establish` destroys this Connector.
     if (converse(attempt))
-      link_.establish(std::move(attempt.line->socket), attempt.line->handshake.peer());
+      link_.establish(std::move(attempt.connection->socket), attempt.connection->handshake.peer());
   } catch (...) {
     on_failure(attempt, current_error());
   }
@@ -94,16 +95,16 @@ unsigned Connector::advance(Attempt& attempt) noexcept {
 
 // Returns whether the peer has accepted the connection.
 bool Connector::converse(Attempt& attempt) {
-  Line& line = *attempt.line;
-  if (line.handshake.step() == Step::hello) {
-    if (!line.socket->has_connected()) return false;
+  HandshakeSocket& connection = *attempt.connection;
+  if (connection.handshake.step() == Step::hello) {
+    if (!connection.socket->has_connected()) return false;
     if (attempt.is_probe) throw Error(ECONNREFUSED);
-    line.socket->watch_output(false);
-    line.speak();
-    line.socket->keep_alive();
+    connection.socket->watch_output(false);
+    connection.send_greeting();
+    connection.socket->keep_alive();
     return false;
   }
-  const std::optional<Refusal> refusal = line.hear();
+  const std::optional<Refusal> refusal = connection.process_greeting();
   if (!refusal) return false;
   attempt.resets = 0;
   if (*refusal == Refusal::busy ||
@@ -113,15 +114,15 @@ bool Connector::converse(Attempt& attempt) {
   }
   attempt.was_refused = *refusal != Refusal::none;
   if (attempt.was_refused) throw Refused(*refusal);
-  if (line.handshake.step() != Step::proof) return true;
+  if (connection.handshake.step() != Step::proof) return true;
   // This is the peer. The proof goes on one connection alone, so the peer can accept no other.
   attempts_.remove_if([&](const Attempt& other) { return &other != &attempt; });
-  line.speak();
+  connection.send_greeting();
   return false;
 }
 
 void Connector::retry(Attempt& attempt) noexcept {
-  attempt.line.reset();
+  attempt.connection.reset();
   attempt.due_at = transport_.context.clock.coarse_now() +
                    retry_pause(attempt.retries++, transport_.context.self.id);
   ++transport_.stats().tcp_redials;
@@ -144,14 +145,14 @@ void Connector::on_failure(Attempt& attempt, Error error) noexcept {
   } else if ((code == EPIPE || code == ECONNRESET) && ++attempt.resets < kMostResets) {
     return retry(attempt);
   }
-  attempt.line.reset();
+  attempt.connection.reset();
   attempt.failure = error;
   // No other address need be heard once the peer's own host has refused.
   if (attempt.ip == history_.reached_at && error.code() == FI_ECONNREFUSED) return give_up();
   if (std::ranges::all_of(attempts_, [](const Attempt& each) { return each.failure.code() != 0; }))
     return give_up();
   const auto next = std::ranges::find_if(attempts_, [](const Attempt& each) {
-    return !each.line && !each.failure && each.retries == 0;
+    return !each.connection && !each.failure && each.retries == 0;
   });
   if (next != attempts_.end()) next->due_at = 0;
 }

@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "transport/tcp/line.h"
+#include "transport/tcp/handshake_socket.h"
 #include "transport/transport.h"
 
 namespace keel::tcp {
@@ -34,8 +34,8 @@ class Connector {
 
     Connector& initiator;
     const Ip ip;
-    // With neither a line nor a failure, it waits to start.
-    std::optional<Line> line;
+    // With neither a connection nor a failure, it waits to start.
+    std::optional<HandshakeSocket> connection;
     Error failure;
     Nanos due_at;
     // The attempt goes to kProbePort, only to learn whether the host is there.

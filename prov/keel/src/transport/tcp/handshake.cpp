@@ -28,7 +28,7 @@ void Handshake::advance(const Greeting& greeting) {
   step_ = static_cast<Step>(static_cast<uint8_t>(step_) + 1);
 }
 
-Greeting Handshake::speak() {
+Greeting Handshake::next_greeting() {
   Greeting greeting;
   greeting.step = step_;
   greeting.generation = intent_.generation;
@@ -43,7 +43,7 @@ Greeting Handshake::speak() {
   return greeting;
 }
 
-Refusal Handshake::hear(const Greeting& greeting) {
+Refusal Handshake::on_greeting(const Greeting& greeting) {
   Greeting::check_start(object_bytes(greeting));
   if (greeting.refusal != Refusal::none) return greeting.refusal;
   if (greeting.step != step_) throw Error(FI_EINVAL, "the peer's handshake is out of order");

@@ -15,7 +15,7 @@
 
 namespace keel::tcp {
 
-enum class Step : uint8_t { hello, challenge, proof, verdict, question = kQuestionMark };
+enum class Step : uint8_t { hello, challenge, proof, verdict, question = kQuestionType };
 
 // A refusal sets only `magic`, `version` and `refusal`, and so tells a stranger nothing.
 struct Greeting {
@@ -39,7 +39,7 @@ struct Greeting {
   // Throws unless these first bytes of a message are of this protocol.
   static void check_start(std::span<const std::byte> bytes);
 };
-static_assert(sizeof(Greeting) == kQuestionSize && offsetof(Greeting, step) == kQuestionMarkOffset);
+static_assert(sizeof(Greeting) == kQuestionSize && offsetof(Greeting, step) == kQuestionTypeOffset);
 
 // One side's part in one handshake.
 class Handshake {
@@ -52,10 +52,10 @@ class Handshake {
 
   // The step of the next message, whichever side sends it.
   Step step() const { return step_; }
-  Greeting speak();
+  Greeting next_greeting();
   // Returns the other side's refusal, or why we refuse it. Throws if the message is malformed.
-  Refusal hear(const Greeting& greeting);
-  // `peer` and `intent` are valid once `hear` has succeeded.
+  Refusal on_greeting(const Greeting& greeting);
+  // `peer` and `intent` are valid once `on_greeting` has succeeded.
   const Address& peer() const { return peer_; }
   Intent intent() const { return intent_; }
 

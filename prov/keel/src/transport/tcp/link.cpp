@@ -184,7 +184,7 @@ bool Link::nudge() noexcept {
 
 // The kernel would go on trying at ever longer intervals, and on this one path alone.
 void Link::check_liveness(Nanos time, bool /*awaited*/) noexcept {
-  if (has_dropped_buffers_ && (is_mid_chunk_ || write_count_ != 0) && settle()) {
+  if (has_dropped_buffers_ && (is_mid_chunk_ || write_count_ != 0) && confirm_arrival()) {
     fate = Fate::closed;
     return abort({FI_ESHUTDOWN, "the process is exiting"});
   }

@@ -23,7 +23,7 @@ class Link final : public keel::Link, public DirectIo, public Socket::Handler {
              Urgency urgency) noexcept override;
   // The counts are bytes of the stream.
   LinkCounts counts() const noexcept override { return {staged_, pushed_, arrived_}; }
-  bool settle() noexcept override;
+  bool confirm_arrival() noexcept override;
 
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;

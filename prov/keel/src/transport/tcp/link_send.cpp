@@ -280,7 +280,7 @@ void Link::ask_kernel_what_arrived() noexcept {
 }
 
 // A socket that is closed with unread bytes drops what it has yet to send.
-bool Link::settle() noexcept {
+bool Link::confirm_arrival() noexcept {
   if (state != State::ready || send_error_ != 0) return true;
   if (arrived_ != staged_) ask_kernel_what_arrived();
   return arrived_ == staged_;

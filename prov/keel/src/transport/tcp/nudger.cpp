@@ -52,7 +52,7 @@ void Nudger::adopt(UniqueFd stream) {
   Channel& channel = fresh.emplace_back(*this, Ip(), 0);
   channel.socket = std::make_unique<Socket>(sockets_, std::move(stream), channel);
   channel.socket->reset_on_close();
-  if (!channel.hear()) return;
+  if (!channel.receive()) return;
   context_.urgent_events.add(channel.socket->fd());
   channel.stays = true;
   if (incoming_.size() == kMostChannels) incoming_.pop_front();
@@ -92,7 +92,7 @@ bool Nudger::Channel::ring() noexcept {
 }
 
 // Whoever sends more than nudges is cut off.
-bool Nudger::Channel::hear() noexcept {
+bool Nudger::Channel::receive() noexcept {
   char bytes[64];
   iovec piece{bytes, sizeof bytes};
   const Moved moved = socket->receive({&piece, 1});
@@ -103,7 +103,7 @@ bool Nudger::Channel::hear() noexcept {
 
 // An outgoing channel becomes readable only when the connection ends.
 unsigned Nudger::Channel::on_ready(uint32_t events) noexcept {
-  if (!(is_incoming() ? hear() : events == EPOLLOUT && ring())) nudger.close(*this);
+  if (!(is_incoming() ? receive() : events == EPOLLOUT && ring())) nudger.close(*this);
   return 0;
 }
 

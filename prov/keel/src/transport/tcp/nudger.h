@@ -41,7 +41,7 @@ class Nudger {
     // Sends a nudge. Returns whether the connection is to stay.
     bool ring() noexcept;
     // Reads nudges. Returns whether the connection is to stay.
-    bool hear() noexcept;
+    bool receive() noexcept;
 
     Nudger& nudger;
     const Ip ip;

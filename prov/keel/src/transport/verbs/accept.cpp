@@ -168,7 +168,7 @@ std::optional<Refusal> Transport::admit(Pending& pending) {
     ++budget_.quota.accepted_in_a_row;
   }
 
-  link->unsettled_.unlink();
+  link->transition_hook_.unlink();
   link->id_ = std::move(pending.id);
   link->id_->context = link;
   try {

@@ -308,7 +308,7 @@ void Transport::check_deadlines() {
   for (auto each = timed_.begin(); each != timed_.end();) {
     Link& link = *each++;
     if (time <= link.deadline_) continue;
-    link.unsettled_.unlink();
+    link.transition_hook_.unlink();
     try {
       on_deadline(link);
     } catch (...) {
@@ -362,7 +362,7 @@ void Transport::on_rejected(Link& link, const CmEvent& event) {
   if (refusal == Refusal::challenge) {
     verify(link, hello);
     link.challenge_ = hello.nonce;
-    link.unsettled_.unlink();
+    link.transition_hook_.unlink();
     // A kernel forgets a request as it rejects it, so the queue pair can be named again.
     return resolve(link);
   }

@@ -106,7 +106,7 @@ void Device::dispatch_events() noexcept {
 }
 
 Lease Device::lease(LocalBuffer buffer, unsigned rights, bool may_cache) noexcept {
-  const PinnedRegions::Hold pinned =
+  const PinnedRegions::Lease pinned =
       regions_.acquire(buffer.desc, buffer.range(), rights, may_cache);
   if (pinned.pin != nullptr || !may_cache) return {nullptr, pinned};
   const Range whole = buffer.whole.empty() ? buffer.range() : buffer.whole;

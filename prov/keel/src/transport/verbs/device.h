@@ -8,7 +8,7 @@
 #include "transport/verbs/event_mailbox.h"
 #include "transport/verbs/pinned_regions.h"
 #include "transport/verbs/ports.h"
-#include "transport/verbs/read_mark.h"
+#include "transport/verbs/read_canary.h"
 #include "transport/verbs/trial.h"
 
 namespace keel::verbs {
@@ -40,7 +40,7 @@ struct Lease {
   unsigned rights() const { return cached != nullptr ? cached->rights() : pinned.pin->rights; }
 
   memory::Registration* cached = nullptr;
-  PinnedRegions::Hold pinned;
+  PinnedRegions::Lease pinned;
 };
 
 class Device final : public memory::Registrar {
@@ -64,8 +64,8 @@ class Device final : public memory::Registrar {
   // How much the next work request moves of a transfer that has `left` bytes left.
   size_t next_piece(Access access, size_t left) const {
     if (access == Access::write) return std::min(left, largest_write_);
-    const bool parts_mark = may_cut_reads_short() && ReadMark::is_split(left);
-    return std::min(parts_mark ? left - ReadMark::kSize : left, largest_read_);
+    const bool splits_canary = may_cut_reads_short() && ReadCanary::is_split(left);
+    return std::min(splits_canary ? left - ReadCanary::kSize : left, largest_read_);
   }
   size_t count_pieces(Access access, size_t size) const {
     size_t count = 0;
@@ -80,7 +80,7 @@ class Device final : public memory::Registrar {
   int most_reads() const { return most_reads_; }
   // When soft RoCE retransmits a request, it runs the binds behind it again, and they fail.
   bool repeats_binds() const { return is_soft_roce(); }
-  // See ReadMark.
+  // See ReadCanary.
   bool may_cut_reads_short() const { return is_soft_roce(); }
   // Soft RoCE stops a queue pair after a read that was cut short, or when a late read request finds
   // its window shut.

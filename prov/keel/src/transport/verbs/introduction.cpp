@@ -6,7 +6,7 @@
 namespace keel::verbs {
 namespace {
 
-constexpr uint32_t kLargest24Bits = RmaMark::kSequenceMask;
+constexpr uint32_t kLargest24Bits = RmaPosition::kSequenceMask;
 constexpr size_t kSubnetPrefixBytes = 8;
 
 }  // namespace

@@ -168,7 +168,7 @@ void Link::submit(const WorkRequest& request, bool signalled) {
   if (!waiting_.empty() || !may_post(marked)) {
     KEEL_ASSERT(!waiting_.full());
     waiting_.push_back(marked);
-    settle();
+    confirm_arrival();
     return;
   }
   post(marked);
@@ -192,7 +192,7 @@ void Link::post_marker() {
   transport_.flush_batch();
 }
 
-bool Link::settle() noexcept {
+bool Link::confirm_arrival() noexcept {
   if (state != State::ready || is_idle()) return true;
   if (posted_ != completed_ && last_signalled_ != posted_) post_marker();
   return false;
@@ -213,7 +213,7 @@ void Link::retire_through(uint64_t id, bool succeeded) {
   for (; state == State::ready && !waiting_.empty() && may_post(waiting_.front());
        waiting_.pop_front())
     post(waiting_.front());
-  if (!waiting_.empty()) settle();
+  if (!waiting_.empty()) confirm_arrival();
 }
 
 RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
@@ -261,7 +261,7 @@ RemoteKey Link::make_rkey(LocalBuffer buffer, Access access) noexcept {
   return {{address, kWindowKey | grant->key}, grant};
 }
 
-bool Link::holds(memory::Desc desc) const noexcept {
+bool Link::uses_region(memory::Desc desc) const noexcept {
   return std::ranges::any_of(grants_, [&](const KeyGrant& grant) {
     return grant.lease.pinned.pin != nullptr && grant.lease.pinned.pin->desc == desc;
   });
@@ -315,10 +315,10 @@ Direct Link::start_transfer(Access access, LocalBuffer local, RemoteBuffer remot
   const Lease lease = device.lease(local, reads ? memory::kLocalWrite : memory::kLocalRead);
   if (!lease) return Direct::refused;
   OnCompletion aftermath{lease, finished, {}};
-  // Exposed memory cannot take a mark. A marker behind the read succeeds only if the read did.
+  // Exposed memory cannot take a canary. A marker behind the read succeeds only if the read did.
   const bool needs_marker = reads && device.may_cut_reads_short() && local.is_exposed;
   if (reads && device.may_cut_reads_short() && !needs_marker)
-    aftermath.mark = {{local.data, local.size}, finished};
+    aftermath.canary = {{local.data, local.size}, finished};
   for (size_t done = 0; done < local.size;) {
     const size_t size = device.next_piece(access, local.size - done);
     WorkRequest request;
@@ -336,10 +336,10 @@ Direct Link::start_transfer(Access access, LocalBuffer local, RemoteBuffer remot
   return Direct::started;
 }
 
-// Once the endpoint is closing, the application may have freed the memory that has the mark.
+// Once the endpoint is closing, the application may have freed the memory that has the canary.
 void Link::finish_transfer(const OnCompletion& aftermath) {
   LinkOwner& owner = transport_.context_.owner;
-  if (!aftermath.mark || owner.is_closing() || !aftermath.mark.take_back(aftermath.finished)) {
+  if (!aftermath.canary || owner.is_closing() || !aftermath.canary.take_back(aftermath.finished)) {
     ++activity_;
     owner.direct_finished(*this, aftermath.finished);
   } else if (state == State::ready && make_waiting_room(1)) {
@@ -381,7 +381,7 @@ bool Link::say_goodbye() noexcept {
   if (state != State::ready || has_said_goodbye_ || fate == Fate::closed) return true;
   // The peer may close its end at once, and RMA keeps no order with the goodbye.
   if (!has_room() || !waiting_.empty() || (rma_ && !rma_->is_idle())) {
-    settle();
+    confirm_arrival();
     return false;
   }
   WorkRequest request;

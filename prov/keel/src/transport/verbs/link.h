@@ -10,7 +10,7 @@
 #include "transport/verbs/notice.h"
 #include "transport/verbs/queue_pairs.h"
 #include "transport/verbs/queues.h"
-#include "transport/verbs/read_mark.h"
+#include "transport/verbs/read_canary.h"
 #include "transport/verbs/rma_channel.h"
 
 namespace keel::verbs {
@@ -28,11 +28,11 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   // In work requests: `sent` counts those posted, and `arrived` those that the peer's device has
   // confirmed.
   LinkCounts counts() const noexcept override { return {posted_, UINT64_MAX, confirmed_}; }
-  bool settle() noexcept override;
+  bool confirm_arrival() noexcept override;
 
   RemoteKey make_rkey(LocalBuffer buffer, Access access) noexcept override;
   void release_rkey(const RemoteKey& rkey) noexcept override;
-  bool holds(memory::Desc desc) const noexcept override;
+  bool uses_region(memory::Desc desc) const noexcept override;
   void distrust(LocalBuffer buffer) noexcept override;
   void return_rkey(RemoteBuffer buffer) noexcept override { returned_key_ = buffer.key; }
   Direct read(LocalBuffer to, RemoteBuffer from, void* request) noexcept override;
@@ -85,7 +85,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
     Lease lease;
     // For LinkOwner::direct_finished.
     void* finished = nullptr;
-    ReadMark mark;
+    ReadCanary canary;
   };
 
   struct WorkRequest {
@@ -188,7 +188,8 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   bool has_given_info_ = false;
 
   Phase phase_ = Phase::resolving;
-  // The back-offs of this link, which lengthen the next one.
+  // The back-offs of this link's handshake, which lengthen the next one. It needs no reset: a link
+  // that has been up never connects again.
   unsigned pauses_ = 0;
   // Failures since the peer's host last answered.
   unsigned failures_ = 0;
@@ -221,7 +222,7 @@ class Link final : public keel::Link, public DirectIo, public DeviceRma, public 
   Handle<rdma_cm_id> id_;
   ListHook in_transport_;
   // In the list of links that connect against a deadline, or in that of closing links.
-  ListHook unsettled_;
+  ListHook transition_hook_;
   ListHook in_spent_;
 };
 

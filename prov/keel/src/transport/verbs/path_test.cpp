@@ -18,7 +18,7 @@ constexpr size_t kMostEarlyChannels = 16;
 // The accepting side must know that the requester can receive.
 void Link::test_path() noexcept {
   if (state != State::connecting || phase_ != Phase::accepted) return;
-  unsettled_.unlink();
+  transition_hook_.unlink();
   deadline_ = 0;
   phase_ = Phase::testing;
   is_receiving = true;
@@ -33,7 +33,7 @@ void Link::test_path() noexcept {
 // Returns whether the receive is the peer's test. Any later receive shows that the peer is ready.
 bool Transport::takes_test(Link& link, const ibv_wc& completion) {
   if (std::exchange(link.has_had_test_, true)) return established(link), false;
-  link.inbox_->recycle(*Inbox::take(completion, link.inbox_->mark_of(completion.qp_num)), false);
+  link.inbox_->recycle(*Inbox::take(completion, link.inbox_->owner_tag(completion.qp_num)), false);
   // The test can overtake the last message of the handshake.
   if (link.id_ && link.phase_ == Link::Phase::accepted)
     rdma_notify(link.id_.get(), IBV_EVENT_COMM_EST);
@@ -77,10 +77,10 @@ void Transport::note_silence(const Link& link) const noexcept {
     silences_.note_silence(link.remote.ip);
 }
 
-std::string_view Transport::doubt(const Address& peer) const noexcept {
-  return channel_ && !role_.is_spare ? silences_.doubt(peer.ip) : "";
+std::string_view Transport::expected_silence(const Address& peer) const noexcept {
+  return channel_ && !role_.is_spare ? silences_.expected_silence(peer.ip) : "";
 }
 
-void Transport::share_doubt() noexcept { silences_.share_doubt(); }
+void Transport::note_peers_silence() noexcept { silences_.note_peers_silence(); }
 
 }  // namespace keel::verbs

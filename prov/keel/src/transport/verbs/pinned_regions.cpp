@@ -215,7 +215,7 @@ void PinnedRegions::pin(memory::Region& region, bool wants_key, bool is_device_i
     const bool writes = (remote_access & IBV_ACCESS_REMOTE_WRITE) != 0;
     const RegionKey place =
         RegionKey::by_offset(static_cast<uint16_t>(region.start - pin.range.whole_pages().start),
-                             static_cast<size_t>(getpagesize()), random_id());
+                             page_size(), random_id());
     Handle<ibv_mr> made = register_pages(pin.range, place.bias(),
                                          remote_access | (writes ? IBV_ACCESS_LOCAL_WRITE : 0));
     made ? void(key = place.with_rkey(made->rkey)) : explain_once(pin.range, errno);
@@ -286,7 +286,7 @@ ibv_mr* PinnedRegions::registration_with(Pin& pin, unsigned rights) noexcept {
 
 // A source is pinned for reading if it can be, since a pin for writing copies or dirties a file's
 // pages. But a window needs a pin for writing.
-PinnedRegions::Hold PinnedRegions::register_once(Range range, unsigned rights) noexcept {
+PinnedRegions::Lease PinnedRegions::register_once(Range range, unsigned rights) noexcept {
   using namespace memory;
   try {
     Pin& pin = make_pin(range);
@@ -309,7 +309,7 @@ PinnedRegions::Hold PinnedRegions::register_once(Range range, unsigned rights) n
   return {};
 }
 
-PinnedRegions::Hold PinnedRegions::acquire_once(Range range, unsigned rights) noexcept {
+PinnedRegions::Lease PinnedRegions::acquire_once(Range range, unsigned rights) noexcept {
   const std::lock_guard guard(mutex_);
   return register_once(range, rights);
 }
@@ -320,8 +320,8 @@ void PinnedRegions::take_back_keys() noexcept {
     if (begin_use(pin)) end_use(pin);
 }
 
-PinnedRegions::Hold PinnedRegions::acquire(memory::Desc desc, Range range, unsigned rights,
-                                           bool may_register) noexcept {
+PinnedRegions::Lease PinnedRegions::acquire(memory::Desc desc, Range range, unsigned rights,
+                                            bool may_register) noexcept {
   if (!memory::may_be_pinned(desc)) return {};
   const std::lock_guard guard(mutex_);
   const auto found = pins_.find(desc);
@@ -343,7 +343,7 @@ PinnedRegions::Hold PinnedRegions::acquire(memory::Desc desc, Range range, unsig
     if (!pin.is_stale) return {&pin, registration};
   }
   end_use(pin);
-  return pin.is_unwatchable && may_register ? register_once(range, rights) : Hold();
+  return pin.is_unwatchable && may_register ? register_once(range, rights) : Lease();
 }
 
 void PinnedRegions::release(Pin& pin) noexcept {

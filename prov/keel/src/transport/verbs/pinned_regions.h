@@ -63,15 +63,15 @@ class PinnedRegions {
   void pin(memory::Region& region, bool wants_key, bool is_device_in_use);
   bool unpin(memory::Desc desc, memory::Unpin what) noexcept;
 
-  struct Hold {
+  struct Lease {
     Pin* pin = nullptr;
     ibv_mr* registration = nullptr;
   };
   // Empty unless the region of `desc` covers the range with the pages that are there now, and can
   // have these rights. `may_register` allows a registration for this transfer alone.
-  Hold acquire(memory::Desc desc, Range range, unsigned rights, bool may_register) noexcept;
+  Lease acquire(memory::Desc desc, Range range, unsigned rights, bool may_register) noexcept;
   // A registration of any memory, which ends with its release. Empty if it cannot be made.
-  Hold acquire_once(Range range, unsigned rights) noexcept;
+  Lease acquire_once(Range range, unsigned rights) noexcept;
   void release(Pin& pin) noexcept;
   // For Device::expect_strangers. A key that a transfer is using goes when the transfer ends.
   void take_back_keys() noexcept;
@@ -92,7 +92,7 @@ class PinnedRegions {
   void pin_locally(Pin& pin, unsigned remote_access, bool has_key) noexcept;
   bool withdraw_local_key(Pin& pin) noexcept;
   ibv_mr* registration_with(Pin& pin, unsigned rights) noexcept;
-  Hold register_once(Range range, unsigned rights) noexcept;
+  Lease register_once(Range range, unsigned rights) noexcept;
   void destroy(Pin& pin) noexcept;
 
   Pin& make_pin(Range range);

@@ -120,14 +120,14 @@ class Inbox {
 
   // What `Received::queue_pair` must be for a completion of the queue pair `number`. Any other
   // value shows a completion that is left over from an earlier queue pair.
-  uint32_t mark_of(uint32_t number) const {
+  uint32_t owner_tag(uint32_t number) const {
     return own_count_ != 0 ? number : Received::kNotOwnQueue;
   }
-  // The buffer of a completion, or null unless its `queue_pair` equals `mark`. The caller moves it
+  // The buffer of a completion, or null unless its `queue_pair` equals `tag`. The caller moves it
   // to another list.
-  static Received* take(const ibv_wc& completion, uint32_t mark) noexcept {
+  static Received* take(const ibv_wc& completion, uint32_t tag) noexcept {
     Received& record = Received::of(completion);
-    if (record.queue_pair != mark) [[unlikely]]
+    if (record.queue_pair != tag) [[unlikely]]
       return nullptr;
     record.length = completion.byte_len;
     record.queue_pair = Received::kNotOwnQueue;

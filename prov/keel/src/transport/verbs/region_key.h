@@ -17,7 +17,8 @@ namespace keel::verbs {
 class RegionKey {
  public:
   static std::optional<RegionKey> parse(uint64_t word) {
-    const bool is_sound = (word & kByOffset) != 0 ? (word & kMark) != 0 : checked(word) == word;
+    const bool is_sound =
+        (word & kByOffset) != 0 ? (word & kFormatBit) != 0 : checked(word) == word;
     return is_sound ? std::optional(RegionKey(word)) : std::nullopt;
   }
   static RegionKey by_address(uint32_t rkey, uint64_t random) {
@@ -25,7 +26,7 @@ class RegionKey {
   }
   // The result lacks its rkey, since the registration must first be made at the key's `bias`.
   static RegionKey by_offset(uint16_t place_in_page, size_t page_size, uint64_t random) {
-    return RegionKey(kMark | kByOffset | ((random & ~(page_size - 1)) | place_in_page) << 32);
+    return RegionKey(kFormatBit | kByOffset | ((random & ~(page_size - 1)) | place_in_page) << 32);
   }
   RegionKey with_rkey(uint32_t rkey) const { return RegionKey(word_ | rkey); }
 
@@ -37,14 +38,14 @@ class RegionKey {
   }
 
  private:
-  static constexpr uint64_t kMark = uint64_t{1} << 63;
+  static constexpr uint64_t kFormatBit = uint64_t{1} << 63;
   static constexpr uint64_t kByOffset = uint64_t{1} << 62;
   static constexpr uint64_t kUpperBits = uint64_t{0x3fff} << 48;
 
   explicit RegionKey(uint64_t word) : word_(word) {}
   static uint64_t checked(uint64_t word) {
     const uint64_t low = word << 16 >> 16;
-    return kMark | (low * 0x9e3779b97f4a7c15 >> 50) << 48 | low;
+    return kFormatBit | (low * 0x9e3779b97f4a7c15 >> 50) << 48 | low;
   }
 
   uint64_t word_;

@@ -63,8 +63,8 @@ QueuePair RmaChannel::create_queue_pair(ibv_cq* completions, uint32_t depth,
 void RmaChannel::connect(ibv_qp& own, uint32_t other, uint32_t generation, bool is_target) {
   link_.enable(own, [&](ibv_qp_attr& wanted) {
     wanted.dest_qp_num = other;
-    wanted.rq_psn = (wanted.rq_psn + generation * kSequenceStride) & RmaMark::kSequenceMask;
-    wanted.sq_psn = (wanted.sq_psn + generation * kSequenceStride) & RmaMark::kSequenceMask;
+    wanted.rq_psn = (wanted.rq_psn + generation * kSequenceStride) & RmaPosition::kSequenceMask;
+    wanted.sq_psn = (wanted.sq_psn + generation * kSequenceStride) & RmaPosition::kSequenceMask;
     if (!is_target) wanted.qp_access_flags = 0;
     if (is_target && wanted.qp_state == IBV_QPS_RTR) peer_start_ = {other, wanted.rq_psn};
     if (!is_target && wanted.qp_state == IBV_QPS_RTR) mtu_ = 128U << wanted.path_mtu;
@@ -173,9 +173,9 @@ OneSided RmaChannel::access(Access access, LocalBuffer local, RemoteBuffer regio
     }
   }
 
-  // A mark also stays if the registration has old pages.
+  // A canary also stays if the registration has old pages.
   if (!writes && (device.may_cut_reads_short() || operation.lease))
-    operation.mark = {{source.data, local.size}, request};
+    operation.canary = {{source.data, local.size}, request};
 
   // The application may have held sends back for this, its last operation.
   transport_.flush_batch();
@@ -254,7 +254,8 @@ void RmaChannel::digest(const ibv_wc& completion) noexcept {
   if (completion.status == IBV_WC_SUCCESS) confirmed_packets_ = operation.packets;
   // Once the endpoint is closing, the application may have freed its buffer.
   const bool may_touch = !link_.is_aborted && !transport_.context_.owner.is_closing();
-  const bool is_unread = operation.mark && may_touch && operation.mark.take_back(operation.request);
+  const bool is_unread =
+      operation.canary && may_touch && operation.canary.take_back(operation.request);
   const OneSidedEnd end = judge(completion.status, is_unread);
   const bool succeeded = end == OneSidedEnd::done;
   if (is_unread && completion.status == IBV_WC_SUCCESS && operation.lease)
@@ -285,9 +286,10 @@ void RmaChannel::stop() noexcept {
   halt(target_.get());
   halt(initiator_.get());
   const uint64_t unconfirmed = packets_ - confirmed_packets_;
-  if (state_ != State::open || link_.is_aborted || unconfirmed > RmaMark::kSequenceMask / 2) return;
-  const RmaMark confirmed{own_start_.channel,
-                          static_cast<uint32_t>(own_start_.sequence + confirmed_packets_)};
+  if (state_ != State::open || link_.is_aborted || unconfirmed > RmaPosition::kSequenceMask / 2)
+    return;
+  const RmaPosition confirmed{own_start_.channel,
+                              static_cast<uint32_t>(own_start_.sequence + confirmed_packets_)};
   for (uint64_t number = completed_ + 1; number <= posted_; ++number)
     if (const Operation& operation = operation_at(number); operation.is_put)
       transport_.context_.owner.one_sided_in_doubt(
@@ -296,10 +298,10 @@ void RmaChannel::stop() noexcept {
            static_cast<uint32_t>(unconfirmed)});
 }
 
-RmaMark RmaChannel::served() const noexcept {
+RmaPosition RmaChannel::served() const noexcept {
   const ibv_qp_attr found = target_ ? query(*target_) : ibv_qp_attr{};
   const bool is_true = found.qp_state == IBV_QPS_ERR && found.rq_psn != peer_start_.sequence;
-  return is_true ? RmaMark{peer_start_.channel, found.rq_psn} : RmaMark();
+  return is_true ? RmaPosition{peer_start_.channel, found.rq_psn} : RmaPosition();
 }
 
 }  // namespace keel::verbs

@@ -12,7 +12,7 @@
 #include "transport/verbs/notice.h"
 #include "transport/verbs/queue_pairs.h"
 #include "transport/verbs/queues.h"
-#include "transport/verbs/read_mark.h"
+#include "transport/verbs/read_canary.h"
 
 namespace keel::verbs {
 
@@ -38,7 +38,7 @@ class RmaChannel {
   void stop() noexcept;
   // How far our device got with the peer's requests. Call it some time after `stop`, when the
   // device has finished any packet that it had begun.
-  RmaMark served() const noexcept;
+  RmaPosition served() const noexcept;
 
   // The channel was opened before any operation asked for it.
   bool is_early = false;
@@ -56,7 +56,7 @@ class RmaChannel {
     // In place of a lease. A read is copied from there when it ends.
     Buffer bounce;
     std::span<std::byte> copy_to;
-    ReadMark mark;
+    ReadCanary canary;
     LocalBuffer local{};
     // The packets that the queue pair has been given, up to the end of this request.
     uint64_t packets = 0;
@@ -88,9 +88,9 @@ class RmaChannel {
   uint64_t completed_ = 0;
   // The sequence number at which our direction began. Each packet of a put, and of a get's
   // response, takes one.
-  RmaMark own_start_;
+  RmaPosition own_start_;
   // The sequence number at which the peer's direction began.
-  RmaMark peer_start_;
+  RmaPosition peer_start_;
   uint32_t mtu_ = 0;
   // The packets that our queue pair has been given.
   uint64_t packets_ = 0;

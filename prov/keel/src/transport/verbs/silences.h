@@ -13,17 +13,17 @@ namespace keel::verbs {
 class Silences {
  public:
   // Why an attempt to connect to `ip` is likely to go unanswered, or nothing.
-  std::string_view doubt(const Ip& ip) noexcept {
+  std::string_view expected_silence(const Ip& ip) noexcept {
     const std::lock_guard guard(mutex_);
     if (silent_.contains(ip.bytes)) return "RDMA traffic to that host has gone unanswered";
-    return is_doubted_ && !has_crossed_
+    return has_met_silence_ && !has_crossed_
                ? "RDMA traffic between this job's hosts has gone unanswered"
                : "";
   }
 
   void note_silence(const Ip& ip) noexcept {
     const std::lock_guard guard(mutex_);
-    is_doubted_ = true;
+    has_met_silence_ = true;
     try {
       silent_.insert(ip.bytes);
     } catch (const std::bad_alloc&) {
@@ -31,9 +31,9 @@ class Silences {
     }
   }
   // A peer has found an RDMA address silent. This counts only until another host has answered us.
-  void share_doubt() noexcept {
+  void note_peers_silence() noexcept {
     const std::lock_guard guard(mutex_);
-    is_doubted_ = true;
+    has_met_silence_ = true;
   }
   // For an address other than our own, whose traffic crosses the fabric.
   void note_answer(const Ip& ip) noexcept {
@@ -46,7 +46,7 @@ class Silences {
   // No other lock is taken under it.
   std::mutex mutex_;
   std::set<decltype(Ip::bytes)> silent_;
-  bool is_doubted_ = false;
+  bool has_met_silence_ = false;
   bool has_crossed_ = false;
 };
 

@@ -216,7 +216,7 @@ void Transport::share_out_credit(Nanos time) {
 }
 
 void Transport::receive_failed(Link& link, const ibv_wc& completion) {
-  Received* record = Inbox::take(completion, link.inbox_->mark_of(completion.qp_num));
+  Received* record = Inbox::take(completion, link.inbox_->owner_tag(completion.qp_num));
   if (record == nullptr) return;
   if (!link.in_spent_.is_linked()) spent_.push_back(link);
   link.inbox_->recycle(*record, false);
@@ -230,8 +230,8 @@ void Transport::receive_failed(Link& link, const ibv_wc& completion) {
 const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* end) {
   Inbox& inbox = *link.inbox_;
   const uint32_t number = first->qp_num;
-  const uint32_t mark = inbox.mark_of(number);
-  if (Received::of(*first).queue_pair != mark) return first + 1;
+  const uint32_t tag = inbox.owner_tag(number);
+  if (Received::of(*first).queue_pair != tag) return first + 1;
   if (!link.in_spent_.is_linked()) spent_.push_back(link);
   if (__builtin_expect(link.phase_ != Link::Phase::established, false) && takes_test(link, *first))
     return first + 1;
@@ -241,7 +241,7 @@ const ibv_wc* Transport::receive(Link& link, const ibv_wc* first, const ibv_wc* 
   uint64_t packets = 0;
   const ibv_wc* next = first;
   do {
-    Received* record = Inbox::take(*next, mark);
+    Received* record = Inbox::take(*next, tag);
     if (record == nullptr) continue;
     const uint32_t length = next->byte_len;
     if ((next->wc_flags & (IBV_WC_WITH_IMM | kInvalidated)) != 0) [[unlikely]] {
@@ -330,7 +330,7 @@ void Transport::close(Link& link, Error cause) {
   link.state = Link::State::closing;
   link.failure = std::move(cause);
   link.closed_at_ = context_.clock.now();
-  link.unsettled_.unlink();
+  link.transition_hook_.unlink();
   closing_.push_back(link);
   if (link.phase_ < Link::Phase::accepted || !link.queue_pair_) {
     link.receives_ended_ = true;

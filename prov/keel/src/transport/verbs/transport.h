@@ -32,8 +32,8 @@ class Transport final : public keel::Transport {
 
   std::string_view obstacle(const Address& peer) const noexcept override;
   keel::Link& connect(const Address& peer, const LinkHistory& history) override;
-  std::string_view doubt(const Address& peer) const noexcept override;
-  void share_doubt() noexcept override;
+  std::string_view expected_silence(const Address& peer) const noexcept override;
+  void note_peers_silence() noexcept override;
   uint32_t replay_limit() const noexcept override;
   Ip spare_ip() const noexcept override {
     return role_.is_spare && role_.is_ordered ? device_.port().ip : Ip();
@@ -201,8 +201,8 @@ class Transport final : public keel::Transport {
 
   // Owns every link.
   List<Link, &Link::in_transport_> links_;
-  List<Link, &Link::unsettled_> timed_;
-  List<Link, &Link::unsettled_> closing_;
+  List<Link, &Link::transition_hook_> timed_;
+  List<Link, &Link::transition_hook_> closing_;
   std::unordered_map<uint32_t, Link*> by_number_;
 
   // The links with packets to deliver, buffers to post again, or credit to return.

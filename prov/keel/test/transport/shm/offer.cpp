@@ -7,7 +7,7 @@ namespace keel::shm {
 namespace {
 
 struct OpenOffer {
-  bool settle() { return settle_offer(slot, &payload, &room, 1); }
+  bool finish() { return finish_offer(slot, &payload, &room, 1); }
 
   Slot slot{};
   std::byte payload{7};
@@ -19,12 +19,12 @@ struct OpenOffer {
 TEST(an_offer_that_is_fetched_in_time_is_never_copied) {
   OpenOffer offer;
   CHECK(fetch_offer(offer.slot, [] { return true; }) == Fetch::taken);
-  CHECK(offer.settle() && offer.room == std::byte{0});
+  CHECK(offer.finish() && offer.room == std::byte{0});
 }
 
 TEST(an_offer_that_nobody_claims_is_copied_and_not_read) {
   OpenOffer offer;
-  CHECK(!offer.settle() && offer.room == offer.payload);
+  CHECK(!offer.finish() && offer.room == offer.payload);
   bool has_read = false;
   CHECK(fetch_offer(offer.slot, [&] { return has_read = true; }) == Fetch::copied && !has_read);
 }
@@ -33,7 +33,7 @@ TEST(what_a_slow_reader_fetched_after_its_writer_left_does_not_count) {
   for (const bool has_read : {true, false}) {
     OpenOffer offer;
     const auto read = [&] {
-      CHECK(!offer.settle());
+      CHECK(!offer.finish());
       return has_read;
     };
     CHECK(fetch_offer(offer.slot, read) == Fetch::copied && offer.room == offer.payload);
@@ -44,7 +44,7 @@ TEST(a_reader_that_cannot_fetch_waits_for_the_copy) {
   OpenOffer offer;
   for (int tries = 0; tries < 2; ++tries)
     CHECK(fetch_offer(offer.slot, [] { return false; }) == Fetch::pending);
-  CHECK(!offer.settle() && offer.room == offer.payload);
+  CHECK(!offer.finish() && offer.room == offer.payload);
   CHECK(fetch_offer(offer.slot, [] { return false; }) == Fetch::copied);
 }
 

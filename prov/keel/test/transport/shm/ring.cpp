@@ -142,9 +142,9 @@ TEST(only_a_marked_packet_in_the_ring_is_an_offer) {
     CHECK(pipe.reader.take(packet, note));
     return note.offered;
   };
-  CHECK_EQ(address_in(Staging::ring, kOfferMark), 77);
+  CHECK_EQ(address_in(Staging::ring, kOfferSentinel), 77);
   CHECK_EQ(address_in(Staging::ring, 0), 0);
-  CHECK_EQ(address_in(Staging::bounce, kOfferMark), 0);
+  CHECK_EQ(address_in(Staging::bounce, kOfferSentinel), 0);
 }
 
 }  // namespace keel::shm

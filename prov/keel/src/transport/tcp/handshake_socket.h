@@ -7,12 +7,12 @@
 namespace keel::tcp {
 
 // Its calls throw an Error with the errno value of a connection that has failed.
-struct Line {
-  explicit Line(const Handshake& fresh) : handshake(fresh) {}
+struct HandshakeSocket {
+  explicit HandshakeSocket(const Handshake& fresh) : handshake(fresh) {}
 
   // A new socket has room for a greeting, unless the kernel is short of memory.
-  void speak() {
-    Greeting greeting = handshake.speak();
+  void send_greeting() {
+    Greeting greeting = handshake.next_greeting();
     const Moved moved = socket->send(&greeting, sizeof greeting);
     if (moved.error != 0) throw Error(moved.error, errno_text(moved.error));
     if (moved.bytes != sizeof greeting) throw Error(ENOBUFS);
@@ -30,9 +30,9 @@ struct Line {
     arrived_ = 0;
     return &arriving_;
   }
-  std::optional<Refusal> hear() {
+  std::optional<Refusal> process_greeting() {
     const Greeting* greeting = receive();
-    return greeting != nullptr ? std::optional(handshake.hear(*greeting)) : std::nullopt;
+    return greeting != nullptr ? std::optional(handshake.on_greeting(*greeting)) : std::nullopt;
   }
 
   Handshake handshake;
