@@ -129,6 +129,12 @@ size_t count_entries(const std::string& directory) {
   return static_cast<size_t>(std::distance(std::filesystem::directory_iterator(directory), {}));
 }
 
+pid_t thread_named(const std::string& name) {
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task"))
+    if (read_file(task.path() / "comm") == name + "\n") return std::stoi(task.path().filename());
+  return 0;
+}
+
 size_t resident_bytes() {
   const std::string totals = read_file("/proc/self/smaps_rollup");
   return std::stoul(totals.substr(totals.find("Rss:") + 4)) * 1024;

@@ -29,6 +29,8 @@ void write_file(const std::string& path, const std::string& text);
 std::string read_file(const std::string& path);
 std::string host_name();
 size_t count_entries(const std::string& directory);
+// The id of a thread of this process, or 0 if none has that name.
+pid_t thread_named(const std::string& name);
 size_t resident_bytes();
 // The same once the allocator has given back its free pages, which follow its busiest moment.
 size_t resident_bytes_in_use();

@@ -18,13 +18,11 @@ namespace {
 
 // A field of the thread's status, or nothing if there is no such thread.
 std::string thread_status(const std::string& field) {
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
-    if (read_file(task.path() / "comm") != "keel-async\n") continue;
-    const std::string status = read_file(task.path() / "status");
-    const size_t start = status.find("\n" + field + ":") + field.size() + 2;
-    return status.substr(start, status.find('\n', start) - start);
-  }
-  return {};
+  const pid_t thread = thread_named("keel-async");
+  if (thread == 0) return {};
+  const std::string status = read_file("/proc/self/task/" + std::to_string(thread) + "/status");
+  const size_t start = status.find("\n" + field + ":") + field.size() + 2;
+  return status.substr(start, status.find('\n', start) - start);
 }
 
 fi_keel_async_progress progress_of(const Endpoint& endpoint) {

@@ -1,4 +1,5 @@
 // Threads within one domain. ThreadSanitizer runs these too.
+#include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -193,6 +194,28 @@ TEST_IN(kAll, control_calls_are_thread_safe_beside_each_other_and_beside_data_ca
   }
 }
 
+// The thread gets the core only while the application sleeps, so the application takes every event
+// of the connection. An inject then brings none.
+TEST_IN(kShm, automatic_progress_serves_an_endpoint_whose_events_the_application_took) {
+  run(1, [](Rank& rank) {
+    pin_to_core(0);
+    Endpoint endpoint(thread_safe(FI_PROGRESS_AUTO));
+    const sched_param no_priority{};
+    CHECK(sched_setscheduler(thread_named("keel-progress"), SCHED_IDLE, &no_priority) == 0);
+    const fi_addr_t self = endpoint.insert(endpoint.name());
+    const Shared shared(rank, endpoint, 8, 1);
+    greet(endpoint, self);
+    const Bytes bytes(8, 2);
+    const Window window = shared.at(0);
+    endpoint.retry("fi_inject_write", [&] {
+      return fi_inject_write(endpoint.get(), bytes.data(), 8, self, window.address, window.key);
+    });
+    // Reading a counter drives no progress, and takes the lock that orders the bytes.
+    rank.wait_until("the put", [&] { return endpoint.counter("mapping_probes") != 0; });
+    CHECK(shared.bytes.has(2));
+  });
+}
+
 TEST_IN(kShm | kTcp, automatic_progress_survives_a_fork_and_stops_at_exit) {
   run(2, [](Rank& rank) {
     Endpoint endpoint(thread_safe(FI_PROGRESS_AUTO));
@@ -215,17 +238,14 @@ TEST_IN(kShm | kTcp, automatic_progress_survives_a_fork_and_stops_at_exit) {
       CHECK_EQ(status, 0);
     }
     // This is flushed after every destructor has run.
-    const cookie_io_functions_t at_the_very_end{
-        nullptr,
-        [](void*, const char*, size_t size) {
-          for (Patience patience("the thread's end");; patience.check_clock())
-            if (std::ranges::none_of(
-                    std::filesystem::directory_iterator("/proc/self/task"), [](const auto& task) {
-                      return read_file(task.path() / "comm").starts_with("keel-progress");
-                    }))
-              return static_cast<ssize_t>(size);
-        },
-        nullptr, nullptr};
+    const cookie_io_functions_t at_the_very_end{nullptr,
+                                                [](void*, const char*, size_t size) {
+                                                  for (Patience patience("the thread's end");;
+                                                       patience.check_clock())
+                                                    if (thread_named("keel-progress") == 0)
+                                                      return static_cast<ssize_t>(size);
+                                                },
+                                                nullptr, nullptr};
     std::fputc(0, fopencookie(nullptr, "w", at_the_very_end));
     std::exit(0);
   });

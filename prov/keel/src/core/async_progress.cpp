@@ -99,7 +99,9 @@ void AsyncProgress::run() noexcept {
   if (driven_ || become_background_thread()) {
     if (!driven_) ask_for_prompt_wakeups();
     if (!resources_.threaded) LockBias::prepare();
-    for (std::optional<Nanos> due; !is_stopping_; due = take_turn()) {
+    // A turn comes before the first sleep too, because only a turn arms `wakeup_`.
+    while (!is_stopping_) {
+      const std::optional<Nanos> due = take_turn();
       // Between two turns the thread holds no lock.
       if (due != 0) resources_.huge_pages.collapse_next();
       if (due != 0) events_.wait_precisely(due ? std::optional(*due - now()) : std::nullopt);
