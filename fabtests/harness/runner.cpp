@@ -60,12 +60,16 @@ void await_end(const Case& test) {
   CHECK_EQ(status, 0);
 }
 
+const char* file_name(const char* path) { return std::strrchr(path, '/') + 1; }
+
 // The last pattern that fits decides, and one that begins with a minus leaves tests out.
 bool is_named(const Case& test, std::span<char*> patterns) {
   bool named = patterns.empty() || patterns[0][0] == '-';
   for (const char* pattern : patterns) {
     const bool excludes = pattern[0] == '-';
-    if (std::strstr(test.name, pattern + (excludes ? 1 : 0)) != nullptr) named = !excludes;
+    const char* part = pattern + (excludes ? 1 : 0);
+    if (std::strstr(test.name, part) != nullptr || std::strcmp(file_name(test.file), part) == 0)
+      named = !excludes;
   }
   return named;
 }
@@ -98,19 +102,14 @@ size_t at_scale(size_t usual, size_t full) {
 }
 
 void fail(const char* file, int line, const std::string& what) {
-  throw std::runtime_error(std::string(std::strrchr(file, '/') + 1) + ":" + std::to_string(line) +
-                           ": " + what);
+  throw std::runtime_error(std::string(file_name(file)) + ":" + std::to_string(line) + ": " + what);
 }
 
 int run_selected(const char* title, const Selection& selection) {
   std::vector<CMUnitTest> chosen;
-  size_t number = 0;
   ptrdiff_t aside = 0;
   for (Case& each : cases()) {
-    if ((each.groups & selection.groups) == 0 ||
-        (selection.is_ours != nullptr && !selection.is_ours(each.file, number++)) ||
-        !is_named(each, selection.patterns))
-      continue;
+    if ((each.groups & selection.groups) == 0 || !is_named(each, selection.patterns)) continue;
     const bool sleeps = (each.groups & kSleeps) != 0;
     if (sleeps) start_aside(each);
     chosen.insert(sleeps ? chosen.begin() + aside++ : chosen.end(),

@@ -20,12 +20,10 @@ struct Declaration {
 struct Selection {
   unsigned groups;
   std::span<char*> patterns;
-  // If set, it may leave a test to another run. It gets the test's file and its number among all.
-  bool (*is_ours)(std::string_view file, size_t number) = nullptr;
 };
 
 // Runs the tests that are in one of `groups` and, if there are patterns, contain one in their
-// name. Returns an exit status; selecting nothing is a failure.
+// name or are in a file of that name. Returns an exit status; selecting nothing is a failure.
 int run_selected(const char* title, const Selection& selection);
 
 // For a test whose length is a matter of repetition. KEEL_TEST_ALL=1 asks for the full one.

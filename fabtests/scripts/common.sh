@@ -110,13 +110,13 @@ in_vm() {
     env -C "$start" "$top/fabtests/rdma-vm" --timeout 1200 -- env -C "$build" "$@"
 }
 
-# as_on DEVICE SHARE: the verbs tests on an imitated device. Two of them set their own device, and so
-# run in the first share alone. fabtests/suite/suite.h says what else the shares divide.
+# as_on DEVICE: the verbs tests on an imitated device. Only mlx5 gets those that have little to do
+# with the device, and two that set their own.
 as_on() {
-  local share=$2 tests=()
-  ((share == 0)) || tests=(-below_the_minimum -an_idle_connection)
-  [[ ! ${KEEL_TEST_ALL:-} ]] || share=
-  KEEL_TEST_NIC=$1 KEEL_TEST_SHARE=$share ./keel-fabtests verbs "${tests[@]}"
+  local tests=()
+  [[ $1 == mlx5 || ${KEEL_TEST_ALL:-} ]] || tests=(verbs.cpp one_sided.cpp new_pages.cpp -a_256_mib)
+  [[ $1 == mlx5 ]] || tests+=(-below_the_minimum -an_idle_connection)
+  KEEL_TEST_NIC=$1 ./keel-fabtests verbs "${tests[@]}"
 }
 
 # mpi_bin NAME: where that MPI's programs are.

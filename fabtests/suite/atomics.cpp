@@ -10,7 +10,7 @@ TEST_IN(kAll, local_and_remote_peers_lose_no_update_to_one_counter) {
     Endpoint endpoint;
     join(rank, endpoint);
     const Shared shared(rank, endpoint, 8, 0);
-    const uint64_t rounds = large(3000, share() ? 200 / kShares : 200);
+    const uint64_t rounds = large(3000, at_scale(50, 200));
     const uint64_t one = 1;
     uint64_t sum = 0;
     for (uint64_t round = 0; round < rounds; ++round) {

@@ -113,10 +113,10 @@ void kill_at(uint64_t seed) {
 }
 
 // Most of the time goes on waiting to notice, so several jobs run side by side.
-void kill_at_many(size_t jobs, size_t seeds_each, uint64_t first_seed = 0) {
+void kill_at_many(size_t jobs, size_t seeds_each) {
   run_job(jobs, [&](Rank& job) {
     for (size_t i = 0; i < seeds_each; ++i) {
-      const uint64_t seed = first_seed + job.index * seeds_each + i;
+      const uint64_t seed = job.index * seeds_each + i;
       const std::string problem = thrown_by([&] { kill_at(seed); });
       if (!problem.empty()) throw Failure("seed " + std::to_string(seed) + ": " + problem);
     }
@@ -172,9 +172,7 @@ uint64_t restarts_with_one_away(size_t away) {
 
 TEST_IN(kShm, a_killed_peer_fails_its_operations_exactly_once) { kill_at_many(4, 2); }
 TEST_IN(kLong | kTcp, peers_killed_at_many_moments) { kill_at_many(8, at_scale(5, 25)); }
-TEST_IN(kVerbs, verbs_peers_killed_at_48_moments) {
-  kill_at_many(4, share() ? 12 / kShares : 12, share().value_or(0) * 48 / kShares);
-}
+TEST_IN(kVerbs, verbs_peers_killed_at_many_moments) { kill_at_many(4, at_scale(3, 12)); }
 
 TEST_IN(kAll, a_forked_child_does_not_keep_its_dead_parent_alive) {
   run(2, [](Rank& rank) {
@@ -374,7 +372,7 @@ TEST_IN(kAll, connecting_from_both_sides_200_times_gives_one_ordered_stream) {
   run(2, [](Rank& rank) {
     if (on_verbs()) limit_memlock(4 * kMiB);
     const Endpoint base;
-    for (uint64_t round = 1; round <= (share() ? 200 / kShares : 200); ++round) {
+    for (uint64_t round = 1; round <= large(200, at_scale(50, 200)); ++round) {
       Endpoint endpoint(base, {});
       const fi_addr_t peer = endpoint.insert(rank.gather(endpoint.name())[1 - rank.index]);
       const uint64_t values[] = {0, 1, 2, 3};

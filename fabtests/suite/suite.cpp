@@ -23,12 +23,6 @@ namespace {
 std::string tested_transport;
 unsigned first_user = 0;
 
-bool is_of_this_share(std::string_view file, size_t number) {
-  const size_t own = share().value_or(0);
-  return own == 0 || number % (kShares - 1) == own - 1 || file.ends_with("/verbs.cpp") ||
-         file.ends_with("/one_sided.cpp") || file.ends_with("/new_pages.cpp");
-}
-
 }  // namespace
 
 // KEEL_TEST_IFACES lists the devices that the ranks take in turn.
@@ -48,11 +42,6 @@ size_t unless_sanitized(size_t usual, [[maybe_unused]] size_t sanitized) {
 #else
   return usual;
 #endif
-}
-
-std::optional<size_t> share() {
-  const char* number = std::getenv("KEEL_TEST_SHARE");
-  return number != nullptr && *number != '\0' ? std::optional(std::stoul(number)) : std::nullopt;
 }
 
 bool on_verbs() { return tested_transport == "verbs"; }
@@ -459,8 +448,7 @@ int main(int argc, char** argv) try {
   }
   fi_freeinfo(info);
   first_user = 12000 + kUsers * claim_number("user", 3000);
-  return run_selected(wanted.c_str(),
-                      {groups, std::span(argv, argc).subspan(std::min(argc, 2)), is_of_this_share});
+  return run_selected(wanted.c_str(), {groups, std::span(argv, argc).subspan(std::min(argc, 2))});
 } catch (const std::exception& failure) {
   std::fprintf(stderr, "%s\n", failure.what());
   return 1;

@@ -55,11 +55,6 @@ inline bool is_remote_path(fi_keel_path path) {
 inline size_t large(size_t for_shm, size_t for_verbs) { return on_verbs() ? for_verbs : for_shm; }
 // A count that a sanitizer's slow polls would make take a minute.
 size_t unless_sanitized(size_t usual, size_t sanitized);
-// The verbs tests run once for each of four devices. The runs share out what a test repeats, and
-// all but the first share out the tests that have little to do with the device. This is the run's
-// number, from KEEL_TEST_SHARE; without that, it does all.
-constexpr size_t kShares = 4;
-std::optional<size_t> share();
 
 void choose_transport(size_t rank);
 // Starts processes that use the transport under test, each on its own device if there are two.

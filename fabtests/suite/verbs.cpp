@@ -256,7 +256,7 @@ TEST_IN(kVerbs, a_256_mib_message_arrives_under_a_memlock_limit_of_8_mib) {
     limit_memlock(8 * kMiB);
     Endpoint endpoint;
     join(rank, endpoint);
-    const HugeBuffer buffer(share().value_or(0) == 0 ? 256 * kMiB : 16 * kMiB);
+    const HugeBuffer buffer(256 * kMiB);
     pass(rank, endpoint, buffer.data, buffer.size, 1);
     CHECK_EQ(endpoint.counter("verbs_pipelined_bytes"), buffer.size);
     rank.barrier();
