@@ -1,5 +1,5 @@
 m4_define([keel_major], [0])
-m4_define([keel_minor], [2])
+m4_define([keel_minor], [3])
 AC_PREREQ([2.69])
 AC_INIT([keel], [keel_major.keel_minor.0])
 AC_CONFIG_AUX_DIR([.build-aux])

@@ -1,5 +1,5 @@
 Name:           keel
-Version:        0.2.0
+Version:        0.3.0
 Release:        1%{?dist}
 Summary:        libfabric provider for shared memory, RDMA verbs and TCP
 License:        BSD-2-Clause

@@ -11,12 +11,12 @@ class Keel(AutotoolsPackage):
     """A libfabric provider for shared memory, RDMA verbs and TCP."""
 
     # The tarball holds this file, which therefore cannot hold its checksum.
-    url = f"file://{os.getcwd()}/keel-0.2.0.tar.gz"
+    url = f"file://{os.getcwd()}/keel-0.3.0.tar.gz"
     manual_download = True
 
     license("BSD-2-Clause")
 
-    version("0.2.0")
+    version("0.3.0")
 
     variant("verbs", default=True, description="Use RDMA devices")
 
