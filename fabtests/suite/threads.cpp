@@ -194,6 +194,25 @@ TEST_IN(kAll, control_calls_are_thread_safe_beside_each_other_and_beside_data_ca
   }
 }
 
+// The delays sweep the close across the thread's first turn.
+TEST_IN(kShm, a_domain_closes_whatever_its_thread_is_doing) {
+  run(1, [](Rank& rank) {
+    const Endpoint endpoint;
+    const size_t threads = count_entries("/proc/self/task");
+    for (int round = 0; round < 2000; ++round) {
+      fid_domain* domain = nullptr;
+      check(fi_domain(endpoint.fabric(), const_cast<fi_info*>(&endpoint.info()), &domain, nullptr),
+            "fi_domain");
+      const auto until = Clock::now() + std::chrono::nanoseconds(round % 400 * 250);
+      while (Clock::now() < until) {
+      }
+      CHECK_EQ(fi_close(&domain->fid), 0);
+    }
+    rank.wait_until("the threads to end",
+                    [&] { return count_entries("/proc/self/task") == threads; });
+  });
+}
+
 // The thread gets the core only while the application sleeps, so the application takes every event
 // of the connection. An inject then brings none.
 TEST_IN(kShm, automatic_progress_serves_an_endpoint_whose_events_the_application_took) {

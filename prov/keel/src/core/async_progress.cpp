@@ -99,9 +99,9 @@ void AsyncProgress::run() noexcept {
   if (driven_ || become_background_thread()) {
     if (!driven_) ask_for_prompt_wakeups();
     if (!resources_.threaded) LockBias::prepare();
-    // A turn comes before the first sleep too, because only a turn arms `wakeup_`.
-    while (!is_stopping_) {
-      const std::optional<Nanos> due = take_turn();
+    // The first turn is due at once, because only a turn arms `wakeup_`. `is_stopping_` is read
+    // between a turn and a sleep, because the turn may have taken the stop's wake-up.
+    for (std::optional<Nanos> due = 0; !is_stopping_; due = take_turn()) {
       // Between two turns the thread holds no lock.
       if (due != 0) resources_.huge_pages.collapse_next();
       if (due != 0) events_.wait_precisely(due ? std::optional(*due - now()) : std::nullopt);
