@@ -46,14 +46,14 @@ constexpr Setting kSettings[] = {
 };
 
 // Settings that a user may export after --print. For these an empty value means unset, which is
-// not true of libfabric's FI_MR_CACHE_*.
+// not true of libfabric's FI_MR_CACHE_* and FI_LOG_LEVEL.
 constexpr const char* kLaterSettings[] = {
     "FI_KEEL_TRANSPORTS",   "FI_KEEL_IFACE",         "FI_KEEL_PORT_RANGE",
     "FI_KEEL_MAX_QPS",      "FI_KEEL_MAX_RAILS",     "FI_KEEL_CONNECT_TIMEOUT",
     "FI_KEEL_PEER_TIMEOUT", "FI_KEEL_TRAFFIC_CLASS", "FI_KEEL_SERVICE_LEVEL",
     "FI_KEEL_EAGER_LIMIT",  "FI_KEEL_SINGLE_COPY",   "FI_KEEL_ASYNC_PROGRESS",
     "FI_KEEL_HUGE_PAGES",   "FI_KEEL_SHM_DIR",       "FI_KEEL_AUTH_KEY_FILE",
-    "FI_KEEL_STATS",        "FI_LOG_LEVEL"};
+    "FI_KEEL_STATS"};
 
 using Words = std::vector<std::string>;
 
