@@ -43,6 +43,7 @@ constexpr Setting kSettings[] = {
     {kMvapich, "MVP_NOLOCAL", "1", kTakesNode},
     {kIntelMpi, "I_MPI_OFI_PROVIDER", "keel", kSelects},
     {kIntelMpi, "I_MPI_FABRICS", "ofi", kTakesNode},
+    {kIntelMpi, "I_MPI_COLL_INTRANODE", "pt2pt", kTakesNode},
 };
 
 // Settings that a user may export after --print. For these an empty value means unset, which is
