@@ -220,7 +220,8 @@ TEST_IN(kShm, automatic_progress_serves_an_endpoint_whose_events_the_application
     pin_to_core(0);
     Endpoint endpoint(thread_safe(FI_PROGRESS_AUTO));
     const sched_param no_priority{};
-    CHECK(sched_setscheduler(thread_named("keel-progress"), SCHED_IDLE, &no_priority) == 0);
+    const pid_t thread = thread_named("keel-progress");
+    CHECK(thread != 0 && sched_setscheduler(thread, SCHED_IDLE, &no_priority) == 0);
     const fi_addr_t self = endpoint.insert(endpoint.name());
     const Shared shared(rank, endpoint, 8, 1);
     greet(endpoint, self);
@@ -256,15 +257,12 @@ TEST_IN(kShm | kTcp, automatic_progress_survives_a_fork_and_stops_at_exit) {
       CHECK(waitpid(child, &status, 0) == child);
       CHECK_EQ(status, 0);
     }
+    const auto await_thread = [](void*, const char*, size_t size) {
+      for (Patience patience("the thread's end");; patience.check_clock())
+        if (thread_named("keel-progress") == 0) return static_cast<ssize_t>(size);
+    };
     // This is flushed after every destructor has run.
-    const cookie_io_functions_t at_the_very_end{nullptr,
-                                                [](void*, const char*, size_t size) {
-                                                  for (Patience patience("the thread's end");;
-                                                       patience.check_clock())
-                                                    if (thread_named("keel-progress") == 0)
-                                                      return static_cast<ssize_t>(size);
-                                                },
-                                                nullptr, nullptr};
+    const cookie_io_functions_t at_the_very_end{nullptr, await_thread, nullptr, nullptr};
     std::fputc(0, fopencookie(nullptr, "w", at_the_very_end));
     std::exit(0);
   });
